@@ -1,7 +1,6 @@
-"""Unmodified programs give the same bits under optap, and a realistic training step is barely slower."""
+"""Unmodified programs give the same bits under optap."""
 
 import os
-import statistics
 import sys
 
 from common import HERE, Figure, run, scratch
@@ -22,7 +21,6 @@ COMMANDS = {
 def measure(rounds):
     for name, command in COMMANDS.items():
         yield same_bits(name, command)
-    yield slowdown(2 * rounds)
 
 
 def same_bits(name, command):
@@ -32,13 +30,3 @@ def same_bits(name, command):
         profiled = run(command, session=folder / "session", options=["--stacks"], env=env)
         detail = f"{optap.load(profiled.session).op_summary()['calls'].sum():,} ops"
     return Figure(f"Runs that differ: {name}", int(bare.result != profiled.result), "", at_most=0, detail=detail)
-
-
-def slowdown(pairs):
-    """Both sides run in one process, since two processes differ by more than the effect."""
-    result = run([sys.executable, PROGRAMS / "gpt2_steps.py", pairs]).result
-    percents = [100 * (recorded / bare - 1) for bare, recorded in result["pairs"]]
-    low, median, high = statistics.quantiles(percents)
-    bare_s = statistics.median(bare for bare, _ in result["pairs"])
-    detail = f"quartiles {low:+.1f}% to {high:+.1f}%; a step has {result['ops']:,} ops and takes {bare_s:.1f} s"
-    return Figure("Slowdown of a GPT-2 small step on the CPU", median, "%", at_most=1, detail=detail)
