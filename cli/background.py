@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from optap.cli.tuning import tune_own_process
+from optap.cli.tuning import loading_modules, tune_own_process
 from optap.pipeline.plan import Ending, Plan, describe_failure
 from optap.plugins import Collector
 
@@ -31,10 +31,10 @@ class BackgroundRecording:
     def _record(self, plan: Plan, collectors: Sequence[Collector], warn: Callable[[str], None]) -> None:
         try:
             tune_own_process()
-            # Imported here, so that the program starts while pandas loads.
-            import asyncio
+            with loading_modules():  # here, so that the program starts while pandas loads
+                import asyncio
 
-            from optap.pipeline.recording import record
+                from optap.pipeline.recording import record
 
             self._outcome = asyncio.run(record(plan, collectors, self.ending, warn))
         except Exception as error:  # whatever it was, the program must run on

@@ -1,12 +1,25 @@
 """Settings that make optap's own process disturb the program beside it less."""
 
 import ctypes
+import gc
 import logging
 import os
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def loading_modules() -> Iterator[None]:
+    """What imports make lives for ever, so looking through it for garbage, then or later, only takes time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def tune_own_process() -> None:

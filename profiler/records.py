@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
-Type = Literal["int", "bool", "text"]
-Integers = npt.NDArray[np.int64]
-Flags = npt.NDArray[np.bool_]
-
-ARROW_TYPES = {"int": pa.int64(), "bool": pa.bool_(), "text": pa.dictionary(pa.int32(), pa.string())}
-_SHARED_NULLS = 1 << 17
+from optap.arrays import ARROW_TYPES as ARROW_TYPES
+from optap.arrays import Flags as Flags
+from optap.arrays import Integers as Integers
+from optap.arrays import Type as Type
+from optap.arrays import int_array as int_array
+from optap.arrays import null_array
+from optap.arrays import text_array as text_array
 
 
 @dataclass(frozen=True)
@@ -76,46 +75,15 @@ def timings_in(table: pa.Table) -> set[str]:
     return {"simulated"} if "simulated" in table.column_names and any(table["simulated"].to_pylist()) else set()
 
 
-def int_array(values: npt.NDArray[Any], present: Flags | None = None) -> pa.Array:
-    return _from_numpy(pa.int64(), np.ascontiguousarray(values, np.int64), present)
-
-
-def text_array(codes: npt.NDArray[Any], dictionary: Sequence[str | None], present: Flags | None = None) -> pa.Array:
-    """Rows that pick from `dictionary`, which may hold repeats and None."""
-    distinct: dict[str, int] = {}
-    recode = [-1 if text is None else distinct.setdefault(text, len(distinct)) for text in dictionary]
-    if not distinct and len(codes):
-        return _nulls("text", len(codes))
-    if len(distinct) < len(dictionary):
-        codes = np.array(recode, np.int32).take(codes)
-        present = codes >= 0 if present is None else present & (codes >= 0)
-        codes = np.maximum(codes, 0)
-    indices = _from_numpy(pa.int32(), np.ascontiguousarray(codes, np.int32), present)
-    return pa.DictionaryArray.from_arrays(indices, pa.array(list(distinct), pa.string()), safe=False)
-
-
-def _nulls(type: Type, rows: int) -> pa.Array:
-    return _shared_nulls(type)[:rows] if rows <= _SHARED_NULLS else pa.nulls(rows, ARROW_TYPES[type])
-
-
-@functools.cache
-def _shared_nulls(type: Type) -> pa.Array:
-    """Most optional columns of most batches are empty, and can be slices of one array."""
-    return pa.nulls(_SHARED_NULLS, ARROW_TYPES[type])
-
-
-def _from_numpy(type: pa.DataType, values: npt.NDArray[Any], present: Flags | None) -> pa.Array:
-    validity = None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
-    return pa.Array.from_buffers(type, len(values), [validity, pa.py_buffer(values)])
-
-
 def _as_array(column: Column, value: Any, rows: int) -> pa.Array:
     if isinstance(value, pa.Array | pa.ChunkedArray):
         array = value
     elif value is None:
-        array = _nulls(column.type, rows)
+        array = null_array(column.type, rows)
     elif isinstance(value, str):
         array = text_array(np.zeros(rows, np.int32), [value])
+    elif isinstance(value, int) and column.type == "int":
+        array = int_array(np.full(rows, value, np.int64))
     elif isinstance(value, int):
         array = pa.repeat(pa.scalar(value, ARROW_TYPES[column.type]), rows)
     elif isinstance(value, np.ndarray) and column.type == "int":

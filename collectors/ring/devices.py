@@ -12,9 +12,10 @@ import numpy as np
 import numpy.typing as npt
 
 from optap import text
+from optap.arrays import factorize
 from optap.collectors.ring.layout import RUNTIMES
 from optap.collectors.ring.reader import Records
-from optap.collectors.ring.texts import Texts, encode
+from optap.collectors.ring.texts import Texts
 from optap.devices import Identity, resolve
 from optap.records import DEVICES, Batch, Flags, Integers
 
@@ -94,15 +95,15 @@ class ProcessDevices:
             )
 
     def note_launches(self, keys: npt.NDArray[Any]) -> None:
-        self._host.launching_runtimes.update(_runtime(key) for key in encode(keys)[1])
+        self._host.launching_runtimes.update(_runtime(key) for key in factorize(keys)[1].tolist())
 
     def numbers(self, keys: npt.NDArray[Any]) -> Integers:
-        codes, distinct = encode(keys)
-        for key in distinct:
+        codes, distinct = factorize(keys)
+        for key in distinct.tolist():
             if key not in self._numbers:  # its summary was dropped, and its rows must still lead somewhere
                 identity = resolve("unknown", vendor=_VENDORS.get(_runtime(key)))
                 self._numbers[key] = self._host.add(key, identity, self._rank, self._pid)
-        return np.array([self._numbers[key] for key in distinct], np.int64).take(codes)
+        return np.array([self._numbers[key] for key in distinct.tolist()], np.int64).take(codes)
 
 
 def on_ascend(keys: npt.NDArray[Any]) -> Flags:

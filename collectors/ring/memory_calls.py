@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from optap.arrays import factorize
 from optap.collectors.ring import layout
 from optap.collectors.ring.callers import Callers
 from optap.collectors.ring.reader import Records
-from optap.collectors.ring.texts import Texts, encode
+from optap.collectors.ring.texts import Texts
 from optap.records import MEMORY_CALLS, Batch, int_array, text_array
 
 
@@ -20,8 +21,8 @@ class MemoryCalls:
     def decode(self, rows: Records, rank_id: int, pid: int) -> Batch:
         starts = rows["start_ns"] + self._epoch_offset_ns
         self._process = self._process or int(starts[0])
-        codes, stacks = encode(rows["caller"])
-        callers = self._callers.resolve(map(self._texts.raw, stacks))
+        codes, stacks = factorize(rows["caller"])
+        callers = self._callers.resolve(map(self._texts.raw, stacks.tolist()))
         lines = np.array([caller.line or 0 for caller in callers]).take(codes)
         returns = rows["action"] == layout.ACTIONS.index("return")
         choices = {"action": layout.ACTIONS, "space": layout.SPACES, "runtime": layout.RUNTIMES}

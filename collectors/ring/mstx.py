@@ -9,7 +9,7 @@ from optap.collectors.ring import layout
 from optap.collectors.ring.devices import ProcessDevices
 from optap.collectors.ring.reader import Records, gather, payloads
 from optap.collectors.ring.shared import PAYLOAD_BYTES
-from optap.collectors.ring.texts import Texts, encode
+from optap.collectors.ring.texts import Texts
 from optap.records import Batch
 from optap.sanitizer.interfaces import Site
 from optap.sanitizer.recorder import Recorder
@@ -24,7 +24,7 @@ class KernelReports:
 
     def decode(self, slots: Records, firsts: npt.NDArray[np.intp], rank_id: int, pid: int) -> Batch:
         heads, data = gather(slots, firsts, layout.MSTX), payloads(slots).tobytes()
-        files = {id: self._texts.optional(id) for id in encode(heads["file"])[1]}
+        files = {id: self._texts.optional(id) for id in np.unique(heads["file"]).tolist()}
         sites = map(
             Site,
             self._devices.numbers(heads["device"]).tolist(),

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from optap import text
+from optap.arrays import factorize, int_array, text_array
 from optap.collectors.ring.layout import TEXT
 from optap.collectors.ring.reader import Records, payloads
 from optap.collectors.ring.shared import PAYLOAD_BYTES, TEXT_WINDOW
-from optap.records import int_array, text_array
 
 FORGOTTEN = "(name lost)"
 
@@ -24,14 +25,18 @@ _KEPT_AGE = 3 * TEXT_WINDOW
 _INPUT_COLUMNS = ("input_shapes", "input_dtypes", "input_values", "module", "line", "file")
 _ID_MASK = 2**32 - 1
 
+T = TypeVar("T")
+
 
 class Texts:
     def __init__(self) -> None:
         self._raw: dict[int, bytes] = {}
+        self._last_spelled: dict[str, dict[int, Any]] = {}
         self._newest = self._slots_since_sweep = 0
 
     def define(self, slots: Records, firsts: npt.NDArray[np.intp]) -> None:
         data = payloads(slots)
+        self._last_spelled.clear()  # a text may have been asked for before it came
         for first in firsts.tolist():
             self._newest, length = struct.unpack_from("=II", data[first])
             count = -(-(TEXT.itemsize + length) // PAYLOAD_BYTES)
@@ -60,41 +65,40 @@ class Texts:
         return text.from_bytes(self._raw[id]) if id in self._raw else FORGOTTEN
 
     def names(self, ids: npt.NDArray[Any]) -> pa.Array:
-        codes, distinct = encode(ids)
-        return text_array(codes, [self.name(id) for id in distinct])
+        return text_array(*self._spell(ids, self.name))
 
     def optionals(self, ids: npt.NDArray[Any]) -> pa.Array:
-        codes, distinct = encode(ids)
-        return text_array(codes, [self.optional(id) or None for id in distinct])
+        codes, texts = self._spell(ids, self.optional)
+        return text_array(codes, [each or None for each in texts])
 
     def inputs(self, ids: npt.NDArray[Any]) -> dict[str, pa.Array]:
-        codes, distinct = encode(ids)
-        # A file's name may have newlines of its own, so it comes last.
-        parts = [(self.optional(id) or "").split("\n", len(_INPUT_COLUMNS) - 1) for id in distinct]
-        columns = {}
-        for place, column in enumerate(_INPUT_COLUMNS[: max(map(len, parts), default=0)]):
-            values = ["".join(each[place : place + 1]) or None for each in parts]
-            columns[column] = _numbers(codes, values) if column == "line" else text_array(codes, values)
-        return columns
+        codes, fields = self._spell(ids, self._input_fields)
+        return {
+            column: _numbers(codes, values) if column == "line" else text_array(codes, values)
+            for column, values in zip(_INPUT_COLUMNS, zip_longest(*fields), strict=False)
+        }
 
     def op_names_and_stacks(self, ids: npt.NDArray[Any]) -> tuple[pa.Array, pa.Array]:
-        codes, distinct = encode(ids)
-        stacks = [[self.name(name) for (name,) in struct.iter_unpack("=I", self._raw.get(id, b""))] for id in distinct]
-        return (
-            text_array(codes, [stack[-1] if stack else None for stack in stacks]),
-            text_array(codes, [json.dumps(stack, ensure_ascii=False) if stack else None for stack in stacks]),
-        )
+        codes, pairs = self._spell(ids, self._name_and_stack)
+        return text_array(codes, [name for name, _ in pairs]), text_array(codes, [stack for _, stack in pairs])
+
+    def _spell(self, ids: npt.NDArray[Any], spell: Callable[[int], T]) -> tuple[npt.NDArray[np.int32], list[T]]:
+        """Each row's place among the distinct ids, and what those spell. Most were in the last batch."""
+        codes, distinct = factorize(ids)
+        known = self._last_spelled.get(spell.__name__, {})
+        spelled = {id: known[id] if id in known else spell(id) for id in distinct.tolist()}
+        self._last_spelled[spell.__name__] = spelled
+        return codes, list(spelled.values())
+
+    def _input_fields(self, id: int) -> list[str | None]:
+        # A file's name may have newlines of its own, so it comes last.
+        return [field or None for field in (self.optional(id) or "").split("\n", len(_INPUT_COLUMNS) - 1)]
+
+    def _name_and_stack(self, id: int) -> tuple[str | None, str | None]:
+        stack = [self.name(name) for (name,) in struct.iter_unpack("=I", self.raw(id))]
+        return (stack[-1], json.dumps(stack, ensure_ascii=False)) if stack else (None, None)
 
 
-def _numbers(codes: npt.NDArray[np.int32], spelled: list[str | None]) -> pa.Array:
+def _numbers(codes: npt.NDArray[np.int32], spelled: Sequence[str | None]) -> pa.Array:
     numbers = np.array([int(each[:10]) if each and each.isdecimal() else 0 for each in spelled], np.int64).take(codes)
     return int_array(numbers, numbers > 0)
-
-
-def encode(ids: npt.NDArray[Any]) -> tuple[npt.NDArray[np.int32], list[int]]:
-    """Each row's place among the distinct values, and those values."""
-    ids = np.ascontiguousarray(ids)
-    if len(ids) and (ids == ids[0]).all():  # most optional columns, and far cheaper than hashing
-        return np.zeros(len(ids), np.int32), [int(ids[0])]
-    encoded = pa.array(ids).dictionary_encode()
-    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()

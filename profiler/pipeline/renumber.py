@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import Integers, present_values, raw_values
 from optap.info import ID_BLOCK_BITS, Producer, SessionInfo
-from optap.records import Batch, Flags, Integers
+from optap.records import Batch
 from optap.wire.packets import PacketError
 
 _MAX_NEW_PER_PACKET = 4096
@@ -21,9 +22,7 @@ def renumber(batch: Batch, producer: Producer, info: SessionInfo) -> pa.Table:
         field, shift = ("id_blocks", ID_BLOCK_BITS) if column.refers_to == "id" else ("devices", 0)
         mapping: dict[int, int] = getattr(producer, field)
         (array,) = chunks.chunks  # as decoded: one chunk, with no offset
-        validity, values = array.buffers()
-        numbers = np.frombuffer(values, np.int64, len(array))
-        keys = _keys(numbers[_bits(validity, len(array))] if array.null_count else numbers, shift)
+        keys = _keys(present_values(array), shift)
         if new := [key for key in keys if key not in mapping]:
             taken = sum(len(getattr(other, field)) for other in info.producers.values())
             if len(new) > _MAX_NEW_PER_PACKET or taken + len(new) > _MAX_MAPPED:
@@ -31,16 +30,13 @@ def renumber(batch: Batch, producer: Producer, info: SessionInfo) -> pa.Table:
             mapping.update((key, taken + offset) for offset, key in enumerate(new))
         moves = [(mapping[key] - key) << shift for key in keys]
         if any(moves):
+            numbers = raw_values(array)
             moved = numbers + (
                 moves[0] if len(keys) == 1 else np.take(moves, np.searchsorted(keys, numbers >> shift), mode="clip")
             )
-            array = pa.Array.from_buffers(pa.int64(), len(array), [validity, pa.py_buffer(moved)])
+            array = pa.Array.from_buffers(pa.int64(), len(array), [array.buffers()[0], pa.py_buffer(moved)])
             table = table.set_column(index, table.field(index), array)
     return table
-
-
-def _bits(bitmap: pa.Buffer, count: int) -> Flags:
-    return np.unpackbits(np.frombuffer(bitmap, np.uint8), count=count, bitorder="little").view(np.bool_)
 
 
 def _keys(numbers: Integers, shift: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.records import ARROW_TYPES, Column, Flags, Integers, Type, int_array, text_array
+from optap.arrays import Flags, Integers, Type, bool_array, int_array, presence, present_values, raw_values, text_array
+from optap.records import Column
 
 MAX_ROWS = 1 << 17
 
@@ -32,24 +34,20 @@ def encode_column(column: Column, array: pa.Array) -> EncodedColumn:
         if len(array.dictionary) > len(array):  # as in a slice, whose other rows' texts need not travel
             array = array.dictionary_decode().dictionary_encode()
         encoded.dictionary = array.dictionary.to_pylist()
-        array = array.indices
-    if array.null_count:
-        present = array.is_valid().to_numpy(zero_copy_only=False)
+    numbers = raw_values(array)
+    if (present := presence(array)) is not None:
         encoded.present = _ZSTD.compress(np.packbits(present, bitorder="little"), asbytes=True)
-        array = array.drop_null()
-    numbers = array.to_numpy(zero_copy_only=False).astype("<i8", copy=False)
+        numbers = numbers.compress(present)
     if len(numbers) == 0:
         return encoded
     if column.climbs:
-        encoded.first = int(numbers[0])
-        numbers = np.diff(numbers, prepend=numbers[:1])
-        numbers = (numbers << 1) ^ (numbers >> 63)  # zigzag: small steps back stay small
+        encoded.first, numbers = int(numbers[0]), _zigzag_steps(numbers)
     encoded.base = int(numbers.min())
     width: Any = ((int(numbers.max()) - encoded.base).bit_length() + 7) // 8
     if width:
         # Byte planes: all the lowest bytes, then the next. The high planes compress to almost nothing.
-        planes = (numbers - encoded.base).view(np.uint8).reshape(-1, 8)[:, :width].T
-        encoded.width, encoded.planes = width, _ZSTD.compress(np.ascontiguousarray(planes).ravel(), asbytes=True)
+        planes = (numbers - encoded.base if encoded.base else numbers).view(np.uint8).reshape(len(numbers), -1)
+        encoded.width, encoded.planes = width, _ZSTD.compress(planes[:, :width].T.ravel(), asbytes=True)
     return encoded
 
 
@@ -68,32 +66,39 @@ def decode_column(column: Column, encoded: EncodedColumn, rows: int, limit: int 
         raise ValueError("is out of range")
     if present is not None:
         spread = np.zeros(rows, np.int64)
-        spread[present] = numbers
+        spread[np.flatnonzero(present)] = numbers  # a third of the time that a mask takes
         numbers = spread
     if column.type == "int":
         return int_array(numbers, present)
     if column.type == "bool":
-        return pa.Array.from_buffers(pa.bool_(), rows, [_bitmap(present), _bitmap(numbers != 0)])
-    if not 0 < len(set(encoded.dictionary)) == len(encoded.dictionary):
-        return text_array(numbers, encoded.dictionary, present)
-    buffers = [_bitmap(present), pa.py_buffer(numbers.astype(np.int32))]
-    return pa.DictionaryArray.from_buffers(
-        ARROW_TYPES["text"], rows, buffers, pa.array(encoded.dictionary, pa.string())
-    )
+        return bool_array(numbers != 0, present)
+    return text_array(numbers, encoded.dictionary, present)
 
 
-def text_bytes(array: pa.Array) -> int:
-    """The size of a text column with every row's text spelled out."""
-    texts = array.dictionary
-    if not len(texts):
-        return 0
-    lengths = np.diff(np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset))
-    codes = array.indices.drop_null() if array.null_count else array.indices
-    return int(lengths.take(codes.to_numpy()).sum(dtype=np.int64))
+def spells_out_more_than(limit: int, arrays: Sequence[pa.Array]) -> bool:
+    """Whether a text column would exceed `limit` bytes with every row's text spelled out."""
+    arrays = [array for array in arrays if array.null_count < len(array)]
+    lengths = [_lengths(array.dictionary) for array in arrays]
+    pairs = list(zip(arrays, lengths, strict=True))
+    if sum(len(array) * int(each.max()) for array, each in pairs) <= limit:
+        return False
+    return sum(int(each.take(present_values(array)).sum(dtype=np.int64)) for array, each in pairs) > limit
 
 
-def _bitmap(flags: Flags | None) -> pa.Buffer | None:
-    return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
+def _lengths(texts: pa.Array) -> npt.NDArray[np.int32]:
+    offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+    return offsets[1:] - offsets[:-1]
+
+
+def _zigzag_steps(numbers: Integers) -> Integers:
+    """Each number's difference from the one before, coded so that small steps back stay small."""
+    steps = np.empty_like(numbers)
+    steps[0] = 0
+    np.subtract(numbers[1:], numbers[:-1], out=steps[1:])
+    signs = steps >> 63
+    steps <<= 1
+    steps ^= signs
+    return steps
 
 
 def _below(numbers: Integers, encoded: EncodedColumn, limit: int) -> bool:
@@ -117,7 +122,9 @@ def _decode_numbers(encoded: EncodedColumn, count: int) -> Integers:
     if encoded.base:
         numbers += encoded.base
     if encoded.first is not None:
-        numbers = (numbers.view(np.uint64) >> 1).view(np.int64) ^ -(numbers & 1)
+        signs = -(numbers & 1)
+        np.right_shift(numbers.view(np.uint64), 1, out=numbers.view(np.uint64))
+        numbers ^= signs
         numbers[:1] += encoded.first
         numbers.cumsum(out=numbers)
     return numbers

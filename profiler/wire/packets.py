@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgpack
 import msgspec
@@ -12,7 +12,7 @@ from optap.errors import OptapError, describe
 from optap.info import Clock, Count, Name, Status
 from optap.records import FRAMES, Batch, Frame
 from optap.wire.columns import MAX_ROWS as MAX_ROWS
-from optap.wire.columns import EncodedColumn, decode_column, encode_column, text_bytes
+from optap.wire.columns import EncodedColumn, decode_column, encode_column, spells_out_more_than
 
 WIRE_VERSION = 1
 MAX_PACKET_BYTES = 64 << 20
@@ -135,7 +135,7 @@ def abridge(status: Status) -> Status:
 
 def has_too_much_text(batch: Batch) -> bool:
     texts = (batch.table[column.name] for column in batch.frame.columns if column.type == "text")
-    return any(_too_much_text(column.chunks) for column in texts)
+    return any(spells_out_more_than(MAX_TEXT_BYTES, column.chunks) for column in texts)
 
 
 def decode_from_producer(payload: bytes) -> Packet | Probe:
@@ -192,7 +192,7 @@ def _decode_batch(frame: Frame, envelope: _Envelope) -> Batch:
         try:
             limit = MAX_ID if column.refers_to else _MAX_TIME if column.name.endswith("_ns") else None
             array = decode_column(column, _decode(raw, EncodedColumn), envelope.rows, limit)
-            if column.type == "text" and len(raw) * envelope.rows > MAX_TEXT_BYTES < text_bytes(array):
+            if column.type == "text" and spells_out_more_than(MAX_TEXT_BYTES, [array]):
                 raise ValueError(f"spells out more than {MAX_TEXT_BYTES:,} bytes")
         except ValueError as error:
             raise PacketError(f"column {column.name} of a {frame.packet_kind} packet {error}") from None
@@ -202,11 +202,6 @@ def _decode_batch(frame: Frame, envelope: _Envelope) -> Batch:
         return frame.batch(envelope.rows, **arrays)
     except ValueError as error:
         raise PacketError(f"in a {frame.packet_kind} packet, {error}") from None
-
-
-def _too_much_text(arrays: list[Any]) -> bool:
-    at_most = sum(array.dictionary.get_total_buffer_size() * len(array) for array in arrays)
-    return at_most > MAX_TEXT_BYTES and sum(map(text_bytes, arrays)) > MAX_TEXT_BYTES
 
 
 def _read_head(payload: bytes) -> _Head:

@@ -1,0 +1,107 @@
+"""Between numpy and Arrow without a copy, for code that sees every record."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Type = Literal["int", "bool", "text"]
+Integers = npt.NDArray[np.int64]
+Flags = npt.NDArray[np.bool_]
+
+ARROW_TYPES = {"int": pa.int64(), "bool": pa.bool_(), "text": pa.dictionary(pa.int32(), pa.string())}
+
+_SHARED_NULLS = 1 << 17
+_TABLE_ENTRIES_PER_ROW = 32  # up to here, clearing and scanning a lookup table costs less than hashing
+
+
+def int_array(values: npt.NDArray[Any], present: Flags | None = None) -> pa.Array:
+    return _from_numpy(pa.int64(), np.ascontiguousarray(values, np.int64), present)
+
+
+def bool_array(values: Flags, present: Flags | None = None) -> pa.Array:
+    return pa.Array.from_buffers(pa.bool_(), len(values), [_validity(present), _bitmap(values)])
+
+
+def text_array(codes: npt.NDArray[Any], dictionary: Sequence[str | None], present: Flags | None = None) -> pa.Array:
+    """Rows that pick from `dictionary`, which may hold repeats and None."""
+    texts = dict.fromkeys(dictionary)
+    texts.pop(None, None)
+    if not texts and len(codes):
+        return null_array("text", len(codes))
+    if len(texts) < len(dictionary):
+        places = {text: place for place, text in enumerate(texts)}
+        codes = np.array([places.get(text, -1) for text in dictionary], np.int32).take(codes)
+        if None in dictionary:
+            present = codes >= 0 if present is None else present & (codes >= 0)
+            codes = np.maximum(codes, 0)
+    indices = _from_numpy(pa.int32(), np.ascontiguousarray(codes, np.int32), present)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(list(texts), pa.string()), safe=False)
+
+
+def null_array(type: Type, rows: int) -> pa.Array:
+    return _shared_nulls(type)[:rows] if rows <= _SHARED_NULLS else pa.nulls(rows, ARROW_TYPES[type])
+
+
+def presence(array: pa.Array) -> Flags | None:
+    """Which rows are not null. None if none is."""
+    return _flags(array.buffers()[0], array) if array.null_count else None
+
+
+def raw_values(array: pa.Array) -> npt.NDArray[Any]:
+    """Numbers, flags or a text column's codes, with anything at all in the place of a null."""
+    if not len(array):
+        return np.empty(0, np.bool_ if array.type == pa.bool_() else np.int64)
+    if array.type == pa.bool_():
+        return _flags(array.buffers()[1], array)
+    width = array.type.bit_width // 8
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array), array.offset * width)
+
+
+def present_values(array: pa.Array) -> npt.NDArray[Any]:
+    present = presence(array)
+    return raw_values(array) if present is None else raw_values(array).compress(present)
+
+
+def factorize(values: npt.NDArray[Any]) -> tuple[npt.NDArray[np.int32], Integers]:
+    """Each row's place among the distinct integers, and those integers."""
+    values = np.ascontiguousarray(values)
+    low, high = (int(values.min()), int(values.max())) if len(values) else (0, 0)
+    if low == high:
+        return np.zeros(len(values), np.int32), values[:1].astype(np.int64)
+    if high - low > _TABLE_ENTRIES_PER_ROW * len(values):
+        encoded = pa.array(values).dictionary_encode()
+        return encoded.indices.to_numpy(), encoded.dictionary.to_numpy().astype(np.int64)
+    offsets, seen = np.subtract(values, low, dtype=np.int64), np.zeros(high - low + 1, np.bool_)
+    seen[offsets] = True
+    distinct, places = np.flatnonzero(seen), np.empty(len(seen), np.int32)
+    places[distinct] = np.arange(len(distinct))
+    return places.take(offsets), distinct + low
+
+
+@functools.cache
+def _shared_nulls(type: Type) -> pa.Array:
+    """Most optional columns of most batches are empty, and can be slices of one array."""
+    return pa.nulls(_SHARED_NULLS, ARROW_TYPES[type])
+
+
+def _from_numpy(type: pa.DataType, values: npt.NDArray[Any], present: Flags | None) -> pa.Array:
+    return pa.Array.from_buffers(type, len(values), [_validity(present), pa.py_buffer(values)])
+
+
+def _validity(present: Flags | None) -> pa.Buffer | None:
+    return None if present is None or present.all() else _bitmap(present)
+
+
+def _bitmap(flags: Flags) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def _flags(bitmap: pa.Buffer, array: pa.Array) -> Flags:
+    bits = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(np.bool_)
