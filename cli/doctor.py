@@ -16,12 +16,14 @@ def doctor(format: str, output: Path | None) -> int:
     """Say what can be hooked here, and what to do where it cannot.
 
     Tries each runtime it finds in a child process. Exits 1 if one is there but cannot be hooked.
+    Also lists the collectors and sinks of other packages, and exits 1 if one cannot be imported.
 
     \b
     optap doctor
     """
     import pandas as pd
 
+    from optap import plugins
     from optap.cli.tables import emit
     from optap.collectors.hijack.tap import Diagnosis
     from optap.collectors.hijack.taps import all_taps
@@ -34,11 +36,17 @@ def doctor(format: str, output: Path | None) -> int:
     except BuildError as error:
         findings = {"Compiler": Diagnosis(False, False, str(error))}
     findings |= {tap.name: tap.diagnose() for tap in all_taps()}
+    for title, entry in plugins.of_other_packages().items():
+        try:
+            entry.load()
+            findings[title] = Diagnosis(True, None, f"{entry.value} can be imported, and every recording uses it")
+        except plugins.FAILURES as error:
+            findings[title] = Diagnosis(True, False, f"{entry.value} cannot be imported: {plugins.blame(error)}")
     if format == "table":  # remedies are sentences, which a table would cut short
         with click.open_file(output or "-", "w", encoding="utf-8") as file:
             for name, (found, hooking, detail) in findings.items():
                 verdict = "not found" if not found else {True: "works", False: "FAILS", None: "untried"}[hooking]
-                lead = f"{name:<10}{verdict:<11}"
+                lead = f"{printable(name):<{max(map(len, findings)) + 2}}{verdict:<11}"
                 wrapped = textwrap.fill(printable(detail), 100, initial_indent=lead, subsequent_indent=" " * len(lead))
                 file.write(f"{wrapped or lead}\n")
     else:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -10,7 +12,8 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from optap.errors import OptapError
+from optap.errors import OptapError, describe
+from optap.text import valid
 
 if TYPE_CHECKING:
     from optap.duty import Duty
@@ -48,6 +51,7 @@ class Harvest:
     notices: list[str] = field(default_factory=list)  # only shown
     checks: tuple[str, ...] = ()  # the sanitizer's checks that the records are kept for
     interrupted: bool = False  # a process died in the middle of its work
+    silence: str | None = None  # why it found nothing; a warning, unless another source found something
 
 
 class Source(Protocol):
@@ -102,13 +106,14 @@ class Sink(Protocol):
 
 
 STORE_SINK = "parquet"
+FAILURES = (Exception, SystemExit)  # of another package's code
 
 
 def collectors() -> list[type[Collector]]:
     from optap.plugins.guard import guarded
 
-    entries = enumerate(_entries("optap.collectors").values(), 1)
-    return [entry.load() if entry.module.startswith("optap.") else guarded(entry, place) for place, entry in entries]
+    entries = enumerate(_entries("optap.collectors").items())
+    return [entry.load() if _is_ours(entry) else guarded(name, entry, place) for place, (name, entry) in entries]
 
 
 def importer() -> Callable[[Sequence[Path]], Importer]:
@@ -119,6 +124,22 @@ def importer() -> Callable[[Sequence[Path]], Importer]:
 def sinks() -> dict[str, Callable[[Path], Sink]]:
     """Each is imported when it is opened, so that a broken package fails as a broken sink does."""
     return {name: functools.partial(_open_sink, entry) for name, entry in _entries("optap.sinks").items()}
+
+
+def of_other_packages() -> dict[str, EntryPoint]:
+    """By titles such as "toy collector"."""
+    entries = ((kind, *named) for kind in ("collector", "sink") for named in _entries(f"optap.{kind}s").items())
+    return {f"{name} {kind}": entry for kind, name, entry in entries if not _is_ours(entry)}
+
+
+def blame(error: BaseException) -> str:
+    """A plugin's error, with the last line that ran of the package which optap called."""
+    culprit = place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == culprit or not (culprit or package == "optap" or package in sys.stdlib_module_names):
+            culprit, place = package, f" ({type(error).__name__} at {frame.f_code.co_filename}:{line})"
+    return valid(describe(error) + place)
 
 
 def _open_sink(entry: EntryPoint, directory: Path) -> Sink:
@@ -133,7 +154,14 @@ def _installed() -> Any:
 
 
 def _entries(group: str) -> dict[str, EntryPoint]:
-    found = {entry.name: entry for entry in _installed().select(group=group)}
-    if not found:
+    """Ours come first, so that no other package can take the name of one."""
+    found: dict[str, EntryPoint] = {}
+    for entry in sorted(_installed().select(group=group), key=_is_ours, reverse=True):
+        found[f"{entry.module}.{entry.name}" if entry.name in found else entry.name] = entry
+    if not any(map(_is_ours, found.values())):
         raise OptapError(f"no {group} entry points were found: install optap with pip")
     return found
+
+
+def _is_ours(entry: EntryPoint) -> bool:
+    return entry.module.startswith("optap.")

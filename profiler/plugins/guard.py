@@ -1,20 +1,20 @@
-"""Keeps another package's collector from ending the recording, or from mixing its numbers with ours."""
+"""Keeps another package's collector from harming the program, the recording, or the other collectors' records."""
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Iterator, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import EntryPoint
-from typing import TYPE_CHECKING
 
-from optap.errors import describe
-from optap.plugins import Collector, Harvest, Options
-
-if TYPE_CHECKING:
-    from optap.records import Batch
+from optap.errors import OptapWarning
+from optap.plugins import FAILURES, Collector, Harvest, Options, blame
 
 
-def guarded(entry: EntryPoint, place: int) -> type[Collector]:
+def guarded(name: str, entry: EntryPoint, place: int) -> type[Collector]:
+    """`place` counts from 1, and sets the collector's ids apart from the others'."""
+
     class Guarded(Collector):
         """Is switched off, with a warning, when it raises."""
 
@@ -26,49 +26,63 @@ def guarded(entry: EntryPoint, place: int) -> type[Collector]:
 
         def prepare(self, environment: MutableMapping[str, str]) -> None:
             with self._guard():
-                if self._inner:
-                    self._inner.prepare(environment)
+                if (inner := self._inner) is not None:
+                    inner.prepare(draft := dict(environment))  # so that one which fails halfway leaves no trace
+                    edited = dict(_variable(*each) for each in draft.items() if environment.get(each[0]) != each[1])
+                    for removed in environment.keys() - draft.keys():
+                        del environment[removed]
+                    environment.update(edited)
 
         @staticmethod
-        def attach(options: Options) -> AbstractContextManager[object]:
-            with ExitStack() as stack, suppress(Exception):  # the recording process has met the same failure
-                stack.enter_context(entry.load().attach(options))
-                return stack.pop_all()
-            return nullcontext()
+        @contextmanager
+        def attach(options: Options) -> Iterator[None]:
+            attach, stack = Collector.attach, ExitStack()
+            with suppress(*FAILURES):  # the recording process has met the same failure, and tells of it
+                attach = entry.load().attach
+            with _warning_instead(f"the {name} collector could not attach"):
+                stack.enter_context(attach(options))
+            try:
+                yield
+            finally:  # it is not shown the program's exception, which it could swallow
+                with _warning_instead(f"the {name} collector could not detach"):
+                    stack.close()
 
         def collect(self, final: bool) -> Harvest:
+            from optap.plugins.vetting import vetted  # brings in Arrow, which the program's start must not wait for
+
             with self._guard():
-                if self._inner:
-                    harvest = self._inner.collect(final)
-                    harvest.batches = [_apart(batch, place) for batch in harvest.batches]
-                    harvest.stuck = [_apart(batch, place) for batch in harvest.stuck]
-                    return harvest
-            warnings, self._warnings = self._warnings, []
-            return Harvest(warnings=warnings)
+                if (inner := self._inner) is not None:
+                    return vetted(inner.collect(final), place)
+            told, self._warnings = self._warnings, []
+            return Harvest(warnings=told)
 
         def close(self) -> None:
             inner, self._inner = self._inner, None
-            with suppress(Exception):
-                if inner:
+            with suppress(*FAILURES):  # its records are all in
+                if inner is not None:
                     inner.close()
 
         @contextmanager
         def _guard(self) -> Iterator[None]:
             try:
                 yield
-            except Exception as error:
-                self._warnings.append(f"the {entry.name} collector failed and is switched off: {describe(error)}")
+            except FAILURES as error:
+                self._warnings.append(f"the {name} collector failed and is switched off: {blame(error)}")
                 self.close()
 
     return Guarded
 
 
-def _apart(batch: Batch, place: int) -> Batch:
-    """Moves a collector's ids and device numbers clear of those of the other collectors in the recording."""
-    import pyarrow.compute as pc
+def _variable(name: str, value: str | os.PathLike[str]) -> tuple[str, str]:
+    """What exec would refuse would keep the program from starting."""
+    if not isinstance(value, str | bytes | os.PathLike) or "=" in name or "\0" in name + os.fsdecode(value):
+        raise ValueError(f"an environment cannot have {name!r} set to {value!r}")
+    return name, os.fsdecode(value)
 
-    table = batch.table
-    for index, column in enumerate(batch.frame.columns):
-        if column.refers_to:
-            table = table.set_column(index, table.field(index), pc.add_checked(table.column(index), place << 48))
-    return batch._replace(table=table)
+
+@contextmanager
+def _warning_instead(what: str) -> Iterator[None]:
+    try:
+        yield
+    except FAILURES as error:
+        warnings.warn(f"{what}: {blame(error)}", OptapWarning, stacklevel=1)

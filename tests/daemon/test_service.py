@@ -176,7 +176,7 @@ async def test_a_stuck_sink_and_a_failing_one_do_not_hold_up_the_store(tmp_path,
     assert_whole(daemon.store / "job", job.made)
     missed = daemon.health.missed_records["stuck"]
     assert missed >= 1000 and missed + sum(rows for rows in seen if rows != "closed") == job.made + 1
-    assert "session job: the failing sink failed and is switched off: division by zero" in daemon.said
+    assert "session job: the failing sink failed and is switched off: division by zero" in "\n".join(daemon.said)
 
 
 def on_mosquitto(broker, **settings):
