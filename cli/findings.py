@@ -39,9 +39,10 @@ def say_verdict(verdict: Verdict) -> None:
         return
     counts = Counter(finding.severity for finding in verdict.findings)
     found = " and ".join(plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity])
-    whole = [check for check in verdict.checks if verdict.parts >= set(PARTS[check])]
-    ran = [name for check in verdict.checks for name in ([check] if check in whole else PARTS[check])]
-    checked = f"checked {', '.join(name for name in ran if name in whole or name in verdict.parts)}"
+    ran = []
+    for check, parts in PARTS.items():
+        ran += [check] if verdict.parts >= set(parts) else [part for part in parts if part in verdict.parts]
+    checked = f"checked {', '.join(ran)}"
     if verdict.checks != ["host-memory"]:
         launches = f"{verdict.launches:,} kernel launch{'es' if verdict.launches > 1 else ''}"
         checked += f" over {launches}" if verdict.launches else "; no kernel reported what it does"

@@ -12,13 +12,10 @@ from typing import Any
 from optap.errors import OptapError
 from optap.kernel.tensors import Tensor, operand
 from optap.sanitizer import interfaces as mstx
-from optap.sanitizer.interfaces import FULL_MASK, Interface, Site
+from optap.sanitizer.interfaces import BLOCK_BYTES, FULL_MASK, Interface, Site
 from optap.text import valid
 
 Report = Callable[[Site, int, int, bytes | None], None]
-
-_BLOCK_BYTES = 32
-_CUBE_ALIGNMENT = 512
 
 
 def site_of(frame: FrameType, device: int, launch: int, block: int) -> Site:
@@ -45,7 +42,7 @@ class Core:
         """The next `size` elements of one of this core's buffers, aligned as that buffer needs."""
         if space not in mstx.SPACES[2:]:
             raise OptapError(f"a core's buffers are {', '.join(mstx.SPACES[2:])}, not {space!r}")
-        alignment = _CUBE_ALIGNMENT if space.startswith("L0") else _BLOCK_BYTES
+        alignment = mstx.ALIGNMENTS.get(space, BLOCK_BYTES)
         tensor = Tensor(space, -(-self._used.get(space, 0) // alignment) * alignment, size, dtype)
         self._used[space] = tensor.address + tensor.nbytes
         return tensor
@@ -64,7 +61,7 @@ class Core:
     ) -> None:
         """`length` and the gaps count 32-byte blocks. Without a length, the bursts share all of `src`."""
         if length is None:
-            length = _share(src.nbytes, bursts * _BLOCK_BYTES, "give copy a length, or use copy_pad")
+            length = _share(src.nbytes, bursts * BLOCK_BYTES, "give copy a length, or use copy_pad")
         pattern = {"burst_length": length, "bursts": bursts, "src_gap": src_gap, "dst_gap": dst_gap}
         self._emit(mstx.DATA_COPY, **operand("dst", dst), **operand("src", src), **pattern, name="DataCopy")
 

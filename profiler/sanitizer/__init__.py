@@ -6,7 +6,7 @@ replays their `order`, applies the `rules`, and gives a `verdict` with its `find
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from optap.errors import OptapError
 
@@ -57,3 +57,8 @@ def choose_checks(names: Names) -> tuple[str, ...]:
     """The checks that have a chosen part. A session is recorded for whole checks."""
     chosen = choose_parts(names)
     return tuple(check for check, parts in PARTS.items() if chosen & set(parts))
+
+
+def needs_cross_syncs(checks: Collection[str]) -> bool:
+    """A session that is recorded for other checks leaves those records out."""
+    return "race" in checks or "sync" in checks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow as pa
 from optap.analysis.narrowing import Narrowing
 from optap.analysis.view import View
 from optap.records import DEVICES, MSTX
-from optap.sanitizer import CHECKS, PARTS, Names, choose_checks, choose_parts
+from optap.sanitizer import CHECKS, PARTS, Names, choose_checks, choose_parts, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.findings import Finding
 from optap.sanitizer.limits import MOST_FINDINGS, TooTangled
@@ -26,6 +26,8 @@ from optap.sanitizer.rules.sync import SyncCheck
 from optap.sanitizer.rules.unwritten import check_unused, check_unwritten
 from optap.sanitizer.verdict import Verdict
 from optap.text import plural
+
+_T = TypeVar("_T")
 
 
 def check_session(view: View, names: Names = None) -> Verdict:
@@ -64,28 +66,38 @@ def _narrow(program: Program, kept: Iterable[pa.Table]) -> None:
     program.wanted = np.array([launch in launches for launch in named], np.bool_)[program.launch]
 
 
+def _once(build: Callable[[], _T]) -> Callable[[], _T]:
+    """Remembers giving up too, since that takes the longest of all."""
+    outcomes: list[_T | TooTangled] = []
+
+    def built() -> _T:
+        if not outcomes:
+            try:
+                outcomes.append(build())
+            except TooTangled as error:
+                outcomes.append(error.with_traceback(None))  # which would keep all that was built
+        if isinstance(outcome := outcomes[0], TooTangled):
+            raise outcome
+        return outcome
+
+    return built
+
+
 class KernelChecks:
     def __init__(self, program: Program, recorded: Collection[str] = CHECKS) -> None:
         self._program, self._events = program, Events(program)
-        self._all_syncs = "race" in recorded or "sync" in recorded
-
-    @cached_property
-    def _memories(self) -> Memories:
-        return Memories(self._program)
-
-    @cached_property
-    def _ordering(self) -> Ordering:
-        return Ordering(self._program, self._events)
+        self._all_syncs = needs_cross_syncs(recorded)
 
     def run(self, verdict: Verdict) -> None:
-        program = self._program
+        program, events = self._program, self._events
+        memories, ordering = _once(lambda: Memories(program)), _once(lambda: Ordering(program, events))
         steps: dict[tuple[str, ...], Callable[[], Iterator[Finding]]] = {
-            ("memory", "bounds", "alignment"): lambda: check_bounds(program, self._memories),
-            ("sync", "flags", "deadlock"): lambda: SyncCheck(program, self._events, self._ordering).findings(),
-            ("race", "race"): lambda: check_races(program, self._memories, self._ordering),
-            ("memory", "unwritten"): lambda: check_unwritten(program, self._memories, self._ordering, self._all_syncs),
-            ("memory", "overwrite"): lambda: check_overwrites(program, self._ordering),
-            ("memory", "unused"): lambda: check_unused(program, self._memories),
+            ("memory", "bounds", "alignment"): lambda: check_bounds(program, memories()),
+            ("sync", "flags", "deadlock"): lambda: SyncCheck(program, events, ordering()).findings(),
+            ("race", "race"): lambda: check_races(program, memories(), ordering()),
+            ("memory", "unwritten"): lambda: check_unwritten(program, memories(), ordering(), self._all_syncs),
+            ("memory", "overwrite"): lambda: check_overwrites(program, ordering()),
+            ("memory", "unused"): lambda: check_unused(program, memories()),
         }
         verdict.add("records", self._bad_records())
         verdict.launches = int(np.count_nonzero(program.is_kind(mstx.KERNEL_BEGIN) & program.wanted))
@@ -112,7 +124,7 @@ class KernelChecks:
             yield program.finding("bad_record", "error", row, at, program.instruction(row), repeats=repeats)
         for reason in dict.fromkeys(reason for _, reason in program.bad):
             rows = np.unique(np.concatenate([rows for rows, why in program.bad if why == reason]))
-            rows = rows[program.counts[rows]]
+            rows = rows[program.in_effect[rows]]
             for place, repeats in program.repeats("bad_instruction", rows):
                 name = program.instruction(row := int(rows[place]))
                 at = program.place(row, name)

@@ -18,6 +18,8 @@ MASK_MODES = ("normal", "count")
 MODE_FROM_REGISTER = 0xFF
 FULL_MASK = 2**64 - 1
 MAX_HCCLV_RANKS = 1024
+BLOCK_BYTES = 32  # the unit of lengths, gaps and strides on the chip
+ALIGNMENTS = {"UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 512}
 
 # The fields that hold one of a few names, as its number.
 CHOICES = {
@@ -153,6 +155,7 @@ VEC_FILL = Interface(0x10018, "vec_fill", _vector("dst"))
 BY_ID = {interface.id: interface for interface in tuple(globals().values()) if isinstance(interface, Interface)}
 BY_KIND = {interface.kind: interface for interface in BY_ID.values()}
 FROM_THE_HOST = (ALLOC, FREE, HOST_WRITE)
+CROSS_SYNCS = (SET_CROSS_SYNC, WAIT_CROSS_SYNC)
 VECTOR_OPS = (VEC_FILL, VEC_UNARY_OP, VEC_BINARY_OP)  # by how many tensors they read
 
 # What the recorder makes of reports. No program sends these.

@@ -8,14 +8,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from optap.records import Batch
-from optap.sanitizer import CHECKS
+from optap.sanitizer import CHECKS, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import FULL_MASK, Interface, Site
 from optap.sanitizer.rows import Rows
 from optap.text import from_bytes
 
 _MASKS = struct.Struct("<QQ")
-_CROSS_SYNCS = (mstx.SET_CROSS_SYNC, mstx.WAIT_CROSS_SYNC)
 _BOUNDS = (mstx.KERNEL_BEGIN, mstx.KERNEL_END)
 
 
@@ -76,7 +75,7 @@ class Recorder:
                 core.masks = buffer
             elif interface is mstx.SET_MASK_MODE and buffer and len(buffer) == interface.size:
                 core.mask_mode = min(int.from_bytes(buffer, "little"), mstx.MODE_FROM_REGISTER)
-            elif interface in _CROSS_SYNCS and "race" not in self.checks and "sync" not in self.checks:
+            elif interface in mstx.CROSS_SYNCS and not needs_cross_syncs(self.checks):
                 return True
             return core.fuse_depth > 0
         return True

@@ -143,6 +143,14 @@ def test_clocks_that_would_not_fit_in_memory_end_the_check_with_the_line(tmp_pat
     assert verdict.status == 2 and "the race check gave up at k.c:1101: 100 cores wait" in verdict.gaps[0]
 
 
+def test_a_replay_that_gave_up_is_not_tried_again_for_each_check(tmp_path, monkeypatch):
+    replays, begin = [], clocks.Clocks.__init__
+    monkeypatch.setattr(clocks, "_MOST_SHARED_TICKS", 0)
+    monkeypatch.setattr(clocks.Clocks, "__init__", lambda *arguments: replays.append(begin(*arguments)))
+    verdict = verdict_of(tmp_path, launch([core_flag("set")], [core_flag("wait", peer=0)]), "memory,race,sync")
+    assert (len(replays), len(verdict.gaps)) == (1, 3)
+
+
 def test_a_barrier_of_all_may_give_their_number_and_may_leave_out_the_cube_cores(tmp_path):
     assert not verdict_of(tmp_path, [begin(2), barrier(), barrier(block=1, cores=2)]).findings
     vector_blocks = [barrier(block=1, vector_only=True), barrier(block=2, vector_only=True, cores=2)]

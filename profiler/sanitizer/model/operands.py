@@ -7,15 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from optap.sanitizer import interfaces as mstx
-from optap.sanitizer.interfaces import COLLECTIVES, PIPES, SPACES
-from optap.sanitizer.model.shapes import BLOCK_BYTES, BadInstruction, Piece, pieces, vector_pieces
+from optap.sanitizer.interfaces import ALIGNMENTS, BLOCK_BYTES, COLLECTIVES, PIPES, SPACES
+from optap.sanitizer.model.shapes import BadInstruction, Piece, pieces, vector_pieces
 from optap.sanitizer.model.strides import Strided, strided
 
 PRIVATE, GM, UB = (SPACES.index(name) for name in ("PRIVATE", "GM", "UB"))
 S, V, ALL = (PIPES.index(name) for name in ("S", "V", "ALL"))
 
 _MOST_RANKS = 32
-_ALIGNMENTS = {"UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 512}
 _ROUTES = {
     "MTE1": "L1>L0A L1>L0B L1>L0C L1>UB L1>BT",
     "MTE2": "GM>UB GM>L1 GM>L0A GM>L0B",
@@ -50,7 +49,7 @@ def _copied(writes: bool, src: int, dst: int, shape: Strided | None) -> Touch:
     if route not in COPY_PIPES:
         raise BadInstruction(f"copies from {route[0]} to {route[1]}, which no pipe does")
     return Touch(
-        dst if writes else src, PIPES.index(COPY_PIPES[route]), _ALIGNMENTS.get(route[writes], 1), pieces(shape)
+        dst if writes else src, PIPES.index(COPY_PIPES[route]), ALIGNMENTS.get(route[writes], 1), pieces(shape)
     )
 
 
@@ -87,7 +86,7 @@ def _collective(
     return Touch(GM, S, 1, pieces(piece and strided(piece.length, stride * width, ranks)))
 
 
-def _ranks_share(size: int, repeats: int) -> Touch:
+def _ranks_share(_writes: bool, size: int, repeats: int) -> Touch:
     return Touch(GM, S, 1, pieces(strided(size * repeats)))
 
 
@@ -117,7 +116,7 @@ OPERANDS = {
     mstx.VEC_UNARY_OP: _vector_operands("src", "dst"),
     mstx.VEC_BINARY_OP: _vector_operands("src", "src1", "dst"),
     mstx.HCCL: _both_sides(False, "collective ranks *_size *_type_bytes *_stride repeats *_repeat_stride", _collective),
-    mstx.HCCLV: _both_sides(False, "*_size repeats", lambda _writes, size, repeats: _ranks_share(size, repeats)),
+    mstx.HCCLV: _both_sides(False, "*_size repeats", _ranks_share),
     mstx.LOAD: [Operand("", False, False, ("space", "bytes"), _scalar)],
     mstx.STORE: [Operand("", True, False, ("space", "bytes"), _scalar)],
 }

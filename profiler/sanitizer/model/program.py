@@ -53,7 +53,8 @@ class Program:
         self._arrange_cores()
         accesses = reader.finish()
         accesses.mode[(accesses.mode == WRITE) & (accesses.space == GM) & self._atomic()[accesses.row]] = ATOMIC
-        self.accesses = accesses if self.counts[accesses.row].all() else accesses.take(self.counts[accesses.row])
+        kept = self.in_effect[accesses.row]
+        self.accesses = accesses if kept.all() else accesses.take(kept)
 
     def __getitem__(self, column: str) -> Numbers:
         return self._columns[column]
@@ -114,7 +115,7 @@ class Program:
         self.tick, self.core = np.empty(self.rows, np.int64), np.empty(self.rows, np.int64)
         self.tick[order], self.core[order] = np.arange(1, self.rows + 1), np.cumsum(starts) - 1
         on_cube = self["block"] < self["cube_cores"][self.begin_by_launch][self.launch]
-        self.counts = ~self._merged_away() & ~(on_cube & self.is_kind(*mstx.VECTOR_OPS))
+        self.in_effect = ~self._merged_away() & ~(on_cube & self.is_kind(*mstx.VECTOR_OPS))
 
     def _merged_away(self) -> Flags:
         marks = self.is_kind(mstx.SET_CROSS_SYNC) & self["merges"]

@@ -9,10 +9,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from optap.sanitizer.interfaces import FULL_MASK, MASK_MODES
+from optap.sanitizer.interfaces import BLOCK_BYTES, FULL_MASK, MASK_MODES
 from optap.sanitizer.model.strides import Run, Strided, first_common, strided
 
-BLOCK_BYTES = 32
 LARGEST_BUFFER = 1 << 20  # of any chip; bitmaps stop here
 
 _WHOLE_BLOCK = (1 << BLOCK_BYTES) - 1

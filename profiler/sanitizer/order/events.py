@@ -7,12 +7,11 @@ import numpy as np
 from optap.records import Flags
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import first_of_each, number_distinct
-from optap.sanitizer.interfaces import COMPARISONS, PIPES
+from optap.sanitizer.interfaces import COMPARISONS, CROSS_SYNCS, PIPES
 from optap.sanitizer.model.operands import ALL, S
 from optap.sanitizer.model.program import Program
 
 PIPE_FLAGS = (mstx.SET_FLAG, mstx.WAIT_FLAG)
-CROSS_SYNCS = (mstx.SET_CROSS_SYNC, mstx.WAIT_CROSS_SYNC)
 CORE_FLAGS = (mstx.CROSS_CORE_SET_FLAG, mstx.CROSS_CORE_WAIT_FLAG)
 SIGNALS = (mstx.SIGNAL_SET, mstx.SIGNAL_WAIT)
 BARRIERS = (mstx.CROSS_CORE_BARRIER, mstx.CROSS_NPU_BARRIER)
@@ -34,7 +33,7 @@ class Events:
         self.drains = program["drains"] | (pipe == ALL)
         self.pipe = np.where(pipe == ALL, S, pipe)
         self.channel = self._channels()
-        counted = program.is_kind(*SETS, *WAITS, *BARRIERS, mstx.PIPE_BARRIER) & program.counts & self._well_formed()
+        counted = program.is_kind(*SETS, *WAITS, *BARRIERS, mstx.PIPE_BARRIER) & program.in_effect & self._well_formed()
         counted &= ~self._repeated_polls(counted)
         self.rows = program.row_by_tick[counted[program.row_by_tick]]
 

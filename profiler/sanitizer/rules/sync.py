@@ -10,9 +10,9 @@ from optap.records import Integers
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import places_in_runs, starts_of_runs
 from optap.sanitizer.findings import Finding, Place
-from optap.sanitizer.interfaces import PIPES
+from optap.sanitizer.interfaces import CROSS_SYNCS, PIPES
 from optap.sanitizer.model.program import Program
-from optap.sanitizer.order.events import BARRIERS, CORE_FLAGS, CROSS_SYNCS, PIPE_FLAGS, SETS, SIGNALS, Events
+from optap.sanitizer.order.events import BARRIERS, CORE_FLAGS, PIPE_FLAGS, SETS, SIGNALS, Events
 from optap.sanitizer.order.ordering import Ordering
 from optap.text import plural
 
