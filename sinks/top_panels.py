@@ -17,11 +17,12 @@ from optap.sinks.grid import Cell, Column, grid
 from optap.text import format_bytes, format_duration, plural
 from optap.vitals import DeviceVitals
 
+_TROUBLED = ("hung", "stalled", "died", "failing", "silent", "failed", "interrupted")
 STATE_STYLES = {
     "running": "green",
     "paused": "cyan",
     **dict.fromkeys(("slow", "waiting", "blocked"), "yellow"),
-    **dict.fromkeys(("hung", "stalled", "died", "failing", "silent", "failed", "interrupted"), "bold red"),
+    **dict.fromkeys(_TROUBLED, "bold red"),
 }
 _NOT_MEASURED = ("paused", "silent", "exited", "died")
 _BAR_CELLS = 6
@@ -58,7 +59,7 @@ def jobs_table(pictures: Sequence[Picture], chosen: int | None, width: int, room
     columns = [Column("session" if chosen is None else "  session", floor=14, fills=True), Column("state"), *figures]
     lines = grid(columns, rows, width)
     if hidden := [*pictures[:first], *pictures[first + fitting :]]:
-        troubled = sum("red" in STATE_STYLES.get(job.state, "") for job in hidden)
+        troubled = sum(job.state in _TROUBLED for job in hidden)
         more = f"  and {plural(len(hidden), 'more job')}" + (f", {troubled} in trouble" if troubled else "")
         lines.append(Text(more, "bold red" if troubled else "dim"))
     return lines
@@ -95,16 +96,8 @@ def ranks_table(job: Picture, glyphs: Glyphs, width: int, room: int) -> list[Tex
         ]
         for rank, device in shown
     ]
-    columns = [
-        *(
-            Column("rank", True),
-            Column("state"),
-            Column("last step", True),
-            Column("took", True),
-            Column("host", floor=8),
-        ),
-        *(Column("device", floor=10, fills=True), Column("busy"), Column("memory", True)),
-    ]
+    columns = [Column("rank", True), Column("state"), Column("last step", True), Column("took", True)]
+    columns += [Column("host", floor=8), Column("device", floor=10, fills=True), Column("busy"), Column("memory", True)]
     hidden = Counter(rank.state for rank, _ in everything) - Counter(rank.state for rank, _ in shown)
     more = ", ".join(f"{count:,} {state}" for state, count in hidden.most_common())
     return grid(columns, rows, width) + [Text(f"not shown: {more}", "dim")] * bool(more)
@@ -155,10 +148,9 @@ def _bar(share: float | None, glyphs: Glyphs) -> str:
 def _memory(device: DeviceVitals) -> str:
     if device.used_bytes is None:
         return ""
-    has_limit = device.memory_bytes and device.runtime != "host"
-    return format_bytes(device.used_bytes) + (
-        f"{device.used_bytes / (device.memory_bytes or 1):5.0%}" * bool(has_limit)
-    )
+    if not device.memory_bytes or device.runtime == "host":
+        return format_bytes(device.used_bytes)
+    return f"{format_bytes(device.used_bytes)}{device.used_bytes / device.memory_bytes:5.0%}"
 
 
 def _count(amount: float) -> str:

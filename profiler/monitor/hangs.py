@@ -52,15 +52,35 @@ class Diagnosis:
         return [rank for rank in self.ranks if rank.role == role]
 
 
+class Silences:
+    """How long each producer has said nothing, by this host's clock alone once it has been seen to speak."""
+
+    def __init__(self, *, fresh: bool) -> None:
+        self._fresh = fresh  # whether a producer's first status is known to be new
+        self._heard: dict[str, tuple[int, int]] = {}  # its last sequence, and when that came
+
+    def update(self, info: SessionInfo) -> None:
+        now = time.monotonic_ns()
+        self._heard = {name: heard for name, heard in self._heard.items() if name in info.producers}
+        for name, producer in info.producers.items():
+            if name not in self._heard:
+                self._heard[name] = producer.sequence, now - (0 if self._fresh else _age_ns(producer))
+            elif self._heard[name][0] != producer.sequence:
+                self._heard[name] = producer.sequence, now
+
+    def heard_at(self, producer: str) -> int:
+        return self._heard[producer][1]
+
+
 def diagnose_stored(info: SessionInfo, hang_after_s: float = HANG_AFTER_S) -> Diagnosis:
-    return diagnose([(each.status, age_ns(each)) for each in info.producers.values()], hang_after_s)
+    return diagnose([(each.status, _age_ns(each)) for each in info.producers.values()], hang_after_s)
 
 
 def sent_ns(status: Status) -> int:
     return status.vitals.at_ns or status.collected_until_ns
 
 
-def age_ns(producer: Producer) -> int:
+def _age_ns(producer: Producer) -> int:
     """For a reader that did not see the status arrive."""
     offset_ns = producer.clock.offset_ns if producer.clock else 0
     return max(0, time.time_ns() - sent_ns(producer.status) - offset_ns)

@@ -15,8 +15,7 @@ from optap.info import SessionInfo
 from optap.monitor.costs import COST_COLUMNS, Costs
 from optap.monitor.explain import place
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Point
-from optap.monitor.hangs import ENDED, HANG_AFTER_S, Diagnosis, diagnose
-from optap.monitor.tail import Silences
+from optap.monitor.hangs import ENDED, HANG_AFTER_S, Diagnosis, Silences, diagnose
 from optap.pipeline.pulse_rows import clipped, equals
 from optap.records import DEVICES, KERNELS, OPS, STEPS, Batch, Flags, Frame
 

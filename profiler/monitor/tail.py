@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,30 +9,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from optap.errors import OptapError
-from optap.info import SessionInfo
-from optap.monitor.hangs import age_ns
-from optap.records import Frame
+from optap.monitor.hangs import Silences
+from optap.records import FRAMES, Frame
 from optap.store.manifest import MANIFEST
 from optap.store.snapshot import Snapshot
-
-
-class Silences:
-    """How long each producer has said nothing, by this host's clock alone once it has been seen to speak."""
-
-    def __init__(self, *, fresh: bool) -> None:
-        self._fresh = fresh  # whether a producer's first status is known to be new
-        self._heard: dict[str, tuple[int, int]] = {}  # its last sequence, and when that came
-
-    def update(self, info: SessionInfo) -> None:
-        now = time.monotonic_ns()
-        for name, producer in info.producers.items():
-            if name not in self._heard:
-                self._heard[name] = producer.sequence, now - (0 if self._fresh else age_ns(producer))
-            elif self._heard[name][0] != producer.sequence:
-                self._heard[name] = producer.sequence, now
-
-    def heard_at(self, producer: str) -> int:
-        return self._heard[producer][1]
 
 
 class Tail:
@@ -51,7 +30,7 @@ class Tail:
     def refresh(self) -> None:
         self._stamp = self._read_stamp()
         snapshot = Snapshot(self._directory)
-        if snapshot.info.name != self.snapshot.info.name:
+        if not self._is_continued_by(snapshot):
             raise OptapError(f"{self._directory} now holds another session")
         self.snapshot = snapshot
         self.silences.update(snapshot.info)
@@ -66,6 +45,12 @@ class Tail:
         for table in self.snapshot.scan(frame, columns, run=range(self._read[frame.name], self.snapshot.rows(frame))):
             self._read[frame.name] += table.num_rows
             yield table
+
+    def _is_continued_by(self, snapshot: Snapshot) -> bool:
+        """A daemon gives the folder, and the name, to the next job of that name."""
+        old, new = self.snapshot.info, snapshot.info
+        has_shrunk = any(snapshot.rows(frame) < self.snapshot.rows(frame) for frame in FRAMES.values())
+        return old.name == new.name and old.producers.keys() <= new.producers.keys() and not has_shrunk
 
     def _read_stamp(self) -> tuple[int, int] | None:
         try:

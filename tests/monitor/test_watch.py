@@ -38,6 +38,21 @@ async def test_a_folder_is_read_from_its_first_row_until_it_ends(tmp_path):
     pd.testing.assert_frame_equal(together, optap.load(tmp_path / "run").ops)
 
 
+async def test_a_folder_that_the_next_job_of_its_name_takes_over_is_not_read_as_the_same(tmp_path):
+    def begin(rows):
+        sink = open_sink(tmp_path / "run")
+        sink.commit([ops(1, rows)], info_of(Status(collected_until_ns=2**62), "test"))
+        sink.close()
+
+    begin(5)
+    updates = optap.watch(tmp_path / "run")
+    await anext(updates)
+    (tmp_path / "run").rename(tmp_path / "run~old")
+    begin(3)
+    with pytest.raises(optap.OptapError, match="now holds another session"):
+        await anext(updates)
+
+
 async def test_a_folder_whose_optap_was_killed_is_read_to_its_end(tmp_path):
     sink = open_sink(tmp_path / "run")
     sink.commit([ops(1, 5)], info_of(Status(collected_until_ns=1), "test"))
