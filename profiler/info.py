@@ -68,6 +68,11 @@ class SessionInfo(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
 
     @property
+    def running(self) -> bool:
+        """By its producers' last word. One that was killed never said otherwise."""
+        return any(status.state == "running" for status in self._statuses)
+
+    @property
     def finished(self) -> bool:
         statuses = self._statuses
         return bool(statuses) and all(status.state == "finished" for status in statuses)

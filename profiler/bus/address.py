@@ -47,10 +47,7 @@ class BrokerAddress:
 
     def password(self) -> str | None:
         """Read for each connection, so that a changed file needs no restart."""
-        if not self.username:
-            return None
-        file = self.password_file or os.environ.get("OPTAP_BROKER_PASSWORD_FILE")
-        return read_password(Path(file)) if file else os.environ.get("OPTAP_BROKER_PASSWORD")
+        return find_password(self.password_file) if self.username else None
 
     def tls(self) -> ssl.SSLContext | None:
         if self.scheme != "mqtts":
@@ -73,6 +70,11 @@ class BrokerAddress:
         return f"{self.scheme}://{host}" + (f":{self.port}" if self.port else "")
 
 
+def find_password(file: Path | None) -> str | None:
+    path = file or os.environ.get("OPTAP_BROKER_PASSWORD_FILE")
+    return read_password(Path(path)) if path else os.environ.get("OPTAP_BROKER_PASSWORD")
+
+
 def read_password(path: Path) -> str:
     try:
         password = path.read_text("utf-8-sig").rstrip("\r\n")
@@ -93,7 +95,7 @@ def local_socket() -> Path:
 class Topics:
     """`owner` says who is to store the session, so that a daemon leaves a self-stored one alone."""
 
-    owner: Literal["daemon", "self"]
+    owner: Literal["daemon", "self", "+"]  # "+" is MQTT's wildcard, as it is for a session or producer
     session: str
 
     def packets(self, producer: str) -> str:

@@ -69,7 +69,7 @@ def wait_until_stored(directory: Path, until_ns: int, timeout_s: float) -> bool:
 
 
 def _is_running(info: SessionInfo) -> bool:
-    return not info.producers or any(producer.status.state == "running" for producer in info.producers.values())
+    return not info.producers or info.running
 
 
 def _read_signpost(path: Path) -> BrokerAddress | None:

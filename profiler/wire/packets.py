@@ -19,7 +19,7 @@ MAX_PACKET_BYTES = 64 << 20
 MAX_TEXT_BYTES = 128 << 20  # in one column, with every row's text spelled out
 MAX_STATUS_BYTES = 2 << 20
 MAX_ID = 2**53
-_MAX_TIME = 2**62
+MAX_TIME = 2**62
 
 _FRAMES_BY_KIND = {frame.packet_kind: frame for frame in FRAMES.values()}
 
@@ -177,7 +177,7 @@ def _decode_status(raw: msgspec.Raw) -> Status:
         if rows := status.stuck.get(frame.name):
             try:
                 table = frame.table(len(rows), **{name: [row.get(name) for row in rows] for name in frame.schema.names})
-                if not all(0 <= start_ns < _MAX_TIME for start_ns in table["start_ns"].to_pylist()):
+                if not all(0 <= start_ns < MAX_TIME for start_ns in table["start_ns"].to_pylist()):
                     raise ValueError
             except (ValueError, TypeError, OverflowError, KeyError, NotImplementedError):
                 raise PacketError(f"a status has a malformed list of open {frame.name}") from None
@@ -190,7 +190,7 @@ def _decode_batch(frame: Frame, envelope: _Envelope) -> Batch:
         if (raw := envelope.columns.get(column.name)) is None:
             continue
         try:
-            limit = MAX_ID if column.refers_to else _MAX_TIME if column.name.endswith("_ns") else None
+            limit = MAX_ID if column.refers_to else MAX_TIME if column.name.endswith("_ns") else None
             array = decode_column(column, _decode(raw, EncodedColumn), envelope.rows, limit)
             if column.type == "text" and spells_out_more_than(MAX_TEXT_BYTES, [array]):
                 raise ValueError(f"spells out more than {MAX_TEXT_BYTES:,} bytes")
