@@ -184,7 +184,7 @@ class Drain:
             else "did not import torch or use a device runtime, or it ran without optap's environment "
             "(a script that replaces PYTHONPATH instead of extending it; python -E, -I or -S; sudo, ssh, a container)"
         )
-        harvest.warnings.append(f"nothing was recorded: the program {cause}")
+        harvest.silence = f"nothing was recorded: the program {cause}"
 
 
 def _close_at(scopes: Records, end_ns: int) -> None:

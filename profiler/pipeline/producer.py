@@ -16,7 +16,7 @@ from optap.info import Status
 from optap.pipeline.plan import Ending, Plan
 from optap.pipeline.pulse import Pulse
 from optap.pipeline.totals import Totals
-from optap.plugins import Pausable, Source
+from optap.plugins import Harvest, Pausable, Source
 from optap.records import DEVICES, FRAMES, Batch
 from optap.wire.packets import MAX_PACKET_BYTES, MAX_ROWS, decode_from_producer, encode_packet, has_too_much_text
 
@@ -43,7 +43,8 @@ class Producer:
         self._session, self._sources, self._ending, self._warn = plan.session, sources, ending, warn
         self._pausable = [source for source in sources if isinstance(source, Pausable) and source.can_pause]
         self._sequence = self._last_status_ns = 0
-        self._interrupted = self._more = False
+        self._interrupted = self._more = self._has_records = False
+        self._silences: list[str] = []
         self._pulse = Pulse()
         self._has_daemon = plan.directory is None
         self._held: list[Batch] = []
@@ -69,6 +70,7 @@ class Producer:
         began_ns = time.time_ns()
         harvests = [source.collect(final) for source in self._sources]
         self._more = any(harvest.more for harvest in harvests)
+        self._note_ends(harvests, final)
         self._pulse.take(harvests, time.monotonic_ns(), paused=any(harvest.paused for harvest in harvests))
         status = self.status
         for harvest in harvests:
@@ -108,6 +110,16 @@ class Producer:
                 rows += table[: max(0, _MAX_STUCK - len(rows))].to_pylist()
             packets.append(self._packet(status))
         return packets
+
+    def _note_ends(self, harvests: list[Harvest], final: bool) -> None:
+        """A source that is through is not asked again. Its silence is worth a warning only if all were silent."""
+        batches = (batch for harvest in harvests for batch in harvest.batches)
+        self._has_records = self._has_records or any(len(table) for frame, table in batches if frame is not DEVICES)
+        if final:
+            self._sources = [source for source, harvest in zip(self._sources, harvests, strict=True) if harvest.more]
+            self._silences += [harvest.silence for harvest in harvests if harvest.silence]
+            if not self._more and not self._has_records:
+                harvests.append(Harvest(warnings=self._silences))
 
     def take_back(self, packets: list[Outgoing]) -> list[Outgoing]:
         """Drops and counts the latest packets, which were never sent. Returns the devices among them, renumbered."""

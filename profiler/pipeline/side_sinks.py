@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from optap.errors import describe
 from optap.info import SessionInfo
-from optap.plugins import Sink
+from optap.plugins import FAILURES, Sink, blame
 from optap.records import Batch
 
 _QUEUE_BYTES = 64 << 20
@@ -83,11 +81,14 @@ class Feed:
                 if self._sink is None:
                     self._sink = self._side.open_sink(self._directory)
                 self._sink.commit(batches, info)
-        except Exception as error:  # someone else's code
+        except FAILURES as error:
             self._failed = True
-            self._warn(f"the {self._side.name} sink failed and is switched off: {describe(error)}")
+            self._warn(f"the {self._side.name} sink failed and is switched off: {blame(error)}")
 
     def _close(self) -> None:
-        with suppress(Exception):
+        try:
             if self._sink is not None:
                 self._sink.close()
+        except FAILURES as error:
+            if not self._failed:
+                self._warn(f"the {self._side.name} sink failed as it closed: {blame(error)}")

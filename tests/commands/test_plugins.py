@@ -52,4 +52,14 @@ def test_a_broken_one_is_switched_off_and_the_rest_is_recorded(package, tmp_path
     done = profile(tmp_path, python_script(tmp_path, PROGRAM), env={"PYTHONPATH": f"{tmp_path / 'first'}:{package}"})
     assert list(done.session.ranges["name"]) == ["work"] and done.session.integrity.finished
     for plugin in ("toy collector", "counts sink"):
-        assert f"the {plugin} failed and is switched off: broken" in done.stderr
+        assert re.search(rf"the {plugin} failed and is switched off: broken \(\w+ at .*optap_toy.py:\d+\)", done.stderr)
+
+
+def test_a_program_that_only_it_records_is_not_called_silent_and_a_failure_to_close_is_told(package, tmp_path):
+    (tmp_path / "optap_toy.py").write_text(f"{(package / 'optap_toy.py').read_text()}\ndel CountSink.close\n")
+    command = ["sh", "-c", 'echo toy_gemm 1000 5 >> "$TOY_LOG"']
+    session = profile(tmp_path, command, env={"PYTHONPATH": f"{tmp_path}:{package}"}).session
+    assert list(session.kernels["name"]) == ["toy_gemm"]
+    assert session.integrity.warnings == [
+        "the counts sink failed as it closed: 'CountSink' object has no attribute 'close'"
+    ]

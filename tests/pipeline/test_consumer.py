@@ -74,7 +74,8 @@ def test_a_failing_sink_is_switched_off_and_the_store_goes_on(tmp_path, warnings
         consumer.commit_or_discard()
     consumer.close()
     assert len(optap.load(tmp_path).ops) == 2
-    assert warnings == ["the broken sink failed and is switched off: no route"]
+    (warning,) = warnings
+    assert warning.startswith(f"the broken sink failed and is switched off: no route (RuntimeError at {__file__}:")
 
 
 def test_unusable_rows_are_counted_and_do_not_block_later_packets(tmp_path, warnings):

@@ -28,6 +28,18 @@ class Rounds:
         return Harvest([ops(self.made, 100)], more=True)
 
 
+async def test_a_source_that_is_through_is_not_asked_again_while_another_has_more(tmp_path):
+    class AllAtTheEnd:
+        def collect(self, final):
+            return Harvest([ops(1000, 1)] if final else [])
+
+    plan, ending = Plan([], tmp_path / "run"), Ending()
+    create_session(plan.directory, plan.session)
+    ending.reach(0)
+    await recording.record(plan, [Rounds(3, ending), AllAtTheEnd()], ending, print)
+    assert len(optap.load(plan.directory).ops) == 301
+
+
 async def test_a_run_left_to_another_consumer_ends_once_that_has_it_all(tmp_path):
     with Mosquitto(tmp_path) as broker:
         plan, ending = Plan([], None, BrokerAddress.parse(broker.url)), Ending()
