@@ -12,7 +12,7 @@ from optap.analysis.columns import integer_frame, read_tasks
 from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.pieces import Stretch, over_stretches
 from optap.analysis.view import View
-from optap.analysis.windows import Windows, observed, with_windows
+from optap.analysis.windows import observed
 from optap.records import KERNELS, TRANSFERS
 
 TIMES = ["span_ns", "idle_ns", "compute_ns", "communication_ns", "overlap_ns"]
@@ -23,9 +23,8 @@ _MERGED_BY = {"first_ns": "min", "last_ns": "max", "busy_ns": "sum", **dict.from
 def breakdown(view: View, keys: Sequence[str] = ("device",)) -> pd.DataFrame:
     keys = list(keys)
     times: pd.DataFrame = over_stretches(view, [KERNELS, TRANSFERS], partial(_times_in, keys), partial(_merged, keys))
-    if Windows(view):
-        tasks = with_windows(view, read_tasks(view, "device", "start_ns", "duration_ns", "rank_id", "op", "call"))
-        spans = np.array([observed(own).total_ns for _, own in tasks.groupby(keys)], np.int64)
+    if known := observed(view, keys):
+        spans = np.array([known[key].total_ns for key in times[keys].itertuples(index=False, name=None)], np.int64)
     else:
         spans = (times["last_ns"] - times["first_ns"]).to_numpy()
     return times.assign(span_ns=spans, idle_ns=spans - times["busy_ns"]).reindex(columns=[*keys, *TIMES])

@@ -87,6 +87,17 @@ def locate(ids: npt.ArrayLike, wanted: npt.ArrayLike) -> Integers:
     return pick(firsts, index[firsts].get_indexer(pd.Index(np.asarray(wanted))))
 
 
+def locate_rows(known: pd.DataFrame, wanted: pd.DataFrame) -> Integers:
+    """The same for keys of several columns: those of `known`."""
+    keys = list(known.columns)
+    codes = Groups(stack(known, wanted[keys]), keys).codes
+    return locate(codes[: len(known)], codes[len(known) :])
+
+
+def distinct(*frames: pd.DataFrame) -> pd.DataFrame:
+    return stack(*frames).drop_duplicates(ignore_index=True)
+
+
 def matches(texts: pd.Series[Any], test: Callable[[str], object]) -> Flags:
     """Tests each distinct text once. A null matches nothing."""
     by_code = np.array([*(bool(test(text)) for text in texts.cat.categories), False])

@@ -3,49 +3,96 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from optap.analysis.columns import integer_frame, read, read_tasks
-from optap.analysis.grouping import matches
-from optap.analysis.intervals import Intervals
+from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import with_launches
-from optap.analysis.view import View
-from optap.analysis.windows import observed, with_windows
-from optap.records import RUNTIME_CALLS
+from optap.analysis.narrowing import THREAD
+from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_stretches
+from optap.analysis.view import Filtered, Rows, View, named
+from optap.analysis.windows import Observed, observed
+from optap.records import KERNELS, RUNTIME_CALLS, TRANSFERS
 
-_COLUMNS = ["device", "idle_ns", "host_ns", "sync_ns", "other_ns", "after_sync_ns", "gaps", "longest_gap_ns"]
-_THREAD = ["rank_id", "pid", "tid"]
+_SUMS = ["idle_ns", "host_ns", "sync_ns", "other_ns", "after_sync_ns", "gaps"]
+_MERGED_BY = {**dict.fromkeys(_SUMS, "sum"), "longest_gap_ns": "max"}
 
 _BLOCKING = re.compile(r"Synchronize|^clFinish|^clWaitForEvents|Memcpy(?!.*Async)|^(cuda|hip|cuMem)Free(_v\d+)?$")
 
 
-def read_syncs(view: View, *columns: str) -> pd.DataFrame:
+class _Explained(NamedTuple):
+    sums: pd.DataFrame  # of the gaps that lie within one stretch
+    outlines: pd.DataFrame  # each device's first task in each stretch, drawn out to the end of its last
+
+
+def read_syncs(rows: Rows, *columns: str) -> pd.DataFrame:
     """The runtime calls that block their thread until the device has caught up."""
-    calls = read(view, RUNTIME_CALLS, "name", *columns)
-    return calls[matches(calls["name"], _BLOCKING.search)]
+    return read(Filtered(rows, ["name"], lambda calls: named(calls, _BLOCKING.search)), RUNTIME_CALLS, "name", *columns)
 
 
 def idle_summary(view: View) -> pd.DataFrame:
-    tasks = with_launches(view, read_tasks(view, "device", "start_ns", "duration_ns", "op", "call", "rank_id", "pid"))
-    tasks = with_windows(view, tasks)
-    calls = read_syncs(view, "start_ns", "duration_ns", *_THREAD)
-    syncs = {thread: Intervals.of(own) for thread, own in calls.groupby(_THREAD)}
-    return integer_frame(((device, *_explain(own, syncs)) for device, own in tasks.groupby("device")), _COLUMNS)
+    known = observed(view, ["device"])
+    within = over_stretches(view, [KERNELS, TRANSFERS], partial(_in_stretch, known), _merged, LAUNCHERS_BY_ID)
+    # The gaps that cross from one stretch into another are those between the outlines.
+    return _added(within.sums, _explain(_in_order(within.outlines), view, known))
 
 
-def _explain(tasks: pd.DataFrame, syncs: dict[tuple[object, ...], Intervals]) -> tuple[int, ...]:
+def _in_stretch(known: Observed, stretch: Stretch) -> _Explained:
+    tasks = read_tasks(stretch, "device", "start_ns", "duration_ns", "op", "call", "rank_id", "pid")
+    tasks = _in_order(with_launches(stretch, tasks))
+    last_ns = (tasks["start_ns"] + tasks["duration_ns"]).groupby(tasks["device"]).transform("max")
+    outlines = tasks.assign(duration_ns=last_ns - tasks["start_ns"]).drop_duplicates("device")
+    return _Explained(_explain(tasks, stretch, known), outlines)
+
+
+def _in_order(tasks: pd.DataFrame) -> pd.DataFrame:
+    return tasks.take(np.lexsort((tasks["launch_end_ns"], tasks["start_ns"]))).reset_index(drop=True)
+
+
+def _merged(first: _Explained, second: _Explained) -> _Explained:
+    return _Explained(_added(first.sums, second.sums), pd.concat([first.outlines, second.outlines]))
+
+
+def _added(*sums: pd.DataFrame) -> pd.DataFrame:
+    return pd.concat(sums).groupby("device", as_index=False).agg(_MERGED_BY)
+
+
+def _explain(tasks: pd.DataFrame, calls: Rows, known: Observed) -> pd.DataFrame:
+    by_device = dict(iter(tasks.groupby(["device"])))
+    gaps = {key: _gaps(own, known[key] if known else None) for key, own in by_device.items()}
+    syncs = _syncs_during(calls, list(gaps.values()))
+    rows = ((*key, *_causes(own, gaps[key], syncs)) for key, own in by_device.items())
+    return integer_frame(rows, ["device", *_MERGED_BY])
+
+
+def _gaps(tasks: pd.DataFrame, known: Intervals | None) -> Intervals:
     gaps = Intervals.of(tasks).gaps()
-    within_window = observed(tasks).within(gaps.starts, gaps.ends) > 0
-    gaps = Intervals(gaps.starts[within_window], gaps.ends[within_window])
-    tasks = tasks.sort_values(["start_ns", "launch_end_ns"])
+    kept = slice(None) if known is None else known.within(gaps.starts, gaps.ends) > 0
+    return Intervals(gaps.starts[kept], gaps.ends[kept])
+
+
+def _syncs_during(calls: Rows, gaps: list[Intervals]) -> dict[object, Intervals]:
+    """By thread."""
+    if not any(len(own.starts) for own in gaps):
+        return {}
+    idle = Intervals.union(np.concatenate([own.starts for own in gaps]), np.concatenate([own.ends for own in gaps]))
+    times = ["start_ns", "duration_ns"]
+    syncs = read_syncs(Filtered(calls, times, lambda table: idle.within(*bounds(table)) > 0), *times, *THREAD)
+    return {thread: Intervals.of(own) for thread, own in syncs.groupby(THREAD)}
+
+
+def _causes(tasks: pd.DataFrame, gaps: Intervals, syncs: Mapping[object, Intervals]) -> tuple[int, ...]:
     enders = tasks.take(np.searchsorted(tasks["start_ns"].to_numpy(), gaps.ends))
     # From here on the task was queued, so the host is not to blame. With no known launch, that is the whole gap.
     queued = np.where(enders["launched"], np.clip(enders["launch_end_ns"], gaps.starts, gaps.ends), gaps.starts)
     in_sync = np.zeros(len(queued), np.int64)
-    for thread, rows in enders.groupby(_THREAD).indices.items():
-        if isinstance(thread, tuple) and thread in syncs:
+    for thread, rows in enders.groupby(THREAD).indices.items():
+        if thread in syncs:
             in_sync[rows] = syncs[thread].within(gaps.starts[rows], queued[rows])
     on_host = queued - gaps.starts - in_sync
     lengths = gaps.ends - gaps.starts

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from optap.records import Integers
 
@@ -56,6 +57,6 @@ class Intervals:
         return before
 
 
-def bounds(rows: pd.DataFrame) -> tuple[Integers, Integers]:
-    starts = rows["start_ns"].to_numpy(np.int64)
-    return starts, starts + rows["duration_ns"].to_numpy(np.int64)
+def bounds(rows: pd.DataFrame | pa.Table) -> tuple[Integers, Integers]:
+    starts = np.asarray(rows["start_ns"].to_numpy(), np.int64)
+    return starts, starts + np.asarray(rows["duration_ns"].to_numpy(), np.int64)

@@ -13,29 +13,46 @@ from optap.analysis.intervals import bounds
 from optap.analysis.kernel_names import with_short_names
 from optap.analysis.pieces import Stretch, over_stretches
 from optap.analysis.totals import Totals
-from optap.analysis.view import View
-from optap.records import KERNELS, OPS, RUNTIME_CALLS
+from optap.analysis.view import Rows, View
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, Flags, Frame, Integers
 from optap.text import plural
 
 
-def with_launches(view: View, tasks: pd.DataFrame) -> pd.DataFrame:
-    """Adds `tid`, `launch_start_ns` and `launch_end_ns`: of the runtime call, or else the op, or else MISSING."""
-    launches = {name: np.full(len(tasks), MISSING) for name in ("tid", "launch_start_ns", "launch_end_ns")}
+def with_launches(source: View | Stretch, tasks: pd.DataFrame) -> pd.DataFrame:
+    """Adds `launched`, `tid`, `launch_start_ns` and `launch_end_ns`: of the runtime call, or else the op, or MISSING.
+
+    A stretch needs the links LAUNCHERS_BY_ID.
+    """
+    launches = np.full((3, len(tasks)), MISSING)
     launched = np.zeros(len(tasks), np.bool_)
     for column, frame in (("call", RUNTIME_CALLS), ("op", OPS)):
-        if not (~launched & (tasks[column] != MISSING)).any():
-            continue
-        scopes = read(view, frame, "id", "tid", "start_ns", "duration_ns")
-        found = locate(scopes["id"], tasks[column])
-        new = ~launched & (found >= 0)
-        for known, values in zip(launches.values(), (scopes["tid"].to_numpy(), *bounds(scopes)), strict=True):
-            known[new] = values[found[new]]
-        launched |= new
-    return tasks.assign(launched=launched, **launches)
+        asked = np.flatnonzero(~launched & (tasks[column] != MISSING).to_numpy())
+        if len(asked):
+            codes, ids = pd.factorize(tasks[column].to_numpy()[asked])
+            found, values = _look_up(source.near(ids) if isinstance(source, Stretch) else source, frame, ids)
+            launched[asked], launches[:, asked] = found[codes], values[:, codes]
+    return tasks.assign(launched=launched, tid=launches[0], launch_start_ns=launches[1], launch_end_ns=launches[2])
+
+
+def launch_moments(source: View | Stretch, tasks: pd.DataFrame) -> Integers:
+    """With no known launch, a task's own start."""
+    launches = with_launches(source, tasks)
+    return np.where(launches["launched"], launches["launch_start_ns"], tasks["start_ns"])
+
+
+def _look_up(rows: Rows, frame: Frame, ids: Integers) -> tuple[Flags, Integers]:
+    """Whether each id is stored, and its thread, start and end."""
+    wanted, found, values = pd.Index(ids), np.zeros(len(ids), np.bool_), np.full((3, len(ids)), MISSING)
+    for table in rows.scan(frame, ["id", "tid", "start_ns", "duration_ns"]):
+        places = wanted.get_indexer(table["id"].to_numpy())
+        hits = np.flatnonzero(places >= 0)
+        found[places[hits]] = True
+        values[:, places[hits]] = [column[hits] for column in (table["tid"].to_numpy(), *bounds(table))]
+    return found, values
 
 
 def launch_summary(view: View) -> pd.DataFrame:
-    totals = over_stretches(view, [RUNTIME_CALLS], _launch_totals, operator.add, launching="call").frame()
+    totals = over_stretches(view, [RUNTIME_CALLS], _launch_totals, operator.add, {KERNELS: "call"}).frame()
     if early := int(totals["early"].sum()):
         warn(f"{plural(early, 'kernel')} began before the launch, so the clocks disagree; those delays count as 0")
     delays = {f"delay_{name}": totals[name] for name in ("min_ns", "p50_ns", "p99_ns", "max_ns")}
@@ -44,9 +61,8 @@ def launch_summary(view: View) -> pd.DataFrame:
 
 
 def _launch_totals(stretch: Stretch) -> Totals:
-    calls = read(stretch, RUNTIME_CALLS, "id", "start_ns", "duration_ns")
-    calls = calls[calls["start_ns"] >= stretch.begin]
-    kernels = read(stretch.launched_by(calls["id"]), KERNELS, "name", "call", "start_ns", "duration_ns")
+    calls = read(stretch.own, RUNTIME_CALLS, "id", "start_ns", "duration_ns")
+    kernels = read(stretch.having("call", calls["id"]), KERNELS, "name", "call", "start_ns", "duration_ns")
     found = locate(calls["id"], kernels["call"])
     delays = kernels["start_ns"].to_numpy() - pick(calls["start_ns"], found)
     # One graph launch starts many kernels, which share its cost.

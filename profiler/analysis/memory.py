@@ -2,6 +2,8 @@
 
 A pool is one allocator of one process on one device. Pools are never added up: a framework's allocator
 hands out the blocks that it took from the runtime's.
+
+A level depends on all that came before, so the stretches of a session are followed in order, not merged.
 """
 
 from __future__ import annotations
@@ -13,13 +15,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, optional, read, to_frame
-from optap.analysis.grouping import Groups, first_known, locate, matches, pick, pick_text, ratio, stack, sum_by
+from optap.analysis.columns import MISSING, optional, read
+from optap.analysis.grouping import (
+    Groups,
+    distinct,
+    first_known,
+    locate,
+    locate_rows,
+    matches,
+    pick,
+    pick_text,
+    ratio,
+    stack,
+    sum_by,
+)
+from optap.analysis.narrowing import LATEST
 from optap.analysis.op_tree import OpTree
+from optap.analysis.pieces import over_runs, stretches
 from optap.analysis.summaries import UNATTRIBUTED
-from optap.analysis.view import View
+from optap.analysis.view import Rows, View, having
 from optap.analysis.windows import Windows
-from optap.records import MEMORY, Integers
+from optap.records import MEMORY, Flags, Integers
 
 EARLIER = "(before the first sample)"
 
@@ -31,95 +47,128 @@ _ALLOCATING_OP = re.compile(r"aten::(empty|new_empty|resize_|zeros|ones|full|clo
 
 
 def memory_timeline(view: View) -> pd.DataFrame:
-    return _as_timeline(_Levels(view).shown)
+    return stack(*memory_timeline_in_pieces(view))
 
 
 def memory_timeline_in_pieces(view: View) -> Iterator[pd.DataFrame]:
-    """Holds only one stored batch and the live blocks. An allocator with both samples and blocks comes as two pools."""
-    windows, live = Windows(view), list[pd.DataFrame]()
-    for table in view.at_any_time().scan(MEMORY, _COLUMNS):
-        batch = _in_order(to_frame(table), windows)
-        events = _with_levels(stack(*live, batch))
-        own = events[sum(map(len, live)) :]
-        yield _as_timeline(own[view.during(own)])
-        live = [events.loc[(events["event"] == "alloc") & (events["freed_at"] >= len(events)), batch.columns]]
-
-
-def _in_order(events: pd.DataFrame, windows: Windows) -> pd.DataFrame:
-    events = events.assign(sampled=events["event"] == "sample", window=windows.number(events, events["start_ns"]))
-    return events.sort_values(["start_ns", "sampled"], ignore_index=True)
-
-
-def _as_timeline(events: pd.DataFrame) -> pd.DataFrame:
-    timeline = events[["start_ns", *_POOL]].assign(
-        bytes=events["level"], reserved_bytes=optional(events["reserved_bytes"]), op=optional(events["op"])
-    )
-    return timeline.reset_index(drop=True)
+    for events in _followed(view):
+        shown = events[events["shown"]].reset_index(drop=True)
+        yield shown[["start_ns", *_POOL]].assign(
+            bytes=shown["level"], reserved_bytes=optional(shown["reserved_bytes"]), op=optional(shown["op"])
+        )
 
 
 def memory_summary(view: View) -> pd.DataFrame:
-    levels = _Levels(view)
-    events, pools = levels.shown, levels.shown_pools
-    holders = levels.holders()
+    peaks, holders = _peaks_and_holders(view)
     top = holders.drop_duplicates("peak")
-    return pools.keys.assign(
-        peak_bytes=pick(levels.events["level"], levels.peaks),
-        peak_at_ns=pick(levels.events["start_ns"], levels.peaks),
-        last_bytes=pick(events["level"], pools.max(np.arange(len(events)))),
-        peak_reserved_bytes=optional(pools.max(events["reserved_bytes"])),
-        top_holder=pick_text(top["name"], locate(top["peak"], np.arange(len(pools)))),
+    return peaks[_POOL].assign(
+        peak_bytes=peaks["level"],
+        peak_at_ns=peaks["start_ns"],
+        last_bytes=peaks["last_bytes"],
+        peak_reserved_bytes=optional(peaks["reserved_bytes"]),
+        top_holder=pick_text(top["name"], locate(top["peak"], peaks.index)),
     )
 
 
 def memory_holders(view: View) -> pd.DataFrame:
-    return _Levels(view).holders().drop(columns="peak")
+    return _peaks_and_holders(view)[1].drop(columns="peak")
 
 
-class _Levels:
-    def __init__(self, view: View) -> None:
-        # What was allocated before the chosen steps is still held during them.
-        self._whole_run = view.at_any_time()
-        self.events = events = _with_levels(_in_order(read(self._whole_run, MEMORY, *_COLUMNS), Windows(view)))
+def _followed(view: View) -> Iterator[pd.DataFrame]:
+    """Each stretch's events with their levels, after the earlier ones that still hold memory."""
+    # What was allocated before the chosen steps is still held during them.
+    whole_run, windows = view.at_any_time(), Windows(view)
+    pools = over_runs(whole_run, [MEMORY], _pools_in, distinct)
+    followed, sampled = (pools.loc[pools["sampled"] == kind, _ALLOCATOR] for kind in (False, True))
+    earlier: list[pd.DataFrame] = []
+    for stretch in stretches(whole_run, [MEMORY]):
+        own = read(stretch.own, MEMORY, *_COLUMNS)
+        own = own.assign(sampled=own["event"] == "sample", window=windows.number(own, own["start_ns"]))
+        events = _with_levels(stack(*earlier, own.sort_values(["start_ns", "sampled"])))
+        events["has_blocks"] = locate_rows(followed, events) >= 0
         # Where an allocator is both followed and sampled, only the samples include what came before the recording.
-        allocators = Groups(events, _ALLOCATOR)
-        events["allocator_code"] = allocators.codes
-        events["has_blocks"] = (allocators.sum(~events["sampled"]) > 0)[allocators.codes]
-        has_samples = (allocators.sum(events["sampled"]) > 0)[allocators.codes]
-        self.shown = events[view.during(events) & (events["sampled"] == has_samples)]
-        self.shown_pools = Groups(self.shown, _POOL)
-        positions = self.shown.index.to_numpy()
-        self.peaks = positions[self.shown_pools.last_by(self.shown["level"], -positions)]
+        gives_level = events["sampled"] == (locate_rows(sampled, events) >= 0)
+        events["shown"] = stretch.owns(events["start_ns"]) & view.during(events) & gives_level
+        yield events
+        if stretch.end == LATEST:
+            break
+        in_last_window = events["window"] == windows.number(events, np.full(len(events), stretch.end))
+        blocks = events[in_last_window & (events["event"] == "alloc") & (events["freed_at"] >= len(events))]
+        rises = _lasting_rises(events[~events["has_blocks"]])
+        earlier = [blocks[own.columns], rises.assign(bytes=rises["level"])[own.columns]]
 
-    def holders(self) -> pd.DataFrame:
-        peaks = self.events.take(self.peaks).reset_index(drop=True)
-        events = self.events.assign(peak=locate(peaks["allocator_code"], self.events["allocator_code"]))
-        peak_positions = pick(self.peaks, events["peak"])
-        so_far = events.index <= peak_positions
-        # A block from an earlier window may have been freed in the pause.
-        same_window = events["window"] == pick(peaks["window"], events["peak"])
-        blocks = events[so_far & same_window & (events["event"] == "alloc") & (events["freed_at"] > peak_positions)]
-        held = stack(blocks, _lasting_growth(events[so_far & ~events["has_blocks"]]))
-        held = held.loc[held["bytes"] > 0, ["peak", "op", "bytes", "has_blocks"]].reset_index(drop=True)
-        held["name"] = self._holder_names(held["op"].to_numpy())
-        rest = peaks[["level"]].assign(peak=peaks.index, name=pd.Categorical([EARLIER] * len(peaks)), has_blocks=False)
-        rest["bytes"] = rest["level"] - sum_by(held["peak"], held["bytes"], len(peaks))
-        columns = ["peak", "name", "bytes", "has_blocks"]
-        held = stack(held[columns], rest.loc[rest["bytes"] > 0, columns])
 
-        groups = Groups(held, ["peak", "name"])
-        pools = peaks.take(groups.keys["peak"].to_numpy()).reset_index(drop=True)
-        held_bytes, block_counts = groups.sum(held["bytes"]), groups.sum(held["has_blocks"])
-        holders = groups.keys.join(pools[_POOL]).assign(
-            bytes=held_bytes, share=ratio(held_bytes, pools["level"]), blocks=optional(block_counts, block_counts > 0)
-        )
-        return holders.sort_values(["peak", "bytes"], ascending=[True, False], ignore_index=True)
+def _pools_in(rows: Rows) -> pd.DataFrame:
+    events = read(rows, MEMORY, "event", "bytes", *_ALLOCATOR)
+    return distinct(events.assign(sampled=events["event"] == "sample").loc[_sets_level(events), _POOL])
 
-    def _holder_names(self, op_ids: Integers) -> pd.Series[Any]:
-        tree = OpTree(self._whole_run)
-        names, ops = tree.ops["name"], tree.locate(op_ids)
-        callers = pick(tree.nearest(~matches(names, _ALLOCATING_OP.match)), ops)
-        outermost = pick(tree.nearest(tree.parents < 0), ops)
-        return first_known(pick_text(names, callers), pick_text(names, outermost), default=UNATTRIBUTED)
+
+def _sets_level(events: pd.DataFrame) -> Flags:
+    """A free does too, but only once its block is found."""
+    return np.array((events["event"] == "alloc") | ((events["event"] == "sample") & (events["bytes"] != MISSING)))
+
+
+def _peaks_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
+    peaks: list[pd.DataFrame] = []  # a row for each pool so far
+    held: list[pd.DataFrame] = []  # at those peaks
+    for events in _followed(view):
+        shown = events.loc[events["shown"], [*_POOL, "level", "start_ns", "reserved_bytes", "window"]]
+        highest = _highest(stack(*peaks, shown.assign(last_bytes=shown["level"], position=shown.index)))
+        risen = highest[highest["position"] != MISSING]
+        unchanged = (rows[locate_rows(risen[_ALLOCATOR], rows) < 0] for rows in held)
+        peaks, held = [highest.assign(position=MISSING)], [stack(*unchanged, _held_at(risen, events))]
+    return peaks[0], _by_holder(view.at_any_time(), peaks[0], held[0])
+
+
+def _highest(levels: pd.DataFrame) -> pd.DataFrame:
+    """Each pool's first row at its highest level, with its last level and the most that it reserved."""
+    pools, order = Groups(levels, _POOL), np.arange(len(levels))
+    peaks = levels.take(pools.last_by(levels["level"], -order)).reset_index(drop=True)
+    last_bytes = pick(levels["last_bytes"], pools.max(order))
+    return peaks.assign(last_bytes=last_bytes, reserved_bytes=pools.max(levels["reserved_bytes"]))
+
+
+def _held_at(peaks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
+    peak = locate_rows(peaks[_ALLOCATOR], events)
+    position = pick(peaks["position"], peak)
+    so_far = events.index <= position
+    # A block from an earlier window may have been freed in the pause.
+    same_window = events["window"] == pick(peaks["window"], peak)
+    blocks = events[so_far & same_window & (events["event"] == "alloc") & (events["freed_at"] > position)]
+    rises = _lasting_rises(events[so_far & ~events["has_blocks"]])
+    held = stack(blocks, rises.loc[rises["pool"].duplicated()])
+    return held.loc[held["bytes"] > 0, [*_ALLOCATOR, "op", "bytes", "has_blocks"]]
+
+
+def _by_holder(view: View, peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
+    held = held.assign(peak=locate_rows(peaks[_ALLOCATOR], held), name=_holder_names(view, held["op"].to_numpy()))
+    rest = peaks.assign(peak=peaks.index, name=pd.Categorical([EARLIER] * len(peaks)), has_blocks=False)
+    rest["bytes"] = rest["level"] - sum_by(held["peak"], held["bytes"], len(peaks))
+    columns = ["peak", "name", "bytes", "has_blocks"]
+    held = stack(held[columns], rest.loc[rest["bytes"] > 0, columns])
+
+    groups = Groups(held, ["peak", "name"])
+    pools = peaks.take(groups.keys["peak"].to_numpy()).reset_index(drop=True)
+    held_bytes, block_counts = groups.sum(held["bytes"]), groups.sum(held["has_blocks"])
+    holders = groups.keys.join(pools[_POOL]).assign(
+        bytes=held_bytes, share=ratio(held_bytes, pools["level"]), blocks=optional(block_counts, block_counts > 0)
+    )
+    return holders.sort_values(["peak", "bytes"], ascending=[True, False], ignore_index=True)
+
+
+def _holder_names(view: View, op_ids: Integers) -> pd.Series[Any]:
+    """Reads only these ops, and the callers of those that allocate for another."""
+    wanted = np.unique(op_ids)
+    while True:
+        tree = OpTree(having(view, "id", wanted))
+        names = tree.ops["name"]
+        for_caller = matches(names, _ALLOCATING_OP.match)
+        if not len(further := np.setdiff1d(tree.ops["parent"][for_caller], np.r_[wanted, MISSING])):
+            break
+        wanted = np.r_[wanted, further]
+    ops = tree.locate(op_ids)
+    callers, outermost = (pick(tree.nearest(chosen), ops) for chosen in (~for_caller, tree.parents < 0))
+    return first_known(pick_text(names, callers), pick_text(names, outermost), default=UNATTRIBUTED)
 
 
 def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
@@ -129,17 +178,22 @@ def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
     places = Groups(events.take(addressed), ["device", "pid", "address", "window"]).codes
     order = np.argsort(places, kind="stable")
     earlier, later = addressed[order[:-1]], addressed[order[1:]]
-    paired = (places[order[:-1]] == places[order[1:]]) & is_alloc[earlier] & is_free[later]
+    follows_alloc = (places[order[:-1]] == places[order[1:]]) & is_alloc[earlier]
+    paired = follows_alloc & is_free[later]
     allocs, frees = earlier[paired], later[paired]
     # A free need not say how large its block was, or from which allocator.
     described_by = np.arange(len(events))
     described_by[frees] = allocs
     sizes = np.maximum(events["bytes"].to_numpy(), 0)[described_by]
-    kept = is_alloc | (events["sampled"] & (events["bytes"] != MISSING)).to_numpy()
+    kept = _sets_level(events)
     kept[frees] = True
     freed_at = np.full(len(events), len(events))
     freed_at[allocs] = (np.cumsum(kept) - 1)[frees]
+    # A block whose address was given out again lost its free, and must not be paired with a later one.
+    addresses = events["address"].to_numpy().copy()
+    addresses[earlier[follows_alloc & ~paired]] = MISSING
     events = events.assign(
+        address=addresses,
         allocator=pick_text(events["allocator"], described_by),
         change=np.where(is_free, -sizes, sizes * is_alloc),
         freed_at=freed_at,
@@ -150,9 +204,12 @@ def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
     return events.assign(pool=pools, level=levels)
 
 
-def _lasting_growth(samples: pd.DataFrame) -> pd.DataFrame:
-    """Samples name no blocks, so each holds the part of its rise that was not given back before the peak."""
+def _lasting_rises(samples: pd.DataFrame) -> pd.DataFrame:
+    """Samples name no blocks, so each holds the part of its rise that was not given back by the last.
+
+    Gives each pool's first sample and those that hold something, with `level` cut to the lowest since.
+    """
     backwards = samples[::-1]
     floor = backwards["level"].groupby(backwards["pool"]).cummin()[::-1]
     growth = floor - floor.groupby(samples["pool"]).shift(fill_value=0)
-    return samples.assign(bytes=growth)[samples["pool"].duplicated()]
+    return samples.assign(level=floor, bytes=growth)[(growth > 0) | ~samples["pool"].duplicated()]

@@ -21,8 +21,8 @@ Names = str | Iterable[str] | None
 Seconds = tuple[float | None, float | None] | None
 Place = tuple[int, ...]  # a rank and a pid, and for a thread its tid
 
-PROCESS = ("rank_id", "pid")
-THREAD = (*PROCESS, "tid")
+PROCESS = ["rank_id", "pid"]
+THREAD = [*PROCESS, "tid"]
 EARLIEST, LATEST = -(2**63), 2**63 - 1
 
 # PyTorch numbers these, which would give each call a name of its own.
@@ -130,8 +130,8 @@ def unnumbered(range_name: str) -> str:
     return _SERIAL_NUMBER.sub("", range_name)
 
 
-def places_in(table: pa.Table, columns: tuple[str, ...]) -> set[Place]:
-    distinct = table.group_by(list(columns), use_threads=False).aggregate([])
+def places_in(table: pa.Table, columns: list[str]) -> set[Place]:
+    distinct = table.group_by(columns, use_threads=False).aggregate([])
     return set(zip(*(distinct[name].to_pylist() for name in columns), strict=True))
 
 

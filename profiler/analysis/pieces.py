@@ -6,8 +6,8 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,18 +15,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optap.analysis.view import Rows, View
-from optap.records import FRAMES, KERNELS, STEPS, TRANSFERS, Frame, Integers
+from optap.analysis.intervals import bounds
+from optap.analysis.narrowing import EARLIEST, LATEST
+from optap.analysis.view import Filtered, Rows, View, having
+from optap.records import FRAMES, KERNELS, OPS, RUNTIME_CALLS, STEPS, TRANSFERS, Flags, Frame, Integers
 from optap.store.snapshot import Snapshot
-
-PIECE_ROWS = 1 << 21
-_SAMPLES_PER_PIECE = 256
-_ID_PAGE_BITS = 16  # ids that are close were given out at about the same time
-_EARLIEST, _LATEST = -(2**63), 2**63 - 1
 
 Result = TypeVar("Result")
 Merge = Callable[[Result, Result], Result]
-Launcher = Literal["op", "call"]
+Links = Mapping[Frame, str]  # for each frame, the column of ids by which a stretch finds its rows of any time
+
+PIECE_ROWS = 1 << 21
+TASKS_BY_OP: Links = {KERNELS: "op", TRANSFERS: "op"}
+LAUNCHERS_BY_ID: Links = {RUNTIME_CALLS: "id", OPS: "id"}
+
+_SAMPLES_PER_PIECE = 256
+_ID_PAGE_BITS = 16  # ids that are close were given out at about the same time
 
 
 @dataclass(frozen=True)
@@ -50,36 +54,52 @@ class _Extent(NamedTuple):
 
     frame: str
     run: range
-    first_ns: int = _EARLIEST
-    last_ns: int = _LATEST
+    first_ns: int = EARLIEST
+    last_ns: int = LATEST
     some_starts: Integers = np.zeros(0, np.int64)
-    launcher_pages: Integers | None = None
+    id_pages: Integers | None = None
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """The time from `begin` up to `end`."""
+    """The time from `begin` up to `end`: the rows that start in it, and earlier ones still running when it begins."""
 
     view: View
     extents: Sequence[_Extent]
-    launching: Launcher | None
-    begin: int = _EARLIEST
-    end: int = _LATEST
+    begin: int = EARLIEST
+    end: int = LATEST
 
     def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Rows that start in this stretch, and earlier ones that are still running when it begins."""
         reaching = self._runs(extent for extent in self.extents if self._reaches(extent.first_ns, extent.last_ns))
-        for table in reaching.scan(frame, list(dict.fromkeys([*columns, "start_ns", "duration_ns"]))):
-            yield table.filter(self._reaches(*_bounds(table))).select(columns)
+        rows = self._only(reaching, ["start_ns", "duration_ns"], lambda table: self._reaches(*bounds(table)))
+        return rows.scan(frame, columns)
 
-    def launched_by(self, ids: npt.ArrayLike) -> Rows:
-        """The kernels and transfers of these ops or calls, whenever they ran."""
-        assert self.launching
-        pages = np.unique(np.asarray(ids) >> _ID_PAGE_BITS)
-        near = (it for it in self.extents if it.launcher_pages is None or np.isin(it.launcher_pages, pages).any())
-        return _Launched(self._runs(near), self.launching, pd.Index(np.asarray(ids)).unique())
+    @property
+    def own(self) -> Rows:
+        """Without the earlier rows, so that each row is one stretch's own."""
+        return self._only(self, ["start_ns"], lambda table: self.owns(table["start_ns"].to_numpy()))
 
-    def _reaches(self, starts: Integers | int, ends: Integers | int) -> npt.NDArray[np.bool_]:
+    def owns(self, starts: npt.ArrayLike) -> Flags:
+        return self._reaches(np.asarray(starts), np.asarray(starts))
+
+    def between(self, first_ns: int, last_ns: int) -> Stretch:
+        """Another stretch of the same frames, which includes both moments."""
+        return replace(self, begin=int(first_ns), end=int(last_ns) + 1)
+
+    def near(self, ids: npt.ArrayLike) -> Rows:
+        """Rows of any time, among which are all that are linked to these ids."""
+        pages = pd.unique(np.asarray(ids) >> _ID_PAGE_BITS)
+        candidates = self.extents if len(pages) else []
+        return self._runs(it for it in candidates if it.id_pages is None or np.isin(it.id_pages, pages).any())
+
+    def having(self, column: str, ids: npt.ArrayLike) -> Rows:
+        """Rows of any time that are linked to these ids."""
+        return having(self.near(ids), column, ids)
+
+    def _only(self, rows: Rows, by: Sequence[str], keeps: Callable[[pa.Table], Flags]) -> Rows:
+        return rows if (self.begin, self.end) == (EARLIEST, LATEST) else Filtered(rows, by, keeps)
+
+    def _reaches(self, starts: Integers | int, ends: Integers | int) -> Flags:
         return np.asarray((starts < self.end) & (ends >= self.begin))
 
     def _runs(self, extents: Iterable[_Extent]) -> _Runs:
@@ -90,16 +110,19 @@ class Stretch:
         return _Runs(self.view, joined)
 
 
-@dataclass(frozen=True)
-class _Launched:
-    rows: Rows
-    launching: Launcher
-    ids: pd.Index[int]
-
-    def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]:
-        for table in self.rows.scan(frame, list(dict.fromkeys([*columns, self.launching]))):
-            launchers = pd.Index(table[self.launching].fill_null(-1).to_numpy())
-            yield table.filter(self.ids.get_indexer(launchers) >= 0).select(columns)
+def stretches(view: View, frames: Sequence[Frame], links: Links | None = None) -> list[Stretch]:
+    """In order of time, with each moment in one. They hold these frames and the linked ones."""
+    snapshot, link_columns = view.snapshot, {frame.name: column for frame, column in (links or {}).items()}
+    shares = _shares(snapshot, [*frames, *(links or {})])
+    if len(shares) == 1:
+        return [Stretch(view, [_Extent(name, run) for name, run in shares[0].items()])]
+    stride = max(1, PIECE_ROWS // _SAMPLES_PER_PIECE)
+    extents = snapshot.engine.fold(functools.partial(_extents, snapshot, link_columns, stride), shares, operator.add)
+    extents.sort(key=lambda extent: extent.run.start)
+    starts = np.sort(np.concatenate([extent.some_starts for extent in extents]))
+    every = PIECE_ROWS // stride
+    cuts = [EARLIEST, *np.unique(starts[every::every]).tolist(), LATEST]
+    return [Stretch(view, extents, begin, end) for begin, end in itertools.pairwise(cuts)]
 
 
 def over_stretches(
@@ -107,26 +130,10 @@ def over_stretches(
     frames: Sequence[Frame],
     work: Callable[[Stretch], Result],
     merge: Merge[Result],
-    launching: Launcher | None = None,
+    links: Links | None = None,
 ) -> Result:
-    """For rows that must be seen beside the others of their time. Each moment is in one stretch.
-
-    `launching` names the column by which `Stretch.launched_by` is to find device work.
-    """
-    snapshot = view.snapshot
-    needed = list(dict.fromkeys([*frames, *([KERNELS, TRANSFERS] if launching else [])]))
-    shares = _shares(snapshot, needed)
-    if len(shares) == 1:
-        whole = Stretch(view, [_Extent(name, run) for name, run in shares[0].items()], launching)
-        return snapshot.engine.fold(work, [whole], merge)
-    stride = max(1, PIECE_ROWS // _SAMPLES_PER_PIECE)
-    extents = snapshot.engine.fold(functools.partial(_extents, snapshot, launching, stride), shares, operator.add)
-    extents.sort(key=lambda extent: extent.run.start)
-    starts = np.sort(np.concatenate([extent.some_starts for extent in extents]))
-    every = PIECE_ROWS // stride
-    cuts = [_EARLIEST, *np.unique(starts[every::every]).tolist(), _LATEST]
-    stretches = [Stretch(view, extents, launching, begin, end) for begin, end in itertools.pairwise(cuts)]
-    return snapshot.engine.fold(work, stretches, merge)
+    """For rows that must be seen beside the others of their time."""
+    return view.snapshot.engine.fold(work, stretches(view, frames, links), merge)
 
 
 def over_steps(view: View, analysis: Callable[[View], pd.DataFrame]) -> pd.DataFrame:
@@ -151,20 +158,14 @@ def _shares(snapshot: Snapshot, frames: Iterable[Frame]) -> list[dict[str, range
     ]
 
 
-def _extents(snapshot: Snapshot, launching: Launcher | None, stride: int, share: Mapping[str, range]) -> list[_Extent]:
+def _extents(snapshot: Snapshot, links: Mapping[str, str], stride: int, share: Mapping[str, range]) -> list[_Extent]:
     extents = []
     for name, run in share.items():
-        frame, position = FRAMES[name], run.start
-        link = [launching] if launching and frame in (KERNELS, TRANSFERS) else []
-        for table in snapshot.scan(frame, ["start_ns", "duration_ns", *link], run=run):
-            starts, ends = _bounds(table)
+        link, position = links.get(name), run.start
+        for table in snapshot.scan(FRAMES[name], ["start_ns", "duration_ns", *([link] if link else [])], run=run):
+            starts, ends = bounds(table)
             own, sample = range(position, position + len(starts)), starts[-position % stride :: stride].copy()
-            pages = pc.shift_right(table[launching].drop_null(), _ID_PAGE_BITS).unique().to_numpy() if link else None
+            pages = pc.shift_right(table[link].drop_null(), _ID_PAGE_BITS).unique().to_numpy() if link else None
             extents.append(_Extent(name, own, int(starts.min()), int(ends.max()), sample, pages))
             position = own.stop
     return extents
-
-
-def _bounds(table: pa.Table) -> tuple[Integers, Integers]:
-    starts = table["start_ns"].to_numpy()
-    return starts, starts + table["duration_ns"].to_numpy()

@@ -2,41 +2,65 @@
 
 from __future__ import annotations
 
+import operator
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
 from optap.analysis.columns import read, read_tasks
-from optap.analysis.grouping import Groups, largest_first, matches, pick_text
+from optap.analysis.grouping import Groups, distinct, largest_first, locate_rows, matches, pick_text
 from optap.analysis.launches import with_launches
-from optap.analysis.narrowing import unnumbered
-from optap.analysis.view import View
-from optap.records import RANGES, Integers
-
-_PROCESS = ["rank_id", "pid"]
-_THREAD = [*_PROCESS, "tid"]
+from optap.analysis.narrowing import PROCESS, THREAD, unnumbered
+from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_runs, over_stretches
+from optap.analysis.totals import Totals
+from optap.analysis.view import AUTOGRAD, Rows, View
+from optap.records import KERNELS, RANGES, TRANSFERS, Integers
 
 
 def range_summary(view: View) -> pd.DataFrame:
-    ranges = read(view, RANGES, "name", "start_ns", "duration_ns", "finished", *_THREAD)
-    ranges = ranges[ranges["finished"]].reset_index(drop=True)
-    names = ranges["name"].cat
-    ranges["name"] = pick_text(pd.Series([*map(unnumbered, names.categories)], dtype="category"), names.codes)
-    tasks = with_launches(view, read_tasks(view, "duration_ns", "op", "op_stack", "call", *_PROCESS))
-    tasks = tasks[tasks["launched"]].sort_values("launch_start_ns")
-    # The backward pass runs on threads of its own, for the thread that opened the range and now waits.
-    for_others = matches(tasks["op_stack"], lambda stack: "autograd::engine::" in stack) | ~_on_threads(tasks, ranges)
-    launched = _launched_inside(ranges, tasks[~for_others], _THREAD)
-    # A thread that launches nothing, such as a data loader's, did not ask for that work.
-    launching = _on_threads(ranges, tasks)
-    launched[:, launching] += _launched_inside(ranges[launching], tasks[for_others], _PROCESS)
-    groups = Groups(ranges, ["name"])
-    host = groups.tally(ranges["duration_ns"])[["calls", "total_ns", "p50_ns", "p99_ns"]]
-    summary = groups.keys.join(host).assign(kernels=groups.sum(launched[0]), device_ns=groups.sum(launched[1]))
+    annotated = over_runs(view, [RANGES], _threads_with_ranges, distinct)
+    launching = over_stretches(view, [KERNELS, TRANSFERS], _launching_threads, distinct, LAUNCHERS_BY_ID)
+    work = partial(_totals, annotated, launching)
+    summary = over_stretches(view, [RANGES, KERNELS, TRANSFERS], work, operator.add, LAUNCHERS_BY_ID).frame()
+    summary = summary[["name", "calls", "total_ns", "p50_ns", "p99_ns", "kernels", "device_ns"]]
     return largest_first(summary, summary["total_ns"])
 
 
-def _on_threads(rows: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
-    return pd.MultiIndex.from_frame(rows[_THREAD]).isin(pd.MultiIndex.from_frame(others[_THREAD].drop_duplicates()))
+def _threads_with_ranges(rows: Rows) -> pd.DataFrame:
+    return distinct(read(rows, RANGES, *THREAD, "finished", only="finished")[THREAD])
+
+
+def _launching_threads(stretch: Stretch) -> pd.DataFrame:
+    return distinct(_read_launched(stretch)[THREAD])
+
+
+def _totals(annotated: pd.DataFrame, launching: pd.DataFrame, stretch: Stretch) -> Totals:
+    totals, ranges = Totals(["name"], ["kernels", "device_ns"]), _read_ranges(stretch.own)
+    totals.add(ranges, ranges["duration_ns"])
+    tasks = _read_launched(stretch, "duration_ns", "op_stack").sort_values("launch_start_ns")
+    if tasks.empty:
+        return totals
+    ranges = _read_ranges(stretch.between(tasks["launch_start_ns"].min(), tasks["launch_start_ns"].max()))
+    # The backward pass runs on threads of its own, for the thread that opened the range and now waits.
+    for_others = matches(tasks["op_stack"], lambda stack: AUTOGRAD in stack) | (locate_rows(annotated, tasks) < 0)
+    launched = _launched_inside(ranges, tasks[~for_others], THREAD)
+    # A thread that launches nothing, such as a data loader's, did not ask for that work.
+    asking = locate_rows(launching, ranges) >= 0
+    launched[:, asking] += _launched_inside(ranges[asking], tasks[for_others], PROCESS)
+    totals.add_sums(totals.codes(ranges), kernels=launched[0], device_ns=launched[1])
+    return totals
+
+
+def _read_ranges(rows: Rows) -> pd.DataFrame:
+    ranges = read(rows, RANGES, "name", "start_ns", "duration_ns", "finished", *THREAD, only="finished")
+    names = ranges["name"].cat
+    return ranges.assign(name=pick_text(pd.Series([*map(unnumbered, names.categories)], dtype="category"), names.codes))
+
+
+def _read_launched(stretch: Stretch, *columns: str) -> pd.DataFrame:
+    tasks = with_launches(stretch, read_tasks(stretch.own, "op", "call", *PROCESS, *columns))
+    return tasks[tasks["launched"]]
 
 
 def _launched_inside(ranges: pd.DataFrame, tasks: pd.DataFrame, scope: list[str]) -> Integers:

@@ -2,56 +2,92 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import read, read_tasks, warn
-from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, op_cost
+from optap.analysis.columns import MISSING, read, read_tasks, warn
+from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, has_formula, op_cost
 from optap.analysis.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
+from optap.analysis.intervals import bounds
 from optap.analysis.kernel_costs import kernel_cost
 from optap.analysis.op_tree import OpTree
-from optap.analysis.view import View
-from optap.records import KERNELS, Flags
+from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
+from optap.analysis.view import Filtered, Rows, View, named
+from optap.records import KERNELS, OPS, Flags
 from optap.text import plural
 
 _OP_INPUTS = ["input_shapes", "input_dtypes", "input_values"]
-_KERNEL_INPUTS = ["input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
+_KERNEL_INPUTS = ["op_type", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
 _KEYS = ["name", "input_shapes", "kind", "dtype", "on_device"]
-_AMOUNTS = ["flops", "bytes", "time_ns"]
+_AMOUNTS = ["calls", "time_ns", "flops", "bytes"]
+
+
+class _Costed(NamedTuple):
+    sums: pd.DataFrame
+    malformed: Counter[str]  # ops and kernels left out
 
 
 def flop_summary(view: View) -> pd.DataFrame:
-    tree = OpTree(view, *_OP_INPUTS, "duration_ns", "finished")
-    ops = _with_costs(tree.ops, ["name", *_OP_INPUTS], op_cost, "op")
-    tasks = read_tasks(view, "op", "duration_ns")
-    device_ns = tree.with_descendants(sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree)))
-    counted = _counted_once(tree, ops)
-    ops = ops.assign(on_device=device_ns > 0, time_ns=np.where(device_ns > 0, device_ns, ops["duration_ns"]))[counted]
+    sums, malformed = over_stretches(view, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
+    for noun, count in (+malformed).items():
+        warn(f"left out {plural(count, noun)} with malformed shapes")
     if view.narrows_devices:  # the other devices' ops are still here, without their kernels
-        ops = ops[ops["on_device"]]
-
-    kernels = read(view, KERNELS, "op", "op_type", *_KERNEL_INPUTS, "duration_ns", only="output_shapes")
-    kernels = kernels[pick(tree.nearest(counted), tree.locate(kernels["op"])) < 0].reset_index(drop=True)
-    kernels = _with_costs(kernels, ["op_type", *_KERNEL_INPUTS], kernel_cost, "kernel")
-    kernels = kernels.assign(name=kernels["op_type"], on_device=True, time_ns=kernels["duration_ns"])
-
-    calls = stack(ops[_KEYS + _AMOUNTS], kernels.loc[kernels["kind"].notna(), _KEYS + _AMOUNTS])
-    groups = Groups(calls, _KEYS)
-    # A long run's FLOPs pass 2^63, so they are floats.
-    flops, moved = (np.bincount(groups.codes, calls[name], len(groups)).astype(np.float64) for name in _AMOUNTS[:2])
-    time_ns = groups.sum(calls["time_ns"])
-    summary = groups.keys.assign(
-        calls=groups.sum(1),
-        time_ns=time_ns,
-        flops=flops,
-        bytes=moved,
-        tflop_per_s=ratio(flops, time_ns) / 1000,
-        gb_per_s=ratio(moved, time_ns),
-        flops_per_byte=ratio(flops, moved),
+        sums = sums[sums["on_device"]]
+    summary = sums.assign(
+        tflop_per_s=ratio(sums["flops"], sums["time_ns"]) / 1000,
+        gb_per_s=ratio(sums["bytes"], sums["time_ns"]),
+        flops_per_byte=ratio(sums["flops"], sums["bytes"]),
     )
     return summary.sort_values(["on_device", "time_ns"], ascending=False, kind="stable", ignore_index=True)
+
+
+def _costed_in(stretch: Stretch) -> _Costed:
+    tree = OpTree(_widened(stretch), *_OP_INPUTS, "start_ns", "duration_ns", "finished")
+    ops = _with_costs(tree.ops, ["name", *_OP_INPUTS], op_cost)
+    tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
+    device_ns = tree.with_descendants(sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree)))
+    ops = ops.assign(calls=1, on_device=device_ns > 0, time_ns=np.where(device_ns > 0, device_ns, ops["duration_ns"]))
+    own, counted = stretch.owns(ops["start_ns"]), _counted_once(tree, ops)
+
+    of_uncounted_ops = _read_kernels(stretch.having("op", ops["id"][own & (tree.nearest(counted) < 0)]))
+    kernels = _with_costs(stack(of_uncounted_ops, _kernels_with_no_op(stretch)), _KERNEL_INPUTS, kernel_cost)
+    kernels = kernels.assign(name=kernels["op_type"], calls=1, on_device=True, time_ns=kernels["duration_ns"])
+
+    sums = _added(ops.loc[own & counted, _KEYS + _AMOUNTS], kernels.loc[kernels["kind"].notna(), _KEYS + _AMOUNTS])
+    return _Costed(sums, Counter(op=int(ops["malformed"][own].sum()), kernel=int(kernels["malformed"].sum())))
+
+
+def _widened(stretch: Stretch) -> Stretch:
+    """An op with a formula is judged with all that it called, though some of that be in the next stretch."""
+    with_formula = Filtered(stretch, ["name"], lambda ops: named(ops, has_formula))
+    starts, ends = bounds(read(with_formula, OPS, "start_ns", "duration_ns", "finished", only="finished"))
+    return stretch.between(starts.min(initial=stretch.begin), ends.max(initial=stretch.end - 1))
+
+
+def _read_kernels(rows: Rows) -> pd.DataFrame:
+    return read(rows, KERNELS, "op", *_KERNEL_INPUTS, "duration_ns", only="output_shapes")
+
+
+def _kernels_with_no_op(stretch: Stretch) -> pd.DataFrame:
+    kernels = _read_kernels(stretch.own)
+    stored = read(stretch.having("id", kernels["op"][kernels["op"] != MISSING]), OPS, "id")
+    return kernels[~kernels["op"].isin(stored["id"])]
+
+
+def _merged(first: _Costed, second: _Costed) -> _Costed:
+    return _Costed(_added(first.sums, second.sums), first.malformed + second.malformed)
+
+
+def _added(*parts: pd.DataFrame) -> pd.DataFrame:
+    rows = stack(*parts)
+    groups = Groups(rows, _KEYS)
+    # A long run's FLOPs pass 2^63, so they are floats.
+    work = {name: np.bincount(groups.codes, rows[name], len(groups)).astype(np.float64) for name in ("flops", "bytes")}
+    return groups.keys.assign(calls=groups.sum(rows["calls"]), time_ns=groups.sum(rows["time_ns"]), **work)
 
 
 def _counted_once(tree: OpTree, ops: pd.DataFrame) -> Flags:
@@ -62,8 +98,8 @@ def _counted_once(tree: OpTree, ops: pd.DataFrame) -> Flags:
     return tree.outermost(costed & ~delegates)
 
 
-def _with_costs(rows: pd.DataFrame, inputs: list[str], formula: Callable[..., Cost | None], noun: str) -> pd.DataFrame:
-    """Adds a Cost's fields, working each distinct input out once. `kind` is null where there is no cost."""
+def _with_costs(rows: pd.DataFrame, inputs: list[str], formula: Callable[..., Cost | None]) -> pd.DataFrame:
+    """Adds `malformed` and a Cost's fields, worked out once for each distinct input. With no cost, `kind` is null."""
     distinct = Groups(rows, inputs)
     costs: list[Cost] = []
     positions, malformed = np.full(len(distinct), -1), np.zeros(len(distinct), np.bool_)
@@ -75,10 +111,9 @@ def _with_costs(rows: pd.DataFrame, inputs: list[str], formula: Callable[..., Co
         if cost:
             positions[code] = len(costs)
             costs.append(cost)
-    if count := int(malformed[distinct.codes].sum()):
-        warn(f"left out {plural(count, noun)} with malformed shapes")
     table, chosen = pd.DataFrame(costs, columns=list(Cost._fields)), positions[distinct.codes]
     return rows.assign(
+        malformed=malformed[distinct.codes],
         **{name: pick_text(table[name].astype("category"), chosen) for name in ("kind", "dtype")},
         **{name: pick(table[name], chosen, 0) for name in ("flops", "bytes")},
     )

@@ -11,7 +11,7 @@ import pandas as pd
 from optap.analysis.columns import read, read_tasks
 from optap.analysis.grouping import first_known, largest_first, sum_by
 from optap.analysis.op_tree import OpTree
-from optap.analysis.pieces import Stretch, over_runs, over_stretches
+from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_runs, over_stretches
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.totals import Totals
 from optap.analysis.view import Rows, View
@@ -27,7 +27,7 @@ def shape_summary(view: View) -> pd.DataFrame:
     # Whether a task's op was stored shows only in that op's stretch. So all count as loose, until their op claims them.
     totals = over_runs(view, [OPS, KERNELS, TRANSFERS], _count, operator.add)
     if view.snapshot.rows(KERNELS) or view.snapshot.rows(TRANSFERS):
-        totals += over_stretches(view, [OPS], _claim_tasks, operator.add, launching="op")
+        totals += over_stretches(view, [OPS], _claim_tasks, operator.add, TASKS_BY_OP)
     summary = totals.frame()
     summary["calls"] += summary["tasks"]
     summary = summary[[*_KEYS, "calls", "total_ns", *_SUMS[1:], "p50_ns", "p99_ns"]]
@@ -48,8 +48,8 @@ def _count(rows: Rows) -> Totals:
 
 def _claim_tasks(stretch: Stretch) -> Totals:
     tree = OpTree(stretch, *_INPUTS, "start_ns")
-    own = tree.ops["id"][tree.ops["start_ns"] >= stretch.begin]  # the earlier ones are here only as ancestors
-    tasks = read_tasks(stretch.launched_by(own), *_TASK_COLUMNS)
+    own = tree.ops["id"][stretch.owns(tree.ops["start_ns"])]  # the earlier ones are here only as ancestors
+    tasks = read_tasks(stretch.having("op", own), *_TASK_COLUMNS)
     self_device_ns = sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree))
     device_ns = tree.with_descendants(self_device_ns)
     totals = _new_totals()

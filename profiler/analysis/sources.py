@@ -10,7 +10,7 @@ import pandas as pd
 
 from optap.analysis.columns import MISSING, optional, read, read_tasks
 from optap.analysis.grouping import Groups, largest_first, locate, pick_text, sum_by
-from optap.analysis.pieces import Stretch, over_stretches
+from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
 from optap.analysis.totals import Totals
 from optap.analysis.view import View
 from optap.records import OPS
@@ -51,7 +51,7 @@ def _outer_paths(path: object) -> list[str | None]:
 
 def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
     """Empty if no op has a source. Otherwise those without one share a row."""
-    by_op = over_stretches(view, [OPS], functools.partial(_totals, keys), operator.add, launching="op").frame()
+    by_op = over_stretches(view, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
     by_op = by_op if by_op[keys[0]].notna().any() else by_op[:0]
     sources = Groups(by_op, keys)
     costliest = sources.last_by(by_op["self_ns"] + by_op["self_device_ns"])
@@ -60,11 +60,10 @@ def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
 
 
 def _totals(keys: list[str], stretch: Stretch) -> Totals:
-    ops = read(stretch, OPS, *keys, "id", "name", "start_ns", "self_ns", "finished")
-    ops = ops[ops["start_ns"] >= stretch.begin]
+    ops = read(stretch.own, OPS, *keys, "id", "name", "self_ns", "finished")
     if "line" in keys:  # totals are kept under texts
         ops = ops.assign(line=ops["line"].astype("category").cat.rename_categories(str))
-    tasks = read_tasks(stretch.launched_by(ops["id"]), "op", "duration_ns")
+    tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
     device_ns = sum_by(locate(ops["id"], tasks["op"]), tasks["duration_ns"], len(ops))
     totals = Totals([*keys, "name"], _SUMS)
     finished = ops["finished"].to_numpy()

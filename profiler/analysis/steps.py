@@ -9,19 +9,18 @@ import pandas as pd
 from optap.analysis.columns import read, read_tasks
 from optap.analysis.grouping import Groups, pick, sum_by
 from optap.analysis.intervals import bounds
-from optap.analysis.launches import with_launches
+from optap.analysis.launches import launch_moments
+from optap.analysis.narrowing import PROCESS
 from optap.analysis.view import View
 from optap.records import OPS, STEPS, Integers
-
-_PROCESS = ["rank_id", "pid"]
 
 
 def step_summary(view: View) -> pd.DataFrame:
     steps = read_steps(view)
-    ops = read(view, OPS, "start_ns", "self_ns", "finished", *_PROCESS)
+    ops = read(view, OPS, "start_ns", "self_ns", "finished", *PROCESS)
     ops = ops[ops["finished"]]
     op_steps = step_of(steps, ops, ops["start_ns"])
-    tasks = read_tasks(view, "device", "start_ns", "duration_ns", "communication", "op", "call", *_PROCESS)
+    tasks = read_tasks(view, "device", "start_ns", "duration_ns", "communication", "op", "call", *PROCESS)
     tasks["step"] = step_of_tasks(view, steps, tasks)
 
     def union_ns(chosen: pd.DataFrame) -> Integers:
@@ -43,24 +42,21 @@ def step_summary(view: View) -> pd.DataFrame:
 
 
 def read_steps(view: View) -> pd.DataFrame:
-    steps = read(view, STEPS, "step", *_PROCESS, "start_ns", "duration_ns")
-    return steps.sort_values(["step", *_PROCESS, "start_ns"], ignore_index=True)
+    steps = read(view, STEPS, "step", *PROCESS, "start_ns", "duration_ns")
+    return steps.sort_values(["step", *PROCESS, "start_ns"], ignore_index=True)
 
 
 def step_of_tasks(view: View, steps: pd.DataFrame, tasks: pd.DataFrame) -> Integers:
-    if steps.empty:
-        return np.full(len(tasks), -1)
-    tasks = with_launches(view, tasks)
-    return step_of(steps, tasks, np.where(tasks["launched"], tasks["launch_start_ns"], tasks["start_ns"]))
+    return step_of(steps, tasks, launch_moments(view, tasks)) if len(steps) else np.full(len(tasks), -1)
 
 
 def step_of(steps: pd.DataFrame, rows: pd.DataFrame, moments: npt.ArrayLike) -> Integers:
     """The position in `steps` of each row's step, or -1. A process with no steps follows its rank's first."""
     starts, ends = bounds(steps)
-    by_process = {process: np.asarray(own) for process, own in steps.groupby(_PROCESS).indices.items()}
+    by_process = {process: np.asarray(own) for process, own in steps.groupby(PROCESS).indices.items()}
     by_rank = {steps["rank_id"].iat[own[0]]: own for own in reversed(by_process.values())}
     found, times = np.full(len(rows), -1), np.asarray(moments)
-    for process, members in rows.groupby(_PROCESS).indices.items():
+    for process, members in rows.groupby(PROCESS).indices.items():
         own = by_process.get(process, by_rank.get(rows["rank_id"].iat[members[0]]))
         if own is not None:
             own = own[np.argsort(starts[own], kind="stable")]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,15 +48,33 @@ TIMING_CAVEATS = {
     "enqueue": "some device times are only those of the host's call (timing 'enqueue'), not of the device's work",
     "event": "some device times are taken between events (timing 'event'), and include the gap to each",
 }
+AUTOGRAD = "autograd::engine::"
 
 _NARROWING_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
-_AUTOGRAD = "autograd::engine::"
 
 
 class Rows(Protocol):
     """A view, or a piece of one."""
 
     def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Filtered:
+    """Drops rows as they are read, so that only those kept are ever held together."""
+
+    rows: Rows
+    by: Sequence[str]  # the columns that `keeps` looks at
+    keeps: Callable[[pa.Table], Flags]
+
+    def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]:
+        for table in self.rows.scan(frame, list(dict.fromkeys([*columns, *self.by]))):
+            yield table.select(columns).filter(self.keeps(table))
+
+
+def having(rows: Rows, column: str, ids: npt.ArrayLike) -> Rows:
+    wanted = pd.Index(np.asarray(ids)).unique()
+    return Filtered(rows, [column], lambda table: wanted.get_indexer(table[column].fill_null(-1).to_numpy()) >= 0)
 
 
 class View:
@@ -218,7 +237,7 @@ class View:
         chosen, with_ranges = [RANGES.schema.empty_table().select(columns)], set()
         for ranges in self.snapshot.scan(RANGES, columns):
             with_ranges |= places_in(ranges, THREAD)
-            chosen.append(ranges.filter(_named(ranges, lambda name: name in names or unnumbered(name) in names)))
+            chosen.append(ranges.filter(named(ranges, lambda name: name in names or unnumbered(name) in names)))
         ranges = pa.concat_tables(chosen)
         owners = places_in(ranges, THREAD)
         others = with_ranges - owners
@@ -230,15 +249,16 @@ class View:
         backward, anything_else = set(), set()
         for ops in self.snapshot.scan(OPS, ["name", "parent", *THREAD]):
             outermost = ops.filter(ops["parent"].is_null())
-            is_backward = _named(outermost, lambda name: name.startswith(_AUTOGRAD))
+            is_backward = named(outermost, lambda name: name.startswith(AUTOGRAD))
             backward |= places_in(outermost.filter(is_backward), THREAD)
             anything_else |= places_in(outermost.filter(~is_backward), THREAD)
         return backward - anything_else
 
 
-def _named(table: pa.Table, test: Callable[[str], bool]) -> Flags:
+def named(table: pa.Table, test: Callable[[str], object]) -> Flags:
     names = table["name"].combine_chunks()
-    found: Flags = np.array([*map(test, names.dictionary.to_pylist())], np.bool_)[names.indices.to_numpy()]
+    by_code = np.array([bool(test(name)) for name in names.dictionary.to_pylist()], np.bool_)
+    found: Flags = by_code[names.indices.to_numpy()]
     return found
 
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
+from optap.analysis.columns import read_tasks
 from optap.analysis.intervals import Intervals, bounds
-from optap.analysis.launches import with_launches
+from optap.analysis.launches import launch_moments
+from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_stretches
 from optap.analysis.view import View
-from optap.records import DEVICES, WINDOWS, Integers
+from optap.records import DEVICES, KERNELS, TRANSFERS, WINDOWS, Integers
 from optap.store.snapshot import Snapshot
+
+Observed = dict[tuple[object, ...], Intervals] | None
 
 
 class Windows:
@@ -46,20 +52,25 @@ class Windows:
         return self._by_rank[rank].total_ns if rank in self._by_rank else None
 
 
-def with_windows(view: View, tasks: pd.DataFrame) -> pd.DataFrame:
-    """Adds `window`. Device work runs behind the host, so it belongs to the window that launched it."""
-    windows = Windows(view)
-    if not windows:
-        return tasks.assign(window=0)
-    launches = tasks if "launched" in tasks else with_launches(view, tasks)
-    moments = np.where(launches["launched"], launches["launch_start_ns"], tasks["start_ns"])
-    return tasks.assign(window=windows.number(tasks, moments))
+def observed(view: View, keys: list[str]) -> Observed:
+    """When each device's work is known: from the first task of each window to the end of its last. None if always."""
+    if not (windows := Windows(view)):
+        return None
+    work, merge = partial(_reach_in, windows, keys), partial(_widest, keys)
+    reach = over_stretches(view, [KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
+    return {key: Intervals.union(own["first"].to_numpy(), own["last"].to_numpy()) for key, own in reach.groupby(keys)}
 
 
-def observed(tasks: pd.DataFrame) -> Intervals:
-    """When a device's work is known: from the first task of each window to the end of its last."""
-    starts, ends = (pd.Series(edge).groupby(tasks["window"].to_numpy()) for edge in bounds(tasks))
-    return Intervals.union(starts.min().to_numpy(np.int64), ends.max().to_numpy(np.int64))
+def _reach_in(windows: Windows, keys: list[str], stretch: Stretch) -> pd.DataFrame:
+    """Device work runs behind the host, so it belongs to the window that launched it."""
+    tasks = read_tasks(stretch.own, "device", "rank_id", "start_ns", "duration_ns", "op", "call")
+    starts, ends = bounds(tasks)
+    numbers = windows.number(tasks, launch_moments(stretch, tasks))
+    return _widest(keys, tasks.assign(window=numbers, first=starts, last=ends))
+
+
+def _widest(keys: list[str], *parts: pd.DataFrame) -> pd.DataFrame:
+    return pd.concat(parts).groupby([*keys, "window"], as_index=False).agg({"first": "min", "last": "max"})
 
 
 def _still_open(snapshot: Snapshot) -> list[pa.Table]:

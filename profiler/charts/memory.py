@@ -10,10 +10,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.grouping import stack
-from optap.analysis.memory import memory_timeline, memory_timeline_in_pieces
+from optap.analysis.memory import memory_timeline_in_pieces
 from optap.charts.pauses import shade_pauses
 from optap.charts.style import SERIES, Chart, NothingToShow, Unit, band, new_figure, plain, time_unit
-from optap.charts.subject import MOST_ROWS_HELD, Subject
+from optap.charts.subject import Subject
 from optap.records import MEMORY
 from optap.text import format_duration
 
@@ -77,16 +77,11 @@ def _levels(subject: Subject, slice_ns: int) -> pd.DataFrame:
     def thinned(levels: pd.DataFrame) -> pd.DataFrame:
         return _outline(levels, subject.extent.first_ns, slice_ns) if subject.rows(MEMORY) > _SLICES else levels
 
-    if subject.view.snapshot.rows(MEMORY) <= MOST_ROWS_HELD:
-        return thinned(memory_timeline(subject.view))
-    levels = stack(*map(thinned, memory_timeline_in_pieces(subject.view))).sort_values("start_ns", kind="stable")
-    has_samples = levels.groupby(_POOL, observed=True, dropna=False)["sampled"].transform("any")
-    return thinned(levels[levels["sampled"] == has_samples])
+    return thinned(stack(*map(thinned, memory_timeline_in_pieces(subject.view))))
 
 
 def _outline(levels: pd.DataFrame, first_ns: int, slice_ns: int) -> pd.DataFrame:
     """Each pool's lowest, highest and last row in each slice of time, so that no peak is lost."""
-    levels = levels.sort_values("start_ns", kind="stable", ignore_index=True)
-    levels["slice"] = (levels["start_ns"] - first_ns) // slice_ns
-    slices = levels.groupby([*_POOL, "sampled", "slice"], observed=True, dropna=False)
+    levels = levels.assign(slice=(levels["start_ns"] - first_ns) // slice_ns)
+    slices = levels.groupby([*_POOL, "slice"], observed=True, dropna=False)
     return levels.loc[np.unique(np.r_[slices["bytes"].idxmin(), slices["bytes"].idxmax(), slices.tail(1).index])]

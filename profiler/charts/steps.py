@@ -22,7 +22,7 @@ _WIDE_RANGE = 20  # a warm-up this many times the usual step would flatten the r
 
 def steps(subject: Subject) -> Chart:
     rows = subject.steps
-    processes = rows.groupby(list(PROCESS))
+    processes = rows.groupby(PROCESS)
     if len(processes) > len(SERIES):
         return step_lines({f"all {len(processes):,} processes": rows})
     shares_rank = len(processes) > rows["rank_id"].nunique()

@@ -30,10 +30,6 @@ class NothingToShow(Exception):
     """The session lacks what a chart or table needs. The message is a sentence that says what."""
 
 
-class TooMuchToShow(NothingToShow):
-    """It is there, so the reader is told even where the rest of its section can be shown."""
-
-
 @dataclass(frozen=True)
 class Chart:
     figure: go.Figure

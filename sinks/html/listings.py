@@ -21,8 +21,8 @@ from optap.analysis.transfers import transfer_summary
 from optap.analysis.view import View
 from optap.charts.bars import TIMED_FRAMES
 from optap.charts.roofline import rates
-from optap.charts.style import NothingToShow, TooMuchToShow
-from optap.charts.subject import MOST_ROWS_HELD, Subject
+from optap.charts.style import NothingToShow
+from optap.charts.subject import Subject
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS
 from optap.sinks.html.tables import Table, with_shapes
 
@@ -132,15 +132,10 @@ class Listings:
         return self._analyze(analysis, "source lines")
 
     def _of_memory(self, analysis: Callable[[View], pd.DataFrame], columns: str) -> Table:
-        view = self._subject.view
         if not self._subject.rows(MEMORY):
             raise NothingToShow("There are no memory records.")
-        # A block may be from any time before the peak, so no excerpt would do.
-        if view.snapshot.rows(MEMORY) + view.snapshot.rows(OPS) > 2 * MOST_ROWS_HELD:
-            raise TooMuchToShow("The run is too long to trace the holders of its peaks here: use --by memory-holder.")
-        return Table(
-            self._on_devices(_needed(analysis(view), "sized memory records")), columns, bars="bytes peak_bytes"
-        )
+        rows = _needed(analysis(self._subject.view), "sized memory records")
+        return Table(self._on_devices(rows), columns, bars="bytes peak_bytes")
 
     def _on_devices(self, rows: pd.DataFrame) -> pd.DataFrame:
         return rows.assign(on=[self._subject.device_label(device) for device in rows["device"]])

@@ -16,7 +16,7 @@ from plotly.offline import get_plotlyjs
 
 from optap.analysis.caveats import warnings_noted
 from optap.charts.markup import Content, Markup, clipped, join, tag
-from optap.charts.style import Chart, NothingToShow, TooMuchToShow
+from optap.charts.style import Chart, NothingToShow
 from optap.sinks.html.tables import Table
 
 MOST_BYTES = 9_500_000
@@ -53,8 +53,6 @@ class Section:
                 with warnings_noted() as warned:
                     panels[title] = make()
                 self.notes += map(sentence, warned)
-            except TooMuchToShow as reason:
-                self.notes.append(str(reason))
             except NothingToShow as reason:
                 self.absent.append(str(reason))
         if panels:

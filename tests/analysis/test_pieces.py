@@ -4,99 +4,85 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import optap
-from analysis.building import Build
+from analysis.awkward import awkward
 from optap.analysis import pieces
+from optap.cli.report import REPORTS
 from optap.pipeline.importing import import_traces
 from optap.store.engines import Threads
-from optap.store.manifest import read_manifest, write_manifest
 from support import sample
 
-SUMMARIES = {
-    "op": lambda session: session.op_summary(),
-    "shape": lambda session: session.op_summary(by_shape=True),
-    "kernel": lambda session: session.kernel_summary(),
-    "type": lambda session: session.kernel_summary(by_type=True),
-    "step": lambda session: session.step_summary(),
-    "launch": lambda session: session.launch_summary(),
-    "device": lambda session: session.breakdown(),
-    "rank": lambda session: session.rank_summary(),
-    "transfer": lambda session: session.transfer_summary(),
-}
+pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
+
+SUMMARIES = {name: report.analyze for name, report in REPORTS.items()}
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
-    """Two ranks stored one after the other, with an op around everything and device work that runs late."""
-    build = Build(tmp_path_factory.mktemp("pieces") / "session")
-    for rank in range(2):
-        process = {"rank_id": rank, "pid": 10 + rank}
-        build.device(device=rank, **process)
-        everything = build.op("train", 0, 10_000, shapes=[], **process)
-        for step in range(8):
-            at = step * 1000
-            build.step(step, at, at + 1000, **process)
-            outer = build.op("linear", at + 10, at + 900, everything, shapes=[[step % 2, 4]], **process)
-            for layer in range(3):
-                begin = at + 100 + layer * 250
-                op = build.op("mm", begin, begin + 200 + step, outer, shapes=[[layer, 4]], **process)
-                call = build.call("launch", begin + 5, begin + 20, op=op, **process)
-                build.kernel(f"gemm{layer}", begin + 1500, begin + 1700 + step, op, call=call, device=rank, **process)
-            build.kernel("nccl", at + 1650, at + 2100, communication=True, op_type="sum", device=rank, **process)
-            build.transfer("host_to_device", at + 2400, at + 2450, outer, bytes=64 * step, device=rank, **process)
-        build.kernel("orphan", 50, 60, op_name="dropped", device=rank, **process)
-        build.rows["kernels"][-1]["op"] = 99_999
-    manifest = read_manifest(build.save())
-    manifest.session.unwritten = 1  # the orphans' op
-    write_manifest(build.directory, manifest)
-    return build.directory
+def stored(tmp_path_factory):
+    return awkward(tmp_path_factory.mktemp("pieces") / "session", 1, paused=True).directory
 
 
-@pytest.mark.parametrize("rows", [7, 40])
-@pytest.mark.parametrize("summary", SUMMARIES.values(), ids=list(SUMMARIES))
-def test_pieces_add_up_to_the_whole(awkward, summary, rows, monkeypatch):
-    whole = summary(optap.load(awkward))
-    assert len(whole)
+def cut_small(monkeypatch, rows):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", rows)
+    monkeypatch.setattr(pieces, "_ID_PAGE_BITS", 3)
+
+
+def assert_pieces_add_up(session, summaries, monkeypatch, rows):
+    wholes = [summary(session) for summary in summaries]
+    cut_small(monkeypatch, rows)
+    for summary, whole in zip(summaries, wholes, strict=True):
+        assert_frame_equal(summary(session), whole, check_exact=True)
+    return wholes
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_pieces_add_up_to_the_whole(stored, name, monkeypatch):
     counts, fold = [], Threads.fold
     monkeypatch.setattr(Threads, "fold", lambda *given: counts.append(len(given[2])) or fold(*given))
-    monkeypatch.setattr(pieces, "PIECE_ROWS", rows)
-    assert_frame_equal(summary(optap.load(awkward)), whole)
-    assert max(counts) > 1 or rows > len(optap.load(awkward).transfers)
-
-
-def test_pieces_of_a_narrowed_session_add_up_too(awkward, monkeypatch):
-    wholes = [summary(optap.load(awkward, steps=[2, 3, 6], ranks=1)) for summary in SUMMARIES.values()]
-    monkeypatch.setattr(pieces, "PIECE_ROWS", 40)
-    for summary, whole in zip(SUMMARIES.values(), wholes, strict=True):
-        assert_frame_equal(summary(optap.load(awkward, steps=[2, 3, 6], ranks=1)), whole)
+    rows = 4 if name in ("kernel", "type", "transfer") else 40
+    [whole] = assert_pieces_add_up(optap.load(stored), [SUMMARIES[name]], monkeypatch, rows)
+    assert len(whole) and (max(counts, default=0) > 1 or name == "collective")
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*the clocks disagree")
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "narrowing", [{}, {"steps": [1, 3], "ranks": 0}, {"time": (5e-8, 3e-7)}, {"ranges": "forward"}]
+)
+def test_pieces_of_other_sessions_and_of_their_parts_add_up(seed, narrowing, tmp_path, monkeypatch):
+    session = awkward(tmp_path / "session", seed, paused=seed % 2).load(**narrowing)
+    assert_pieces_add_up(session, SUMMARIES.values(), monkeypatch, 50)
+
+
+def test_a_free_is_not_taken_for_one_that_was_lost_in_an_earlier_piece(build, monkeypatch):
+    for at, (event, size) in enumerate([("alloc", 100), ("alloc", 20), ("free", 20), ("free", 20), ("alloc", 3)]):
+        build.memory(event, at, address=1, bytes=size)
+    cut_small(monkeypatch, 1)
+    assert list(build.load().memory_timeline()["bytes"]) == [100, 120, 100, 103]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", ["kineto/two_ranks", "kineto/v100_training.json.gz", "ascend/timeline"])
 def test_pieces_of_real_traces_add_up(trace, tmp_path, monkeypatch):
     import_traces([sample(trace)], tmp_path)
     session = optap.load(tmp_path)
-    wholes = [summary(session) for summary in SUMMARIES.values()]
-    monkeypatch.setattr(pieces, "PIECE_ROWS", len(session.kernels) // 3)
-    for summary, whole in zip(SUMMARIES.values(), wholes, strict=True):
-        assert_frame_equal(summary(session), whole)
+    assert_pieces_add_up(session, SUMMARIES.values(), monkeypatch, len(session.kernels) // 3)
 
 
 @pytest.mark.slow
-def test_a_cluster_of_two_workers_gives_the_local_results(awkward, monkeypatch):
+def test_a_cluster_of_two_workers_gives_the_local_results(stored, monkeypatch):
     from distributed import Client, LocalCluster, get_task_stream
 
-    wholes = [summary(optap.load(awkward)) for summary in SUMMARIES.values()]
-    monkeypatch.setattr(pieces, "PIECE_ROWS", 15)
+    wholes = [summary(optap.load(stored)) for summary in SUMMARIES.values()]
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 40)
     settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **settings) as cluster, Client(cluster) as client:
         with get_task_stream(client) as tasks:
             for summary, whole in zip(SUMMARIES.values(), wholes, strict=True):
-                assert_frame_equal(summary(optap.load(awkward, cluster=client)), whole)
+                assert_frame_equal(summary(optap.load(stored, cluster=client)), whole)
         assert len({task["worker"] for task in tasks.data}) == 2
-        assert_frame_equal(optap.load(awkward, cluster=cluster.scheduler_address).op_summary(), wholes[0])
+        assert_frame_equal(optap.load(stored, cluster=cluster.scheduler_address).op_summary(), wholes[0])
 
 
-def test_what_is_no_cluster_is_refused(awkward):
+def test_what_is_no_cluster_is_refused(stored):
     with pytest.raises(optap.OptapError, match="Dask client"):
-        optap.load(awkward, cluster=2)
+        optap.load(stored, cluster=2)

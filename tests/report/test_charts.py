@@ -7,6 +7,7 @@ import pytest
 
 import optap
 from analysis.building import Build
+from optap.analysis import pieces
 from optap.charts import memory, slices, steps, subject, summary, timeline
 from optap.charts.plots import Plots
 from optap.charts.style import Unit
@@ -123,10 +124,10 @@ def test_a_long_run_is_aggregated_and_says_so(tmp_path, monkeypatch):
     assert plot.activity().data[0].z.mean() == pytest.approx(0.6, abs=0.01)
 
 
-@pytest.mark.parametrize("most_held", [10**6, 10])
-def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, most_held):
+@pytest.mark.parametrize("piece_rows", [10**6, 100])
+def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, piece_rows):
     monkeypatch.setattr(memory, "_SLICES", 10)
-    monkeypatch.setattr(memory, "MOST_ROWS_HELD", most_held)
+    monkeypatch.setattr(pieces, "PIECE_ROWS", piece_rows)
     build = Build(tmp_path / "session")
     for index in range(500):
         build.memory("sample", index * US, bytes=(99 if index == 123 else 5) << 20)
@@ -138,7 +139,7 @@ def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, mos
     assert (band.y.min(), band.y.max(), sorted(highest.y)[-2:]) == (5, 99, [5, 99])
 
 
-def test_blocks_followed_batch_by_batch_give_the_same_levels(tmp_path, monkeypatch):
+def test_blocks_followed_piece_by_piece_give_the_same_levels(tmp_path, monkeypatch):
     def batch(event, at, addresses, sizes=None):
         times = {"start_ns": at + np.arange(len(addresses)), "duration_ns": 0}
         return MEMORY.batch(
@@ -147,7 +148,7 @@ def test_blocks_followed_batch_by_batch_give_the_same_levels(tmp_path, monkeypat
 
     batches = [batch("alloc", 0, [1, 2], [100, 20]), batch("free", 10_000, [1, 9]), batch("alloc", 20_000, [1], [3])]
     path = store(tmp_path / "session", *batches, batch("free", 30_000, [2, 1]))
-    monkeypatch.setattr(memory, "MOST_ROWS_HELD", 1)
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 1)
     assert optap.load(path).plot.memory().data[0].y.tolist() == [100, 120, 20, 23, 3, 0]
     assert optap.load(path, time=(15e-6, None)).plot.memory().data[0].y.tolist() == [23, 3, 0]
 
