@@ -82,6 +82,9 @@ class HijackCollector:
             self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self._drain.workers)
         return harvest
 
+    def can_wait(self) -> bool:
+        return self._drain.can_wait()
+
     def record_for(self, seconds: float) -> None:
         if self._switch:
             self._switch.record_for(seconds)

@@ -21,6 +21,7 @@ from optap.vitals import Process
 
 _BATCH_SLOTS = 1 << 16
 _HARVEST_SLOTS = 1 << 18
+_WORTH_A_ROUND_SLOTS = 1 << 15
 _LONG_OPEN_NS = 10**9
 _RUNTIME_TITLES = {"cuda": "CUDA", "hip": "HIP", "ascend": "The Ascend runtime", "opencl": "OpenCL"}
 
@@ -74,6 +75,11 @@ class Drain:
         harvest.dropped += dropped - self._dropped
         self._dropped = dropped
         return harvest
+
+    def can_wait(self) -> bool:
+        backlogs = [ring.backlog for ring in self._rings]
+        is_roomy = all(8 * backlog < ring.capacity for backlog, ring in zip(backlogs, self._rings, strict=True))
+        return is_roomy and sum(backlogs) < _WORTH_A_ROUND_SLOTS and not self._unopened and not self._folder.has_news()
 
     def _window_rows(self, window: tuple[int, int]) -> Batch:
         self._windows_seen += 1

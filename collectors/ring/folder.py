@@ -55,17 +55,23 @@ class RingFolder:
 
     def news(self) -> list[tuple[str, Path]]:
         """The kind and path of each ring and message that has appeared since the last call."""
-        try:
-            names = set(os.listdir(self.path))  # noqa: PTH208
-        except FileNotFoundError:
-            names = set()
+        names = self._names()
         new, self._seen = names - self._seen, names
         return [(name.partition("-")[0], self.path / name) for name in sorted(new, key=lambda name: (len(name), name))]
+
+    def has_news(self) -> bool:
+        return not self._names() <= self._seen
 
     def remove(self) -> None:
         self.control.recording = 0
         shutil.rmtree(self.path, ignore_errors=True)
         self._file.close()
+
+    def _names(self) -> set[str]:
+        try:
+            return set(os.listdir(self.path))  # noqa: PTH208
+        except FileNotFoundError:
+            return set()
 
 
 def read_message(path: Path) -> str:

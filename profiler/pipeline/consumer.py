@@ -24,7 +24,6 @@ from optap.text import plural, valid
 from optap.wire.packets import BadContentError, Packet, PacketError, Probe, abridge, decode_from_producer
 
 COMMIT_INTERVAL_S = 0.9
-_OWN_COMMIT_INTERVAL_S = 0.7  # with no daemon, `optap top` can only read the folder, and must be under a second late
 COMMIT_ROWS = 1 << 19
 MAX_PRODUCERS = 4096
 _COMMIT_PACKETS = 256
@@ -128,8 +127,7 @@ class Consumer:
             return None
         if not self.error and self.is_full():
             return 0
-        interval_s = _OWN_COMMIT_INTERVAL_S if self._keeps_totals else COMMIT_INTERVAL_S
-        return max(0, self.pending.since + interval_s - time.monotonic())
+        return max(0, self.pending.since + COMMIT_INTERVAL_S - time.monotonic())
 
     def is_full(self) -> bool:
         pending = self.pending

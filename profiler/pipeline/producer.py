@@ -13,19 +13,16 @@ import pyarrow as pa
 from optap import text
 from optap.bus.publisher import Outgoing
 from optap.info import Status
+from optap.pipeline.pace import Pace
 from optap.pipeline.plan import Ending, Plan
 from optap.pipeline.pulse import Pulse
 from optap.pipeline.totals import Totals
-from optap.plugins import Harvest, Pausable, Source
+from optap.plugins import Harvest, Source
 from optap.records import DEVICES, FRAMES, Batch
 from optap.wire.packets import MAX_PACKET_BYTES, MAX_ROWS, decode_from_producer, encode_packet, has_too_much_text
 
-_POLL_INTERVAL_S = 0.1
-_STATUS_INTERVAL_NS = 400_000_000
-_POLLS_AT_REST = 10  # a round costs milliseconds, which on a full machine are a paused program's loss
 _MAX_WARNINGS = 100
 _MAX_STUCK = 256
-_WORTH_A_PACKET_ROWS = 1 << 14
 _USUAL_PACKET_BYTES = 4 << 20  # a broker holds several copies of each
 
 
@@ -40,14 +37,13 @@ class Producer:
         self.device_packets: list[Outgoing] = []  # a spool needs them even after they are acknowledged
         self.totals: Totals | None = None  # kept here only if no consumer in this process does
         self.done = False
+        self.wants_commit = False  # of all up to its latest packets
         self._session, self._sources, self._ending, self._warn = plan.session, sources, ending, warn
-        self._pausable = [source for source in sources if isinstance(source, Pausable) and source.can_pause]
-        self._sequence = self._last_status_ns = 0
+        self._pace = Pace(sources, stores_itself=plan.directory is not None)
+        self._sequence = 0
         self._interrupted = self._more = self._has_records = False
         self._silences: list[str] = []
         self._pulse = Pulse()
-        self._has_daemon = plan.directory is None
-        self._held: list[Batch] = []
 
     async def next_packets(self) -> list[Outgoing]:
         return await asyncio.to_thread(self._collect, True)
@@ -56,18 +52,10 @@ class Producer:
         """Drops and counts a round of records, since sources hold on to resources until they are drained."""
         return await asyncio.to_thread(self._collect, False)
 
-    def _wait_for_round(self) -> bool:
-        """Returns whether the end has been reached."""
-        for _ in range(_POLLS_AT_REST):
-            if self._ending.reached.wait(0 if self._more else _POLL_INTERVAL_S):
-                return True
-            if not 0 < sum(source.is_at_rest() for source in self._pausable) == len(self._sources):
-                break
-        return False
-
     def _collect(self, keep: bool) -> list[Outgoing]:
-        final = self._wait_for_round() and keep
-        began_ns = time.time_ns()
+        if not self._more:
+            self._pace.wait_for_round(self._ending.reached)
+        final, began_ns = self._ending.reached.is_set() and keep, time.time_ns()
         harvests = [source.collect(final) for source in self._sources]
         self._more = any(harvest.more for harvest in harvests)
         self._note_ends(harvests, final)
@@ -83,16 +71,10 @@ class Producer:
             for message in harvest.notices + harvest.warnings:
                 self._warn(message)
             status.warnings += harvest.warnings[: _MAX_WARNINGS - len(status.warnings)]
-        batches = self._held + [batch for harvest in harvests for batch in harvest.batches if batch.table.num_rows]
-        was_holding, self._held = bool(self._held), []
+        batches = [batch for harvest in harvests for batch in harvest.batches if batch.table.num_rows]
         if not keep:
             status.dropped += sum(batch.table.num_rows for batch in batches if batch.frame is not DEVICES)
             return self._encode([batch for batch in batches if batch.frame is DEVICES])
-        status_is_due = final or abs(began_ns - self._last_status_ns) >= _STATUS_INTERVAL_NS
-        is_small = not self._more and sum(batch.table.num_rows for batch in batches) < _WORTH_A_PACKET_ROWS
-        if self._has_daemon and is_small and not (was_holding or status_is_due):
-            self._held = batches  # a daemon's work is mostly per packet, and it may have many producers
-            return []
         packets = self._encode(batches)
         if self.totals:
             self.totals.add(batches)
@@ -102,8 +84,9 @@ class Producer:
                 self.done = True
                 status.exit_status = self._ending.exit_status
                 status.state = "interrupted" if self._interrupted or self._ending.interrupted else "finished"
-        if self.done or abs(began_ns - self._last_status_ns) >= _STATUS_INTERVAL_NS:
-            self._last_status_ns = began_ns
+        status_is_due = self._pace.claim_status()
+        self.wants_commit = self.done or (status_is_due and self._pace.stores_itself and not self._more)
+        if self.done or status_is_due:
             status.vitals, status.stuck = self._pulse.vitals(), {}
             for frame, table in (batch for harvest in harvests for batch in harvest.stuck):
                 rows = status.stuck.setdefault(frame.name, [])

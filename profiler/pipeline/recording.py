@@ -138,7 +138,7 @@ async def _publish(
                 packets = await producer.shed()
             for packet in packets:
                 publisher.publish(packet)
-            if packets and producer.done:
+            if packets and producer.wants_commit:
                 publisher.flush()
         connection.cancel()
     return producer.done and publisher.idle

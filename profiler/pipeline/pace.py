@@ -1,0 +1,52 @@
+"""When a producer collects.
+
+A round costs milliseconds however few its records, and on a full machine those are the program's loss. So a quiet
+program gets one only when a status is due, which is just often enough to keep `optap top` under a second late.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from optap.plugins import Pausable, Source
+
+_POLL_INTERVAL_S = 0.1
+_STATUS_INTERVAL_S = 0.4
+_STORED_STATUS_INTERVAL_S = 0.7  # with no daemon each status is committed at once, since `top` reads the folder
+_AT_REST_INTERVAL_S = 1.0
+
+
+@runtime_checkable
+class _Buffered(Protocol):
+    def can_wait(self) -> bool:
+        """Whether it has so few records that they can wait. Asked ten times a second, so it must be cheap."""
+
+
+class Pace:
+    def __init__(self, sources: Sequence[Source], *, stores_itself: bool) -> None:
+        self.stores_itself = stores_itself
+        self._count = len(sources)
+        self._pausable = [source for source in sources if isinstance(source, Pausable) and source.can_pause]
+        self._buffered = [source for source in sources if isinstance(source, _Buffered)]
+        self._status_interval_s = _STORED_STATUS_INTERVAL_S if stores_itself else _STATUS_INTERVAL_S
+        self._status_at = float("-inf")
+
+    def wait_for_round(self, end: threading.Event) -> None:
+        while not end.wait(_POLL_INTERVAL_S) and time.monotonic() - self._status_at < self._patience_s():
+            pass
+
+    def claim_status(self) -> bool:
+        """Whether one is due. If so, the caller must send it."""
+        if is_due := (now := time.monotonic()) - self._status_at >= self._status_interval_s:
+            self._status_at = now
+        return is_due
+
+    def _patience_s(self) -> float:
+        """How long after a status the next round may be."""
+        if 0 < sum(source.is_at_rest() for source in self._pausable) == self._count:
+            return _AT_REST_INTERVAL_S
+        can_wait = sum(source.can_wait() for source in self._buffered) == self._count
+        return self._status_interval_s if can_wait else 0
