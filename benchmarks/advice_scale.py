@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-from common import OPTAP, Figure, scratch
+from common import OPTAP, Figure, alternate, scratch
 
 import optap
 from optap.advice.advisor import AT_EXIT, advise
@@ -74,12 +75,13 @@ def at_exit(folder):
     return time.monotonic() - began, time.process_time() - cpu_began
 
 
-def measure(rounds, sizes=(1, 10)):
-    for millions in sizes:
+def measure(rounds):
+    for millions in (1, 10):
         with scratch() as folder:
-            write_session(folder / "session", millions * 1_000_000)
-            seconds, cpu, megabytes = min(run_advise(folder / "session") for _ in range(rounds))
-            yield Figure(f"optap advise, {millions} M events", seconds, "s", 10, None, f"{cpu:.1f} s of CPU")
-            yield Figure(f"Its peak memory, {millions} M events", megabytes, "MB", 1000)
-            seconds, cpu = min(at_exit(folder / "session") for _ in range(rounds))
-            yield Figure(f"Advice after the table, {millions} M events", seconds, "s", 0.5, None, f"{cpu:.2f} s of CPU")
+            write_session(session := folder / "session", millions * 1_000_000)
+            found = alternate(rounds, command=partial(run_advise, session), at_exit=partial(at_exit, session))
+        seconds, cpu, megabytes = found["command"]
+        yield Figure(f"optap advise, {millions} M events", seconds, "s", 10, None, f"{cpu:.1f} s of CPU")
+        yield Figure(f"Its peak memory, {millions} M events", megabytes, "MB", 1000)
+        seconds, cpu = found["at_exit"]
+        yield Figure(f"Advice after the table, {millions} M events", seconds, "s", 0.5, None, f"{cpu:.2f} s of CPU")

@@ -1,7 +1,6 @@
 """What the benchmarks share: running a program with or without optap, and reporting a figure."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,6 +8,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 HERE = Path(__file__).parent
 OPTAP = [sys.executable, "-m", "optap.cli"]
@@ -56,12 +57,15 @@ def run(command, *, session=None, options=(), env=None, whole=True):
 
 
 def alternate(rounds, **contenders):
-    """Runs each contender once per round, so that a slow spell falls on all alike. Returns the medians."""
+    """Runs each contender once per round, so that a slow spell falls on all alike. Returns the medians.
+
+    A contender gives one number, or several, which then have a median each.
+    """
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
             samples[name].append(measure())
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return {name: np.median(values, axis=0).tolist() for name, values in samples.items()}
 
 
 def size_on_disk(folder):

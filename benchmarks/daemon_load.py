@@ -2,8 +2,8 @@
 
 The producers are real publishers in one process, on the same two cores as the daemon and the broker. Their packets are
 encoded ahead and then renumbered, since real producers encode on their own hosts. Each packet is as small as a
-producer's is at the target rate: a fifth of a second's records. On a machine that is too slow, the producers stop early
-and the figures say how many records there were.
+producer's is at the target rate: the records between two statuses. On a machine that is too slow, the producers stop
+early and the figures say how many records there were.
 
     python benchmarks/daemon_load.py [--records N] [--keep DIR]
 """
@@ -26,6 +26,7 @@ from common import OPTAP, Figure, scratch, size_on_disk
 from optap.bus.address import BrokerAddress, Topics
 from optap.bus.publisher import Publisher
 from optap.info import Status
+from optap.pipeline.pace import STATUS_INTERVAL_S
 from optap.records import OPS, int_array, text_array
 from optap.store.snapshot import Snapshot
 from optap.wire.packets import Outgoing, encode_packet
@@ -33,8 +34,8 @@ from optap.wire.packets import Outgoing, encode_packet
 PRODUCERS = 64
 RECORDS = 100_000_000
 TARGET_RATE = 1.5e6
-PACKET_ROWS = int(TARGET_RATE / PRODUCERS / 5)
-PACKETS_PER_STATUS = 2
+PACKET_ROWS = int(TARGET_RATE / PRODUCERS * STATUS_INTERVAL_S)
+PACKET_NS = int(STATUS_INTERVAL_S * 1e9)
 ONE_SESSION_S, MANY_SESSIONS_S = 125, 25  # how long the producers go on at most
 PATIENCE_S = 60
 UNSENT_PACKETS = 8  # what a producer has ready, so that the pipeline sets the pace
@@ -158,7 +159,7 @@ async def produce(address, session, rank, packets, templates, deadline):
         if time.monotonic() > deadline:
             break
         fields = templates[(index + rank) % len(templates)]
-        moves = {"id": index * PACKET_ROWS, "parent": index * PACKET_ROWS, "start_ns": began_ns + index * 2 * 10**8}
+        moves = {"id": index * PACKET_ROWS, "parent": index * PACKET_ROWS, "start_ns": began_ns + index * PACKET_NS}
         columns = {**fields["columns"], "rank_id": {"type": "int", "base": rank}}
         columns |= {key: {**columns[key], "first": columns[key]["first"] + move} for key, move in moves.items()}
         payload = msgpack.packb(
@@ -166,8 +167,7 @@ async def produce(address, session, rank, packets, templates, deadline):
         )
         publisher.publish(Outgoing(backlog.last + 1, payload, PACKET_ROWS))
         sent_bytes += len(payload)
-        if index % PACKETS_PER_STATUS == 0:
-            publish_status("running")
+        publish_status("running")
     publish_status("finished")
     publisher.flush()
     await publisher.wait_until(lambda: publisher.idle, 3600)  # drive() bounds the wait

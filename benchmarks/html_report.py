@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from common import OPTAP, Figure, scratch
+from common import OPTAP, Figure, alternate, scratch
 from playwright.sync_api import sync_playwright
 
 import optap
@@ -60,10 +60,11 @@ def measure(rounds):
         yield Figure(f"{report}: time to build", long_s, "s", detail=detail)
         yield Figure(f"{report}: peak memory", usage.ru_maxrss / 1e3, "MB")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
-        opening = {
-            name: min(seconds_to_open(browser, folder / f"{name}.html") for _ in range(min(rounds, 3)))
-            for name in ("short", "long")
-        }
+        opening = alternate(
+            rounds,
+            short=lambda: seconds_to_open(browser, folder / "short.html"),
+            long=lambda: seconds_to_open(browser, folder / "long.html"),
+        )
         for at, what in enumerate(["time until usable", "time to draw it all"]):
             detail = f"{opening['short'][at]:.1f} s for {TRIAL_STEPS} steps"
             yield Figure(f"{report}: {what}", opening["long"][at], "s", detail=detail)

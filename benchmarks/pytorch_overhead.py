@@ -3,14 +3,14 @@
 import itertools
 import sys
 
-from common import HERE, Figure, alternate, run, scratch
+from common import HERE, Figure, alternate, run, scratch, size_on_disk
 
-EVENTS = 600_000
+EVENTS = 400_000
 
 
 def measure(rounds):
     for workload in ("tiny", "transformer"):
-        yield overhead(workload, rounds)
+        yield from overhead(workload, rounds + 2)  # each is a ratio of two small differences
 
 
 def overhead(workload, rounds):
@@ -19,12 +19,25 @@ def overhead(workload, rounds):
     program += ["--blocks", EVENTS // events]
     with scratch() as folder:
         sessions = (folder / str(number) for number in itertools.count())
-        block_ns = alternate(
+
+        def op_ns(*arguments, **optap):
+            return run([*program, *arguments], **optap).result["block_ns"] / events
+
+        times = alternate(
             rounds,
-            bare=lambda: run(program).result["block_ns"],
-            optap=lambda: run(program, session=next(sessions)).result["block_ns"],
-            peer=lambda: run([*program, "--torch-profiler"]).result["block_ns"],
+            optap=lambda: op_ns(session=next(sessions)),
+            peer=lambda: op_ns("--torch-profiler"),
+            bare=op_ns,
+            stacks=lambda: op_ns(session=next(sessions), options=["--stacks"]),
+            peer_stacks=lambda: op_ns("--torch-profiler", "--with-stack"),
         )
-    optap, peer = ((block_ns[name] - block_ns["bare"]) / events for name in ("optap", "peer"))
-    detail = f"{optap:.0f} ns against {peer:.0f} ns; the bare op takes {block_ns['bare'] / events:.0f} ns"
-    return Figure(f"Added time per op, {workload}", optap / peer, "of torch.profiler's", 0.6, detail=detail, goal=0.4)
+        growth = size_on_disk(folder / "1") / size_on_disk(folder / "0")
+
+    def compared(ours, theirs):
+        added, peer = times[ours] - times["bare"], times[theirs] - times["bare"]
+        return {"value": added / peer, "detail": f"{added:.0f} ns against {peer:.0f}, on a bare {times['bare']:.0f}"}
+
+    unit, per_op = "of torch.profiler's", f"Added time per op, {workload}"
+    yield Figure(per_op, unit=unit, at_most=0.6, goal=0.4, **compared("optap", "peer"))
+    yield Figure(f"{per_op}, with stacks", unit=unit, at_most=1, **compared("stacks", "peer_stacks"))
+    yield Figure(f"Session size with stacks, {workload}", growth, "of that without")

@@ -13,8 +13,8 @@ from typing import Protocol, runtime_checkable
 
 from optap.plugins import Pausable, Source
 
+STATUS_INTERVAL_S = 0.4
 _POLL_INTERVAL_S = 0.1
-_STATUS_INTERVAL_S = 0.4
 _STORED_STATUS_INTERVAL_S = 0.7  # with no daemon each status is committed at once, since `top` reads the folder
 _AT_REST_INTERVAL_S = 1.0
 
@@ -31,7 +31,7 @@ class Pace:
         self._count = len(sources)
         self._pausable = [source for source in sources if isinstance(source, Pausable) and source.can_pause]
         self._buffered = [source for source in sources if isinstance(source, _Buffered)]
-        self._status_interval_s = _STORED_STATUS_INTERVAL_S if stores_itself else _STATUS_INTERVAL_S
+        self._status_interval_s = _STORED_STATUS_INTERVAL_S if stores_itself else STATUS_INTERVAL_S
         self._status_at = float("-inf")
 
     def wait_for_round(self, end: threading.Event) -> None:
