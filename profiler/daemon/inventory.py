@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from optap.daemon.store import LOCK, is_running
+from optap.daemon.store import LOCK
 from optap.errors import OptapError
 from optap.info import SessionInfo, Status
 from optap.monitor.hangs import diagnose_stored
 from optap.store.manifest import MANIFEST, read_manifest
 
-SILENT_AFTER_S = 60.0
+CLOSED_AFTER_S = 60.0  # of silence, after which a daemon lets go of a session
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class StoredSession:
     def state(self, now: float) -> str:
         if self.info is None:
             return "unreadable"
-        if is_running(self.info) or not self.info.producers:
-            if now - self.written >= SILENT_AFTER_S:
+        if self.info.running or not self.info.producers:
+            if now - self.written >= CLOSED_AFTER_S:
                 return "silent"
             diagnosed = diagnose_stored(self.info).state
             return diagnosed if diagnosed in ("paused", "slow", "hung", "silent") else "running"

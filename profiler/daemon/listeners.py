@@ -11,7 +11,7 @@ import ssl
 from contextlib import ExitStack
 from pathlib import Path
 
-from optap.bus.address import read_password
+from optap.bus.address import find_password
 from optap.daemon.settings import Listen, split_host_port
 from optap.errors import OptapError, describe
 
@@ -64,9 +64,7 @@ def bind_tcp(address: str, has_credentials: bool, stack: ExitStack) -> socket.so
 def credentials(listen: Listen) -> tuple[str, str] | None:
     if not listen.username:
         return None
-    file = listen.password_file or os.environ.get("OPTAP_BROKER_PASSWORD_FILE")
-    password = read_password(Path(file)) if file else os.environ.get("OPTAP_BROKER_PASSWORD")
-    if not password:
+    if not (password := find_password(listen.password_file)):
         raise OptapError("listen.username needs a password: set listen.password_file or OPTAP_BROKER_PASSWORD")
     return listen.username, password
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from optap.daemon.health import Health
 from optap.daemon.inventory import inspect, session_folders
 from optap.daemon.settings import Settings
-from optap.daemon.store import Claim, TakenError, empty_trash, is_running
+from optap.daemon.store import Claim, TakenError, empty_trash
 from optap.errors import describe
 from optap.store.manifest import MANIFEST
 
@@ -57,7 +57,7 @@ class Retention:
                 self._known[directory] = known[directory]
                 continue
             session = inspect(directory, written)
-            running = session.info is None or is_running(session.info)
+            running = session.info is None or session.info.running
             entry = _Entry(written, directory, session.bytes, running) if session.is_daemons else None
             self._known[directory] = (written, entry)
         return sorted(entry for _, entry in self._known.values() if entry)

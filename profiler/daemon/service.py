@@ -47,6 +47,7 @@ class Daemon:
         self.store = settings.store_path.absolute()
         self.ready = asyncio.Event()  # set once it has first reached the broker
         self._settings, self._say = settings, say
+        self._is_one_of_several = settings.share.count > 1  # then it subscribes only to the sessions that it has open
         self._openers = {**plugins.sinks(), **(sinks or {})}
         del self._openers[plugins.STORE_SINK]
         self._answers = Answers(_IN_FLIGHT_BYTES)
@@ -74,7 +75,7 @@ class Daemon:
                 stack.callback(sink.stop, _FAREWELL_S)
             self._sessions = OpenSessions(settings, self._answers, sinks, self.health, self._say)
             everyone = Topics("daemon", "+")
-            topic = everyone.hello("+") if settings.share.count > 1 else everyone.packets("+")
+            topic = everyone.hello("+") if self._is_one_of_several else everyone.packets("+")
             async with asyncio.TaskGroup() as tasks:
                 chores = [
                     stay_connected(self.address, topic, self._converse, self._on_lost),
@@ -85,8 +86,9 @@ class Daemon:
                 running = [tasks.create_task(chore) for chore in chores]
                 await self._stopping.wait()
                 await self._sessions.close()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._answers.all_sent.wait(), _FAREWELL_S * self.health.connected)
+                if self.health.connected:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._answers.all_sent.wait(), _FAREWELL_S)
                 for task in running:
                     task.cancel()
 
@@ -97,7 +99,7 @@ class Daemon:
         followed: set[str] = set()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._answers.send(client))
-            if self._settings.share.count > 1:
+            if self._is_one_of_several:
                 tasks.create_task(self._unfollow_closed(client, followed))
             async for message in client.messages:
                 self._sessions.writers.packets_waiting = len(client.messages)
@@ -107,13 +109,13 @@ class Daemon:
                 self.health.packets += 1
                 self.health.packet_bytes += len(message.payload)
                 try:
-                    if session := self._sessions.by_name.get(name) or await self._admit(
-                        name, producer, message.payload
-                    ):
-                        if self._settings.share.count > 1 and name not in followed:
-                            followed.add(name)
-                            await client.subscribe(Topics("daemon", name).packets("+"))
-                        await self._sessions.take(session, producer, message.payload)
+                    session = self._sessions.by_name.get(name) or await self._admit(name, producer, message.payload)
+                    if session is None:
+                        continue
+                    if self._is_one_of_several and name not in followed:
+                        followed.add(name)
+                        await client.subscribe(Topics("daemon", name).packets("+"))
+                    await self._sessions.take(session, producer, message.payload)
                 except aiomqtt.MqttError:
                     raise
                 except Exception as error:  # whatever a packet can cause, the other sessions go on
@@ -164,10 +166,9 @@ class Daemon:
     async def _retain(self) -> NoReturn:
         retention = Retention(self._settings, self.health, self._say)
         while True:
+            listening_s = time.monotonic() - self._connected_at if self.health.connected else 0
             try:
-                await asyncio.to_thread(
-                    retention.sweep, (time.monotonic() - self._connected_at) * self.health.connected
-                )
+                await asyncio.to_thread(retention.sweep, listening_s)
             except OSError as error:
                 self._complain(f"cannot look through {self.store}: {describe(error)}")
             await asyncio.sleep(_SWEEP_INTERVAL_S)

@@ -12,9 +12,9 @@ from typing import Any
 
 from optap.bus.address import Topics
 from optap.daemon.health import Health
-from optap.daemon.inventory import SILENT_AFTER_S
+from optap.daemon.inventory import CLOSED_AFTER_S
 from optap.daemon.settings import Settings
-from optap.daemon.store import Claim, claim_session, is_running
+from optap.daemon.store import Claim, claim_session
 from optap.errors import OptapError, describe
 from optap.pipeline.consumer import Consumer, Pending
 from optap.pipeline.intake import Answers, Intake, Writers
@@ -88,7 +88,7 @@ class OpenSessions:
             producers += running
             has_ended = not running and not consumer.error
             is_lost = consumer.error is not None and not session.claim.is_intact()
-            if is_lost or now - session.heard > (_LINGER_S if has_ended else SILENT_AFTER_S):
+            if is_lost or now - session.heard > (_LINGER_S if has_ended else CLOSED_AFTER_S):
                 self._close(session)
         self._health.producers = producers
 
@@ -136,7 +136,7 @@ class OpenSessions:
         del self.by_name[name]
         self._health.sessions_open = len(self.by_name)
         info = consumer.info
-        state = "closed" if is_running(info) or not info.producers else "finished" if info.finished else "interrupted"
+        state = "closed" if info.running or not info.producers else "finished" if info.finished else "interrupted"
         self._say(f"session {name} {state}" + (f", {plural(info.dropped, 'record')} dropped" if info.dropped else ""))
 
     def _release(self, session: OpenSession) -> None:

@@ -99,11 +99,6 @@ def claim_session(store: Path, name: str, producer: str, started_ns: int, abando
         raise OptapError(f"cannot write to {directory}: {describe(error)}") from None
 
 
-def is_running(info: SessionInfo) -> bool:
-    """By its producers' last word. One that was killed never said otherwise."""
-    return any(producer.status.state == "running" for producer in info.producers.values())
-
-
 def _claim(directory: Path) -> Claim:
     with suppress(FileExistsError):
         directory.mkdir(parents=True)
@@ -125,7 +120,7 @@ def _claim(directory: Path) -> Claim:
 def _is_over(directory: Path, info: SessionInfo, started_ns: int, abandoned_after_s: float) -> bool:
     written_ns = (directory / MANIFEST).stat().st_mtime_ns
     ended_ns = max((producer.status.collected_until_ns for producer in info.producers.values()), default=0)
-    wait_ns = max(_JOINING_NS, abandoned_after_s * 1e9) if is_running(info) else _JOINING_NS
+    wait_ns = max(_JOINING_NS, abandoned_after_s * 1e9) if info.running else _JOINING_NS
     return bool(info.producers) and started_ns > (ended_ns or written_ns) + wait_ns
 
 

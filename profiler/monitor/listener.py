@@ -12,10 +12,10 @@ from typing import Annotated, Literal, NamedTuple, Self
 import aiomqtt
 import msgspec
 
-from optap.bus.address import BrokerAddress
+from optap.bus.address import BrokerAddress, Topics
 from optap.bus.client import stay_connected
 from optap.errors import OptapError, describe
-from optap.info import Count, Name, Status
+from optap.info import NAME_PATTERN, Count, Name, Status
 from optap.records import Batch
 from optap.wire.packets import MAX_PACKET_BYTES, MAX_ROWS, Packet, PacketError, decode_from_producer
 
@@ -74,15 +74,12 @@ class Listener:
     """Calls `hear` once for each packet and probe, on a thread of its own, so that a busy caller holds up no broker."""
 
     def __init__(self, address: BrokerAddress, hear: Callable[[Heard], None], session: str | None = None) -> None:
-        if session is not None:
-            try:
-                msgspec.convert(session, Name)
-            except msgspec.ValidationError:
-                raise OptapError(f"{session!r} is not the name of a session") from None
+        if session is not None and not (isinstance(session, str) and NAME_PATTERN.match(session)):
+            raise OptapError(f"{session!r} is not the name of a session")
         self.address = address
         self.rejected = self.connected_at = 0
         self.trouble: str | None = None  # why there is no connection now
-        self._hear, self._topic = hear, f"optap/1/packets/+/{session or '+'}/+"
+        self._hear, self._topic = hear, Topics("+", session or "+").packets("+")
         self._seen: dict[tuple[str, str], Seen] = {}
         self._decoder = msgspec.msgpack.Decoder(Head)
         self._stopping = threading.Event()

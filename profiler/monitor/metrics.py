@@ -81,7 +81,7 @@ class _Session:
 
     @property
     def has_ended(self) -> bool:
-        return {each.status.state == "running" for each in self.info.producers.values()} == {False}
+        return bool(self.info.producers) and not self.info.running
 
     def diagnose(self, now: int, hang_after_s: float) -> Diagnosis:
         producers = self.info.producers.items()

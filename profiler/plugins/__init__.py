@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -134,6 +133,8 @@ def of_other_packages() -> dict[str, EntryPoint]:
 
 def blame(error: BaseException) -> str:
     """A plugin's error, with the last line that ran of the package which optap called."""
+    import traceback
+
     culprit = place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
