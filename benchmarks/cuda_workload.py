@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import json
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -142,7 +143,7 @@ def abrupt():
 def timing(recorder=contextlib.nullcontext):
     blocks = {"tiny": warmed_up(tiny), "gpt2_sized": warmed_up(gpt2_sized)}
     with recorder():
-        figures = {name: min(repeat(block, 20) for _ in range(5)) for name, block in blocks.items()}
+        figures = {name: statistics.median(repeat(block, 20) for _ in range(5)) for name, block in blocks.items()}
         if recorder is torch_profiler:
             print(json.dumps(figures), flush=True)
             os._exit(0)  # rather than wait while it sorts its events
