@@ -18,6 +18,9 @@ from optap.arrays import int_array as int_array
 from optap.arrays import null_array
 from optap.arrays import text_array as text_array
 
+MAX_ID = 2**53  # ids and device numbers are below it, so that a float holds them
+MAX_TIME = 2**62  # as times are below this, so that a start and a duration add up in int64
+
 
 @dataclass(frozen=True)
 class Column:

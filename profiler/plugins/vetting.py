@@ -8,10 +8,9 @@ from dataclasses import replace
 import pyarrow.compute as pc
 
 from optap.plugins import Harvest
-from optap.records import FRAMES, Batch
+from optap.records import FRAMES, MAX_ID, MAX_TIME, Batch
 from optap.text import valid
 
-MAX_ID, MAX_TIME = 2**53, 2**62
 _OWN_BITS = 48  # of a collector's ids and device numbers; its place is above them
 
 

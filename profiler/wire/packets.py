@@ -10,7 +10,7 @@ import msgspec
 
 from optap.errors import OptapError, describe
 from optap.info import Clock, Count, Name, Status
-from optap.records import FRAMES, Batch, Frame
+from optap.records import FRAMES, MAX_ID, MAX_TIME, Batch, Frame
 from optap.wire.columns import MAX_ROWS as MAX_ROWS
 from optap.wire.columns import EncodedColumn, decode_column, encode_column, spells_out_more_than
 
@@ -18,8 +18,6 @@ WIRE_VERSION = 1
 MAX_PACKET_BYTES = 64 << 20
 MAX_TEXT_BYTES = 128 << 20  # in one column, with every row's text spelled out
 MAX_STATUS_BYTES = 2 << 20
-MAX_ID = 2**53
-MAX_TIME = 2**62
 
 _FRAMES_BY_KIND = {frame.packet_kind: frame for frame in FRAMES.values()}
 
