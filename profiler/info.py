@@ -12,6 +12,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 # Ids are renumbered in blocks, so that neither producers nor ids per producer need a fixed share of 2**53.
 ID_BLOCK_BITS = 32
 
+_DEVICE_LAG_NS = 300_000_000  # runtimes hand over finished work a few times a second
+
 # Safe as a file name and as one level of an MQTT topic.
 NAME_PATTERN = re.compile(r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,127}\Z")
 Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN.pattern)]
@@ -34,6 +36,11 @@ class Status(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
     stuck: dict[str, list[dict[str, int | bool | str | None]]] = {}  # by frame: rows that have been open for long
     vitals: Vitals = Vitals()
+
+
+def has_device_work_until(status: Status, moment_ns: int) -> bool:
+    """Whether all that was finished by then precedes this status, or the producer has ended."""
+    return status.state != "running" or status.collected_until_ns >= moment_ns + _DEVICE_LAG_NS
 
 
 class Clock(msgspec.Struct, frozen=True):

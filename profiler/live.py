@@ -23,7 +23,7 @@ from optap import plugins
 from optap.analysis.narrowing import Narrowing
 from optap.analysis.view import View
 from optap.errors import OptapError, OptapWarning
-from optap.info import SessionInfo
+from optap.info import SessionInfo, has_device_work_until
 from optap.pipeline.plan import SESSION_VARIABLE
 from optap.plugins import Options
 from optap.session import Session
@@ -33,7 +33,6 @@ from optap.text import plural
 
 _JOIN_TIMEOUT_S = 60
 _JOIN_POLL_S = 0.05
-_DEVICE_LAG_NS = 300_000_000  # runtimes hand over finished work a few times a second
 
 # So that a block which joins another can keep its temporary folder alive.
 _scratch_folders: weakref.WeakValueDictionary[str, ScratchFolder] = weakref.WeakValueDictionary()
@@ -142,12 +141,11 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
 def _joined_view(folder: Path | ScratchFolder | None, span: tuple[int, int]) -> View:
     if folder is None:
         raise OptapError("a daemon stores this session: load it from the daemon's store")
-    needed_ns = span[1] + _DEVICE_LAG_NS
     deadline = time.monotonic() + _JOIN_TIMEOUT_S
     while time.monotonic() < deadline:
         snapshot = Snapshot(folder)
         statuses = [producer.status for producer in snapshot.info.producers.values()]
-        if statuses and all(status.state != "running" or status.collected_until_ns >= needed_ns for status in statuses):
+        if statuses and all(has_device_work_until(status, span[1]) for status in statuses):
             if any(status.collected_until_ns < span[1] for status in statuses):
                 warnings.warn("the session that this block joined ended before the block did", OptapWarning, 1)
             if any(status.paused or status.switched_ns > span[0] for status in statuses):

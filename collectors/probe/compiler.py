@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 CORE_FOLDER = Path(__file__).parent
-CORE_VARIABLE = "OPTAP_PROBE_CORE"
+CORE_VARIABLE = "OPTAP_PROBE_CORE"  # optap.markers spells it too, since neither may import the other
 CACHE_VARIABLE = "OPTAP_CACHE"
 
 # nodelete: a runtime may unload its tools while their threads and exit handlers remain.

@@ -18,8 +18,7 @@ from optap.bus.address import BrokerAddress, Topics
 from optap.bus.backlog import Backlog
 from optap.bus.client import publish, stay_connected
 from optap.bus.clock import ClockEstimator
-from optap.wire.packets import Ack, PacketError, Probe, Skip, decode_ack, encode_message
-from optap.wire.packets import Outgoing as Outgoing
+from optap.wire.packets import Ack, Outgoing, PacketError, Probe, Skip, decode_ack, encode_message
 
 WINDOW_BYTES = 64 << 20
 

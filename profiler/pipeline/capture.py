@@ -16,7 +16,7 @@ import msgspec
 from optap.bus.address import BrokerAddress
 from optap.bus.client import publish, stay_connected
 from optap.errors import OptapError, describe
-from optap.info import SessionInfo
+from optap.info import SessionInfo, has_device_work_until
 from optap.pipeline.control import EVERY_SESSION, SOCKET_FILE, Answer, Request, answer_topic, control_topic, decode
 from optap.store.manifest import read_manifest
 
@@ -25,7 +25,6 @@ _QUIET_S = 0.6  # with no new answer, after which no more are expected
 _POLL_S = 0.05
 _MAX_JOBS = 100_000
 _MAX_SOCKET_PATH = 107
-_DEVICE_LAG_NS = 300_000_000  # runtimes hand over finished work a few times a second
 
 
 class Capture(NamedTuple):
@@ -59,8 +58,7 @@ def find_job(directory: Path, timeout_s: float) -> tuple[str, BrokerAddress | No
 def wait_until_stored(directory: Path, until_ns: int, timeout_s: float) -> bool:
     """Or until the job has ended."""
     while _is_running(info := read_manifest(directory).session):
-        statuses = [producer.status for producer in info.producers.values() if producer.status.state == "running"]
-        if statuses and all(status.collected_until_ns > until_ns + _DEVICE_LAG_NS for status in statuses):
+        if info.producers and all(has_device_work_until(each.status, until_ns) for each in info.producers.values()):
             break
         if time.time_ns() > until_ns + timeout_s * 1e9:
             return False

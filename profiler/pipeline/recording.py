@@ -65,7 +65,7 @@ async def _leave_to_daemon(
     plan: Plan, producer: Producer, address: BrokerAddress, ending: Ending, warn: Callable[[str], None]
 ) -> Outcome:
     producer.totals = totals = Totals()
-    spool = Spool(_spool_paths(plan, producer.name), plan.spool_bytes, producer.device_packets)
+    spool = Spool(_spool_paths(plan, producer.name), plan.spool_bytes, producer.packer.device_packets)
     topics, backlog = Topics("daemon", plan.session), Backlog(spool)
     publisher = Publisher(address, topics, producer.name, backlog, started_ns=plan.started_ns, measure_clock=True)
 
@@ -126,7 +126,7 @@ async def _publish(
                 publisher.backlog.spill()
             packets = []
             if publisher.forgotten:
-                packets, publisher.forgotten = producer.repeat_devices(publisher.forgotten), range(0)
+                packets, publisher.forgotten = producer.packer.repeat_devices(publisher.forgotten), range(0)
             elif producer.done:
                 await publisher.wait_until(lambda: publisher.idle, _CHECK_INTERVAL_S)
             elif await publisher.wait_until(lambda: publisher.has_room, _CHECK_INTERVAL_S):
@@ -150,7 +150,7 @@ async def _leave_in_spool(producer: Producer, backlog: Backlog, spool: Spool, wa
         backlog.spill()
         if refused := backlog.withdraw_unsent():
             failure = failure or spool.failure
-            for packet in producer.take_back(refused):
+            for packet in producer.packer.take_back(refused):
                 backlog.add(packet)
             backlog.spill(beyond_limit=True)
         if producer.done:
@@ -158,7 +158,7 @@ async def _leave_in_spool(producer: Producer, backlog: Backlog, spool: Spool, wa
         for packet in await producer.next_packets():
             backlog.add(packet)
     if failure:  # the count of what was dropped must get in
-        backlog.add(producer.status_packet())
+        backlog.add(producer.packer.pack_status())
         backlog.spill(beyond_limit=True)
     producer.status.dropped += sum(packet.rows for packet in backlog.outside_spool())
     spool.leave()

@@ -12,11 +12,11 @@ import optap
 from optap.bus import publisher as publisher_module
 from optap.bus.address import BrokerAddress, Topics
 from optap.bus.broker import embedded_broker
-from optap.bus.publisher import Outgoing, Publisher
+from optap.bus.publisher import Publisher
 from optap.pipeline.consumer import Consumer
 from optap.pipeline.subscriber import Subscriber
 from optap.store.manifest import create_session
-from optap.wire.packets import encode_packet
+from optap.wire.packets import Outgoing, encode_packet
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import ops
 
