@@ -105,7 +105,7 @@ def _instead(whole: Session, option: str, wanted: Any) -> str | None:
         return f"it lasts {format_duration(length_ns)}" if wanted[0] * 1e9 > length_ns else None
     sources = {"steps": (STEPS, "step"), "ranks": (DEVICES, "rank_id"), "devices": (DEVICES, "device")}
     frame, column = sources.get(option, (RANGES, "name"))
-    known = {value for rows in view.scan(frame, [column]) for value in rows[column].unique().to_pylist()}
+    known = view.values(frame, column)
     names = sorted({*map(unnumbered, known)}) if frame is RANGES else []
     if {*known, *names}.intersection(wanted):
         return None

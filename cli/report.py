@@ -77,7 +77,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
     optap report run1 --steps 10-19 --range forward
     optap report run1 --format html -o run1.html
     """
-    from optap.cli.tables import say_integrity, say_timings, saying_warnings
+    from optap.cli.caveats import say_caveats, saying_warnings
 
     check_destination(format, output)
     loaded = chosen.load(session)
@@ -88,10 +88,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
             write_page(report_page(loaded, titles(session)[0], top), output)
         else:
             _write_rows(loaded, by, top, format, output)
-    say_timings(loaded._view.timings())
-    for warning in loaded.integrity.warnings:
-        say(warning)
-    say_integrity(loaded)
+    say_caveats(loaded)
 
 
 def _write_rows(session: Session, by: str | None, top: int | None, format: str, output: Path | None) -> None:

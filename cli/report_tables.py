@@ -9,10 +9,11 @@ import pandas as pd
 
 from optap.analysis.grouping import ratio
 from optap.analysis.memory import EARLIER
+from optap.analysis.shapes import with_shapes
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.cli.tables import ops_for_people
 from optap.session import Session
-from optap.text import compact_shapes, format_duration
+from optap.text import format_duration
 
 _TIME_SLICES = 20
 _BAR_WIDTH = 24
@@ -68,15 +69,9 @@ def _share(rows: pd.DataFrame, column: str) -> pd.DataFrame:
     return rows.assign(share=ratio(rows[column], rows[column].sum()))
 
 
-def _compact_shapes(rows: pd.DataFrame) -> pd.Series[str]:
-    return rows["input_shapes"].astype(object).map(compact_shapes)
-
-
 def _shapes(rows: pd.DataFrame) -> pd.DataFrame:
-    rows = rows.assign(shapes=_compact_shapes(rows))
-    rows["dtype"] = rows["input_dtypes"].astype("string").str.extract(r'"(?:TensorList\[)?([a-z]\w*)', expand=False)
     times = ["self_device_ns?", "self_ns?", "dtype?", "device_ns?", "total_ns?", "p50_ns?", "p99_ns?"]
-    return _choose(rows, "name", "shapes?", "calls", *times)
+    return _choose(with_shapes(rows), "name", "shapes?", "calls", *times)
 
 
 def _lines(rows: pd.DataFrame) -> pd.DataFrame:
@@ -100,7 +95,7 @@ def _kernels(rows: pd.DataFrame) -> pd.DataFrame:
 def _flops(rows: pd.DataFrame) -> pd.DataFrame:
     if rows["on_device"].any():  # beside kernels, the host's own arithmetic is bookkeeping
         rows = rows[rows["on_device"]]
-    rows = rows.assign(shapes=_compact_shapes(rows), tflop_per_s=rows["tflop_per_s"].where(rows["flops"] > 0))
+    rows = with_shapes(rows).assign(tflop_per_s=rows["tflop_per_s"].where(rows["flops"] > 0))
     rate = "tflop_per_s"
     if not rows["on_device"].any():
         rows, rate = rows.assign(gflop_per_s=rows[rate] * 1000), "gflop_per_s"

@@ -13,7 +13,6 @@ import pandas as pd
 import pyarrow as pa
 
 from optap import records
-from optap.advice.advisor import advise
 from optap.analysis.breakdown import breakdown
 from optap.analysis.counters import spread_counters
 from optap.analysis.diff import diff
@@ -38,6 +37,7 @@ from optap.store.engines import DaskCluster
 from optap.store.manifest import MANIFEST
 from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
+from optap.text import format_duration
 
 if TYPE_CHECKING:
     from optap.charts.plots import Plots
@@ -206,6 +206,8 @@ class Session:
 
     def advice(self) -> pd.DataFrame:
         """What to change, largest saving first, with evidence and a remedy. `attrs["scope"]` says what was examined."""
+        from optap.advice.advisor import advise
+
         return self._analyze(advise)
 
     def check(self, checks: str | Iterable[str] | None = None) -> pd.DataFrame:
@@ -241,6 +243,16 @@ class Session:
             result[name] = _tidy(result[name])
         result.attrs["simulated"] = bool(self.devices["simulated"].any())
         return result
+
+    def _never_ended(self) -> list[str]:
+        """A line for each open runtime call, and each open op that has no open op inside it."""
+        ops = self.integrity.open_ops
+        return [
+            f"{row['name'][:200]} (rank {row['rank_id']}, pid {row['pid']}, thread {row['tid']}), "
+            f"open for {format_duration(row['duration_ns'])}"
+            for rows in (self._unfinished(records.RUNTIME_CALLS), ops[~ops["id"].isin(ops["parent"].dropna())])
+            for row in rows.to_dict("records")
+        ]
 
     def _unfinished(self, frame: Frame) -> pd.DataFrame:
         return to_pandas(frame, self._view.unfinished(frame))

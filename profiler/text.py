@@ -34,6 +34,19 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
+def sentence(words: str) -> str:
+    return words[:1].upper() + words[1:].removesuffix(".") + "."
+
+
+def count_rows(rows_by_frame: dict[str, int]) -> str:
+    """Such as "3 ops, 1 memory record". Devices are not events, and are left out."""
+    return ", ".join(
+        plural(rows, name.replace("_", " ").removesuffix("s") if name.endswith("s") else f"{name} record")
+        for name, rows in rows_by_frame.items()
+        if rows and name != "devices"
+    )
+
+
 def format_duration(nanoseconds: int) -> str:
     return _scaled(nanoseconds, _UNITS, "ns")
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from optap.sinks.terminal import shorten
+from optap.sinks.terminal import GAP, fit, shorten
 from optap.text import printable
 
-_GAP = 2
 _WIDEST_FILLED = 100  # beyond this, the eye loses the row between a name and its figures
 
 
@@ -40,20 +39,13 @@ def grid(columns: Sequence[Column], rows: Sequence[Sequence[Cell | str]], width:
         for index, column in enumerate(columns)
         if any(row[index].text for row in cells)
     }
-    widths = {index: min(size, columns[index].floor or size) for index, size in wanted.items()}
-
-    def spare() -> int:
-        return width - sum(widths.values()) - _GAP * (len(widths) - 1)
-
-    while len(widths) > 1 and spare() < 0:
-        widths.popitem()
-    while spare() > 0 and (cut := [index for index in widths if widths[index] < wanted[index]]):
-        widths[min(cut, key=widths.__getitem__)] += 1
-    for index in widths:
-        widths[index] += max(0, spare() - max(0, width - _WIDEST_FILLED)) if columns[index].fills else 0
+    floors = {index: column.floor for index, column in enumerate(columns) if column.floor}
+    widths, spare = fit(wanted, floors, width, least_columns=1)
+    if (filling := next((index for index in widths if columns[index].fills), None)) is not None:
+        widths[filling] += max(0, spare - max(0, width - _WIDEST_FILLED))
 
     def join(row: Sequence[Cell]) -> Text:
-        joined = Text(" " * _GAP).join(_pad(row[index], size, columns[index].right) for index, size in widths.items())
+        joined = Text(" " * GAP).join(_pad(row[index], size, columns[index].right) for index, size in widths.items())
         joined.rstrip()
         return joined
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import IO, Any, TypeVar
 
 import pandas as pd
 from rich import box
@@ -13,7 +14,9 @@ from rich.text import Text
 
 from optap.text import format_bytes, format_duration, plural, printable
 
-__all__ = ["format_bytes", "format_duration", "shorten", "write_table"]
+Key = TypeVar("Key")
+
+GAP = 2  # between columns
 
 _PIPE_WIDTH = 160
 _MIN_NAME_WIDTH = 24
@@ -32,7 +35,9 @@ def write_table(frame: pd.DataFrame, file: IO[str], *, limit: int | None = None,
     shown = frame if limit is None else frame.head(limit)
     columns = {name: [format_cell(name, value) for value in shown[name]] for name in frame.columns}
     wanted = {name: max(map(cell_len, [_heading(name), *cells])) for name, cells in columns.items()}
-    widths = _fit(wanted, console.width)
+    first = frame.columns[0]
+    widths, spare = fit(wanted, {**_LONG_TEXTS, first: _MIN_NAME_WIDTH}, console.width, least_columns=3)
+    widths[first] = max(widths[first] + min(spare, 0), 8)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name in widths:
@@ -46,21 +51,21 @@ def write_table(frame: pd.DataFrame, file: IO[str], *, limit: int | None = None,
         console.print(Text(f"and {plural(len(frame) - len(shown), f'more {noun}')}", style="dim"))
 
 
-def _fit(wanted: dict[str, int], room: int) -> dict[str, int]:
-    """Long texts give way first, the longest of them before the others. After that, the last columns go."""
-    first = next(iter(wanted))
-    floors = {**_LONG_TEXTS, first: _MIN_NAME_WIDTH}
-    widths = {name: min(width, floors.get(name, width)) for name, width in wanted.items()}
+def fit(wanted: dict[Key, int], floors: Mapping[Key, int], room: int, least_columns: int) -> tuple[dict[Key, int], int]:
+    """The widths of the columns that stay, and the room to spare, which may be negative.
+
+    Those with a floor give way first, the widest of them before the others. After that, the last columns go.
+    """
+    widths = {key: min(width, floors.get(key, width)) for key, width in wanted.items()}
 
     def spare() -> int:
-        return room - sum(widths.values()) - 2 * (len(widths) - 1)
+        return room - sum(widths.values()) - GAP * (len(widths) - 1)
 
-    while len(widths) > 3 and spare() < 0:
+    while len(widths) > least_columns and spare() < 0:
         widths.popitem()
-    while spare() > 0 and (cut := [name for name in widths if widths[name] < wanted[name]]):
+    while spare() > 0 and (cut := [key for key in widths if widths[key] < wanted[key]]):
         widths[min(cut, key=widths.__getitem__)] += 1
-    widths[first] = max(widths[first] + min(spare(), 0), 8)
-    return widths
+    return widths, spare()
 
 
 def _heading(column: str) -> str:

@@ -6,12 +6,27 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from optap.analysis.view import TIMING_CAVEATS
 from optap.errors import OptapWarning
+from optap.text import plural
+
+_TIMING_CAVEATS = {
+    "simulated": "device times are simulated, not measured",
+    "enqueue": "some device times are only those of the host's call (timing 'enqueue'), not of the device's work",
+    "event": "some device times are taken between events (timing 'event'), and include the gap to each",
+}
 
 
 def caveats_of(timings: set[str]) -> list[str]:
-    return [caveat for timing, caveat in TIMING_CAVEATS.items() if timing in timings]
+    return [caveat for timing, caveat in _TIMING_CAVEATS.items() if timing in timings]
+
+
+def losses(dropped: int, invalid: int, finished: bool = True) -> Iterator[str]:
+    if dropped:
+        yield f"{plural(dropped, 'record')} dropped: the figures are too low by that much"
+    if invalid:
+        yield f"{plural(invalid, 'record')} with impossible times left out"
+    if not finished:
+        yield "the session is unfinished (still running, or killed), so its last records may be missing"
 
 
 @contextmanager

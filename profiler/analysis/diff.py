@@ -29,8 +29,8 @@ _NOTABLE_DRIFT, _MOST_DRIFT = 1.1, 1.5
 def diff(before: View, after: View) -> pd.DataFrame:
     views = [before, after]
     crosses_vendors = _compare_devices(before, after)
-    op_names = [set(read(view, OPS, "name")["name"].unique()) for view in views]
-    shared_ops = op_names[0] & op_names[1] if crosses_vendors else None
+    op_names = [view.values(OPS, "name") for view in views] if crosses_vendors else []
+    shared_ops = op_names[0] & op_names[1] if op_names else None
     views, units = _same_amount_of_work(views)
     calls = [read_calls(view, shared_ops) for view in views]
     a, b = (_per_unit(estimate(own), count) for own, count in zip(calls, units, strict=True))
@@ -148,7 +148,7 @@ def _devices_used(view: View) -> set[tuple[str, str]]:
     devices = read(view, DEVICES, "device", "vendor", "name", "simulated", "runtime")
     accelerators = devices[devices["runtime"] != "host"]
     devices = accelerators if len(accelerators) else devices
-    used = devices[devices["device"].isin(read(view, KERNELS, "device")["device"])]
+    used = devices[devices["device"].isin(view.values(KERNELS, "device"))]
     return {
         (row["vendor"], "simulated " * row["simulated"] + row["vendor" if row["name"] in ("", "unknown") else "name"])
         for row in (used if len(used) else devices).to_dict("records")

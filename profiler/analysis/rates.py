@@ -35,7 +35,7 @@ def flop_summary(view: View) -> pd.DataFrame:
     sums, malformed = over_stretches(view, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
     for noun, count in (+malformed).items():
         warn(f"left out {plural(count, noun)} with malformed shapes")
-    if view.narrows_devices:  # the other devices' ops are still here, without their kernels
+    if view.narrowing.devices is not None:  # the other devices' ops are still here, without their kernels
         sums = sums[sums["on_device"]]
     summary = sums.assign(
         tflop_per_s=ratio(sums["flops"], sums["time_ns"]) / 1000,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 
 import numpy as np
@@ -16,6 +15,7 @@ from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.totals import Totals
 from optap.analysis.view import Rows, View
 from optap.records import KERNELS, OPS, TRANSFERS
+from optap.text import compact_shapes
 
 _INPUTS = ["input_shapes", "input_dtypes"]
 _KEYS = ["name", *_INPUTS]
@@ -35,11 +35,16 @@ def shape_summary(view: View) -> pd.DataFrame:
     return largest_first(summary, summary["self_ns"] + summary["self_device_ns"])
 
 
-_new_totals = functools.partial(Totals, _KEYS, _SUMS)
+def with_shapes(rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `shapes`, and the first `dtype` of the inputs, as people write them."""
+    rows = rows.assign(shapes=rows["input_shapes"].astype(object).map(compact_shapes))
+    if "input_dtypes" in rows:
+        rows["dtype"] = rows["input_dtypes"].astype("string").str.extract(r'"(?:TensorList\[)?([a-z]\w*)', expand=False)
+    return rows
 
 
 def _count(rows: Rows) -> Totals:
-    totals = _new_totals()
+    totals = Totals(_KEYS, _SUMS)
     ops = read(rows, OPS, *_KEYS, "duration_ns", "self_ns", "finished", only="finished")
     totals.add(ops, ops["duration_ns"], self_ns=ops["self_ns"])
     _add_loose(totals, read_tasks(rows, *_TASK_COLUMNS), 1)
@@ -52,7 +57,7 @@ def _claim_tasks(stretch: Stretch) -> Totals:
     tasks = read_tasks(stretch.having("op", own), *_TASK_COLUMNS)
     self_device_ns = sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree))
     device_ns = tree.with_descendants(self_device_ns)
-    totals = _new_totals()
+    totals = Totals(_KEYS, _SUMS)
     kinds = totals.codes(tree.ops)
     device_ns[tree.inside_own_kind(kinds, device_ns > 0)] = 0
     totals.add_sums(kinds, device_ns=device_ns, self_device_ns=self_device_ns)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -43,11 +43,6 @@ from optap.records import (
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
 
-TIMING_CAVEATS = {
-    "simulated": "device times are simulated, not measured",
-    "enqueue": "some device times are only those of the host's call (timing 'enqueue'), not of the device's work",
-    "event": "some device times are taken between events (timing 'event'), and include the gap to each",
-}
 AUTOGRAD = "autograd::engine::"
 
 _NARROWING_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
@@ -79,16 +74,8 @@ def having(rows: Rows, column: str, ids: npt.ArrayLike) -> Rows:
 
 class View:
     def __init__(self, snapshot: Snapshot, narrowing: Narrowing) -> None:
-        self.snapshot, self._narrowing = snapshot, narrowing
+        self.snapshot, self.narrowing = snapshot, narrowing
         self._runs: dict[str, list[range]] = {}  # by frame, where known: no row outside them is kept
-
-    @property
-    def narrowing(self) -> Narrowing:
-        return self._narrowing
-
-    @property
-    def narrows_devices(self) -> bool:
-        return self._narrowing.devices is not None
 
     @functools.cached_property
     def origin_ns(self) -> int:
@@ -106,7 +93,7 @@ class View:
         return min(firsts, default=0)
 
     def within(self, narrowing: Narrowing) -> View:
-        return View(self.snapshot, self._narrowing & narrowing)
+        return View(self.snapshot, self.narrowing & narrowing)
 
     def located(self, frames: Iterable[Frame]) -> View:
         """The same rows. One pass finds where they are stored, so that many later scans read little else."""
@@ -122,10 +109,10 @@ class View:
         return view
 
     def at_any_time(self) -> View:
-        return View(self.snapshot, dataclasses.replace(self._narrowing, steps=None, span=None, ranges=()))
+        return View(self.snapshot, dataclasses.replace(self.narrowing, steps=None, span=None, ranges=()))
 
     def in_steps(self, steps: Iterable[int]) -> View:
-        return View(self.snapshot, dataclasses.replace(self._narrowing, steps=tuple(steps)))
+        return View(self.snapshot, dataclasses.replace(self.narrowing, steps=tuple(steps)))
 
     def during(self, rows: pd.DataFrame) -> Flags:
         """Which rows of `at_any_time` start in the chosen steps, ranges and span."""
@@ -133,6 +120,9 @@ class View:
 
     def table(self, frame: Frame) -> pa.Table:
         return _join(frame, self.scan(frame))
+
+    def values(self, frame: Frame, column: str) -> set[Any]:
+        return {value for table in self.scan(frame, [column]) for value in table[column].unique().to_pylist()}
 
     def timings(self) -> set[str]:
         columns = {DEVICES: "simulated", KERNELS: "timing", TRANSFERS: "timing"}
@@ -145,7 +135,7 @@ class View:
         if "id" not in stored.column_names:
             return stored
         stuck = self.snapshot.stuck(frame)
-        keep = self._narrowing.keeps(stuck) & ~np.isin(stuck["id"].to_numpy(), stored["id"].to_numpy())
+        keep = self.narrowing.keeps(stuck) & ~np.isin(stuck["id"].to_numpy(), stored["id"].to_numpy())
         return _join(frame, [stored, stuck.filter(keep & self._in_windows(stuck))])
 
     def scan(
@@ -159,7 +149,7 @@ class View:
         if frame is STEPS:
             yield self._chosen_steps.select(columns)
             return
-        if self._narrowing == Narrowing():
+        if self.narrowing == Narrowing():
             yield from self.snapshot.scan(frame, columns, wanted, run)
             return
         needed = [name for name in frame.schema.names if name in columns or name in _NARROWING_COLUMNS]
@@ -171,7 +161,7 @@ class View:
                 yield table.select(columns).filter(self._keeps(frame, table))
 
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
-        keep = self._narrowing.keeps(table)
+        keep = self.narrowing.keeps(table)
         if frame is not DEVICES and self._windows:
             keep &= self._launched_inside(table) if frame in (KERNELS, TRANSFERS) else self._in_windows(table)
         return keep
@@ -184,7 +174,7 @@ class View:
 
     def _launched_inside(self, table: pa.Table) -> Flags:
         """Device work runs behind the host, so it belongs where it was launched, if that is known."""
-        inside = np.zeros(table.num_rows, np.bool_) if self._narrowing.ranges else self._in_windows(table)
+        inside = np.zeros(table.num_rows, np.bool_) if self.narrowing.ranges else self._in_windows(table)
         for column, ids in self._launchers.items():
             launcher = table[column].fill_null(-1).to_numpy()
             found = np.isin(launcher, ids)
@@ -219,13 +209,13 @@ class View:
 
     @functools.cached_property
     def _chosen_steps(self) -> pa.Table:
-        steps, span = self._all_steps, self._narrowing.span
-        return steps.filter(self._narrowing.keeps(steps) & (Span(span).contains(steps) if span else True))
+        steps, span = self._all_steps, self.narrowing.span
+        return steps.filter(self.narrowing.keeps(steps) & (Span(span).contains(steps) if span else True))
 
     @functools.cached_property
     def _windows(self) -> list[Span | StepWindows | RangeWindows]:
         """A row must start inside each of these."""
-        narrowing, steps = self._narrowing, self._all_steps
+        narrowing, steps = self.narrowing, self._all_steps
         return [
             *([Span(narrowing.span)] if narrowing.span else []),
             *([] if narrowing.steps is None else [StepWindows(steps.filter(narrowing.keeps(steps)), steps)]),

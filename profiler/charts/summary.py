@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
+from optap.analysis.caveats import losses
 from optap.analysis.extent import EVENT_FRAMES
 from optap.analysis.narrowing import Narrowing
 from optap.analysis.summaries import UNATTRIBUTED
@@ -13,7 +14,7 @@ from optap.analysis.view import View
 from optap.charts.markup import Markup, clipped, tag
 from optap.charts.subject import Subject, describe
 from optap.info import SessionInfo
-from optap.text import format_duration, plural
+from optap.text import count_rows, format_duration, plural, sentence
 
 MOST_ROWS_READ = 2_000_000  # displaying a value must not keep anyone waiting
 
@@ -45,18 +46,8 @@ def _product(name: str, vendor: str) -> str:
     return f"{vendor} device" if name in ("", "unknown") else name
 
 
-def record_counts(rows: dict[str, int]) -> str:
-    nouns = {name: name.replace("_", " ").removesuffix("s") for name in rows} | {"memory": "memory record"}
-    return ", ".join(plural(count, nouns[name]) for name, count in rows.items() if count) or "none"
-
-
-def losses(info: SessionInfo) -> Iterator[str]:
-    if not info.finished:
-        yield "The session is unfinished (still running, or killed), so its last records may be missing."
-    if info.dropped:
-        yield f"{plural(info.dropped, 'record')} dropped: the figures are too low by that much."
-    if info.invalid:
-        yield f"{plural(info.invalid, 'record')} with impossible times left out."
+def losses_of(info: SessionInfo) -> list[str]:
+    return [*map(sentence, losses(info.dropped, info.invalid, info.finished))]
 
 
 def summary_html(view: View) -> Markup:
@@ -70,9 +61,9 @@ def summary_html(view: View) -> Markup:
         "Narrowed to": is_narrowed and clipped(describe(view.narrowing, view.origin_ns), 200),
         "Devices": hardware(subject),
         "Length": is_small and _length(subject),
-        "Before narrowing" if is_narrowed and not is_small else "Records": record_counts(rows),
+        "Before narrowing" if is_narrowed and not is_small else "Records": count_rows(rows) or "none",
     }
-    cautions = ["Device times are simulated, not measured."] * subject.simulated + [*losses(info), *info.all_warnings]
+    cautions = ["Device times are simulated, not measured."] * subject.simulated + losses_of(info) + info.all_warnings
     hint = "Next: .advice(), .op_summary(), .plot.timeline(), .narrow(steps=...)"
     return tag(
         "div",

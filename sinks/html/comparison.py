@@ -13,9 +13,9 @@ from optap.charts.style import NothingToShow
 from optap.charts.subject import Subject
 from optap.session import Session
 from optap.sinks.html.overview import about
-from optap.sinks.html.page import Section, banner, page, sentence, tile
+from optap.sinks.html.page import Section, banner, page, tile
 from optap.sinks.html.tables import Table
-from optap.text import format_duration
+from optap.text import format_duration, sentence
 
 _TONES = {"slower": "bad", "faster": "good"}
 

@@ -13,7 +13,7 @@ from optap.analysis.launches import launch_summary
 from optap.analysis.memory import memory_holders, memory_summary
 from optap.analysis.ranges import range_summary
 from optap.analysis.ranks import collective_summary, rank_summary
-from optap.analysis.shapes import shape_summary
+from optap.analysis.shapes import shape_summary, with_shapes
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
 from optap.analysis.summaries import UNATTRIBUTED
@@ -24,7 +24,7 @@ from optap.charts.roofline import rates
 from optap.charts.style import NothingToShow
 from optap.charts.subject import Subject
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS
-from optap.sinks.html.tables import Table, with_shapes
+from optap.sinks.html.tables import Table
 
 _OP_TIMES = "calls self_device_ns device_ns self_ns host_total_ns p50_ns p99_ns"
 _KERNEL_TIMES = "calls total_ns share mean_ns p50_ns p99_ns min_ns max_ns"

@@ -16,13 +16,13 @@ from optap.analysis.windows import Windows
 from optap.charts.bars import TIMED_FRAMES
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.charts.subject import Subject, describe
-from optap.charts.summary import command_of, hardware, losses, record_counts
+from optap.charts.summary import command_of, hardware, losses_of
 from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose_stored
-from optap.records import KERNELS, OPS, RUNTIME_CALLS
+from optap.records import KERNELS, OPS
 from optap.session import Session
-from optap.sinks.html.page import banner, sentence, tile
-from optap.text import format_duration, plural
+from optap.sinks.html.page import banner, tile
+from optap.text import count_rows, format_duration, plural, sentence
 
 _MOST_LISTED, _FINDINGS_UNFOLDED, _MOST_FINDINGS = 20, 3, 50
 _TEXT_CHARACTERS = 2000
@@ -33,7 +33,7 @@ def header(subject: Subject, name: str) -> Markup:
     return join(
         tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if subject.simulated else None),
         tag("p", about(subject), class_="hint"),
-        banner([*map(sentence, caveats_of(subject.view.timings())), *losses(info)]),
+        banner([*map(sentence, caveats_of(subject.view.timings())), *losses_of(info)]),
         tag("dl", _tiles(subject), class_="tiles"),
     )
 
@@ -74,7 +74,7 @@ def _tiles(subject: Subject) -> Iterator[Markup]:
             format_duration(int(subject.ops["self_ns"].sum())),
             f"{plural(subject.rows(OPS), 'op')} on the host",
         )
-    is_whole = not any(losses(info))
+    is_whole = not losses_of(info)
     detail = plural(len(info.all_warnings), "warning") if info.all_warnings else "nothing dropped" * is_whole
     yield tile("Data", "whole" if is_whole else "incomplete", detail, "good" if is_whole else "bad")
 
@@ -117,23 +117,16 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
 
 def integrity(session: Session, subject: Subject) -> Markup:
     state, info = session.integrity, subject.view.snapshot.info
-    innermost = state.open_ops[~state.open_ops["id"].isin(state.open_ops["parent"].dropna())]
-    never_ended = [
-        f"{clipped(row['name'], 200)} (rank {row['rank_id']}, pid {row['pid']}, thread {row['tid']}), "
-        f"open for {format_duration(row['duration_ns'])}"
-        for rows in (session._unfinished(RUNTIME_CALLS), innermost)
-        for row in rows.to_dict("records")
-    ]
     diagnosis = diagnose_stored(info)
     statuses = sorted({it.status.exit_status for it in info.producers.values() if it.status.exit_status})
     facts = {
         "Finished": ["yes" if state.finished else "no: still running, or killed"],
         "Exit status": [f"killed by signal {-status}" if status < 0 else str(status) for status in statuses],
-        "Stored": [record_counts(subject.extent.rows)],
+        "Stored": [count_rows(subject.extent.rows) or "none"],
         "Dropped": [f"{'' if state.finished else 'at least '}{state.dropped:,}"],
         "Impossible times": [f"{state.invalid:,}"],
         "Hang": [*explain(diagnosis)] if diagnosis.hung or diagnosis.with_role("victim") else [],
-        "Never ended": never_ended,
+        "Never ended": session._never_ended(),
         "Warnings": state.warnings,
     }
     return tag(

@@ -18,6 +18,7 @@ from optap.analysis.caveats import warnings_noted
 from optap.charts.markup import Content, Markup, clipped, join, tag
 from optap.charts.style import Chart, NothingToShow
 from optap.sinks.html.tables import Table
+from optap.text import sentence
 
 MOST_BYTES = 9_500_000
 MOST_ROWS = 1000
@@ -58,10 +59,6 @@ class Section:
         if panels:
             self.groups.append((panels, as_tabs))
         return self
-
-
-def sentence(words: str) -> str:
-    return words[:1].upper() + words[1:].removesuffix(".") + "."
 
 
 def tile(name: str, value: str, detail: str = "", tone: str = "") -> Markup:

@@ -11,7 +11,6 @@ import pandas as pd
 from optap.charts.bars import signed_duration
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.sinks.terminal import format_cell
-from optap.text import compact_shapes
 
 ROWS_UNFOLDED = 12
 
@@ -73,14 +72,6 @@ class Table:
         )
         head = tag("thead", tag("tr", (_heading(name, name in numeric) for name in columns)))
         return tag("div", tag("table", head, tag("tbody", lines), data_unfolded=ROWS_UNFOLDED), class_="scrolls")
-
-
-def with_shapes(rows: pd.DataFrame) -> pd.DataFrame:
-    """Adds `shapes` and `dtype`, as people write them."""
-    rows = rows.assign(shapes=rows["input_shapes"].astype(object).map(compact_shapes))
-    if "input_dtypes" in rows:
-        rows["dtype"] = rows["input_dtypes"].astype("string").str.extract(r'"(?:TensorList\[)?([a-z]\w*)', expand=False)
-    return rows
 
 
 def _is_blank(name: str, values: pd.Series[Any]) -> bool:

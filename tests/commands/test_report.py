@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from optap.records import KERNELS
-from optap.sinks.terminal import format_duration, write_table
+from optap.sinks.terminal import write_table
+from optap.text import format_duration
 from pipeline.sessions import store
 from support import cli, profile
 
