@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING, cast
 
 import click
 
-from optap.cli.messages import say
 from optap.cli.narrowing import Choice, narrowing_options
 from optap.errors import OptapError
 
@@ -38,27 +37,16 @@ def export(session: Path, format: str, output: Path, chosen: Choice) -> None:
     optap export run1 --format perfetto -o run1.json.gz --steps 10-12
     optap export run1 --format csv -o rows
     """
-    from dataclasses import replace
-
-    from optap.analysis.view import View
-    from optap.cli.tables import say_integrity, say_timings
+    from optap.cli.caveats import say_caveats
+    from optap.sinks.perfetto.timeline import write_timeline
 
     with _new_folder(output) if format == "csv" else _new_file(output) as target:
         loaded = chosen.load(session)
-        view = loaded._view
         if isinstance(target, Path):
-            _write_frames(view, target, bool(loaded.devices["simulated"].any()))
+            _write_frames(loaded._view, target, bool(loaded.devices["simulated"].any()))
         else:
-            from optap.sinks.perfetto.timeline import first_moment, write_timeline
-
-            # One origin for all ranks, so that files of a rank each line up.
-            write_timeline(
-                view, first_moment(View(view.snapshot, replace(view.narrowing, ranks=None, devices=None))), target
-            )
-    say_timings(view.timings())
-    for warning in loaded.integrity.warnings:
-        say(warning)
-    say_integrity(loaded)
+            write_timeline(loaded._view, target)
+    say_caveats(loaded)
 
 
 def _write_frames(view: View, folder: Path, simulated: bool) -> None:

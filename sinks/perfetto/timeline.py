@@ -7,13 +7,17 @@ the row's own columns, from which the importer restores the frames.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from optap.analysis.narrowing import PROCESS, THREAD
+from optap.analysis.pieces import stretches
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
 from optap.records import (
@@ -47,14 +51,8 @@ _TRANSFER_NAMES = {
 }
 
 
-def first_moment(view: View) -> int:
-    tables = (table for frame in FRAMES.values() if frame is not DEVICES for table in view.scan(frame, ["start_ns"]))
-    return min((pc.min(table["start_ns"]).as_py() for table in tables if table.num_rows), default=0)
-
-
-def write_timeline(view: View, origin_ns: int, file: IO[bytes]) -> None:
-    """Times count from `origin_ns`, which no row may precede."""
-    timeline = _Timeline(view, origin_ns)
+def write_timeline(view: View, file: IO[bytes]) -> None:
+    timeline = _Timeline(view)
     # A member to a line, because HolisticTraceAnalysis looks for the rank line by line.
     header = "".join(f"{json.dumps(key)}: {json.dumps(member)},\n" for key, member in timeline.header().items())
     file.write(f'{{\n{header}"traceEvents": ['.encode())
@@ -67,8 +65,8 @@ def write_timeline(view: View, origin_ns: int, file: IO[bytes]) -> None:
 
 
 class _Timeline:
-    def __init__(self, view: View, origin_ns: int) -> None:
-        self._view, self._origin_ns = view, origin_ns
+    def __init__(self, view: View) -> None:
+        self._view, self._origin_ns = view, _origin_ns(view)
         self._devices = view.table(DEVICES).sort_by("device").to_pylist()
         self._tracks = Tracks(self._devices)
         tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in view.scan(frame, ["call", "op"]))
@@ -104,41 +102,49 @@ class _Timeline:
         }
 
     def events(self) -> Iterator[pa.Array]:
-        for rows in self._pieces(RANGES):
+        tracks = self._tracks
+        for _, rows, where in self._placed([RANGES], THREAD, partial(tracks.beside_threads, "ranges")):
             marks_step = pc.starts_with(rows["name"].cast(pa.string()), "ProfilerStep#")
             self._ranks_with_step_ranges.update(pc.unique(rows["rank_id"].filter(marks_step)).to_pylist())
-            where = self._where(rows, *self._tracks.beside_threads(rows, "ranges"))
             yield _slices(rows, '"user_annotation"', value(rows["name"]), where)
-        for rows in self._pieces(STEPS):
+        if (rows := self._view.table(STEPS).unify_dictionaries()).num_rows:
             # Other tools find steps by this name, and must find each once.
             marked = np.isin(rows["rank_id"].to_numpy(), list(self._ranks_with_step_ranges))
             prefixes = pa.array(np.where(marked, '"Step ', '"ProfilerStep#'), pa.large_string())
-            where = self._where(rows, *self._tracks.beside_threads(rows, "steps"))
+            where = self._where(rows, *tracks.beside_threads("steps", rows))
             yield _slices(rows, '"step"', joined(prefixes, value(rows["step"]), '"'), where)
         if (rows := Windows(self._view).since(self._origin_ns)).num_rows:
-            where = self._where(rows, *self._tracks.beside_threads(rows, "recording; paused in between"))
+            where = self._where(rows, *tracks.beside_threads("recording; paused in between", rows))
             yield _slices(rows, '"window"', '"Recording"', where)
-        for frame in (OPS, RUNTIME_CALLS):
-            for rows in self._pieces(frame):
-                yield from self._host_work(frame, rows)
-        for frame in (KERNELS, TRANSFERS):
-            for rows in self._pieces(frame):
-                yield from self._device_work(frame, rows)
-        for rows in self._pieces(MEMORY):
-            yield from self._memory(rows)
-        yield pa.array([f",\n{json.dumps(event)}" for event in self._tracks.metadata_events()], pa.large_string())
+        for frame, rows, where in self._placed([OPS, RUNTIME_CALLS], THREAD, tracks.threads):
+            yield from self._host_work(frame, rows, where)
+        for frame, rows, where in self._placed([KERNELS, TRANSFERS], ["device", "stream"], tracks.streams):
+            yield from self._device_work(frame, rows, where)
+        for _, rows, where in self._placed([MEMORY], PROCESS, partial(tracks.beside_threads, "memory")):
+            yield from self._memory(rows, where)
+        yield pa.array([f",\n{json.dumps(event)}" for event in tracks.metadata_events()], pa.large_string())
 
-    def _pieces(self, frame: Frame) -> Iterator[pa.Table]:
-        for table in self._view.scan(frame):
-            for first in range(0, table.num_rows, _PIECE_ROWS):
-                yield table.slice(first, _PIECE_ROWS).unify_dictionaries().combine_chunks()
+    def _placed(
+        self, frames: Sequence[Frame], keys: Sequence[str], place: Callable[[pa.Table], tuple[Integers, Integers]]
+    ) -> Iterator[tuple[Frame, pa.Table, pa.Array]]:
+        """A few rows at a time, with where they go. That is settled for a whole stretch of these frames at once."""
+        for stretch in stretches(self._view, frames):
+            outlines = [it for frame in frames for it in stretch.own.scan(frame, [*keys, "start_ns", "duration_ns"])]
+            if not any(outlines):
+                continue
+            places = np.array(place(pa.concat_tables(outlines)))
+            for frame in frames:
+                for table in stretch.own.scan(frame, frame.schema.names):
+                    for first in range(0, table.num_rows, _PIECE_ROWS):
+                        rows = table.slice(first, _PIECE_ROWS).unify_dictionaries().combine_chunks()
+                        (pids, tids), places = np.split(places, [rows.num_rows], axis=1)
+                        yield frame, rows, self._where(rows, pids, tids)
 
     def _where(self, rows: pa.Table, pids: Integers, tids: Integers) -> pa.Array:
         times = microseconds(rows["start_ns"].to_numpy() - self._origin_ns)
         return joined(',"pid":', value(pids), ',"tid":', value(tids), ',"ts":', times)
 
-    def _host_work(self, frame: Frame, rows: pa.Table) -> Iterator[pa.Array]:
-        where = self._where(rows, *self._tracks.threads(rows))
+    def _host_work(self, frame: Frame, rows: pa.Table, where: pa.Array) -> Iterator[pa.Array]:
         if frame is OPS:
             category, aliases = '"cpu_op"', members([("External id", rows["id"])])
             aliases.append(joined(',"Input Dims":', _json_lists(rows["input_shapes"])).fill_null(""))
@@ -151,8 +157,7 @@ class _Timeline:
         self._flow_started[places[launches]] = True
         yield _flows('"s"', rows["id"], where).filter(launches)
 
-    def _device_work(self, frame: Frame, rows: pa.Table) -> Iterator[pa.Array]:
-        where = self._where(rows, *self._tracks.streams(rows))
+    def _device_work(self, frame: Frame, rows: pa.Table, where: pa.Array) -> Iterator[pa.Array]:
         aliases = members([("External id", rows["op"]), ("correlation", rows["call"])])
         if frame is KERNELS:
             yield _slices(rows, '"kernel"', value(rows["name"]), where, *aliases)
@@ -169,8 +174,7 @@ class _Timeline:
         started = self._flow_started[np.searchsorted(self._launchers, launchers.fill_null(-1).to_numpy())]
         yield _flows('"f","bp":"e"', launchers, where).filter(started)
 
-    def _memory(self, rows: pa.Table) -> Iterator[pa.Array]:
-        where = self._where(rows, *self._tracks.beside_threads(rows, "memory"))
+    def _memory(self, rows: pa.Table, where: pa.Array) -> Iterator[pa.Array]:
         yield joined(',\n{"ph":"i","s":"t","cat":"cpu_instant_event","name":"[memory]"', where, *_args(rows))
         samples = rows.filter(pc.equal(rows["event"].cast(pa.string()), "sample"))
         if samples.num_rows:
@@ -182,6 +186,13 @@ class _Timeline:
                 *members([("reserved", samples["reserved_bytes"])]),
             )
             yield joined(',\n{"ph":"C","name":', name, where, *levels, "}}")
+
+
+def _origin_ns(view: View) -> int:
+    """The first moment of any rank, so that files of a rank each line up."""
+    view = View(view.snapshot, replace(view.narrowing, ranks=None, devices=None))
+    tables = (table for frame in FRAMES.values() if frame is not DEVICES for table in view.scan(frame, ["start_ns"]))
+    return min((pc.min(table["start_ns"]).as_py() for table in tables if table.num_rows), default=0)
 
 
 def _launchers(tasks: pa.Table) -> pa.Array:

@@ -2,50 +2,56 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from optap.analysis.intervals import bounds
 from optap.records import Integers
+from optap.sinks.perfetto.lanes import Lanes
 
 # Linux's ids are below this, so a number made by adding it takes no real thread's place.
 _STRIDE = 1 << 22
-_MAX_LANES = 32
 
 
 class Tracks:
-    """Tracks keep their real numbers where those are free: ranks on different hosts may share a pid."""
+    """Tracks keep their real numbers where those are free: ranks on different hosts may share a pid.
+
+    Rows that share tracks must come together, and later ones only after earlier ones.
+    """
 
     def __init__(self, devices: list[dict[str, Any]]) -> None:
         self._devices = {row["device"]: row for row in devices}
         self._numbers: dict[Hashable, int] = {}
         self._taken: set[tuple[int | None, int]] = set()
+        self._lanes: dict[tuple[int, str], Lanes] = defaultdict(Lanes)
         self._names: list[dict[str, Any]] = []
 
     def threads(self, rows: pa.Table) -> tuple[Integers, Integers]:
         pids, tids = np.empty((2, rows.num_rows), np.int64)
         for (rank, pid, tid), chosen in _groups(rows, "rank_id", "pid", "tid"):
             pids[chosen] = process = self._host(rank, pid)
-            tids[chosen] = self._track(process, f"thread {tid}", tid)
+            tids[chosen] = self._in_lanes(process, f"thread {tid}", tid, rows, chosen)
         return pids, tids
 
-    def beside_threads(self, rows: pa.Table, label: str) -> tuple[Integers, Integers]:
+    def beside_threads(self, label: str, rows: pa.Table) -> tuple[Integers, Integers]:
         """For ranges, steps and memory events, which need not nest with a thread's ops."""
         pids, tids = np.empty((2, rows.num_rows), np.int64)
         keys = [name for name in ("rank_id", "pid", "tid") if name in rows.column_names]
         for (rank, pid, *tid), chosen in _groups(rows, *keys):
             pids[chosen] = process = self._host(rank, pid)
             name = f"{label} of thread {tid[0]}" if tid else label
-            tids[chosen] = self._lanes(process, name, (tid or [pid])[0] % _STRIDE + _STRIDE, rows, chosen)
+            tids[chosen] = self._in_lanes(process, name, (tid or [pid])[0] % _STRIDE + _STRIDE, rows, chosen)
         return pids, tids
 
     def streams(self, rows: pa.Table) -> tuple[Integers, Integers]:
         pids, tids = np.empty((2, rows.num_rows), np.int64)
         for (device, stream), chosen in _groups(rows, "device", "stream"):
             pids[chosen] = process = self._device(device)
-            tids[chosen] = self._lanes(process, f"stream {stream}", stream, rows, chosen)
+            tids[chosen] = self._in_lanes(process, f"stream {stream}", stream, rows, chosen)
         return pids, tids
 
     def devices(self, rows: pa.Table) -> Integers:
@@ -65,8 +71,8 @@ class Tracks:
         name = f"rank {row['rank_id']}, device {device}: {row['name']}{' (simulated)' * row['simulated']}"
         return self._track(None, name, device % _STRIDE + _STRIDE, order=2 * row["rank_id"] + 1)
 
-    def _lanes(self, process: int, name: str, wanted: int, rows: pa.Table, chosen: Integers) -> Integers:
-        lanes = _lanes(rows["start_ns"].to_numpy()[chosen], rows["duration_ns"].to_numpy()[chosen])
+    def _in_lanes(self, process: int, name: str, wanted: int, rows: pa.Table, chosen: Integers) -> Integers:
+        lanes = self._lanes[process, name].place(*bounds(rows.select(["start_ns", "duration_ns"]).take(chosen)))
         names = [name, *(f"{name}, overlapping ({lane})" for lane in range(1, lanes.max() + 1))]
         return np.array([self._track(process, name, wanted) for name in names], np.int64)[lanes]
 
@@ -91,22 +97,3 @@ def _groups(rows: pa.Table, *keys: str) -> Iterator[tuple[list[int], Integers]]:
     groups = numbered.group_by(keys, use_threads=False).aggregate([("row", "list")])
     for index in range(groups.num_rows):
         yield [groups[key][index].as_py() for key in keys], groups["row_list"][index].values.to_numpy()
-
-
-def _lanes(starts: Integers, durations: Integers) -> Integers:
-    """Viewers drop a slice that overlaps another on its track without nesting, so it moves to a further lane."""
-    order = np.lexsort((-durations, starts))
-    starts, ends = starts[order], (starts + durations)[order]
-    lanes = np.zeros(len(order), np.int64)
-    if (starts[1:] >= ends[:-1]).all():
-        return lanes
-    open_ends: list[list[int]] = [[] for _ in range(_MAX_LANES)]
-    for row, start, end in zip(order.tolist(), starts.tolist(), ends.tolist(), strict=True):
-        for lane, stack in enumerate(open_ends):
-            while stack and stack[-1] <= start:
-                stack.pop()
-            if not stack or end <= stack[-1]:
-                stack.append(end)
-                lanes[row] = lane
-                break
-    return lanes

@@ -1,6 +1,8 @@
 import csv
 import gzip
+import itertools
 import json
+import random
 from decimal import Decimal
 
 import pandas as pd
@@ -8,7 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 import optap
+from analysis.building import Build
 from kineto.traces import annotation, call, kernel, op, rows, write
+from optap.analysis import pieces
 from optap.cli.export import export as command
 from optap.errors import OptapError
 from optap.records import FRAMES
@@ -33,6 +37,13 @@ def assert_same_frames(left, right):
         ordered = [getattr(session, name) for session in (left, right)]
         ordered = [frame.sort_values(list(frame.columns), ignore_index=True) for frame in ordered]
         pd.testing.assert_frame_equal(*ordered, check_exact=True, obj=name)
+
+
+def assert_nested(slices):
+    """Perfetto drops a slice that crosses another on its track."""
+    for a, b in itertools.permutations(slices, 2):
+        crosses = a["ts"] < b["ts"] < a["ts"] + a["dur"] < b["ts"] + b["dur"]
+        assert not (crosses and (a["pid"], a["tid"]) == (b["pid"], b["tid"])), (a, b)
 
 
 @pytest.fixture
@@ -98,10 +109,7 @@ def test_what_a_viewer_needs(traces, tmp_path):
     assert min(event["ts"] for event in slices) == 0
     named = {(event["pid"], event["tid"]) for event in events if event["name"] == "thread_name"}
     assert named == {(event["pid"], event["tid"]) for event in slices} and len({pid for pid, _ in named}) == 4
-    for a in slices:
-        for b in slices:
-            crosses = a["ts"] < b["ts"] < a["ts"] + a["dur"] < b["ts"] + b["dur"]
-            assert not (crosses and (a["pid"], a["tid"]) == (b["pid"], b["tid"]))
+    assert_nested(slices)
     at = {(event["pid"], event["tid"], event["ts"]): event["name"] for event in slices}
     ends = [(e["ph"], e["id"], at[e["pid"], e["tid"], e["ts"]]) for e in events if e["ph"] in "sf"]
     starts = {id: name for phase, id, name in ends if phase == "s"}
@@ -109,6 +117,20 @@ def test_what_a_viewer_needs(traces, tmp_path):
     assert sorted((starts[id], name) for phase, id, name in ends if phase == "f") == sorted(flows * 2)
     assert {e["args"]["memory bandwidth (GB/s)"] for e in slices if e["cat"] == "gpu_memcpy"} == {Decimal("0.04")}
     assert len(starts) == 4 and sum(event["name"] == "ProfilerStep#1" for event in slices) == 2
+
+
+@pytest.mark.parametrize("piece_rows", [1000, 5])
+def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_piece(tmp_path, monkeypatch, piece_rows):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", piece_rows)
+    monkeypatch.setattr(timeline, "_PIECE_ROWS", 3)
+    build, chance = Build(tmp_path / "session"), random.Random(0)
+    for add in (build.kernel, build.transfer, build.op, build.call, build.range) * 20:
+        add("fill", start := chance.randrange(200), start + chance.choice([0, 3, 10, 50]))
+    for start in range(0, 200, 20):
+        build.call("nested", start, start + 5, tid=2, op=build.op("nested", start, start + 20, tid=2))
+    export(build.save(), "-o", tmp_path / "t.json")
+    assert_nested(slices := [event for event in events_of(tmp_path / "t.json") if event["ph"] == "X"])
+    assert len(slices) == 120 and {event["tid"] for event in slices if event["name"] == "nested"} == {2}
 
 
 def test_a_file_per_rank_lines_up_and_joins_again(traces, tmp_path):
