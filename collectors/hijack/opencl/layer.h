@@ -152,6 +152,8 @@ struct command {
     struct stream stream;
     uint32_t generation;
     int64_t called_ns, returned_ns; /* around the call that enqueued it */
+    bool timed;
+    cl_ulong start, end; /* on the device's clock, if timed */
     struct work work;
 };
 
@@ -175,7 +177,10 @@ struct progress {
 
 #define MAX_BATCH 64
 
-/* Takes complete commands of one queue. */
+/* For a command that has ended. Returns `timed`, which is false if it failed or its driver does not tell. */
+bool read_times(struct command *command);
+
+/* Takes complete commands of one queue, whose times have been read. */
 void record_batch(struct command *const *commands, size_t count, struct progress *progress);
 
 #endif

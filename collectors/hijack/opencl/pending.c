@@ -117,9 +117,25 @@ static cl_int status_of(const struct command *command) {
     return error == CL_SUCCESS ? status : error;
 }
 
+/* In an in-order queue, a complete command vouches for the end of all that were enqueued before its call began. */
+static int64_t ended_until(const struct command *newest, uint32_t generation) {
+    bool vouches = newest->stream.in_order && newest->generation == generation && status_of(newest) == CL_COMPLETE;
+    return vouches ? newest->called_ns : 0;
+}
+
+/* Its status, with its times read if it is complete. Never asks for times early: a driver may tell the program of
+ * that error. */
+static cl_int examine(struct command *command, int64_t ended_until_ns) {
+    if (command->returned_ns <= ended_until_ns && read_times(command)) return CL_COMPLETE;
+    cl_int status = status_of(command);
+    if (status == CL_COMPLETE) read_times(command);
+    return status;
+}
+
 static void sweep_lane(struct lane *lane, size_t lookahead) {
     struct list running = {0};
     uint32_t generation = optap_generation();
+    int64_t ended_until_ns = lane->commands.count > 1 ? ended_until(lane->commands.last, generation) : 0;
     for (bool more = true; more && lane->commands.count;) {
         struct command *complete[MAX_BATCH];
         size_t count = 0;
@@ -128,7 +144,7 @@ static void sweep_lane(struct lane *lane, size_t lookahead) {
             struct command *command = take_first(&lane->commands);
             /* One from an earlier session was counted when that ended. */
             bool wanted = command->generation == generation;
-            cl_int status = wanted ? status_of(command) : CL_COMPLETE;
+            cl_int status = wanted ? examine(command, ended_until_ns) : CL_COMPLETE;
             append(status > CL_COMPLETE ? &running : &ended, command);
             if (status > CL_COMPLETE) {
                 more = !command->stream.in_order && running.count < lookahead;
