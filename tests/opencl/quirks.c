@@ -18,9 +18,10 @@ static cl_int profiling_info(cl_event event, cl_profiling_info question, size_t 
     static int ends;
     cl_ulong *time = answer;
     cl_int status = below->clGetEventProfilingInfo(event, question, room, answer, size);
+    if (status != CL_SUCCESS && has("complaining")) puts("asked for times too early");
     if (status != CL_SUCCESS) return status;
     if (!first) first = *time;
-    if (has("drift")) *time += (1ul << 60) + (*time - first) / 200;
+    if (has("drift")) *time += (1ul << 60) + (long)(*time - first) / 200;
     if (has("no_queued") && question == CL_PROFILING_COMMAND_QUEUED) *time = 0;
     if (has("bad_times") && question == CL_PROFILING_COMMAND_END && ++ends < 3) *time = ends == 1 ? 1 : *time << 1;
     errno = EILSEQ;

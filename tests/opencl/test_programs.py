@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from optap.collectors.hijack.opencl import launch
+from optap.collectors.hijack.opencl import trial_program
 from optap.collectors.hijack.opencl.tap import TAP
 from support import execute, need_program, profile, python_script
 
@@ -68,10 +68,10 @@ def test_a_loader_that_is_opened_closed_and_opened_again(build, tmp_path):
 
 def test_pyopencl_beside_ctypes_on_the_systems_loader(tmp_path):
     program = """
-        from optap.collectors.hijack.opencl import launch
+        from optap.collectors.hijack.opencl import trial_program
         queue, buffer, run = start("long" * 40, cl.command_queue_properties.PROFILING_ENABLE)
         events = [run() for _ in range(5)]
-        assert launch.main() == 0
+        assert trial_program.main().startswith("ran")
         result = np.empty(256, np.float32)
         cl.enqueue_copy(queue, result, buffer)
         assert (result == 32).all()
@@ -155,7 +155,7 @@ def test_a_late_profile_block_names_the_remedy_only_once_opencl_has_started(tmp_
 def test_doctor_records_a_launch():
     found, hooking, detail = TAP.diagnose()
     assert found and hooking
-    assert execute([sys.executable, launch.__file__]).stdout.strip() in detail
+    assert execute([sys.executable, trial_program.__file__]).stdout == f"ran {detail}\n"
 
 
 def test_doctor_without_a_driver(tmp_path, monkeypatch):

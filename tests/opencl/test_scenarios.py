@@ -41,8 +41,9 @@ def counts(done):
     return len(session.kernels) + len(session.transfers), session.integrity.dropped, session.integrity.invalid
 
 
-def test_threads_on_their_own_and_shared_queues(scenario):
-    done = scenario("threads")
+def test_threads_on_their_own_and_shared_queues(on_driver_with):
+    done = on_driver_with("complaining", "threads")
+    assert done.stdout == ""  # a driver may tell the program of each error that the layer causes
     assert counts(done) == (8001, 0, 0)
     kernels = done.session.kernels.merge(done.session.runtime_calls[["id", "tid"]], left_on="call", right_on="id")
     assert kernels.call.is_unique

@@ -48,7 +48,7 @@ optap_device this_device(void) {
 static void remember_context(const void *handle) {
     if (!runtime_is_simulated()) return;
     HOLD(tables_lock);
-    struct context *context = table_add(&contexts, handle, 1, sizeof *context);
+    struct context *context = add_span(&contexts, handle, 0, sizeof *context);
     if (context) context->device = optap_current_device();
 }
 
@@ -105,7 +105,7 @@ OPTAP_HOOK_FAMILY(select_context, "rtCtxSetCurrent" ACL(aclrtSetCurrentContext),
     int32_t device;
     {
         HOLD(tables_lock);
-        const struct context *context = table_find(&contexts, handle);
+        const struct context *context = span_at(&contexts, handle);
         device = context ? context->device : -1;
     }
     if (device >= 0 || read_device(&device) == 0) after_selecting(device, 0);
@@ -140,8 +140,7 @@ OPTAP_HOOK_FAMILY(destroy_context, "rtCtxDestroy rtCtxDestroyEx" ACL(aclrtDestro
     close_events((struct selection){IN_CONTEXT, .handle = handle});
     if (OPTAP_FORWARD(handle) != 0) return;
     HOLD(tables_lock);
-    struct context *context = table_find(&contexts, handle);
-    if (context) table_remove(&contexts, context);
+    remove_span(&contexts, span_at(&contexts, handle));
 }
 
 OPTAP_HOOK_FAMILY(finalize, ACL(aclFinalize), 0, (), ()) {

@@ -36,15 +36,15 @@ static void *binaries, *functions;
 
 static void forget_function(struct function *function) {
     if (function->binary && (*function->link = function->next)) function->next->link = function->link;
-    table_remove(&functions, function);
+    remove_span(&functions, function);
 }
 
 static void forget_binary(const void *handle) {
-    struct binary *binary = table_find(&binaries, handle);
+    struct binary *binary = span_at(&binaries, handle);
     if (!binary) return;
     while (binary->functions) forget_function(binary->functions);
     free_image(binary->image);
-    table_remove(&binaries, binary);
+    remove_span(&binaries, binary);
 }
 
 static enum optap_engine engine_in(const struct binary *binary, const char *symbol) {
@@ -53,10 +53,10 @@ static enum optap_engine engine_in(const struct binary *binary, const char *symb
 }
 
 static void keep_function(const void *handle, struct binary *binary, const char *name, enum optap_engine engine) {
-    struct function *function = table_find(&functions, handle);
+    struct function *function = span_at(&functions, handle);
     if (function) forget_function(function);
     size_t length = strnlen(name, MAX_NAME_BYTES);
-    if (!(function = table_add(&functions, handle, 1, sizeof *function + length + 1))) return;
+    if (!(function = add_span(&functions, handle, 0, sizeof *function + length + 1))) return;
     memcpy(function->name, name, length);
     function->engine = engine;
     if (!(function->binary = binary)) return;
@@ -72,20 +72,20 @@ static const char *symbol_of_key(const struct binary *binary, uint64_t tiling_ke
 
 static bool recall(const void *handle, struct kernel *kernel) {
     HOLD(tables_lock);
-    const struct function *function = table_find(&functions, handle);
+    const struct function *function = span_at(&functions, handle);
     if (function) *kernel = (struct kernel){optap_intern_string(function->name), function->engine};
     return function != NULL;
 }
 
 struct kernel kernel_by_stub(const void *stub) {
     struct kernel kernel = {0};
-    if (!recall(stub, &kernel)) kernel.name = optap_intern_string("(unnamed kernel)");
+    if (!recall(stub, &kernel)) kernel.name = optap_intern_string(OPTAP_UNNAMED_KERNEL);
     return kernel;
 }
 
 struct kernel kernel_by_key(const void *handle, uint64_t tiling_key) {
     HOLD(tables_lock);
-    const struct binary *binary = table_find(&binaries, handle);
+    const struct binary *binary = span_at(&binaries, handle);
     const char *symbol = symbol_of_key(binary, tiling_key);
     char made_up[32];
     if (!symbol) {
@@ -123,7 +123,7 @@ struct kernel kernel_by_function(void *function) {
 static void loaded(const void *handle, struct image *image, uint32_t magic) {
     HOLD(tables_lock);
     forget_binary(handle);
-    struct binary *binary = table_add(&binaries, handle, 1, sizeof *binary);
+    struct binary *binary = add_span(&binaries, handle, 0, sizeof *binary);
     if (binary) binary->image = image, binary->magic = magic;
     else free_image(image);
 }
@@ -162,7 +162,7 @@ OPTAP_HOOK_FAMILY(unload, "rtDevBinaryUnRegister rtBinaryUnLoad rtsBinaryUnload"
 /* `engine` is what the runtime says, which knows more than the binary's magic. */
 static void named(const void *function, const void *binary_handle, const char *name, enum optap_engine engine) {
     HOLD(tables_lock);
-    struct binary *binary = table_find(&binaries, binary_handle);
+    struct binary *binary = span_at(&binaries, binary_handle);
     const char *symbol = binary && binary->image ? kernel_of_name(binary->image, name) : NULL;
     keep_function(function, binary, name, engine ? engine : engine_in(binary, symbol ? symbol : name));
 }
@@ -185,7 +185,7 @@ OPTAP_HOOK_FAMILY(get_by_key, "rtsFuncGetByEntry rtBinaryGetFunction" ACL(aclrtB
     char name[MAX_NAME_BYTES] = "";
     {
         HOLD(tables_lock);
-        const char *symbol = symbol_of_key(table_find(&binaries, handle), tiling_key);
+        const char *symbol = symbol_of_key(span_at(&binaries, handle), tiling_key);
         if (symbol) snprintf(name, sizeof name, "%s", symbol);
     }
     if (!*name && (read_function_name(*function, sizeof name - 1, name) != 0 || !*name))

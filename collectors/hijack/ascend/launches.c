@@ -10,7 +10,7 @@ struct launch_names {
 };
 
 static struct kernel kernel_named(const char *name, enum optap_engine engine) {
-    return (struct kernel){optap_intern_string(name && *name ? name : "(unnamed kernel)"), engine};
+    return (struct kernel){optap_intern_string(name && *name ? name : OPTAP_UNNAMED_KERNEL), engine};
 }
 
 static struct kernel on_vector_core(struct kernel kernel) {
@@ -47,13 +47,13 @@ struct argument_block {
     ARGUMENTS(((struct argument_block *)block)->arguments, ((struct argument_block *)block)->bytes)
 
 /* The kernel is looked up only after a launch that worked, since the runtime has then vouched for its handle. */
-#define SHAPED_LAUNCH_HOOK(id, symbols, parameters, arguments, kernel_, grid, block, ...)       \
-    OPTAP_HOOK_FAMILY(id, symbols, 0, parameters, arguments) {                                  \
-        struct task task = {.kind = KERNEL};                                                    \
-        __VA_ARGS__;                                                                            \
-        begin_task(&task, stream);                                                              \
-        if (OPTAP_FORWARD arguments == 0 && task.timer) describe(&task.kernel, kernel_, grid, block); \
-        end_task(&task, call);                                                                  \
+#define SHAPED_LAUNCH_HOOK(id, symbols, parameters, arguments, kernel_, grid, block, ...)                  \
+    OPTAP_HOOK_FAMILY(id, symbols, 0, parameters, arguments) {                                             \
+        struct task task = {.kind = KERNEL};                                                               \
+        __VA_ARGS__;                                                                                       \
+        begin_task(&task, stream);                                                                         \
+        if (OPTAP_FORWARD arguments == 0 && task.timer) describe(&task.work.kernel, kernel_, grid, block); \
+        end_task(&task, call);                                                                             \
     }
 
 #define LAUNCH_HOOK(id, symbols, parameters, arguments, kernel_, ...) \
@@ -147,8 +147,9 @@ SHAPED_LAUNCH_HOOK(cpu_unnamed, "rtKernelLaunchEx", (word a, word b, word flags,
 
 OPTAP_HOOK_FAMILY(replay, "rtModelExecute rtsModelExecuteAsync" ACL(aclmdlRIExecuteAsync), 0,
                   (void *graph, void *stream, word flags), (graph, stream, flags)) {
-    struct task task = {.kind = GRAPH, .kernel.name = optap_intern_string("(graph)")};
+    struct task task = {.kind = GRAPH};
     begin_task(&task, stream);
+    if (task.timer) task.work.kernel.name = optap_intern_string("(graph)");
     OPTAP_FORWARD(graph, stream, flags);
     end_task(&task, call);
 }
@@ -162,10 +163,12 @@ static void end_op(optap_scope **op) { optap_end(*op); }
      double s, double t, double u, double v, double w, double x, double y, double z)
 #define ANY_ARGUMENTS (a, b, c, d, e, f, g, h, i, j, k, l, s, t, u, v, w, x, y, z)
 
-#define OPERATOR_HOOK(symbols, parameters, arguments)                                                         \
-    OPTAP_HOOK_FAMILY(operator, symbols, OPTAP_UNREPORTED | OPTAP_TRANSPARENT, parameters, arguments) {       \
-        optap_scope *op __attribute__((cleanup(end_op))) = optap_begin_op(optap_intern_string(call->name), 0, -1); \
-        OPTAP_FORWARD arguments;                                                                              \
+#define OPERATOR_HOOK(symbols, parameters, arguments)                                                   \
+    OPTAP_HOOK_FAMILY(operator, symbols, OPTAP_UNREPORTED | OPTAP_TRANSPARENT, parameters, arguments) { \
+        if (!call->recording) return;                                                                   \
+        optap_text name = optap_intern_constant(call->name);                                            \
+        optap_scope *op __attribute__((cleanup(end_op))) = optap_begin_op(name, 0, -1);                 \
+        OPTAP_FORWARD arguments;                                                                        \
     }
 
 OPERATOR_HOOK("aclnn* !*WorkspaceSize* !*WorkSpaceSize* !*Calculate*Size* !aclnnInit !aclnnFinalize "

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../background.h"
 #include "../clock.h"
 #include "tasks.h"
 
@@ -63,11 +64,6 @@ static int64_t wall_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static struct timespec shortly(void) {
-    int64_t deadline_ns = wall_ns() + TURN_WAIT_NS;
-    return (struct timespec){deadline_ns / 1000000000, deadline_ns % 1000000000};
-}
-
 bool mspti_running(void) { return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) == RUNNING; }
 
 /* ---- Records ---- */
@@ -94,15 +90,15 @@ static void take_kernel(const struct kernel_activity *activity) {
     uint64_t id = link->correlation == activity->correlation ? link->external_id : 0;
     struct launch *launch = id && launches[id % MAX_LAUNCHES].id == id ? &launches[id % MAX_LAUNCHES] : NULL;
     if (launch && launch->task.generation != owed_generation) return;
-    if (launch && launch->overlapped && launch->task.kernel.stream != activity->stream) launch = NULL;
+    if (launch && launch->overlapped && launch->task.work.kernel.stream != activity->stream) launch = NULL;
 
     optap_device *known = &devices[activity->device % MAX_DEVICES];
-    if (launch) *known = launch->task.device;
-    struct optap_kernel_record kernel = {.origin = {.sequence = -1, .bytes = -1}, .stream = activity->stream};
-    if (launch) kernel = launch->task.kernel;
+    if (launch) *known = launch->task.work.kernel.device;
+    struct optap_kernel_record kernel = {.origin = OPTAP_NO_ORIGIN, .stream = activity->stream};
+    if (launch) kernel = launch->task.work.kernel;
     kernel.device = *known ? *known : OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, activity->device);
     if (activity->name && *activity->name) kernel.name = optap_intern_string(activity->name);
-    else if (!launch) kernel.name = optap_intern_string("(unnamed kernel)");
+    else if (!launch) kernel.name = optap_intern_string(OPTAP_UNNAMED_KERNEL);
     if (engine_of_type(activity->type)) kernel.engine = engine_of_type(activity->type);
     kernel.timing = OPTAP_TIMING_DEVICE;
     kernel.start_ns = activity->start ? optap_clock_to_host(&wall_clock, activity->start) : 0;
@@ -127,7 +123,7 @@ static void take_activity(const void *activity) {
     /* A quick kernel can be reported before its launch has returned. */
     const struct kernel_activity *kernel = activity;
     link = &correlations[kernel->correlation % MAX_CORRELATIONS];
-    struct timespec deadline = shortly();
+    struct timespec deadline = optap_deadline_in(TURN_WAIT_NS);
     while (id_in_flight && link->correlation == kernel->correlation && link->external_id == id_in_flight &&
            pthread_cond_timedwait(&launch_ended, &lock, &deadline) == 0) {}
     take_kernel(kernel);
@@ -160,7 +156,7 @@ static bool take_turn(void) {
         HOLD(lock);
         if (id_in_flight && launches[id_in_flight % MAX_LAUNCHES].overlapped) return false;
     }
-    struct timespec deadline = shortly();
+    struct timespec deadline = optap_deadline_in(TURN_WAIT_NS);
     return pthread_mutex_timedlock(&turn, &deadline) == 0;
 }
 

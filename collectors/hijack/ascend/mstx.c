@@ -1,62 +1,30 @@
 /* Host-side mstx ranges. Its functions are inline, so it asks a tool to fill in their tables instead. */
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "../ranges.h"
 #include "probe.h"
 
-#define MAX_OPEN_RANGES 4096
 #define MAX_DOMAINS 1024
 
 enum { MODULE_CORE = 1, MODULE_DOMAINS };
 
-/* An id picks its slot, and tells a range from earlier ones in that slot. */
-static struct {
-    uint64_t id;
-    optap_scope *scope;
-} ranges[MAX_OPEN_RANGES];
-static uint64_t last_id;
 static char *domains[MAX_DOMAINS]; /* a domain's handle is the address of its entry */
 
-static optap_text full_name(char **domain, const char *message) {
-    if (!message) message = "";
-    if ((uintptr_t)domain - (uintptr_t)domains >= sizeof domains || !*domain) return optap_intern_string(message);
-    char name[1024];
-    snprintf(name, sizeof name, "%s:%s", *domain, message);
-    return optap_intern_string(name);
+static const char *name_of(char **domain) {
+    return (uintptr_t)domain - (uintptr_t)domains < sizeof domains ? *domain : NULL;
 }
 
 static uint64_t start_in_domain(char **domain, const char *message, void *stream) {
-    optap_text name = full_name(domain, message);
-    HOLD(tables_lock);
-    for (int tried = 0; tried < MAX_OPEN_RANGES; tried++) {
-        uint64_t id = ++last_id;
-        if (ranges[id % MAX_OPEN_RANGES].id) continue;
-        if ((ranges[id % MAX_OPEN_RANGES].scope = optap_begin_range(name))) ranges[id % MAX_OPEN_RANGES].id = id;
-        return id;
-    }
-    optap_count_dropped(1);
-    return ++last_id;
-}
-
-static void end_range(uint64_t id) {
-    optap_scope *scope = NULL;
-    {
-        HOLD(tables_lock);
-        if (!id || ranges[id % MAX_OPEN_RANGES].id != id) return;
-        scope = ranges[id % MAX_OPEN_RANGES].scope;
-        ranges[id % MAX_OPEN_RANGES].id = 0;
-    }
-    optap_end(scope);
+    return optap_start_range(name_of(domain), message ?: "");
 }
 
 static void mark_in_domain(char **domain, const char *message, void *stream) {
-    optap_end(optap_begin_range(full_name(domain, message)));
+    optap_end(optap_begin_range_in(name_of(domain), message ?: ""));
 }
 
 static void mark(const char *message, void *stream) { mark_in_domain(NULL, message, stream); }
 static uint64_t start_range(const char *message, void *stream) { return start_in_domain(NULL, message, stream); }
-static void end_in_domain(char **domain, uint64_t id) { end_range(id); }
+static void end_in_domain(char **domain, uint64_t id) { optap_end_range(id); }
 
 /* Domains are never destroyed, so a name keeps its handle. Past the limit, ranges lose their prefix. */
 static char **create_domain(const char *name) {
@@ -81,7 +49,7 @@ static void fill_table(table_getter *get_table, int module, void *const *functio
 
 /* Each library that uses mstx has its own tables, and calls this once. */
 OPTAP_EXPORT int InitInjectionMstx(table_getter *get_table) {
-    void *const core[] = {NULL, mark, start_range, end_range};
+    void *const core[] = {NULL, mark, start_range, optap_end_range};
     void *const in_domains[] = {NULL, create_domain, NULL, mark_in_domain, start_in_domain, end_in_domain};
     fill_table(get_table, MODULE_CORE, core, sizeof core / sizeof *core);
     fill_table(get_table, MODULE_DOMAINS, in_domains, sizeof in_domains / sizeof *in_domains);

@@ -34,8 +34,9 @@ OPTAP_HOOK_FAMILY(raw_task, "rtStarsTaskLaunch rtStarsTaskLaunchWithFlag", 0,
     if (!bytes || length != sizeof entry) return;
     memcpy(&entry, bytes, sizeof entry);
     if (entry.type != DSA_ENTRY_TYPE) return;
-    struct task task = {.kind = RANDOM, .kernel = describe(&entry)};
+    struct task task = {.kind = RANDOM};
     begin_task(&task, stream);
+    if (task.timer) task.work.kernel = describe(&entry);
     OPTAP_FORWARD(bytes, length, stream, flags);
     end_task(&task, call);
 }

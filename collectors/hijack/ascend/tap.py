@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from optap.collectors.hijack.diagnosis import diagnose_by_trial
 from optap.collectors.hijack.interpose.install import (
     hook_this_process,
     interpose,
@@ -15,7 +15,6 @@ from optap.collectors.hijack.interpose.install import (
     named_hooks,
 )
 from optap.collectors.hijack.tap import Diagnosis
-from optap.collectors.hijack.trial import run_trial
 from optap.collectors.probe.messages import RINGS_VARIABLE, leave_message
 from optap.plugins import Options
 
@@ -56,15 +55,13 @@ class AscendTap:
                 hooks.optap_ascend_flush()
 
     def diagnose(self) -> Diagnosis:
-        trial = run_trial([sys.executable, "-I", str(_FOLDER / "trial_program.py")])
-        verdict, _, detail = trial.output.rpartition("\n")[2].partition(" ")  # CANN may log on stdout
-        if verdict == "absent":
-            return Diagnosis(False, None, "no libascendcl.so: source CANN's set_env.sh, or use `optap run --simulate`")
-        if verdict != "ran":
-            return Diagnosis(True, None, detail if verdict == "failed" else "the runtime crashed or hung when started")
-        if trial.rows["transfers"]:
-            return Diagnosis(True, True, detail)
-        return Diagnosis(True, False, "; ".join(trial.warnings) or "its calls went past the hooks")
+        return diagnose_by_trial(
+            self.name,
+            _FOLDER,
+            proof="transfers",
+            if_broken="check the device with `npu-smi info`",
+            if_unseen="the hooks need CANN as shared libraries",
+        )
 
 
 def _has_runtime() -> bool:

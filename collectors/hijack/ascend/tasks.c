@@ -18,32 +18,16 @@ bool timing_allowed(enum optap_timing timing) {
     return (int)timing >= __atomic_load_n(&best, __ATOMIC_RELAXED);
 }
 
-#define SET_FIELD(task, field, value) \
-    ((task)->kind == TRANSFER ? (void)((task)->transfer.field = (value)) : (void)((task)->kernel.field = (value)))
-
-static void set_times(struct task *task, enum optap_timing timing, int64_t start_ns, int64_t duration_ns) {
-    SET_FIELD(task, timing, timing);
-    SET_FIELD(task, start_ns, start_ns);
-    SET_FIELD(task, duration_ns, duration_ns);
-}
-
-static void record(const struct task *task) {
-    if (task->kind == TRANSFER) optap_record_transfer(&task->transfer);
-    else optap_record_kernel(&task->kernel);
-}
-
-int64_t enqueued_at(const struct task *task) {
-    return task->kind == TRANSFER ? task->transfer.start_ns : task->kernel.start_ns;
-}
+int64_t enqueued_at(const struct task *task) { return OPTAP_WORK_FIELD(&task->work, start_ns); }
 
 void deliver_as_enqueued(struct task *task) {
     if (task->generation != optap_generation()) return; /* its session has ended, and has counted it */
-    record(task);
+    optap_record_work(&task->work);
     optap_await(-1);
 }
 
 void deliver_task(struct task *task, enum optap_timing timing, int64_t start_ns, int64_t duration_ns) {
-    set_times(task, timing, start_ns, duration_ns);
+    optap_time_work(&task->work, timing, start_ns, duration_ns);
     deliver_as_enqueued(task);
 }
 
@@ -74,13 +58,14 @@ void end_task(struct task *task, struct optap_call *call) {
     if (enqueued) {
         int64_t start_ns = call->start_ns, duration_ns = call->end_ns - call->start_ns;
         if (task->timer == BY_SIMULATOR) read_simulated_times(&start_ns, &duration_ns);
-        set_times(task, task->timer == BY_SIMULATOR ? OPTAP_TIMING_SIMULATED : OPTAP_TIMING_ENQUEUE, start_ns,
-                  duration_ns);
-        SET_FIELD(task, origin, optap_call_origin(call));
-        SET_FIELD(task, device, task->device = this_device());
-        SET_FIELD(task, stream, task->stream == NO_STREAM ? -1 : read_stream_id(task->stream));
+        struct optap_work *work = &task->work;
+        optap_time_work(work, task->timer == BY_SIMULATOR ? OPTAP_TIMING_SIMULATED : OPTAP_TIMING_ENQUEUE, start_ns,
+                        duration_ns);
+        work->origin = optap_call_origin(call);
+        OPTAP_WORK_FIELD(work, device) = this_device();
+        OPTAP_WORK_FIELD(work, stream) = task->stream == NO_STREAM ? -1 : read_stream_id(task->stream);
         if (task->timer == BY_EVENTS || task->timer == BY_MSPTI) optap_await(1);
-        else record(task);
+        else optap_record_work(work);
     }
     if (task->timer == BY_EVENTS) end_events(task, enqueued);
     if (task->timer == BY_MSPTI) end_mspti(task, enqueued);

@@ -14,20 +14,16 @@ struct task {
     enum { KERNEL, TRANSFER, GRAPH, RANDOM } kind;
     enum { UNRECORDED, BY_ENQUEUE, BY_EVENTS, BY_MSPTI, BY_SIMULATOR } timer;
     uint32_t generation;
-    optap_device device;
     void *stream;
     struct event_pair *events;
     uint64_t mspti_id;
-    union { /* with the enqueue's times until better ones come */
-        struct optap_kernel_record kernel;
-        struct optap_transfer_record transfer;
-    };
+    struct optap_work work; /* with the enqueue's times until better ones come */
 };
 
 /* ---- tasks.c ---- */
 
 static inline struct task transfer_task(enum optap_direction direction, uint64_t bytes) {
-    return (struct task){.kind = TRANSFER, .transfer = {.bytes = (int64_t)bytes, .direction = direction}};
+    return (struct task){.kind = TRANSFER, .work = {true, .transfer = {.bytes = bytes, .direction = direction}}};
 }
 
 /* Around the original. A call that fails leaves no row. */

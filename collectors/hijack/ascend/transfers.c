@@ -1,23 +1,18 @@
 /* Hooks on copies and fills. */
+#include "allocations.h"
 #include "tasks.h"
 
-/* The two families agree on the first four kinds of copy, and number the rest differently. */
-enum { HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, ACL_BETWEEN_DEVICES = 7 };
-
-static enum optap_direction direction_between(bool to_device, bool from_device) {
-    if (from_device) return to_device ? OPTAP_DIRECTION_DEVICE_TO_DEVICE : OPTAP_DIRECTION_DEVICE_TO_HOST;
-    return to_device ? OPTAP_DIRECTION_HOST_TO_DEVICE : OPTAP_DIRECTION_HOST_TO_HOST;
-}
+#define ACL_BETWEEN_DEVICES 7 /* beyond the first four, the two families number the kinds of copy differently */
 
 static enum optap_direction direction_by_address(const void *to, const void *from) {
     bool to_device = is_device_memory(to), from_device = is_device_memory(from);
     /* Memory that no hook saw allocated, such as another process's, may be a device's all the same. */
-    return to_device || from_device ? direction_between(to_device, from_device) : OPTAP_DIRECTION_UNKNOWN;
+    return to_device || from_device ? optap_direction_between(from_device, to_device) : OPTAP_DIRECTION_UNKNOWN;
 }
 
 static enum optap_direction direction_of(const struct optap_call *call, int kind, const void *to, const void *from) {
-    if (kind >= HOST_TO_HOST && kind <= DEVICE_TO_DEVICE)
-        return direction_between(kind == HOST_TO_DEVICE || kind == DEVICE_TO_DEVICE, kind >= DEVICE_TO_HOST);
+    enum optap_direction stated = optap_direction_of_kind((uint32_t)kind);
+    if (stated != OPTAP_DIRECTION_UNKNOWN) return stated;
     bool is_acl = call->name[0] == 'a';
     return is_acl && kind == ACL_BETWEEN_DEVICES ? OPTAP_DIRECTION_PEER_TO_PEER : direction_by_address(to, from);
 }
@@ -25,7 +20,7 @@ static enum optap_direction direction_of(const struct optap_call *call, int kind
 #define TRANSFER_HOOK(id, symbols, parameters, arguments, way, size, stream, ends) \
     OPTAP_HOOK_FAMILY(id, symbols, 0, parameters, arguments) {                     \
         struct task task = transfer_task(way, size);                               \
-        optap_note_copy(&call->memory, task.transfer.direction, ends);             \
+        optap_note_copy(&call->memory, task.work.transfer.direction, ends);        \
         begin_task(&task, stream);                                                 \
         OPTAP_FORWARD arguments;                                                   \
         end_task(&task, call);                                                     \
@@ -97,7 +92,7 @@ static void note_batch(struct optap_call *call, void **to, void **from, const si
         note_batch(call, to, from, sizes, count);                                                                 \
         begin_task(&task, stream);                                                                                \
         if (OPTAP_FORWARD(to, rooms, from, sizes, count, a, b, c OPTAP_AFTER_COMMA last_arguments) == 0)          \
-            describe_batch(&task.transfer, to, from, sizes, count);                                               \
+            describe_batch(&task.work.transfer, to, from, sizes, count);                                          \
         end_task(&task, call);                                                                                    \
     }
 

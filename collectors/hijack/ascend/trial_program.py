@@ -1,6 +1,6 @@
 """Fills a buffer through AscendCL, for `optap doctor`: a kernel would need a binary built for the chip.
 
-Prints a verdict and a detail.
+See diagnosis.py for what it prints.
 """
 
 import ctypes
@@ -11,7 +11,9 @@ def main() -> str:
     try:
         acl = ctypes.CDLL("libascendcl.so")
     except OSError as error:
-        return "absent" if str(error).startswith("libascendcl.so: cannot open") else f"failed {error}"
+        if str(error).startswith("libascendcl.so: cannot open"):
+            return "absent no libascendcl.so: source CANN's set_env.sh, or use `optap run --simulate`"
+        return f"failed {error}"
     memory, size = ctypes.c_void_p(), ctypes.c_size_t(1024)
     steps: dict[str, tuple[object, ...]] = {
         "aclInit": (None,),

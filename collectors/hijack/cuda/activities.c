@@ -26,7 +26,7 @@ static void record_kernel(const struct kernel_activity *activity) {
         .start_ns = (int64_t)activity->start,
         .duration_ns = (int64_t)(activity->end - activity->start),
         .stream = activity->stream,
-        .name = optap_intern_demangled(demangler, activity->name ? activity->name : "(unnamed kernel)"),
+        .name = optap_intern_demangled(demangler, activity->name ? activity->name : OPTAP_UNNAMED_KERNEL),
         .device = gpu(activity->device),
         .grid = {activity->grid[0], activity->grid[1], activity->grid[2]},
         .block = {activity->block[0], activity->block[1], activity->block[2]},
@@ -92,8 +92,7 @@ static void record_memory(const struct memory_activity *activity) {
 static void count_dropped(void *context, uint32_t stream) {
     size_t dropped = 0;
     if (nvidia.cuptiActivityGetNumDroppedRecords(context, stream, &dropped) != RESULT_SUCCESS || !dropped) return;
-    optap_count_dropped(dropped);
-    optap_await(-(int64_t)dropped); /* or they would be counted again at exit */
+    optap_drop_awaited(dropped);
 }
 
 static void on_buffer_request(uint8_t **buffer, size_t *size, size_t *max_records) {

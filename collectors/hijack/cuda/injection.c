@@ -1,11 +1,11 @@
-/* The probe's life: started by the driver or by optap.profile(), flushed while it runs, quiet in pauses, and stopped. */
+/* The probe's life: started by the driver or optap.profile(), flushed while it runs, quiet in pauses, and stopped. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "../interpose/background.h"
+#include "../background.h"
 #include "probe.h"
 
 #define FLUSH_INTERVAL_NS 100000000
@@ -76,7 +76,8 @@ static void flush_at_exit(void) {
 }
 
 static void start_locked(void) {
-    if (subscriber || yielded_generation == optap_generation() || !(subscriber = subscribe_to_cupti(on_callback))) return;
+    if (subscriber || yielded_generation == optap_generation()) return;
+    if (!(subscriber = subscribe_to_cupti(on_callback))) return;
     if (owner) forget_origins();
     if (!owner) atexit(flush_at_exit);
     owner = getpid();

@@ -79,12 +79,10 @@ static uint64_t word_at(const void *parameters, unsigned place) {
 }
 
 static enum optap_direction direction_of(const struct function *function, const uint64_t *words) {
-    static const enum optap_direction kinds[] = {OPTAP_DIRECTION_HOST_TO_HOST, OPTAP_DIRECTION_HOST_TO_DEVICE,
-                                                 OPTAP_DIRECTION_DEVICE_TO_HOST, OPTAP_DIRECTION_DEVICE_TO_DEVICE};
     if (function->direction != BY_KIND) return function->direction;
     uint32_t kind;
     memcpy(&kind, &words[function->height ?: function->width], sizeof kind);
-    return kind < 4 ? kinds[kind] : OPTAP_DIRECTION_UNKNOWN;
+    return optap_direction_of_kind(kind);
 }
 
 static void note_transfer(const struct function *function, const uint64_t *words) {

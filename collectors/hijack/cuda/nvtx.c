@@ -3,16 +3,14 @@
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <search.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <wchar.h>
 
-#include "optap.h"
+#include "../ranges.h"
 
-#define MAX_NAME 8192
+#define MAX_NAME OPTAP_MAX_RANGE_NAME
 #define MAX_PUSHED 256
-#define MAX_STARTED 4096
 
 enum { TABLE_CALLBACKS = 1, MODULE_CORE = 1, MODULE_DOMAINS = 5 };
 enum { MESSAGE_ASCII = 1, MESSAGE_WIDE, MESSAGE_REGISTERED };
@@ -44,11 +42,6 @@ static __thread struct {
 static pthread_key_t pushed_key;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *registered;
-static uint64_t last_id;
-static struct {
-    uint64_t id;
-    optap_scope *scope;
-} started[MAX_STARTED];
 
 static const char *to_utf8(const wchar_t *wide, char *text) {
     char *out = text;
@@ -62,35 +55,22 @@ static const char *to_utf8(const wchar_t *wide, char *text) {
     return text;
 }
 
-static optap_scope *begin(domain owner, const struct attributes *event) {
-    char wide[MAX_NAME], name[MAX_NAME];
+static const char *message_of(const struct attributes *event, char room[static MAX_NAME]) {
     int type = event && event->message ? event->message_type : 0;
-    const char *message = type == MESSAGE_WIDE                                  ? to_utf8(event->message, wide)
-                          : type == MESSAGE_ASCII || type == MESSAGE_REGISTERED ? event->message
-                                                                                : "(unnamed)";
-    if (owner && snprintf(name, sizeof name, "%s:%s", owner, message) > 0) message = name;
-    return optap_begin_range(optap_intern_string(message));
+    if (type == MESSAGE_WIDE) return to_utf8(event->message, room);
+    return type == MESSAGE_ASCII || type == MESSAGE_REGISTERED ? event->message : "(unnamed)";
+}
+
+static optap_scope *begin(domain owner, const struct attributes *event) {
+    char room[MAX_NAME];
+    return optap_begin_range_in(owner, message_of(event, room));
 }
 
 static void mark(domain owner, const struct attributes *event) { optap_end(begin(owner, event)); }
 
 static uint64_t start(domain owner, const struct attributes *event) {
-    uint64_t id = 0;
-    pthread_mutex_lock(&lock);
-    for (int tried = 0; !id && tried < MAX_STARTED; tried++)
-        if (!started[++last_id % MAX_STARTED].id) id = started[last_id % MAX_STARTED].id = last_id;
-    pthread_mutex_unlock(&lock);
-    id ? (void)(started[id % MAX_STARTED].scope = begin(owner, event)) : optap_count_dropped(1);
-    return id;
-}
-
-static void end(uint64_t id) {
-    pthread_mutex_lock(&lock);
-    bool open = id && started[id % MAX_STARTED].id == id;
-    optap_scope *scope = open ? started[id % MAX_STARTED].scope : NULL;
-    if (open) started[id % MAX_STARTED].id = 0;
-    pthread_mutex_unlock(&lock);
-    optap_end(scope);
+    char room[MAX_NAME];
+    return optap_start_range(owner, message_of(event, room));
 }
 
 static int depth_in(domain owner) {
@@ -153,15 +133,15 @@ SPELLINGS(uint64_t, start, return)
 SPELLINGS(int, push, return)
 
 static int pop_default(void) { return pop(NULL); }
-static void end_in(domain owner, uint64_t id) { (void)owner, end(id); }
+static void end_in(domain owner, uint64_t id) { (void)owner, optap_end_range(id); }
 static const char *register_ascii(domain owner, const char *text) { return (void)owner, keep(text); }
 static const char *register_wide(domain owner, const wchar_t *text) { return (void)owner, keep_wide(text); }
 
 /* By NVTX's callback ids. It turns the slots left alone into no-ops. */
 static const function CORE[] = {
-    [1] = (function)mark_event,  (function)mark_ascii, (function)mark_wide,  (function)start_event,
-    (function)start_ascii,       (function)start_wide, (function)end,        (function)push_event,
-    (function)push_ascii,        (function)push_wide,  (function)pop_default};
+    [1] = (function)mark_event, (function)mark_ascii, (function)mark_wide,       (function)start_event,
+    (function)start_ascii,      (function)start_wide, (function)optap_end_range, (function)push_event,
+    (function)push_ascii,       (function)push_wide,  (function)pop_default};
 static const function DOMAINS[] = {
     [1] = (function)mark,            (function)start,         (function)end_in, (function)push,     (function)pop,
     [10] = (function)register_ascii, (function)register_wide, (function)keep,   (function)keep_wide};

@@ -44,7 +44,7 @@ void remember_origin(uint32_t correlation, const struct optap_origin *origin, en
 /* The entry stays, since a graph launch answers with many records. */
 struct optap_origin claim_origin(uint32_t correlation) {
     struct bucket *bucket = &buckets[correlation % BUCKETS];
-    struct optap_origin origin = {.sequence = -1, .bytes = -1};
+    struct optap_origin origin = OPTAP_NO_ORIGIN;
     pthread_mutex_lock(&lock);
     for (int way = 0; way < WAYS && correlation; way++) {
         if (bucket->correlations[way] != correlation) continue;

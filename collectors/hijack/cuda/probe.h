@@ -2,8 +2,8 @@
 #ifndef OPTAP_CUDA_PROBE_H
 #define OPTAP_CUDA_PROBE_H
 
+#include "../work.h"
 #include "cupti_abi.h"
-#include "optap.h"
 
 #define DECLARE_POINTER(name, parameters) int(*name) parameters;
 

@@ -9,16 +9,17 @@ from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from optap.collectors.hijack.diagnosis import diagnose_by_trial
+from optap.collectors.hijack.interpose.install import loaded_library
 from optap.collectors.hijack.pytorch.kineto import CUDA_PROBE_VARIABLE
 from optap.collectors.hijack.tap import Diagnosis
-from optap.collectors.hijack.trial import run_trial
 from optap.collectors.probe.compiler import build_library
 from optap.collectors.probe.messages import RINGS_VARIABLE, leave_message
 from optap.plugins import Options
 
+_FOLDER = Path(__file__).parent
 _INJECTION = "CUDA_INJECTION64_PATH"
 _NVTX_INJECTION = "NVTX_INJECTION64_PATH"
-_DRIVER = "libcuda.so.1"
 
 
 class CudaTap:
@@ -30,9 +31,7 @@ class CudaTap:
             message = f"CUDA is not recorded: another profiler holds CUPTI ({_INJECTION} names {holder})"
             leave_message("warning", message, environment[RINGS_VARIABLE])
             return
-        folder = Path(__file__).parent
-        header = (folder.parent / "interpose/background.h").read_text()
-        probe = str(build_library("cuda", sorted(folder.glob("*.c")), [str(core), "-ldl"], depends_on=header))
+        probe = str(build_library("cuda", sorted(_FOLDER.glob("*.c")), [str(core), "-ldl"]))
         environment[CUDA_PROBE_VARIABLE] = environment[_INJECTION] = probe
         if environment.get(_NVTX_INJECTION) in (None, "", ours):
             environment[_NVTX_INJECTION] = probe
@@ -52,24 +51,19 @@ class CudaTap:
             probe.optap_cuda_stop()
 
     def diagnose(self) -> Diagnosis:
-        trial = run_trial([sys.executable, "-I", str(Path(__file__).with_name("trial_program.py"))])
-        found, _, detail = trial.output.partition(" ")
-        if found == "absent":
-            return Diagnosis(False, None, f"no NVIDIA driver ({_DRIVER})")
-        if found != "ran":
-            return Diagnosis(True, None, detail or "the driver crashed or hung when it was started")
-        if trial.rows["kernels"]:
-            return Diagnosis(True, True, f"{detail}, timed on the device by CUPTI")
-        return Diagnosis(True, False, "; ".join(trial.warnings))
+        return diagnose_by_trial(
+            self.name,
+            _FOLDER,
+            proof="kernels",
+            if_broken="check the driver with nvidia-smi",
+            if_unseen="CUPTI must be installed, and held by no other tool",
+        )
 
 
 def _driver_has_started() -> bool:
     """Asks without loading or starting it: a started driver makes fork unusable for CUDA."""
-    try:
-        driver = ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+    driver = loaded_library("libcuda.so.1")
+    return driver is not None and driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def _cupti_folders() -> list[str]:

@@ -1,4 +1,4 @@
-"""Launches one empty kernel through the CUDA driver, for `optap doctor`. Prints a verdict and a detail."""
+"""Launches one empty kernel through the CUDA driver, for `optap doctor`. See diagnosis.py for what it prints."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ def main() -> str:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return "absent"
+        return "absent no NVIDIA driver (libcuda.so.1)"
     context, module, kernel = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
     name = ctypes.create_string_buffer(256)
     steps: list[tuple[str, tuple[object, ...]]] = [
@@ -25,7 +25,7 @@ def main() -> str:
     for function, arguments in steps:
         if status := driver[function](*arguments):
             return f"failed the driver is there, but {function} gave error {status}: check nvidia-smi"
-    return f"ran {name.value.decode(errors='replace')}"
+    return f"ran {name.value.decode(errors='replace')}, through CUPTI"
 
 
 if __name__ == "__main__":

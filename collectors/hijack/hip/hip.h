@@ -5,8 +5,10 @@
 #ifndef OPTAP_HIP_H
 #define OPTAP_HIP_H
 
+#include "../work.h"
 #include "abi.h"
 #include "hook.h"
+#include "locks.h"
 
 #define HIP_DEVICE(ordinal) OPTAP_DEVICE(OPTAP_RUNTIME_HIP, ordinal)
 #define HIP_UNKNOWN_DEVICE HIP_DEVICE(0xffffff)
@@ -67,8 +69,7 @@ struct hip_cause {
     uint8_t direction;
 };
 
-#define HIP_UNKNOWN_CAUSE \
-    ((struct hip_cause){.origin = {.sequence = -1, .bytes = -1}, .stream = -1, .device = HIP_UNKNOWN_DEVICE})
+#define HIP_UNKNOWN_CAUSE ((struct hip_cause){.origin = OPTAP_NO_ORIGIN, .stream = -1, .device = HIP_UNKNOWN_DEVICE})
 
 /* Around the original. A call that asks for several pieces of work begins the first, and ends each. */
 void hip_begin_work(struct optap_call *call, const struct hip_work *work);

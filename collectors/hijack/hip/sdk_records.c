@@ -1,7 +1,6 @@
 /* Turns the SDK's records into rows, joined to the host calls that caused them. */
 #include "../clock.h"
 #include "sdk.h"
-#include "table.h"
 
 #define MAX_AGENTS 512
 #define OPEN_TICKETS (1u << 16) /* a task this many behind the newest has lost its op, but is still recorded */
@@ -33,20 +32,22 @@ static optap_device device_of(uint64_t agent, optap_device otherwise) {
 uint64_t hip_issue_ticket(void) {
     struct ticket ticket = {.generation = optap_generation(), .cause = hip_claim_work()};
     if (!ticket.cause.origin.call && !optap_recording()) return UNWANTED;
-    hip_lock();
+    optap_await(1);
+    HOLD(tables_lock);
     ticket.number = ++issued;
     tickets[ticket.number % OPEN_TICKETS] = ticket;
-    hip_unlock();
-    optap_await(1);
     return ticket.number;
+}
+
+static struct ticket ticket_in_place_of(uint64_t number) {
+    HOLD(tables_lock);
+    return tickets[number % OPEN_TICKETS];
 }
 
 /* False for a task from before this session, or from a pause. */
 static bool redeem(uint64_t number, struct hip_cause *cause) {
     if (number == UNWANTED) return false;
-    hip_lock();
-    struct ticket ticket = tickets[number % OPEN_TICKETS];
-    hip_unlock();
+    struct ticket ticket = ticket_in_place_of(number);
     bool known = number && ticket.number == number;
     *cause = known ? ticket.cause : HIP_UNKNOWN_CAUSE;
     if (known && ticket.generation != optap_generation()) return false;
@@ -104,8 +105,7 @@ static void read_copy(const struct sdk_copy *copy) {
 static void count_dropped(uint64_t since_start) {
     static uint64_t counted;
     if (since_start <= counted) return;
-    optap_count_dropped(since_start - counted);
-    optap_await(-(int64_t)(since_start - counted)); /* or they would be counted again at exit */
+    optap_drop_awaited(since_start - counted);
     counted = since_start;
 }
 

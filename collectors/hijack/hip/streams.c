@@ -1,10 +1,15 @@
 /* Streams: their numbers, their devices, and whether they are being captured into a graph. */
 #include <string.h>
 
+#include "../spans.h"
 #include "hip.h"
-#include "table.h"
 
-static struct hip_table streams;
+struct known_stream {
+    struct span handle;
+    struct hip_stream stream;
+};
+
+static void *streams;
 static int64_t last_number;
 static __thread int64_t own_default_number;
 static bool has_captured;
@@ -23,15 +28,12 @@ struct hip_stream hip_stream_of(const struct optap_call *call, void *handle) {
         if (!own_default_number) own_default_number = new_number();
         stream.number = own_default_number;
     } else if (handle && handle != HIP_STREAM_LEGACY) {
-        hip_lock();
-        struct hip_entry *entry = hip_insert(&streams, (uintptr_t)handle);
-        if (entry && !entry->number) {
-            entry->number = new_number();
-            entry->device = stream.device;
-        }
-        stream.number = entry ? entry->number : -1;
-        if (entry) stream.device = entry->device;
-        hip_unlock();
+        HOLD(tables_lock);
+        struct known_stream *known = span_at(&streams, handle);
+        if (known) return known->stream;
+        known = add_span(&streams, handle, 0, sizeof *known);
+        stream.number = known ? new_number() : -1;
+        if (known) known->stream = stream;
     }
     return stream;
 }
@@ -44,9 +46,8 @@ bool hip_captures(const struct hip_stream *stream) {
 }
 
 static void forget_stream(void *handle) {
-    hip_lock();
-    hip_remove(&streams, (uintptr_t)handle);
-    hip_unlock();
+    HOLD(tables_lock);
+    remove_span(&streams, span_at(&streams, handle));
 }
 
 /* A stream stays with the device that was current when it was made. */

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from optap.collectors.hijack.diagnosis import diagnose_by_trial
 from optap.collectors.hijack.interpose.install import hook_this_process, interpose, loaded_hooks
 from optap.collectors.hijack.tap import Diagnosis
-from optap.collectors.hijack.trial import run_trial
 from optap.collectors.probe.messages import leave_message
 from optap.plugins import Options
 
@@ -47,16 +46,14 @@ class HipTap:
         library = _find_runtime()
         if library is None:
             return Diagnosis(False, None, "no libamdhip64 here; one that a program brings is hooked all the same")
-        trial = run_trial([sys.executable, "-I", str(_FOLDER / "exercise.py"), library])
-        if trial.status != 0:
-            ending = "hung" if trial.status is None else f"ended with status {trial.status}"
-            remedy = "if HIP programs run without optap, set OPTAP_ROCPROFILER=0"
-            return Diagnosis(True, None, f"a program using {library} {ending}; {trial.output or remedy}")
-        if not trial.rows["runtime_calls"]:
-            return Diagnosis(True, False, "; ".join(trial.warnings))
-        # The trial launches no kernel, so the warning about that is no finding.
-        problems = [warning for warning in trial.warnings if "no kernel launch" not in warning]
-        return Diagnosis(True, True, "; ".join([f"{library}: {trial.output}", *problems]))
+        return diagnose_by_trial(
+            self.name,
+            _FOLDER,
+            library,
+            proof="runtime_calls",
+            if_broken=f"if programs run on {library} without optap, set OPTAP_ROCPROFILER=0",
+            if_unseen=f"its calls to {library} went past the hooks",
+        )
 
 
 def _has_runtime() -> bool:

@@ -2,10 +2,8 @@
 #include "hip.h"
 
 static enum optap_direction direction_of(int kind) {
-    static const enum optap_direction directions[] = {OPTAP_DIRECTION_HOST_TO_HOST, OPTAP_DIRECTION_HOST_TO_DEVICE,
-                                                      OPTAP_DIRECTION_DEVICE_TO_HOST, OPTAP_DIRECTION_DEVICE_TO_DEVICE};
     if (kind == HIP_COPY_DEVICE_TO_DEVICE_NO_CU) return OPTAP_DIRECTION_DEVICE_TO_DEVICE;
-    return kind >= 0 && kind < 4 ? directions[kind] : OPTAP_DIRECTION_UNKNOWN;
+    return optap_direction_of_kind((uint32_t)kind);
 }
 
 static size_t volume(hip_extent extent) { return extent.width * extent.height * extent.depth; }

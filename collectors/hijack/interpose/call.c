@@ -1,6 +1,7 @@
 /* One call of a hooked function: nesting, its row, and the program's errno. */
 #include <errno.h>
 
+#include "../work.h"
 #include "binding.h"
 
 static __thread struct {
@@ -38,7 +39,7 @@ void optap_enter_hook(struct optap_call *call) {
 }
 
 static void begin_row(struct optap_call *call) {
-    if (call->wants_row) call->scope = optap_begin_call(optap_intern_string(call->name));
+    if (call->wants_row) call->scope = optap_begin_call(optap_intern_constant(call->name));
     call->wants_row = false;
 }
 
@@ -48,8 +49,9 @@ struct optap_origin optap_call_origin(struct optap_call *call) {
 }
 
 void optap_before_original(struct optap_call *call) {
+    bool begins_now = call->wants_row;
     begin_row(call);
-    if (call->has_body && call->recording) call->start_ns = optap_now();
+    if (call->has_body && call->recording) call->start_ns = begins_now ? optap_start_of(call->scope) : optap_now();
     errno = call->program_errno;
 }
 
@@ -64,7 +66,8 @@ int optap_after_original(struct optap_call *call, intptr_t result) {
 
 /* Also runs when an exception or a thread's cancellation passes through the hook. */
 void optap_leave_hook(struct optap_call *call) {
-    optap_end_call(call->scope, call->forwarded ? (int)call->result : -1);
+    if (call->forwarded) optap_end_call_at(call->scope, (int)call->result, call->end_ns);
+    else optap_end_call(call->scope, -1);
     thread.depth -= call->encloses;
     if (call->forwarded) errno = call->program_errno;
 }

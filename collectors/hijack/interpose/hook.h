@@ -33,7 +33,7 @@ enum optap_hook_flags {
 };
 
 struct optap_call {
-    const char *name;    /* the symbol that was called; the body may give the row another before forwarding */
+    const char *name;    /* the symbol that was called; the body may rename the row, by a literal, before forwarding */
     const char *library; /* the path of the library that exports it */
     bool nested;
     bool recording;           /* optap_recording() as the call began */

@@ -12,7 +12,7 @@ from optap.collectors.probe.compiler import CACHE_VARIABLE, BuildError, build_li
 
 _FOLDER = Path(__file__).parent
 _HOOKS_VARIABLE = "OPTAP_HOOKS"
-_SOURCES = [_FOLDER / name for name in ("bind.c", "call.c", "tables.c", "thunks.c")]
+_SOURCES = sorted(set(_FOLDER.glob("*.c")) - {_FOLDER / "watcher.c"})
 _WATCHER_FLAGS = ["-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-lgcc"]
 _ASAN_OPTION = "verify_asan_link_order=0"
 

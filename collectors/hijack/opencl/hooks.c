@@ -10,6 +10,9 @@ static inline bool passed_on(const void *output) { return output && current_call
 static inline void begin_command(struct command *command, const struct call *call) {
     command->event = NULL;
     command->generation = optap_generation();
+    /* Not the whole at once, which compilers clear by a slow string instruction. */
+    memset((char *)&command->work.kernel + sizeof command->work.origin, 0,
+           sizeof command->work.kernel - sizeof command->work.origin);
     command->work.origin = optap_current_origin(call->scope);
     command->called_ns = optap_start_of(call->scope);
 }
@@ -53,9 +56,10 @@ static void end_command(struct command *command, cl_command_queue queue, const c
         if (!optap_recording() || passed_on(event)) return next.name(ARGUMENTS(parameters)); \
         before;                                                                              \
         struct command command;                                                              \
-        struct work *work = &command.work;                                                   \
+        struct optap_work *work = &command.work;                                             \
         if (!event) event = &command.event;                                                  \
-        BEGIN_CALL(name, event);                                                             \
+        struct call call;                                                                    \
+        begin_call(&call, #name, true, event);                                               \
         begin_command(&command, &call);                                                      \
         type result = next.name(ARGUMENTS(parameters));                                      \
         end_call_at(&call, status, command.returned_ns = optap_now());                       \

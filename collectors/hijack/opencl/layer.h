@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include "../clock.h"
+#include "../work.h"
 #include "api.h"
 #include "memory_calls.h"
 #include "signature.h"
@@ -51,10 +52,10 @@ struct call {
 
 extern __thread struct call *current_call;
 
-static inline void begin_call(struct call *call, const char *name, size_t length, const void *output) {
+static inline void begin_call(struct call *call, const char *name, bool recording, const void *output) {
     *call = (struct call){.outer = current_call, .output = output};
     current_call = call;
-    if (!call->outer && optap_recording()) call->scope = optap_begin_call(optap_intern(name, length));
+    if (!call->outer && recording) call->scope = optap_begin_call(optap_intern_constant(name));
 }
 
 static inline void end_call(struct call *call, cl_int status) {
@@ -73,7 +74,7 @@ static inline void end_call_at(struct call *call, cl_int status, int64_t end_ns)
 
 #define BEGIN_CALL(name, output) \
     struct call call;            \
-    begin_call(&call, #name, sizeof #name - 1, output)
+    begin_call(&call, #name, optap_recording(), output)
 
 /* ---- watch.c ---- */
 
@@ -113,21 +114,14 @@ bool has_hidden_profiling(cl_command_queue handle);
 
 /* ---- work.c ---- */
 
-struct work {
-    bool is_kernel;
-    union {
-        struct optap_origin origin; /* the first member of both */
-        struct optap_kernel_record kernel;
-        struct optap_transfer_record transfer;
-    };
-};
-
-void as_kernel(struct work *work, cl_kernel kernel, cl_uint dimensions, const size_t *global, const size_t *local);
-void as_transfer(struct work *work, enum optap_direction direction, int64_t bytes);
-void as_map(struct work *work, cl_mem object, const void *pointer, cl_bitfield flags, int64_t bytes);
-void as_unmap(struct work *work, cl_mem object, const void *pointer);
-void as_migration(struct work *work, cl_bitfield flags, int64_t bytes);
-void as_svm_copy(struct work *work, const void *target, const void *source, int64_t bytes);
+/* Each fills in a work that is blank but for its origin. */
+void as_kernel(struct optap_work *work, cl_kernel kernel, cl_uint dimensions, const size_t *global,
+               const size_t *local);
+void as_transfer(struct optap_work *work, enum optap_direction direction, int64_t bytes);
+void as_map(struct optap_work *work, cl_mem object, const void *pointer, cl_bitfield flags, int64_t bytes);
+void as_unmap(struct optap_work *work, cl_mem object, const void *pointer);
+void as_migration(struct optap_work *work, cl_bitfield flags, int64_t bytes);
+void as_svm_copy(struct optap_work *work, const void *target, const void *source, int64_t bytes);
 
 /* Sizes are -1 when unknown. */
 int64_t volume(const size_t region[3]);
@@ -135,7 +129,7 @@ int64_t image_bytes(cl_mem image, const size_t region[3]);
 int64_t objects_bytes(cl_uint count, const cl_mem *objects);
 int64_t svm_ranges_bytes(cl_uint count, const void **pointers, const size_t *sizes);
 
-void record_work(struct work *work, const struct stream *stream, enum optap_timing timing, int64_t start_ns,
+void record_work(struct optap_work *work, const struct stream *stream, enum optap_timing timing, int64_t start_ns,
                  int64_t duration_ns);
 
 /* ---- memory.c ---- */
@@ -154,7 +148,7 @@ struct command {
     int64_t called_ns, returned_ns; /* around the call that enqueued it */
     bool timed;
     cl_ulong start, end; /* on the device's clock, if timed */
-    struct work work;
+    struct optap_work work;
 };
 
 /* Copies the command, and records it once its event is complete. */

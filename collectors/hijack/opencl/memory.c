@@ -1,17 +1,14 @@
 /* Memory rows for buffers, images, pipes and shared virtual memory (SVM). */
-#include <search.h>
-#include <stdlib.h>
-
+#include "../spans.h"
 #include "layer.h"
 
 struct allocation {
-    uintptr_t address;
-    size_t bytes;
+    struct span span;
     optap_device device;
     uint32_t generation; /* zero if nothing was recording when it was made */
 };
 
-static void *svm_tree;
+static void *svm_allocations;
 
 static void record_event(const struct allocation *allocation, enum optap_memory_event event) {
     /* A session that did not see the allocation must not see its end. */
@@ -19,76 +16,63 @@ static void record_event(const struct allocation *allocation, enum optap_memory_
     optap_record_memory(&(struct optap_memory_record){
         .op = optap_current_origin(NULL).op,
         .start_ns = optap_now(),
-        .address = allocation->address,
-        .bytes = (int64_t)allocation->bytes,
+        .address = allocation->span.start,
+        .bytes = (int64_t)allocation->span.bytes,
         .device = allocation->device,
         .event = event,
     });
 }
 
 /* OpenCL allocates in a context and moves the data as needed, so the context's first device stands for it. */
-static struct allocation *begin_allocation(cl_context context, const void *address, size_t bytes) {
-    struct allocation *allocation = malloc(sizeof *allocation);
-    bool recording = optap_recording();
-    struct device *device = allocation && recording ? first_device_of(context) : NULL;
-    if (allocation) *allocation = (struct allocation){.address = (uintptr_t)address, .bytes = bytes};
+static struct allocation begin_allocation(cl_context context, const void *address, size_t bytes) {
+    struct allocation allocation = {.span = {(uintptr_t)address, bytes}};
+    if (!optap_recording()) return allocation;
+    struct device *device = first_device_of(context);
     if (!device) {
-        if (recording) optap_count_dropped(1);
+        optap_count_dropped(1);
         return allocation;
     }
     declare_device(device);
-    allocation->device = device->id;
-    allocation->generation = optap_generation();
-    record_event(allocation, OPTAP_MEMORY_EVENT_ALLOC);
+    allocation.device = device->id;
+    allocation.generation = optap_generation();
+    record_event(&allocation, OPTAP_MEMORY_EVENT_ALLOC);
     return allocation;
-}
-
-static void end_allocation(struct allocation *allocation) {
-    record_event(allocation, OPTAP_MEMORY_EVENT_FREE);
-    free(allocation);
 }
 
 /* The last release may come long before this: commands and sub-buffers keep an object alive. */
 static void on_destruction(cl_mem object, void *allocation) {
     (void)object;
-    KEEPING_ERRNO(end_allocation(allocation));
+    KEEPING_ERRNO(record_event(allocation, OPTAP_MEMORY_EVENT_FREE), free(allocation));
 }
 
 void track_object(cl_context context, cl_mem object) {
     if (!object || !optap_recording()) return;
     cl_mem storage;
     if (ASK(clGetMemObjectInfo, object, CL_MEM_ASSOCIATED_MEMOBJECT, storage) && storage) return; /* only a view */
-    struct allocation *allocation = begin_allocation(context, object, (size_t)objects_bytes(1, &object));
-    if (allocation && next.clSetMemObjectDestructorCallback(object, on_destruction, allocation) != CL_SUCCESS) {
+    struct allocation *allocation = malloc(sizeof *allocation);
+    if (allocation) *allocation = begin_allocation(context, object, (size_t)objects_bytes(1, &object));
+    if (!allocation || next.clSetMemObjectDestructorCallback(object, on_destruction, allocation) != CL_SUCCESS) {
         optap_count_dropped(1);
         free(allocation);
     }
 }
 
-/* Overlapping ranges are equal, so that a pointer finds the allocation around it. */
-static int compare_ranges(const void *left, const void *right) {
-    const struct allocation *a = left, *b = right;
-    return a->address + a->bytes <= b->address ? -1 : b->address + b->bytes <= a->address;
-}
-
 int64_t svm_bytes(const void *pointer) {
     pthread_mutex_lock(&tables_lock);
-    struct allocation **found =
-        tfind(&(struct allocation){.address = (uintptr_t)pointer, .bytes = 1}, &svm_tree, compare_ranges);
-    int64_t bytes = found ? (int64_t)(*found)->bytes : -1;
+    const struct span *span = span_at(&svm_allocations, pointer);
+    int64_t bytes = span ? (int64_t)span->bytes : -1;
     pthread_mutex_unlock(&tables_lock);
     return bytes;
 }
 
 static bool end_svm_within(const void *pointer, size_t bytes) {
-    struct allocation range = {.address = (uintptr_t)pointer, .bytes = bytes};
     pthread_mutex_lock(&tables_lock);
-    struct allocation **found = tfind(&range, &svm_tree, compare_ranges), *allocation = found ? *found : NULL;
-    if (allocation) tdelete(allocation, &svm_tree, compare_ranges);
+    struct allocation *kept = span_overlapping(&svm_allocations, pointer, bytes);
+    struct allocation ended = kept ? *kept : (struct allocation){0};
+    remove_span(&svm_allocations, kept);
     pthread_mutex_unlock(&tables_lock);
-    if (!allocation) return false;
-    end_allocation(allocation);
-    return true;
+    if (ended.span.start) record_event(&ended, OPTAP_MEMORY_EVENT_FREE);
+    return ended.span.start != 0;
 }
 
 void forget_svm(cl_uint count, void **pointers) {
@@ -97,11 +81,10 @@ void forget_svm(cl_uint count, void **pointers) {
 
 static void track_svm(cl_context context, const void *pointer, size_t bytes) {
     while (end_svm_within(pointer, bytes)) continue; /* these went with their context */
-    struct allocation *allocation = begin_allocation(context, pointer, bytes);
-    if (!allocation) return;
+    struct allocation allocation = begin_allocation(context, pointer, bytes);
     pthread_mutex_lock(&tables_lock);
-    struct allocation **stored = tsearch(allocation, &svm_tree, compare_ranges);
-    if (!stored || *stored != allocation) free(allocation);
+    struct allocation *kept = add_span(&svm_allocations, pointer, bytes, sizeof *kept);
+    if (kept) *kept = allocation;
     pthread_mutex_unlock(&tables_lock);
 }
 

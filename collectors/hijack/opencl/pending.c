@@ -6,7 +6,7 @@
 #define _GNU_SOURCE
 #include <stdlib.h>
 
-#include "../interpose/background.h"
+#include "../background.h"
 #include "layer.h"
 
 #define MAX_PENDING (1 << 18)
@@ -14,7 +14,7 @@
 #define ENQUEUES_PER_SWEEP 32
 #define WATCH_INTERVAL_NS 50000000
 #define IDLE_ROUNDS 10 /* then the thread ends, so that it cannot keep a process alive */
-#define LOCK_PATIENCE_S 2
+#define LOCK_PATIENCE_NS 2000000000
 
 /* How many unfinished commands of an out-of-order queue a sweep looks past. Without a limit, a long
  * backlog would make every call slow. */
@@ -71,9 +71,7 @@ static void put_in_front(struct list *list, const struct list *front) {
 /* The holder may be stuck on a driver's lock which this thread holds, if it is in a callback. */
 static bool lock_sweeps(void) {
     if (pthread_mutex_trylock(&sweep_lock) == 0) return true;
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += LOCK_PATIENCE_S;
+    struct timespec deadline = optap_deadline_in(LOCK_PATIENCE_NS);
     return pthread_mutex_timedlock(&sweep_lock, &deadline) == 0;
 }
 
@@ -149,8 +147,7 @@ static void sweep_lane(struct lane *lane, size_t lookahead) {
             if (status > CL_COMPLETE) {
                 more = !command->stream.in_order && running.count < lookahead;
             } else if (status < CL_COMPLETE) {
-                optap_await(-1);
-                optap_count_dropped(1);
+                optap_drop_awaited(1);
                 optap_warn("OpenCL commands that failed with status %d have no times, and count as dropped", status);
             } else if (wanted) {
                 complete[count++] = command;
@@ -265,8 +262,7 @@ void await_command(const struct command *command) {
     watching = true;
     pthread_mutex_unlock(&tables_lock);
     if (!copy) {
-        optap_await(-1);
-        optap_count_dropped(1);
+        optap_drop_awaited(1);
         optap_warn("over %d OpenCL commands were unfinished at once, and further ones count as dropped", MAX_PENDING);
         next.clReleaseEvent(command->event);
     }

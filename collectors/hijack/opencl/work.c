@@ -28,27 +28,26 @@ static optap_text kernel_name(cl_kernel kernel) {
     return text;
 }
 
-void as_kernel(struct work *work, cl_kernel kernel, cl_uint dimensions, const size_t *global, const size_t *local) {
-    work->is_kernel = true;
-    work->kernel = (struct optap_kernel_record){
-        .origin = work->origin,
-        .name = kernel ? kernel_name(kernel) : optap_intern_string("(native kernel)"),
-    };
+void as_kernel(struct optap_work *work, cl_kernel kernel, cl_uint dimensions, const size_t *global,
+               const size_t *local) {
+    work->is_transfer = false;
+    work->kernel.name = kernel ? kernel_name(kernel) : optap_intern_constant("(native kernel)");
     if (!global || !local) return; /* the driver chose the work-group size, and does not tell */
     for (cl_uint i = 0; i < 3; i++) {
         size_t items = i < dimensions ? global[i] : 1, group = i < dimensions ? local[i] : 1;
-        size_t groups = group ? (items + group - 1) / group : 0;
+        size_t groups = group > 1 ? (items + group - 1) / group : items * group;
         work->kernel.grid[i] = groups <= UINT32_MAX ? (uint32_t)groups : 0;
         work->kernel.block[i] = (uint32_t)group;
     }
 }
 
-void as_transfer(struct work *work, enum optap_direction direction, int64_t bytes) {
-    work->is_kernel = false;
-    work->transfer = (struct optap_transfer_record){.origin = work->origin, .direction = direction, .bytes = bytes};
+void as_transfer(struct optap_work *work, enum optap_direction direction, int64_t bytes) {
+    work->is_transfer = true;
+    work->transfer.direction = direction;
+    work->transfer.bytes = bytes;
 }
 
-void as_map(struct work *work, cl_mem object, const void *pointer, cl_bitfield flags, int64_t bytes) {
+void as_map(struct optap_work *work, cl_mem object, const void *pointer, cl_bitfield flags, int64_t bytes) {
     as_transfer(work, OPTAP_DIRECTION_DEVICE_TO_HOST, flags & CL_MAP_WRITE_INVALIDATE_REGION ? 0 : bytes);
     pthread_mutex_lock(&tables_lock);
     if (end_mapping - first_mapping == MAX_MAPPINGS) first_mapping++;
@@ -56,7 +55,7 @@ void as_map(struct work *work, cl_mem object, const void *pointer, cl_bitfield f
     pthread_mutex_unlock(&tables_lock);
 }
 
-void as_unmap(struct work *work, cl_mem object, const void *pointer) {
+void as_unmap(struct optap_work *work, cl_mem object, const void *pointer) {
     as_transfer(work, OPTAP_DIRECTION_HOST_TO_DEVICE, -1);
     pthread_mutex_lock(&tables_lock);
     for (uint64_t i = end_mapping; i-- > first_mapping;) {
@@ -69,18 +68,14 @@ void as_unmap(struct work *work, cl_mem object, const void *pointer) {
     pthread_mutex_unlock(&tables_lock);
 }
 
-void as_migration(struct work *work, cl_bitfield flags, int64_t bytes) {
+void as_migration(struct optap_work *work, cl_bitfield flags, int64_t bytes) {
     bool to_host = flags & CL_MIGRATE_MEM_OBJECT_HOST;
     as_transfer(work, to_host ? OPTAP_DIRECTION_DEVICE_TO_HOST : OPTAP_DIRECTION_HOST_TO_DEVICE,
                 flags & CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED ? 0 : bytes);
 }
 
-void as_svm_copy(struct work *work, const void *target, const void *source, int64_t bytes) {
-    static const enum optap_direction directions[2][2] = {
-        {OPTAP_DIRECTION_HOST_TO_HOST, OPTAP_DIRECTION_HOST_TO_DEVICE},
-        {OPTAP_DIRECTION_DEVICE_TO_HOST, OPTAP_DIRECTION_DEVICE_TO_DEVICE},
-    };
-    as_transfer(work, directions[svm_bytes(source) >= 0][svm_bytes(target) >= 0], bytes);
+void as_svm_copy(struct optap_work *work, const void *target, const void *source, int64_t bytes) {
+    as_transfer(work, optap_direction_between(svm_bytes(source) >= 0, svm_bytes(target) >= 0), bytes);
 }
 
 int64_t volume(const size_t region[3]) { return (int64_t)(region[0] * region[1] * region[2]); }
@@ -105,15 +100,11 @@ int64_t svm_ranges_bytes(cl_uint count, const void **pointers, const size_t *siz
     return total;
 }
 
-void record_work(struct work *work, const struct stream *stream, enum optap_timing timing, int64_t start_ns,
+void record_work(struct optap_work *work, const struct stream *stream, enum optap_timing timing, int64_t start_ns,
                  int64_t duration_ns) {
-#define PLACE(record)                                                                                  \
-    ((record).device = stream->device->id, (record).stream = stream->number, (record).timing = timing, \
-     (record).start_ns = start_ns, (record).duration_ns = duration_ns, &(record))
-    if (work->is_kernel) {
-        work->kernel.engine = stream->device->engine;
-        optap_record_kernel(PLACE(work->kernel));
-    } else {
-        optap_record_transfer(PLACE(work->transfer));
-    }
+    optap_time_work(work, timing, start_ns, duration_ns);
+    OPTAP_WORK_FIELD(work, device) = stream->device->id;
+    OPTAP_WORK_FIELD(work, stream) = stream->number;
+    if (!work->is_transfer) work->kernel.engine = stream->device->engine;
+    optap_record_work(work);
 }

@@ -2,7 +2,6 @@
 #include "binaries.h"
 
 #include <inttypes.h>
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +10,7 @@
 #include "include/acl/acl.h"
 
 struct stub {
-    const void *address;
+    struct span address;
     struct function *function;
     struct stub *next; /* in its binary */
 };
@@ -26,11 +25,6 @@ struct binary {
 
 static struct binary *binaries;
 static void *stubs;
-
-static int by_address(const void *left, const void *right) {
-    uintptr_t a = (uintptr_t)((const struct stub *)left)->address, b = (uintptr_t)((const struct stub *)right)->address;
-    return (a > b) - (a < b);
-}
 
 /* Needs no context: compilers register their kernels from static constructors. */
 static rtError_t add_binary(struct image *image, uint32_t magic, rtBinHandle *handle) {
@@ -79,8 +73,7 @@ rtError_t rtBinaryUnLoad(rtBinHandle handle) {
     *link = binary->next;
     for (struct stub *stub = binary->stubs, *next; stub; stub = next) {
         next = stub->next;
-        tdelete(stub, &stubs, by_address);
-        free(stub);
+        remove_span(&stubs, stub);
     }
     for (struct function *function = binary->functions, *next; function; function = next) {
         next = function->next;
@@ -109,8 +102,8 @@ static struct function *function_named(struct binary *binary, const char *name) 
 }
 
 struct function *function_of_stub(const void *address) {
-    struct stub **found = tfind(&(struct stub){.address = address}, &stubs, by_address);
-    return found ? (*found)->function : NULL;
+    const struct stub *stub = span_at(&stubs, address);
+    return stub ? stub->function : NULL;
 }
 
 struct function *function_of_key(rtBinHandle handle, uint64_t tiling_key) {
@@ -130,12 +123,11 @@ rtError_t rtFunctionRegister(rtBinHandle handle, const void *address, const char
     struct binary *binary = find_handle(BINARY, handle);
     if (!binary) return ACL_ERROR_RT_INVALID_HANDLE;
     if (function_of_stub(address)) return RT_ERROR_NONE;
-    struct stub *stub = malloc(sizeof *stub);
-    if (stub) *stub = (struct stub){address, function_named(binary, name), binary->stubs};
-    if (!stub || !stub->function || !tsearch(stub, &stubs, by_address)) {
-        free(stub);
-        return ACL_ERROR_RT_MEMORY_ALLOCATION;
-    }
+    struct function *function = function_named(binary, name);
+    struct stub *stub = function ? add_span(&stubs, address, 0, sizeof *stub) : NULL;
+    if (!stub) return ACL_ERROR_RT_MEMORY_ALLOCATION;
+    stub->function = function;
+    stub->next = binary->stubs;
     binary->stubs = stub;
     return RT_ERROR_NONE;
 }
@@ -145,7 +137,7 @@ rtError_t rtGetFunctionByName(const char *name, void **address) {
     for (const struct binary *binary = binaries; binary && name && address; binary = binary->next)
         for (const struct stub *stub = binary->stubs; stub; stub = stub->next)
             if (strcmp(stub->function->name, name) == 0) {
-                *address = (void *)stub->address;
+                *address = (void *)stub->address.start;
                 return RT_ERROR_NONE;
             }
     return ACL_ERROR_RT_PARAM_INVALID;

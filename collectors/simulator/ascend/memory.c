@@ -1,6 +1,4 @@
 /* Device memory, which is host memory that costs nothing until it is touched, and copies and fills. */
-#include <search.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -8,26 +6,11 @@
 
 #define MOST_BUFFERS_PER_KERNEL 64
 
-struct allocation {
-    uintptr_t start;
-    uint64_t bytes;
-};
-
 static void *device_allocations, *host_allocations;
 static uint64_t device_bytes;
 
-static int by_range(const void *left, const void *right) {
-    const struct allocation *a = left, *b = right;
-    return a->start < b->start ? -(b->start - a->start >= a->bytes) : a->start - b->start >= b->bytes;
-}
-
-static struct allocation *containing(void *const *tree, uintptr_t address) {
-    struct allocation **found = tfind(&(struct allocation){address, 1}, tree, by_range);
-    return found ? *found : NULL;
-}
-
 uint64_t bytes_from(uintptr_t address) {
-    const struct allocation *allocation = containing(&device_allocations, address);
+    const struct span *allocation = span_at(&device_allocations, (void *)address);
     return allocation ? allocation->start + allocation->bytes - address : 0;
 }
 
@@ -55,10 +38,7 @@ static rtError_t allocate(void **tree, void **memory, uint64_t asked_bytes, uint
     if (on_device && bytes > (uint64_t)model()->memory_bytes - device_bytes) return ACL_ERROR_RT_MEMORY_ALLOCATION;
     void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return ACL_ERROR_RT_MEMORY_ALLOCATION;
-    struct allocation *allocation = malloc(sizeof *allocation);
-    if (allocation) *allocation = (struct allocation){(uintptr_t)start, bytes};
-    if (!allocation || !tsearch(allocation, tree, by_range)) {
-        free(allocation);
+    if (!add_span(tree, start, bytes, sizeof(struct span))) {
         munmap(start, bytes);
         return ACL_ERROR_RT_MEMORY_ALLOCATION;
     }
@@ -72,15 +52,14 @@ static rtError_t allocate(void **tree, void **memory, uint64_t asked_bytes, uint
 
 static rtError_t release(void **tree, void *memory) {
     LOCKED;
-    struct allocation *allocation = containing(tree, (uintptr_t)memory);
+    struct span *allocation = span_at(tree, memory);
     if (!allocation || allocation->start != (uintptr_t)memory) return ACL_ERROR_RT_PARAM_INVALID;
     if (tree == &device_allocations) {
         device_bytes -= allocation->bytes;
         report_freed(allocation->start);
     }
-    tdelete(allocation, tree, by_range);
     munmap(memory, allocation->bytes);
-    free(allocation);
+    remove_span(tree, allocation);
     return RT_ERROR_NONE;
 }
 
@@ -142,7 +121,7 @@ static rtError_t cost_transfer(const struct transfer *transfer, double *work_ns)
         !lies_as_said(transfer->from, transfer->from_pitch, transfer, from_device))
         return ACL_ERROR_RT_PARAM_INVALID;
     double bytes = (double)transfer->width * (double)transfer->height;
-    if (!transfer->from && !to_device && !containing(&host_allocations, (uintptr_t)transfer->to))
+    if (!transfer->from && !to_device && !span_at(&host_allocations, transfer->to))
         return ACL_ERROR_RT_PARAM_INVALID; /* a fill reaches only memory that the runtime allocated */
     if (to_device && (from_device || !transfer->from)) *work_ns = bytes * (1 + from_device) / model()->memory_rate;
     else *work_ns = bytes / model()->host_rate;

@@ -3,14 +3,13 @@
 
 #include <locale.h>
 #include <pthread.h>
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "optap.h"
 
 struct handle {
-    const void *address;
+    struct span address;
     enum handle_type type;
 };
 
@@ -52,28 +51,23 @@ void unlock_state(int *unused) {
     drop_lock();
 }
 
-static int by_address(const void *left, const void *right) {
-    uintptr_t a = (uintptr_t)((const struct handle *)left)->address;
-    uintptr_t b = (uintptr_t)((const struct handle *)right)->address;
-    return (a > b) - (a < b);
-}
-
 void *create_handle(enum handle_type type, size_t bytes) {
-    struct handle *handle = calloc(1, sizeof *handle + bytes);
-    if (!handle) return NULL;
-    *handle = (struct handle){handle + 1, type};
-    if (tsearch(handle, &handles, by_address)) return handle + 1;
-    free(handle);
-    return NULL;
+    void *address = calloc(1, bytes);
+    struct handle *handle = address ? add_span(&handles, address, 0, sizeof *handle) : NULL;
+    if (!handle) {
+        free(address);
+        return NULL;
+    }
+    handle->type = type;
+    return address;
 }
 
 void *find_handle(enum handle_type type, const void *address) {
-    struct handle **found = tfind(&(struct handle){.address = address}, &handles, by_address);
-    return found && (*found)->type == type ? *found + 1 : NULL;
+    const struct handle *handle = span_at(&handles, address);
+    return handle && handle->type == type ? (void *)address : NULL;
 }
 
 void destroy_handle(void *address) {
-    struct handle *handle = (struct handle *)address - 1;
-    tdelete(handle, &handles, by_address);
-    free(handle);
+    remove_span(&handles, span_at(&handles, address));
+    free(address);
 }

@@ -7,6 +7,7 @@
 
 #include <stdbool.h>
 
+#include "../../hijack/spans.h"
 #include "include/optap_simulator.h"
 #include "include/runtime/rt.h"
 

@@ -6,7 +6,9 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Detached, and with every signal blocked, since the program's signals are for its own threads. */
@@ -19,6 +21,14 @@ static inline bool optap_start_thread(void *(*run)(void *)) {
     if (started) pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &programs, NULL);
     return started;
+}
+
+/* For a timed wait of pthread's, which goes by the wall clock. */
+static inline struct timespec optap_deadline_in(int64_t ns) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    ns += now.tv_nsec;
+    return (struct timespec){now.tv_sec + ns / 1000000000, ns % 1000000000};
 }
 
 /* Whether main has called pthread_exit and the program's other threads have ended, so that the process now lives

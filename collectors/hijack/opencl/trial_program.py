@@ -1,12 +1,9 @@
-"""A program for `optap doctor`: launches one kernel on the first OpenCL device, and prints its name."""
+"""Launches one kernel on the first OpenCL device, for `optap doctor`. See diagnosis.py for what it prints."""
 
 from __future__ import annotations
 
 import ctypes
-import sys
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-
-ABSENT, FAILED = 3, 4  # exit statuses, with the cause printed
 
 _MAX_PLATFORMS = 64
 _DEVICE_TYPE_ALL = c_uint64(0xFFFFFFFF)
@@ -17,24 +14,20 @@ class _CallError(Exception):
     pass
 
 
-def main() -> int:
+def main() -> str:
     try:
         opencl = ctypes.CDLL("libOpenCL.so.1")
     except OSError:
-        print("libOpenCL.so.1 was not found; a program that brings its own loader is tapped all the same")
-        return ABSENT
+        return "absent libOpenCL.so.1 was not found; a program that brings its own loader is tapped all the same"
     if not (device := _first_device(opencl)):
-        print("the OpenCL loader finds no device: install your vendor's driver, or PoCL")
-        return ABSENT
+        return "absent the OpenCL loader finds no device: install your vendor's driver, or PoCL"
     name = ctypes.create_string_buffer(1024)
     try:
         _call(opencl, "clGetDeviceInfo", device, _DEVICE_NAME, c_size_t(len(name)), name, None)
         _launch(opencl, device)
     except _CallError as error:
-        print(error)
-        return FAILED
-    print(name.value.decode("ascii", "ignore"))
-    return 0
+        return f"failed {error}; check the driver with clinfo"
+    return f"ran a launch on {name.value.decode('ascii', 'ignore')}"
 
 
 def _first_device(opencl: ctypes.CDLL) -> c_void_p:
@@ -75,4 +68,4 @@ def _check(name: str, status: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    print(main())

@@ -1,0 +1,34 @@
+"""What `optap doctor` says of a device runtime, from a trial program run under the probes.
+
+Such a program prints a line with a verdict, `absent`, `failed` or `ran`, and then a detail for the user.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+
+from optap.collectors.hijack.tap import Diagnosis
+from optap.collectors.hijack.trial import run_trial
+
+_VERDICT = re.compile(r"^(absent|failed|ran) (.*)", re.MULTILINE)
+
+
+def diagnose_by_trial(
+    runtime: str, folder: Path, *arguments: str, proof: str, if_broken: str, if_unseen: str
+) -> Diagnosis:
+    """Runs the trial_program.py in `folder`. Hooking works if that leaves a row in the frame named `proof`."""
+    trial = run_trial([sys.executable, "-I", str(folder / "trial_program.py"), *arguments])
+    verdicts = _VERDICT.findall(trial.output)  # a driver may print too
+    if trial.status != 0 or not verdicts:
+        ending = "hung" if trial.status is None else f"ended with status {trial.status}"
+        return Diagnosis(True, None, f"a trial of {runtime} {ending}; {if_broken}")
+    verdict, detail = verdicts[-1]
+    if verdict != "ran":
+        return Diagnosis(verdict == "failed", None, detail)
+    # Not every trial launches a kernel, so the warning about that is no finding.
+    warnings = [warning for warning in trial.warnings if "no kernel launch" not in warning]
+    if trial.rows[proof]:
+        return Diagnosis(True, True, "; ".join([detail, *(warning for warning in warnings if runtime in warning)]))
+    return Diagnosis(True, False, "; ".join([f"a trial of {runtime} was not recorded", *warnings, if_unseen]))
