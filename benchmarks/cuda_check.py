@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import shutil
+import statistics
 import subprocess
 import sys
 import traceback
@@ -139,7 +140,9 @@ def overhead(sessions, rounds):
         results["optap"].append(run(workload("timing"), session=next(sessions)).result)
         results["peer"].append(run(workload("timing_with_peer")).result)
     for name, per, unit in (("tiny", 1000, "a launch"), ("gpt2_sized", 1, "a step")):
-        bare, ours, peer = (min(result[name] for result in runs) / per / 1000 for runs in results.values())
+        bare, ours, peer = (
+            statistics.median(result[name] for result in runs) / per / 1000 for runs in results.values()
+        )
         added = [f"{time - bare:+.2f} us ({time / bare - 1:+.1%})" for time in (ours, peer)]
         detail = f"{added[0]} against {added[1]} on {bare:.2f} us {unit}"
         print(Figure(f"Added time, {name}", (ours - bare) / (peer - bare), "of torch.profiler's", detail=detail))

@@ -12,41 +12,43 @@ import optap
 
 
 def measure(rounds):
-    # On few cores the threaded device's time depends on where the scheduler puts its workers, which any busy
-    # neighbour changes, for better or worse. The basic device runs each launch in the caller, and is steady.
-    for device in ("pthread", "basic"):
-        yield from on_device(device, rounds)
-
-
-def on_device(device, rounds):
+    if not (cliloader := shutil.which("cliloader")):
+        print("OpenCL is NOT compared with its peer: Intel's cliloader is not on PATH")
     with scratch() as folder:
-        program = [folder / "launches"]
-        subprocess.run(["cc", "-O2", HERE / "opencl_launches.c", "-lOpenCL", "-o", program[0]], check=True)
-        sessions = (folder / str(number) for number in itertools.count())
-        env = {**os.environ, "POCL_DEVICES": device}
-        contenders = {
-            "bare": lambda: run(program, env=env).result["launch_ns"],
-            "optap": lambda: profiled(program, next(sessions), env),
-        }
-        if cliloader := shutil.which("cliloader"):
-            home = {**env, "HOME": str(folder)}  # where it reads its settings and leaves its reports
-            contenders["peer"] = lambda: run([cliloader, "-d", *program], env=home).result["launch_ns"]
-        launch_ns = alternate(rounds, **contenders)
-    bare, added = launch_ns["bare"], launch_ns["optap"] - launch_ns["bare"]
-    detail = f"{added:.0f} ns added; the bare launch takes {bare:.0f} ns"
-    if added <= 0:
-        print(f"OpenCL, {device}: no result, since scheduling noise exceeds the cost ({detail})")
+        program = folder / "launches"
+        subprocess.run(["cc", "-O2", HERE / "opencl_launches.c", "-lOpenCL", "-o", program], check=True)
+        for device in ("pthread", "basic"):  # with worker threads, and running each launch in its caller
+            yield from figures(device, launch_times(program, device, cliloader, rounds))
+
+
+def launch_times(program, device, cliloader, rounds):
+    folder, env = program.parent, {**os.environ, "POCL_DEVICES": device}
+    sessions = (folder / f"{device}-{number}" for number in itertools.count())
+    contenders = {
+        "bare": lambda: run([program], env=env).result["launch_ns"],
+        "events": lambda: run([program, "with events"], env=env).result["launch_ns"],
+        "optap": lambda: profiled([program], next(sessions), env),
+    }
+    if cliloader:
+        home = {**env, "HOME": str(folder)}  # where it reads its settings and leaves its reports
+        contenders["peer"] = lambda: run([cliloader, "-d", program], env=home).result["launch_ns"]
+    return alternate(rounds, **contenders)
+
+
+def figures(device, launch_ns):
+    bare = launch_ns["bare"]
+    added = {name: time - bare for name, time in launch_ns.items() if name != "bare"}
+    if min(added["optap"], added.get("peer", 1)) <= 0:
+        print(f"OpenCL, {device}: no result, since a profiled launch was no slower: rerun on a quiet machine")
         return
+    detail = f"{added['optap']:.0f} ns added to {bare:.0f} ns; a program that reads its own events: "
+    detail += f"{launch_ns['events'] / bare:.2f}"
     yield Figure(
-        f"Time per OpenCL launch, {device}", 1 + added / bare, "of the bare launch", at_most=1.2, detail=detail
+        f"Time per OpenCL launch, {device}", launch_ns["optap"] / bare, "of the bare launch", 1.2, detail=detail
     )
-    if not cliloader:
-        print("cliloader is not on PATH, so OpenCL is not compared with it", file=sys.stderr)
-    elif (peer := launch_ns["peer"] - bare) <= 0:
-        print("cliloader measured no slower than the bare program: rerun on a quiet machine", file=sys.stderr)
-    else:
-        detail = f"{added:.0f} ns against {peer:.0f} ns"
-        yield Figure(f"Added time per launch, {device}", added / peer, "of cliloader -d's", at_most=0.75, detail=detail)
+    if "peer" in added:
+        ratio, detail = added["optap"] / added["peer"], f"{added['optap']:.0f} ns against {added['peer']:.0f} ns"
+        yield Figure(f"Added time per launch, {device}", ratio, "of cliloader -d's", 0.75, detail=detail)
 
 
 def profiled(program, session, env):
