@@ -13,6 +13,7 @@ from optap.collectors.hijack.tap import Diagnosis
 from optap.collectors.hijack.trial import run_trial
 
 _VERDICT = re.compile(r"^(absent|failed|ran) (.*)", re.MULTILINE)
+_ABOUT_USERS_PROGRAMS = re.compile("no kernel launch|nothing was recorded")  # and so no finding of a trial
 
 
 def diagnose_by_trial(
@@ -27,8 +28,7 @@ def diagnose_by_trial(
     verdict, detail = verdicts[-1]
     if verdict != "ran":
         return Diagnosis(verdict == "failed", None, detail)
-    # Not every trial launches a kernel, so the warning about that is no finding.
-    warnings = [warning for warning in trial.warnings if "no kernel launch" not in warning]
+    warnings = [warning for warning in trial.warnings if not _ABOUT_USERS_PROGRAMS.search(warning)]
     if trial.rows[proof]:
         return Diagnosis(True, True, "; ".join([detail, *(warning for warning in warnings if runtime in warning)]))
     return Diagnosis(True, False, "; ".join([f"a trial of {runtime} was not recorded", *warnings, if_unseen]))
