@@ -274,3 +274,9 @@ FRAMES = {
     frame.name: frame
     for frame in (DEVICES, OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, MEMORY, MEMORY_CALLS, RANGES, STEPS, WINDOWS, MSTX)
 }
+
+
+def step_priorities(sources: pa.Array | pa.ChunkedArray) -> Integers:
+    """Only a process's steps of the highest priority count: its own, or else the optimizer's, or else tokens."""
+    names = np.asarray(sources.cast(pa.string()))
+    return np.select([names == "explicit", names == "decoding"], [2, 0], 1)

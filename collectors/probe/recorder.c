@@ -137,7 +137,7 @@ static struct recorder *create_recorder(void) {
         recorder->ring = map_zeros(NULL, ring_bytes(0));
     }
     recorder->ring_bytes = ring_bytes(recorder->capacity);
-    recorder->step_start_ns[0] = recorder->step_start_ns[1] = optap_now();
+    for (int source = 0; source < STEP_SOURCES; source++) recorder->step_start_ns[source] = optap_now();
     if (recorder->directory && recorder->texts && recorder->ring) return recorder;
     leave_message("warning", "a process had no memory left for the probe, and is not recorded");
     return NULL;

@@ -16,6 +16,7 @@
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 #define TEXT_ENTRIES (1u << 17)
+#define STEP_SOURCES 3
 #define MAX_DEVICES 256
 
 struct text_entry {
@@ -36,9 +37,9 @@ struct recorder {
     uint32_t next_home;
     int64_t patience_spent_until_ns;
     int64_t next_liveness_check_ns;
-    int64_t step_start_ns[2]; /* by source, as are the next two */
-    uint32_t step_window[2];
-    int64_t next_step[2];
+    int64_t step_start_ns[STEP_SOURCES]; /* by source, as are the next two */
+    uint32_t step_window[STEP_SOURCES];
+    int64_t next_step[STEP_SOURCES];
     int64_t next_heap_sample_ns;
     uint32_t devices[MAX_DEVICES]; /* each declared device plus one */
 };

@@ -87,7 +87,7 @@ enum optap_action {
 /* Where a call takes an address to be. An object has a handle instead. */
 enum optap_space { OPTAP_SPACE_ANY, OPTAP_SPACE_DEVICE, OPTAP_SPACE_HOST, OPTAP_SPACE_OBJECT };
 
-enum optap_step_source { OPTAP_STEP_SOURCE_OPTIMIZER, OPTAP_STEP_SOURCE_EXPLICIT };
+enum optap_step_source { OPTAP_STEP_SOURCE_OPTIMIZER, OPTAP_STEP_SOURCE_EXPLICIT, OPTAP_STEP_SOURCE_DECODING };
 
 /* An op, range, runtime call or step. */
 struct optap_scope_record {

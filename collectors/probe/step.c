@@ -31,7 +31,8 @@ static void sample_heap(struct recorder *recorder, int64_t now) {
 void optap_step(enum optap_step_source source) {
     struct recorder *recorder = current_recorder();
     if (!recorder) return;
-    if (source == OPTAP_STEP_SOURCE_OPTIMIZER && LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
+    if (source != OPTAP_STEP_SOURCE_EXPLICIT && LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
+    if (source == OPTAP_STEP_SOURCE_DECODING && LOAD(recorder->next_step[OPTAP_STEP_SOURCE_OPTIMIZER])) return;
     uint32_t window = current_window(recorder->control);
     if (!is_paused(window)) sample_heap(recorder, optap_now());
     int64_t now = optap_now();

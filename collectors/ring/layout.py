@@ -30,7 +30,7 @@ DIRECTIONS = ("unknown", "host_to_host", "host_to_device", "device_to_host", "de
 MEMORY_EVENTS = ("alloc", "free", "sample")
 ACTIONS = ("allocate", "adopt", "retain", "free", "read", "write", "use", "pass", "bind", "launch", "return", "exit")
 SPACES = ("any", "device", "host", "object")
-STEP_SOURCES = ("optimizer", "explicit")
+STEP_SOURCES = ("optimizer", "explicit", "decoding")
 
 
 def _struct(**fields: object) -> np.dtype[np.void]:

@@ -38,6 +38,7 @@ from optap.records import (
     Flags,
     Frame,
     Integers,
+    step_priorities,
     timings_in,
 )
 from optap.store.manifest import Part
@@ -201,11 +202,11 @@ class View:
 
     @functools.cached_property
     def _all_steps(self) -> pa.Table:
-        """A process's optimizer ends steps until its first optap.step() shows that it marks its own."""
+        """Less those that a process recorded before a source of higher priority took over."""
         steps = _join(STEPS, self.snapshot.scan(STEPS))
-        explicit = pc.equal(steps["source"].cast(pa.string()), "explicit").to_numpy()
+        priorities = pd.Series(step_priorities(steps["source"]))
         processes = steps["rank_id"].to_numpy() << 32 | steps["pid"].to_numpy()
-        return steps.filter(explicit | ~np.isin(processes, processes[explicit]))
+        return steps.filter((priorities == priorities.groupby(processes).transform("max")).to_numpy())
 
     @functools.cached_property
     def _chosen_steps(self) -> pa.Table:

@@ -32,7 +32,9 @@ def steps(subject: Subject) -> Chart:
 def step_lines(lines: Mapping[str, pd.DataFrame]) -> Chart:
     """A line through the medians, and where a point stands for several steps, a band from their least to their most."""
     if not any(len(rows) for rows in lines.values()):
-        raise NothingToShow("There are no steps. One ends with each optimizer step, or at optap.step().")
+        raise NothingToShow(
+            "There are no steps. One ends with each optimizer step or generated token, or at optap.step()."
+        )
     every = pd.concat(lines.values())
     usual_ns, longest_ns = every["duration_ns"].median(), every["duration_ns"].max()
     numbers = np.unique(every["step"])

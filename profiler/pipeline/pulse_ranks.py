@@ -56,7 +56,7 @@ class _Process:
     step: int | None = None
     stepped_ns: int = 0
     steps_ns: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
-    marks_own_steps: bool = False
+    step_priority: int = 0
 
     @property
     def leads(self) -> bool:
@@ -127,10 +127,11 @@ class _Process:
         return "", 0
 
     def _note_steps(self, steps: Work, places: Places) -> None:
-        explicit = steps.explicit[places]
-        counted = explicit if explicit.any() else ~explicit
-        if explicit.any() and not self.marks_own_steps:  # the optimizer's, until now, were not its steps
-            self.marks_own_steps = True
+        priorities = steps.step_priorities[places]
+        highest = int(priorities.max())
+        counted = priorities == highest
+        if highest > self.step_priority:  # those until now were not its steps
+            self.step_priority = highest
             self.steps_ns.clear()
         self.step = int(steps.numbers("step")[places][counted][-1])
         self.steps_ns.extend(steps.durations[places][counted][-RECENT_STEPS:].tolist())

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.analysis.kernel_names import short_name
-from optap.records import KERNELS, OPS, Flags, Frame, Integers
+from optap.records import KERNELS, OPS, Flags, Frame, Integers, step_priorities
 from optap.vitals import MAX_TEXT
 
 Places = slice | Integers
@@ -29,8 +29,8 @@ class Work:
         self.ends = self.starts + self.durations
 
     @cached_property
-    def explicit(self) -> Flags:
-        return equals(self._rows["source"], "explicit")
+    def step_priorities(self) -> Integers:
+        return step_priorities(self._rows["source"])
 
     def numbers(self, column: str) -> Integers:
         if column not in self._numbers:
