@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from optap.analysis.narrowing import EARLIEST, LATEST, Narrowing
 from optap.analysis.view import View
@@ -27,6 +28,9 @@ class Extent:
     def events(self) -> int:
         return sum(self.rows.values())
 
+    def marks_for(self, events: int) -> int:
+        return max(1, events // self.stride)
+
 
 def extent_of(view: View) -> Extent:
     stride = 1 + sum(map(view.snapshot.rows, EVENT_FRAMES)) // _MOST_MARKS
@@ -48,15 +52,34 @@ def excerpt(view: View, extent: Extent, most_events: int) -> Narrowing:
     """All of it, if small enough. Otherwise whole steps from the middle, past any warm-up, or a stretch of time."""
     if extent.events <= most_events:
         return Narrowing()
-    marks, room = extent.marks, max(1, most_events // extent.stride)
-    steps = view.table(STEPS).select(["step", "start_ns", "duration_ns"]).to_pandas()
-    steps = steps.assign(end_ns=steps["start_ns"] + steps["duration_ns"]).groupby("step")
-    before, through = np.searchsorted(marks, steps["start_ns"].min()), np.searchsorted(marks, steps["end_ns"].max())
+    marks, room = extent.marks, extent.marks_for(most_events)
+    steps = _steps(view, extent)
+    before, through = steps["before"].to_numpy(), steps["through"].to_numpy()
     if len(before) and through.max() - before.min() >= room:
         centred = np.searchsorted(before, (before.min() + through.max() - room) // 2)
         first = min(int(centred), len(before) - 1)
         count = int((np.maximum.accumulate(through[first:]) - np.minimum.accumulate(before[first:]) <= room).sum())
         if count and through[first + count - 1] - before[first] >= room // 8:
-            return Narrowing(steps=tuple(steps.size().index[first : first + count].tolist()))
+            return Narrowing(steps=tuple(steps.index[first : first + count].tolist()))
     first = max(0, len(marks) - room) // 2
     return Narrowing(span=(int(marks[first]), int(marks[min(first + room, len(marks)) - 1])))
+
+
+def last_excerpt(view: View, extent: Extent, most_events: int, not_before_ns: int) -> Narrowing:
+    """The last whole steps. Or a stretch of time if most of the work came after them, as a long evaluation does."""
+    if extent.events > most_events:
+        not_before_ns = max(not_before_ns, int(extent.marks[-extent.marks_for(most_events) :][0]))
+    steps = _steps(view, extent)
+    steps = steps[steps["start_ns"] >= not_before_ns]
+    if len(steps) and steps["through"].max() - steps["before"].min() >= len(extent.marks) - steps["through"].max():
+        return Narrowing(steps=tuple(steps.index.tolist()))
+    return Narrowing(span=(not_before_ns, LATEST) if not_before_ns > EARLIEST else None)
+
+
+def _steps(view: View, extent: Extent) -> pd.DataFrame:
+    """By number, over all processes: its start, and how many marks come `before` it and `through` its end."""
+    steps: pd.DataFrame = view.table(STEPS).select(["step", "start_ns", "duration_ns"]).to_pandas()
+    steps = steps.assign(end_ns=steps["start_ns"] + steps["duration_ns"])
+    steps = steps.groupby("step").agg({"start_ns": "min", "end_ns": "max"})
+    before, through = (np.searchsorted(extent.marks, steps[edge]) for edge in ("start_ns", "end_ns"))
+    return steps.assign(before=before, through=through)
