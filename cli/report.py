@@ -31,6 +31,7 @@ REPORTS = {
     "module": Report(lambda session: session.module_summary(), "ops in modules: record with --stacks", 40),
     "kernel": Report(lambda session: session.kernel_summary(), "kernels"),
     "type": Report(lambda session: session.kernel_summary(by_type=True), "kernels"),
+    "call": Report(lambda session: session.call_summary(), "runtime calls"),
     "flops": Report(lambda session: session.flop_summary(), "ops with both shapes and a cost formula", 40),
     "step": Report(lambda session: session.step_summary(), "steps", 200),
     "range": Report(lambda session: session.range_summary(), "ranges", 40),
@@ -64,6 +65,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
     op, shape         host and device time of each op, or each op and shape
     line, module      the same by Python line or nn.Module, after run --stacks
     kernel, type      time of each kernel, or each type of kernel
+    call              host time in each function of a device's runtime
     flops             FLOPs, bytes and achieved rates
     step, range       time of each, and the device work it launched
     device, idle      compute, communication and idle time; why it was idle
@@ -92,6 +94,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
 
 
 def _write_rows(session: Session, by: str | None, top: int | None, format: str, output: Path | None) -> None:
+    from optap.analysis.breakdown import runs_on_cpu
     from optap.cli.report_tables import for_people, remarks
     from optap.cli.tables import emit, has_ops
 
@@ -100,7 +103,8 @@ def _write_rows(session: Session, by: str | None, top: int | None, format: str, 
         by, result = "kernel", session.kernel_summary()
     by = by or "op"
     if format == "table":
-        emit(for_people(by, result), format, output, limit=top or REPORTS[by].rows_shown)
+        table = for_people(by, result, on_cpu=runs_on_cpu(session.devices))
+        emit(table, format, output, limit=top or REPORTS[by].rows_shown)
         for remark in remarks(by, result, session) if len(result) else [f"there are no {REPORTS[by].needs}"]:
             say(remark)
     else:

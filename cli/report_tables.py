@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
+from optap.analysis.breakdown import runs_on_cpu
 from optap.analysis.grouping import ratio
 from optap.analysis.memory import EARLIER
 from optap.analysis.shapes import with_shapes
@@ -18,10 +19,17 @@ from optap.text import format_duration
 _TIME_SLICES = 20
 _BAR_WIDTH = 24
 _DEVICES_NAMED = 4
+# There they tell only of collectives, and would pass for all the work.
+_MISLEADING_ON_CPU = {
+    "line": ["self_device_ns"],
+    "module": ["device_ns", "self_device_ns"],
+    "step": ["busy_ns"],
+    "rank": ["idle_ns"],
+}
 
 
-def for_people(by: str, result: pd.DataFrame) -> pd.DataFrame:
-    return _TABLES[by](result)
+def for_people(by: str, result: pd.DataFrame, *, on_cpu: bool = False) -> pd.DataFrame:
+    return _TABLES[by](result.assign(**dict.fromkeys(_MISLEADING_ON_CPU.get(by, []), 0)) if on_cpu else result)
 
 
 def remarks(by: str, result: pd.DataFrame, session: Session) -> Iterator[str]:
@@ -33,6 +41,8 @@ def remarks(by: str, result: pd.DataFrame, session: Session) -> Iterator[str]:
         yield "no shapes were recorded"
     elif by == "op" and (result["name"] == UNATTRIBUTED).all():
         yield "the kernels name no op that launched them: try --by type or --by kernel"
+    elif by in ("device", "idle") and runs_on_cpu(session.devices):
+        yield "a CPU's only tasks are collectives, so its time in ops counts as idle here: see --by rank or --by step"
     elif by == "idle" and result["idle_ns"].any() and result["other_ns"].equals(result["idle_ns"]):
         yield "no gap ends in a task that the host is known to have launched late, so all count as other"
     elif by == "flops" and result["on_device"].any():
@@ -90,6 +100,10 @@ def _modules(rows: pd.DataFrame) -> pd.DataFrame:
 def _kernels(rows: pd.DataFrame) -> pd.DataFrame:
     times = ["mean_ns", "p50_ns", "p99_ns", "min_ns", "max_ns"]
     return _choose(_share(rows, "total_ns"), "name", "calls", "total_ns", "share", *times, name="short_name")
+
+
+def _calls(rows: pd.DataFrame) -> pd.DataFrame:
+    return _kernels(rows.assign(short_name=rows["name"]))
 
 
 def _flops(rows: pd.DataFrame) -> pd.DataFrame:
@@ -188,6 +202,7 @@ _TABLES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "module": _modules,
     "kernel": _kernels,
     "type": _kernels,
+    "call": _calls,
     "flops": _flops,
     "step": _steps,
     "range": _ranges,

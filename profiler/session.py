@@ -27,7 +27,7 @@ from optap.analysis.rates import flop_summary
 from optap.analysis.shapes import shape_summary
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
-from optap.analysis.summaries import KernelSummary, KernelTypeSummary, OpSummary, summarize
+from optap.analysis.summaries import CallSummary, KernelSummary, KernelTypeSummary, OpSummary, summarize
 from optap.analysis.transfers import transfer_summary
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
@@ -155,6 +155,10 @@ class Session:
     def kernel_summary(self, *, by_type: bool = False) -> pd.DataFrame:
         """A row per kernel name, or per type of kernel, costliest first."""
         return self._analyze(partial(summarize, KernelTypeSummary if by_type else KernelSummary))
+
+    def call_summary(self) -> pd.DataFrame:
+        """A row per function of a device's runtime, with the host's time in it, costliest first."""
+        return self._analyze(partial(summarize, CallSummary))
 
     def step_summary(self) -> pd.DataFrame:
         """A row per step of each process, with the device work that it launched."""

@@ -30,6 +30,11 @@ def breakdown(view: View, keys: Sequence[str] = ("device",)) -> pd.DataFrame:
     return times.assign(span_ns=spans, idle_ns=spans - times["busy_ns"]).reindex(columns=[*keys, *TIMES])
 
 
+def runs_on_cpu(devices: pd.DataFrame) -> bool:
+    """Its only kernels are then collectives, between which the CPU is not idle."""
+    return set(devices["runtime"]) == {"host"}
+
+
 def _times_in(keys: list[str], stretch: Stretch) -> pd.DataFrame:
     tasks = read_tasks(stretch, *keys, "start_ns", "duration_ns", "communication")
     starts, ends = (np.clip(edge, stretch.begin, stretch.end) for edge in bounds(tasks))

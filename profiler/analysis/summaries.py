@@ -18,7 +18,7 @@ from optap.analysis.kernel_names import short_name, with_short_names
 from optap.analysis.pieces import over_runs
 from optap.analysis.tally import OTHER_NAMES, Tally
 from optap.analysis.view import Rows, View
-from optap.records import KERNELS, OPS, TRANSFERS, Batch, Frame, text_array
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame, text_array
 
 UNATTRIBUTED = "(unattributed)"
 
@@ -107,6 +107,19 @@ class KernelTypeSummary(KernelSummary):
         texts = [*map(short_name, names.dictionary.to_pylist()), *types.dictionary.to_pylist()]
         type_codes = types.indices.fill_null(-1).to_numpy()
         return text_array(np.where(type_codes < 0, names.indices, type_codes + len(names.dictionary)), texts)
+
+
+class CallSummary(KernelSummary):
+    """Runtime calls that returned."""
+
+    reads: ClassVar[dict[Frame, list[str]]] = {RUNTIME_CALLS: ["name", "duration_ns", "finished"]}
+
+    def add(self, batch: Batch) -> None:
+        for rows in batch.table.filter(batch.table["finished"]).combine_chunks().to_batches():
+            self._tally.add(rows["name"], rows["duration_ns"].to_numpy())
+
+    def frame(self) -> pd.DataFrame:
+        return super().frame().drop(columns="short_name")
 
 
 def summarize(kind: type[OpSummary | KernelSummary], view: View) -> pd.DataFrame:

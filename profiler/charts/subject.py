@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from optap.analysis.breakdown import runs_on_cpu
 from optap.analysis.columns import read
 from optap.analysis.extent import EVENT_FRAMES, Extent, excerpt, extent_of
 from optap.analysis.narrowing import LATEST, PROCESS, Narrowing
@@ -46,8 +47,7 @@ class Subject:
 
     @cached_property
     def on_cpu(self) -> bool:
-        """Its only kernels are then collectives, between which the CPU is not idle."""
-        return set(self.devices["runtime"]) == {"host"}
+        return runs_on_cpu(self.devices)
 
     @cached_property
     def steps(self) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from optap.analysis.ranks import collective_summary, rank_summary
 from optap.analysis.shapes import shape_summary, with_shapes
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
-from optap.analysis.summaries import UNATTRIBUTED
+from optap.analysis.summaries import UNATTRIBUTED, CallSummary, summarize
 from optap.analysis.transfers import transfer_summary
 from optap.analysis.view import View
 from optap.charts.bars import TIMED_FRAMES
@@ -76,6 +76,9 @@ class Listings:
         rows, notes = self._analyze(launch_summary, "kernels with a launch call")
         return Table(rows, "name calls launch_ns device_ns delay_p50_ns delay_p99_ns", notes, "launch_ns")
 
+    def calls(self) -> Table:
+        return _of_kernels(_needed(summarize(CallSummary, self._subject.view), "runtime calls"), "name")
+
     def transfers(self) -> Table:
         rows = self._on_devices(_needed(transfer_summary(self._subject.view), "transfers"))
         return Table(rows, "direction on calls total_ns bytes mean_bytes gb_per_s best_gb_per_s", bars="total_ns")
@@ -109,7 +112,8 @@ class Listings:
 
     def ranks(self) -> Table:
         rows, notes = self._analyze(rank_summary, "ranks")
-        times = "step_p50_ns compute_ns communication_ns idle_ns op_ns wait_ns caused_wait_ns arrived_last"
+        idle = "" if self._subject.on_cpu else "idle_ns "
+        times = f"step_p50_ns compute_ns communication_ns {idle}op_ns wait_ns caused_wait_ns arrived_last"
         return Table(rows, f"rank_id straggler steps {times}", notes, "caused_wait_ns")
 
     def collectives(self) -> Table:

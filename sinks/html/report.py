@@ -46,7 +46,7 @@ def _times(subject: Subject) -> list[Section]:
 
     ops = {"By name": tables.ops, "By shape": tables.shapes, "By line": tables.lines, "By module": tables.modules}
     kernels = {"By name": tables.kernels, "By type": tables.kernel_types, "By shape": tables.kernel_shapes}
-    kernels |= {"Launches": tables.launches, "Transfers": tables.transfers}
+    kernels |= {"Launches": tables.launches, "Runtime calls": tables.calls, "Transfers": tables.transfers}
     return [
         breakdown,
         events,

@@ -90,6 +90,27 @@ def test_people_see_short_names_and_programs_exact_ones(sessions):
     assert len(json.loads(run(report, path, "--format", "json", "--top", 1).stdout)) == 1
 
 
+def test_runtime_calls_that_returned_are_summed(build):
+    for name, start, end in (("clFinish", 0, 30), ("clBuildProgram", 30, 130), ("clFinish", 130, 140)):
+        build.call(name, start, end)
+    build.call("clFinish", 140, 9000, finished=False)
+    summary = build.load().call_summary()[["name", "calls", "total_ns"]]
+    assert summary.values.tolist() == [["clBuildProgram", 1, 100], ["clFinish", 2, 40]]
+
+
+def test_on_the_cpu_collectives_do_not_pass_for_all_the_work(build):
+    build.device("cpu", runtime="host")
+    add_ops(build)
+    for start in (3000, 4000):
+        op = build.op("c10d::allreduce_", start, start + 500, file="train.py", line=8)
+        build.kernel("gloo:all_reduce", start, start + 100, op, communication=True)
+    path = build.save()
+    for by in ("line", "module"):
+        assert "75.0%" in run(report, path, "--by", by).stdout.splitlines()[2]
+    assert "idle" not in run(report, path, "--by", "rank").stdout
+    assert "its time in ops counts as idle" in run(report, path, "--by", "device").stderr
+
+
 def test_an_empty_table_says_why(sessions):
     assert run(report, sessions["cpu"].path, "--by", "transfer").stderr == "optap: there are no transfers\n"
 
