@@ -27,7 +27,8 @@ def advise(session: Path, top: int | None, chosen: Choice, format: str, output: 
     optap advise run1 --steps 100-120 --format json
     """
     from optap.cli.advice_text import write_advice
-    from optap.cli.tables import emit, say_integrity, say_timings, saying_warnings, write_out
+    from optap.cli.caveats import say_caveats, saying_warnings
+    from optap.cli.tables import emit, write_out
 
     loaded = chosen.load(session)
     with saying_warnings():
@@ -37,7 +38,4 @@ def advise(session: Path, top: int | None, chosen: Choice, format: str, output: 
         else:
             emit(advice, format, output, limit=top)
             say(advice.attrs["scope"])
-    say_timings(loaded._view.timings())
-    for warning in loaded.integrity.warnings:
-        say(warning)
-    say_integrity(loaded)
+    say_caveats(loaded)

@@ -36,11 +36,12 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
     if broker or not output:
         raise click.UsageError("give -o DIR for a new session, or else --broker URL to send spools to a daemon")
 
-    from optap.cli.tables import count_rows, say_losses
+    from optap.cli.caveats import say_losses
     from optap.pipeline.importing import import_traces
     from optap.pipeline.replay import replay
     from optap.records import FRAMES
     from optap.store.snapshot import Snapshot
+    from optap.text import count_rows
     from optap.wire.spool import is_spool
 
     if any(map(is_spool, paths)):

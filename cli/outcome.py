@@ -10,13 +10,14 @@ from pathlib import Path
 
 from optap.advice.advisor import AT_EXIT, advise
 from optap.cli.advice_text import write_top_advice
+from optap.cli.caveats import say_integrity, say_losses, say_timings
 from optap.cli.messages import say
-from optap.cli.tables import count_rows, has_ops, ops_for_people, say_integrity, say_losses, say_timings
+from optap.cli.tables import has_ops, ops_for_people
 from optap.pipeline.plan import Plan
 from optap.pipeline.recording import Outcome
 from optap.session import load
 from optap.sinks.terminal import write_table
-from optap.text import plural
+from optap.text import count_rows, plural
 
 _OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 20, 10, 3
 
