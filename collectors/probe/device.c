@@ -43,13 +43,14 @@ void optap_declare_device(const struct optap_device_info *info) {
     }
 }
 
-static void record(enum optap_kind kind, bool complete, const void *fields, size_t bytes) {
+static inline __attribute__((always_inline)) void record(enum optap_kind kind, bool complete, const void *fields,
+                                                         size_t bytes) {
     struct recorder *recorder = current_recorder();
     if (recorder && !(complete && optap_append(recorder, kind, ORDINARY, fields, bytes))) count_dropped(recorder);
 }
 
 /* Some vendors' tools go on reporting through a pause. */
-static bool wanted(bool asked_for, int64_t start_ns) {
+static inline bool wanted(bool asked_for, int64_t start_ns) {
     struct optap_control *control = live_control();
     if (!control) return false;
     return asked_for || !ACQUIRE(control->switches) ||

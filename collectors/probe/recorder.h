@@ -117,7 +117,22 @@ static inline uint32_t slots_for(size_t bytes) {
     return (uint32_t)((bytes + OPTAP_PAYLOAD_BYTES - 1) / OPTAP_PAYLOAD_BYTES);
 }
 
-bool optap_append(struct recorder *recorder, enum optap_kind kind, enum priority priority, const void *record,
-                  size_t bytes);
+/* Inline, since for a record of known size the loop and its copies become a few stores. */
+static inline __attribute__((always_inline)) bool optap_append(struct recorder *recorder, enum optap_kind kind,
+                                                               enum priority priority, const void *record,
+                                                               size_t bytes) {
+    uint32_t slots = slots_for(bytes);
+    uint64_t position;
+    if (!reserve(recorder, slots, priority, &position)) return false;
+    /* Back to front, so that a whole first slot vouches for the rest. */
+#pragma GCC unroll 3
+    for (uint32_t i = slots; i-- > 0;) {
+        size_t offset = (size_t)i * OPTAP_PAYLOAD_BYTES;
+        memcpy(slot_at(recorder, position + i)->bytes, (const char *)record + offset, bytes - offset);
+        commit(recorder, position + i, i ? OPTAP_CONTINUATION : kind, 0);
+        bytes = offset;
+    }
+    return true;
+}
 
 #endif

@@ -33,21 +33,6 @@ bool optap_wait_for_room(struct recorder *recorder, uint32_t slots) {
     return waited;
 }
 
-bool optap_append(struct recorder *recorder, enum optap_kind kind, enum priority priority, const void *record,
-                  size_t bytes) {
-    uint32_t slots = slots_for(bytes);
-    uint64_t position;
-    if (!reserve(recorder, slots, priority, &position)) return false;
-    /* Back to front, so that a whole first slot vouches for the rest. */
-    for (uint32_t i = slots; i-- > 0;) {
-        size_t offset = (size_t)i * OPTAP_PAYLOAD_BYTES;
-        memcpy(slot_at(recorder, position + i)->bytes, (const char *)record + offset, bytes - offset);
-        commit(recorder, position + i, i ? OPTAP_CONTINUATION : kind, 0);
-        bytes = offset;
-    }
-    return true;
-}
-
 static const struct optap_slot *whole_slot(const struct optap_ring *ring, uint64_t position) {
     const struct optap_slot *slot = &ring->slots[position & (ring->capacity - 1)];
     return ACQUIRE(slot->lap) == optap_lap(position, ring->capacity) ? slot : NULL;
