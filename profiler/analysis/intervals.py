@@ -33,10 +33,6 @@ class Intervals:
     def total_ns(self) -> int:
         return int((self.ends - self.starts).sum())
 
-    @property
-    def span_ns(self) -> int:
-        return int(self.ends[-1] - self.starts[0]) if len(self.starts) else 0
-
     def gaps(self) -> Intervals:
         return Intervals(self.ends[:-1], self.starts[1:])
 

@@ -29,6 +29,15 @@ def test_a_step_owns_what_it_launched(build):
     assert rows(build.load(steps=0).breakdown(), "compute_ns", "communication_ns", "overlap_ns") == [(60, 30, 10)]
 
 
+def test_a_loader_worker_counts_once_towards_whichever_process_of_its_rank_is_in_a_step(build):
+    build.step(0, 0, 100)
+    build.step(1, 50, 200, pid=2)
+    for at in (10, 60, 150):
+        build.op("decode", at, at + 1, pid=3)
+    assert rows(build.load().step_summary(), "pid", "ops") == [(1, 2), (2, 1)]
+    assert rows(build.load(steps=1).step_summary(), "pid", "ops") == [(2, 1)]
+
+
 def test_a_range_owns_its_threads_launches_and_the_backward_passes(build):
     build.range("forward", 0, 100)
     build.range("forward, seq = 3, op_id = 17", 10, 50)
