@@ -5,7 +5,9 @@ import re
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from optap.cli.main import optap as commands
 from optap.records import KERNELS
 from optap.sinks.terminal import write_table
 from optap.text import format_duration
@@ -21,6 +23,12 @@ AS_STORED = {
 ACTS_ON_A_TERMINAL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 
 
+def invoke(*arguments):
+    done = CliRunner().invoke(commands, [*map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, emit):
     return profile(tmp_path_factory.mktemp("names"), [emit, *(f"name={name}" for name in AS_STORED)])
@@ -31,13 +39,13 @@ def test_awkward_names_are_stored_whole(run):
 
 
 def test_json_has_the_exact_names_and_figures(run):
-    output = cli("report", run.session.path, "--format", "json").stdout
+    output = invoke("report", run.session.path, "--format", "json").stdout
     assert not ACTS_ON_A_TERMINAL.search(output)
     assert json.loads(output) == run.session.op_summary().to_dict("records")
 
 
 def test_csv_cannot_run_a_formula_or_act_on_a_terminal(run, tmp_path):
-    cli("report", run.session.path, "--format", "csv", "-o", tmp_path / "ops.csv", check=True)
+    invoke("report", run.session.path, "--format", "csv", "-o", tmp_path / "ops.csv")
     output = (tmp_path / "ops.csv").read_bytes().decode()
     names = {row["name"] for row in csv.DictReader(io.StringIO(output))}
     assert not ACTS_ON_A_TERMINAL.search(output)
@@ -85,4 +93,4 @@ def test_times_that_are_only_the_launch_calls_are_called_so(tmp_path):
     fields = {"name": "k", "start_ns": 1, "duration_ns": 50, "device": 0, "stream": 0, "rank_id": 0, "pid": 1}
     store(tmp_path, KERNELS.batch(1, engine="gpu", timing="enqueue", communication=False, **fields))
     for arguments in (["report", tmp_path], ["diff", tmp_path, tmp_path]):
-        assert "only those of the host's call" in cli(*arguments).stderr
+        assert "only those of the host's call" in invoke(*arguments).stderr

@@ -84,9 +84,9 @@ def test_a_real_trace_comes_back(tmp_path):
 
 
 def test_a_simulated_session_comes_back(tmp_path):
-    assert cli("simulate", "--ranks", 2, "--steps", 2, "-o", tmp_path / "s").returncode == 0
-    export(tmp_path / "s", "-o", tmp_path / "t.json")
-    assert_same_frames(back := optap.load(tmp_path / "t.json"), optap.load(tmp_path / "s"))
+    session = simulate(tmp_path, "cnn", ranks=2, steps=1)
+    export(session.path, "-o", tmp_path / "t.json")
+    assert_same_frames(back := optap.load(tmp_path / "t.json"), session)
     assert set(back.kernels["rank_id"]) == {0, 1} and "(simulated)" in (tmp_path / "t.json").read_text()
 
 
@@ -183,5 +183,5 @@ def test_nothing_is_overwritten_or_left_behind(traces, tmp_path, format):
     assert (traces / "0.json").read_bytes() == before and not (tmp_path / "out").exists()
 
 
-def test_a_bad_list_of_steps(traces, tmp_path):
-    assert_one_clear_line(cli("export", traces, "--steps", "5-3", "-o", tmp_path / "t.json"), "'5-3' is not")
+def test_a_bad_list_of_steps(tmp_path):
+    assert_one_clear_line(cli("export", tmp_path, "--steps", "5-3", "-o", tmp_path / "t.json"), "'5-3' is not")
