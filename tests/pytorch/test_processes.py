@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from support import profile, python_script
+from support import execute, profile, python_script
 
 
 @pytest.mark.slow
@@ -45,8 +45,24 @@ def test_loader_workers_and_exec(tmp_path):
     assert Counter(zip(counted["name"], counted["pid"], counted["tid"], strict=True)) == expected
     assert ops["id"].is_unique
     assert len(done.session.ranges.query("name == 'open across the fork'")) == 3
+    batches = done.session.ranges.query("name == 'DataLoader worker: batch'")
+    assert len(batches) == batches["pid"].nunique() == 6 and batches["finished"].all()
     assert len(done.session.devices) == 1
     assert done.session.integrity.finished and not done.session.integrity.dropped
+
+
+@pytest.mark.slow
+def test_a_workers_traceback_does_not_show_optap(tmp_path):
+    source = """
+        import torch
+        try:
+            list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda batch: 1 / 0))
+        except ZeroDivisionError as error:
+            print(error)
+    """
+    program = python_script(tmp_path, source)
+    bare = execute(program).stdout
+    assert "in fetch" in bare and profile(tmp_path, program).stdout == bare
 
 
 KILLED_INSIDE_AN_OP = """

@@ -118,6 +118,8 @@ def test_markers_leave_a_compiled_graph_whole_and_time_a_coroutine_to_its_end(tm
     ranges = profile(tmp_path, python_script(tmp_path, source)).session.ranges
     outer, inner = ranges.query("name in ['coroutine', 'inside', 'compiled away']").itertuples()
     assert (outer.name, inner.name) == ("coroutine", "inside") and outer.duration_ns > inner.duration_ns
+    [compiling] = ranges.query("name == 'torch.compile: compiling'").itertuples()
+    assert compiling.finished and 0 < compiling.start_ns - inner.start_ns < inner.duration_ns - compiling.duration_ns
 
 
 def test_a_block_says_what_it_missed(tmp_path):

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .patching import Undo, wrap
+
 CUDA_PROBE_VARIABLE = "OPTAP_CUDA_PROBE"
 
 
-def yield_cupti_on_demand(torch: ModuleType) -> Callable[[], None]:
-    """Returns what undoes it."""
-    profiler, probe = torch.autograd.profiler, os.environ.get(CUDA_PROBE_VARIABLE)
-    if not (probe and torch.version.cuda and hasattr(profiler, "_prepare_profiler")):
+def yield_cupti_on_demand(torch: ModuleType) -> Undo:
+    probe = os.environ.get(CUDA_PROBE_VARIABLE)
+    if not (probe and torch.version.cuda):
         return lambda: None
-    prepare = profiler._prepare_profiler
 
-    @functools.wraps(prepare)
-    def yield_then_prepare(config: Any, activities: Any, *more: Any, **named: Any) -> Any:
+    def yield_then_prepare(prepare: Callable[..., Any], config: Any, activities: Any, *more: Any, **named: Any) -> Any:
         if torch.profiler.ProfilerActivity.CUDA in activities:
             ctypes.CDLL(probe).optap_cuda_yield()
         return prepare(config, activities, *more, **named)
 
-    profiler._prepare_profiler = yield_then_prepare
-    return lambda: setattr(profiler, "_prepare_profiler", prepare)
+    return wrap(torch.autograd.profiler, "_prepare_profiler", yield_then_prepare)

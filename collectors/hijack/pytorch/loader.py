@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +11,7 @@ from types import ModuleType
 from ...probe.compiler import CORE_VARIABLE, BuildError, build_library
 from ...probe.messages import leave_message, was_left
 from .kineto import yield_cupti_on_demand
+from .patching import Undo
 from .rank import follow_default_group
 from .stacks import STACKS_VARIABLE, generated_code_folder, read_frames
 from .workers import note_loader_workers
@@ -20,11 +20,11 @@ SHAPES_VARIABLE = "OPTAP_SHAPES"
 OLDEST_TORCH = (2, 4)
 
 
-def start_probe(torch: ModuleType) -> Callable[[], None] | None:
-    """Returns what stops it. A probe that cannot work says so, and the program runs on without it."""
+def start_probe(torch: ModuleType) -> Undo:
+    """A probe that cannot work says so, and the program runs on without it."""
     leave_message("framework", "PyTorch")
     if was_left("unbuildable", str(torch.__file__)):  # or every loader worker would wait for the same failure
-        return None
+        return lambda: None
     undo = ExitStack()
     try:
         probe = ctypes.CDLL(str(build_probe(torch, os.environ[CORE_VARIABLE])))

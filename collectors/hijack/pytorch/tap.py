@@ -10,7 +10,7 @@ from pathlib import Path
 
 from optap.collectors.hijack.pytorch.loader import SHAPES_VARIABLE
 from optap.collectors.hijack.pytorch.stacks import STACKS_VARIABLE
-from optap.collectors.hijack.pytorch.watcher import TorchWatcher
+from optap.collectors.hijack.pytorch.watcher import ImportWatcher
 from optap.collectors.hijack.tap import Diagnosis, prepend
 from optap.collectors.hijack.trial import run_trial
 from optap.plugins import Options
@@ -26,7 +26,7 @@ class PyTorchTap:
 
     @contextmanager
     def attach(self, options: Options) -> Iterator[None]:
-        watcher = TorchWatcher()
+        watcher = ImportWatcher()
         watcher.install()
         try:
             yield

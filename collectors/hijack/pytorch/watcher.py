@@ -1,4 +1,4 @@
-"""Starts the probe once torch has been imported. Loaded at every Python start, so it imports little."""
+"""Hooks libraries once the program has imported them. Loaded at every Python start, so it imports little."""
 
 from __future__ import annotations
 
@@ -6,62 +6,85 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+    from .patching import Undo
 
-class TorchWatcher:
-    """An import finder that lets the others find torch, and adds one step after it has loaded."""
+
+def _hook_torch(torch: ModuleType) -> Undo:
+    from .loader import start_probe
+
+    return start_probe(torch)
+
+
+def _hook_compiler(callback: ModuleType) -> Undo:
+    from .compiling import mark_compilations
+
+    return mark_compilations(callback)
+
+
+def _hook_generate(stopping_criteria: ModuleType) -> Undo:
+    from .decoding import end_steps_at_tokens
+
+    return end_steps_at_tokens(stopping_criteria)
+
+
+_HOOKS = {
+    "torch": _hook_torch,
+    "torch._dynamo.callback": _hook_compiler,
+    "transformers.generation.stopping_criteria": _hook_generate,
+}
+
+
+class ImportWatcher:
+    """An import finder that lets the others find a module, and adds one step after it has loaded."""
 
     def __init__(self) -> None:
-        self._searching = False
-        self._watching = False
-        self._stop_probe: Callable[[], None] | None = None
+        self._awaited: set[str] = set()
+        self._undos: list[Undo] = []
 
     def install(self) -> None:
-        self._watching = True
-        if "torch" in sys.modules:
-            self._start(sys.modules["torch"])
-        else:
-            sys.meta_path.insert(0, self)
+        self._awaited = set(_HOOKS)
+        sys.meta_path.insert(0, self)
+        for name in _HOOKS:
+            if module := sys.modules.get(name):
+                self._hook(name, module)
 
     def uninstall(self) -> None:
-        self._stop_watching()
-        if self._stop_probe:
-            self._stop_probe()
+        self._awaited = set()
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        while self._undos:
+            self._undos.pop()()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name not in self._awaited:
             return None
-        from importlib.util import find_spec
-
-        self._searching = True
+        self._awaited.remove(name)  # while the search lasts, since another finder may ask this one in turn
         try:
-            spec = find_spec(name)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
-            self._searching = False
+            self._awaited.add(name)
         # Patched on the instance, so the module keeps the very loader it would have had.
         if spec and (loader := spec.loader) and hasattr(loader, "__dict__") and not isinstance(loader, type):
             execute = loader.exec_module
 
-            def execute_then_start(module: ModuleType) -> None:
+            def execute_then_hook(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == "torch":
+                if module.__name__ == name:
                     vars(loader).pop("exec_module", None)
-                    self._start(module)
+                    self._hook(name, module)
 
-            vars(loader)["exec_module"] = execute_then_start
+            vars(loader)["exec_module"] = execute_then_hook
         return spec
 
-    def _stop_watching(self) -> None:
-        self._watching = False
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+    def _hook(self, name: str, module: ModuleType) -> None:
+        from contextlib import suppress
 
-    def _start(self, torch: ModuleType) -> None:
-        if self._watching:
-            from .loader import start_probe
-
-            self._stop_watching()
-            self._stop_probe = start_probe(torch)
+        if name in self._awaited:
+            self._awaited.remove(name)
+            with suppress(KeyError, OSError):  # the core is not to be found, as start_probe has said
+                self._undos.append(_HOOKS[name](module))

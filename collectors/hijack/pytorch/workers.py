@@ -1,26 +1,33 @@
-"""Marks a data loader's workers, which are ended in the middle of a prefetch when their program exits."""
+"""A data loader's workers: how long each batch takes them, and that they may be ended in the middle of one."""
 
 from __future__ import annotations
 
-import ctypes
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...probe.compiler import CORE_VARIABLE
+from .patching import Undo, begin_range, load_core, wrap
+
+_BATCH_RANGE = b"DataLoader worker: batch"
 
 
-def note_loader_workers() -> Callable[[], None]:
-    """A worker's first act is to install the handler that ends it so. Returns what undoes this."""
-    signals: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if not hasattr(signals, "_set_worker_signal_handlers"):
-        return lambda: None
-    install, core = signals._set_worker_signal_handlers, ctypes.CDLL(os.environ[CORE_VARIABLE])
+def note_loader_workers() -> Undo:
+    """A worker's first act is to install the signal handler that ends it when its program exits."""
+    core = load_core()
 
-    def note_then_install() -> None:
+    def fetch_in_range(fetch: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        scope = begin_range(core, _BATCH_RANGE)
+        try:
+            return fetch(*arguments, **keywords)
+        finally:
+            core.optap_end(scope)
+
+    def note_then_install(install: Callable[[], None]) -> None:
         core.optap_note_worker()
+        fetchers = sys.modules.get("torch.utils.data._utils.fetch")
+        for kind in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
+            wrap(getattr(fetchers, kind, None), "fetch", fetch_in_range)
         install()
 
-    signals._set_worker_signal_handlers = note_then_install
-    return lambda: setattr(signals, "_set_worker_signal_handlers", install)
+    signals = sys.modules.get("torch.utils.data._utils.signal_handling")
+    return wrap(signals, "_set_worker_signal_handlers", note_then_install)

@@ -18,7 +18,7 @@ def _watch_for_torch(boot):  # type: (str) -> None
     spec = ModuleSpec("_optap_collectors", None, is_package=True)
     spec.submodule_search_locations = [boot.rsplit(os.sep, 3)[0]]
     sys.modules[spec.name] = module_from_spec(spec)
-    import_module(spec.name + ".hijack.pytorch.watcher").TorchWatcher().install()
+    import_module(spec.name + ".hijack.pytorch.watcher").ImportWatcher().install()
 
 
 def _main():  # type: () -> None

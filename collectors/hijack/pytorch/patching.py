@@ -1,0 +1,48 @@
+"""What the hooks on Python functions share."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ...probe.compiler import CORE_VARIABLE
+
+Undo = Callable[[], None]
+
+_OWN_FOLDER = __file__.rpartition(os.sep)[0] + os.sep
+
+
+def load_core() -> ctypes.CDLL:
+    core = ctypes.PyDLL(os.environ[CORE_VARIABLE])  # its calls are shorter than giving up the GIL
+    core.optap_intern.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
+    core.optap_begin_range.restype = ctypes.c_void_p
+    core.optap_end.argtypes = [ctypes.c_void_p]
+    return core
+
+
+def begin_range(core: ctypes.CDLL, name: bytes) -> int | None:
+    """Returns what `core.optap_end` takes."""
+    scope: int | None = core.optap_begin_range(core.optap_intern(name, len(name)))
+    return scope
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
+    """Sends calls of `owner.name` to `around`, with the original first. A release that lacks the name is left alone."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return lambda: None
+
+    @functools.wraps(original)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return around(original, *arguments, **keywords)
+        except BaseException as error:  # so that the program's traceback does not show the hook
+            while (entry := error.__traceback__) and entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+                error.__traceback__ = entry.tb_next
+            raise
+
+    setattr(owner, name, wrapper)
+    return lambda: setattr(owner, name, original)
