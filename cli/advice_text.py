@@ -34,7 +34,7 @@ def write_advice(advice: pd.DataFrame, file: IO[str], *, limit: int | None = Non
         }
         for label, text in parts.items():
             if text:
-                page.write(text, lead=_INDENT + label.ljust(_LABEL_WIDTH))
+                page.write(text, lead=_INDENT + label.ljust(_LABEL_WIDTH), wrap=label != "Where")
     if limit and len(advice) > limit:
         page.write()
         page.write(f"and {plural(len(advice) - limit, 'more finding')}", "dim")
@@ -53,27 +53,25 @@ def write_top_advice(advice: pd.DataFrame, file: IO[str], limit: int, command: s
         note = ", ".join(note for note in notes if isinstance(note, str))
         page.write(finding["message"], "bold", lead=f"{number}. ", note=note and f"({note})")
         if where := _where(finding):
-            page.write(where, lead=_INDENT)
+            page.write(where, lead=_INDENT, wrap=False)
         page.write(finding["remedy"], lead=_INDENT)
     more = f" and {plural(len(advice) - limit, 'more finding')}" if len(advice) > limit else ""
     page.write(advice.attrs["scope"], "dim")
-    page.console.print(Text(page.safe(f"For the evidence{more}: {command}"), "dim"), soft_wrap=True)
+    page.write(f"For the evidence{more}: {command}", "dim", wrap=False)
 
 
 class _Page:
     def __init__(self, file: IO[str]) -> None:
-        self.console = Console(file=file, width=None if file.isatty() else _WIDTH, highlight=False, emoji=False)
-        self._width = max(_NARROWEST, min(self.console.width, _WIDEST))
+        self._console = Console(file=file, width=None if file.isatty() else _WIDTH, highlight=False, emoji=False)
+        self._width = max(_NARROWEST, min(self._console.width, _WIDEST))
 
-    def safe(self, text: str) -> str:
-        return printable(text).encode(self.console.encoding, "replace").decode(self.console.encoding)
-
-    def write(self, text: str = "", style: str = "", *, lead: str = "", note: str = "") -> None:
-        """Wraps the text and its note, with the lead in the margin of the first line."""
-        body = Text.assemble((self.safe(text), style), (note and f" {note}", "dim"))
-        for number, line in enumerate(body.wrap(self.console, self._width - len(lead))):
+    def write(self, text: str = "", style: str = "", *, lead: str = "", note: str = "", wrap: bool = True) -> None:
+        """The lead goes in the margin of the first line. Paths and commands stay whole, so that they can be copied."""
+        text = printable(text).encode(self._console.encoding, "replace").decode(self._console.encoding)
+        body = Text.assemble((text, style), (note and f" {note}", "dim"))
+        for number, line in enumerate(body.wrap(self._console, self._width - len(lead)) if wrap else [body]):
             line.rstrip()
-            self.console.print(Text.assemble((" " * len(lead) if number else lead, "cyan"), line), soft_wrap=True)
+            self._console.print(Text.assemble((" " * len(lead) if number else lead, "cyan"), line), soft_wrap=True)
 
 
 def _saving(finding: dict[Any, Any], steps: int) -> str:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,16 +16,12 @@ from optap.advice.scope import Scope, choose_scope, last_stored
 from optap.advice.stretches import both, either, without
 from optap.advice.timeline import Timeline
 from optap.advice.work import Work
-from optap.analysis.columns import MISSING, optional, read, read_tasks
-from optap.analysis.grouping import matches
-from optap.analysis.ranks import rank_summary
+from optap.advice.workers import find_workers, spread
+from optap.analysis.columns import MISSING, optional
 from optap.analysis.view import View
-from optap.errors import OptapWarning
-from optap.records import DEVICES, OPS, RANGES, STEPS
 from optap.text import plural
 
 _PROJECTED = "That counts the simulated kernels in place of the CPU's time in ops."
-_PROCESS = ["rank_id", "pid"]
 
 
 @dataclass(frozen=True)
@@ -48,26 +42,25 @@ class _Claim:
     saving_ns: int
     length_ns: int
     simulated: bool
-    timeline: int = -1  # which of those examined
 
 
 def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     # Twice as many rows as are examined, since they arrive a little out of order.
     scope = choose_scope(last_stored(view, 2 * effort.events) if effort.only_last_stored else view, effort.events)
-    workers = _workers(scope)
-    ranks = _ranks(scope.view, workers)
-    chosen = _spread(workers, ranks, effort.timelines)
-    examined = [rank for rank, _, _ in chosen]
+    workers = find_workers(scope)
+    ranks = communication.summarize_ranks(scope.view, workers)
+    chosen = spread(workers, ranks, effort.timelines)
+    examined = [worker.rank for worker in chosen]
     waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
     claims: list[_Claim] = []
     length_ns, is_projected = 0, False
-    for number, (rank, pid, device) in enumerate(chosen):
-        timeline = Timeline(scope, rank, pid, device)
-        claims += _claims(timeline, number, waits.get(rank))
+    for worker in chosen:
+        timeline = Timeline(scope, worker)
+        claims += _claims(timeline, waits.get(worker.rank))
         length_ns = max(length_ns, timeline.length_ns)
         is_projected |= timeline.is_projected
     claims = _one_for_all_ranks(claims, examined)
-    simulated = any(device is not None and device["simulated"] for _, _, device in workers)
+    simulated = any(worker.device is not None and worker.device["simulated"] for worker in workers)
     for finding, rank, saving_ns in communication.stragglers(ranks):
         if saving_ns >= finding.least_share * length_ns > 0:
             claims.append(_Claim(finding, rank, min(saving_ns, length_ns), length_ns, simulated))
@@ -101,57 +94,17 @@ def _findings(timeline: Timeline, waited_ns: int | None) -> Iterator[Finding]:
     yield from cores.idle_cores(timeline)
     yield from arithmetic.under_roofline(timeline, work)
     yield from arithmetic.wide_matmuls(timeline, work)
+    yield from arithmetic.weight_bound(timeline, work)
 
 
-def _claims(timeline: Timeline, number: int, waited_ns: int | None) -> Iterator[_Claim]:
+def _claims(timeline: Timeline, waited_ns: int | None) -> Iterator[_Claim]:
     """No moment is claimed twice, so one timeline's savings add up to no more than its length."""
     for finding in _findings(timeline, waited_ns):
         stretches = without(both(finding.stretches, timeline.whole), timeline.claimed)
         if stretches.total_ns >= finding.least_share * max(timeline.length_ns, 1):
             timeline.claimed = either(timeline.claimed, stretches)
             finding = dataclasses.replace(finding, stretches=stretches)
-            yield _Claim(finding, timeline.rank, stretches.total_ns, timeline.length_ns, timeline.simulated, number)
-
-
-_Worker = tuple[int, int, "pd.Series[Any] | None"]  # a rank, a pid, and the accelerator if there is one
-
-
-def _workers(scope: Scope) -> list[_Worker]:
-    """Leaves out processes that only serve another of their rank, as a loader's do."""
-    view = scope.view
-    devices = read(
-        view, DEVICES, "device", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id"
-    )
-    accelerators = devices[devices["runtime"] != "host"].drop_duplicates("device").set_index("device", drop=False)
-    tasks = read_tasks(view, *_PROCESS, "device", "timing")
-    tasks = tasks[tasks["device"].isin(accelerators.index) & (tasks["timing"] != "enqueue")].drop_duplicates("device")
-    ranges = read(view, RANGES, *_PROCESS, "name")
-    loading = ranges[matches(ranges["name"], lambda name: "MultiProcessingDataLoader" in name)]
-    workers: list[_Worker] = [
-        (rank, pid, accelerators.loc[device]) for rank, pid, device in tasks[[*_PROCESS, "device"]].to_numpy().tolist()
-    ]
-    for rows in (read(view, STEPS, *_PROCESS), loading, read(view, OPS, *_PROCESS)):
-        if scope.asked.devices is not None:
-            rows = rows[rows["rank_id"].isin(devices.loc[devices["runtime"] == "host", "rank_id"])]
-        rows = rows[~rows["rank_id"].isin([rank for rank, _, _ in workers])]
-        workers += [(rank, pid, None) for rank, pid in rows[_PROCESS].value_counts().index]
-    return sorted(workers, key=lambda worker: worker[0])
-
-
-def _ranks(view: View, workers: list[_Worker]) -> pd.DataFrame:
-    if len({rank for rank, _, _ in workers}) < 2:
-        return pd.DataFrame(columns=["rank_id", "matched", "wait_ns", "straggler"])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", OptapWarning)  # a stretch of time cuts through some collectives
-        return rank_summary(view)
-
-
-def _spread(workers: list[_Worker], ranks: pd.DataFrame, most: int) -> list[_Worker]:
-    """The stragglers first, whose findings decide the job's pace, then others from end to end."""
-    late = set(ranks.loc[ranks["straggler"].astype(bool), "rank_id"])
-    evenly = np.linspace(0, len(workers) - 1, min(most, len(workers))).round().astype(int).tolist()
-    order = dict.fromkeys([*(at for at, worker in enumerate(workers) if worker[0] in late), *evenly])
-    return [workers[at] for at in list(order)[:most]]
+            yield _Claim(finding, timeline.rank, stretches.total_ns, timeline.length_ns, timeline.simulated)
 
 
 def _one_for_all_ranks(claims: list[_Claim], ranks: list[int]) -> list[_Claim]:

@@ -15,7 +15,7 @@ from optap.advice.work import Work
 from optap.analysis.costs import Arguments, dtype_bytes
 from optap.analysis.grouping import first_known, matches, pick_text, sum_by
 from optap.analysis.intervals import bounds
-from optap.text import compact_shapes, plural
+from optap.text import compact_shapes, format_bytes, plural
 
 _FIXED_COST_NS = 5_000  # of a kernel, whatever its dtype
 # How cuBLAS, cuDNN, CUTLASS and Tensile name their kernels, for traces without shapes.
@@ -26,6 +26,7 @@ _UNALIGNED_KERNEL = re.compile(r"tensorop\w*_(b?f16|[sh]16816)\w*_align[12]\b")
 _SMALLEST_AXIS = 64  # padding a shorter one adds more work than it saves
 _SHORTEST_JUDGED_NS = 30_000
 _LEAST_FLOPS_PER_BYTE_ON_CPU = 10
+_FEW_ROWS, _LEAST_WEIGHT_BYTES = 8, 1 << 20
 
 
 def unaligned_shapes(timeline: Timeline, work: Work) -> Iterator[Finding]:
@@ -167,6 +168,33 @@ def _narrowing_remedy(timeline: Timeline, dtype: str, tf32_share: float) -> str:
         and model.vendor != "huawei"
         and tf32_share < 0.5
         and 'A smaller step is torch.set_float32_matmul_precision("high"), which allows TF32.',
+    )
+
+
+def weight_bound(timeline: Timeline, work: Work) -> Iterator[Finding]:
+    """A product with few rows takes as long as reading its weights does."""
+    if not (timeline.steps["source"] == "decoding").any():
+        return
+    groups, rows = work.groups, work.rows
+    widths = np.array([dtype_bytes(dtype) for dtype in groups["dtype"]])
+    is_layer = groups["name"].isin(["aten::mm", "aten::addmm"]) & (groups["bytes"] >= _LEAST_WEIGHT_BYTES)
+    is_thin = is_layer & (widths > 1) & (groups["flops"] * widths <= 2 * _FEW_ROWS * groups["bytes"])
+    own = rows[work.of_rows(is_thin) > 0]
+    if own.empty:
+        return
+    read_bytes, time_ns = int((groups["bytes"] * groups["calls"])[is_thin].sum()), int(own["duration_ns"].sum())
+    largest_group = groups[is_thin].nlargest(1, "bytes").iloc[0]
+    gains_ns = (own["duration_ns"] - _FIXED_COST_NS).clip(0) / 2
+    yield Finding(
+        "weight_bound",
+        "Each token waits for the weights to be read",
+        f"Products with {_FEW_ROWS} rows or fewer read {format_bytes(read_bytes // len(timeline.steps))} a step and "
+        f"took {took(time_ns)}, at {read_bytes / max(time_ns, 1):,.1f} GB/s. The largest is {_call(largest_group)}.",
+        "Halve the weights with a narrower dtype or by quantizing. Or generate several sequences in one batch, which "
+        "reads the weights once for all of them.",
+        timeline.faster(own, gains_ns),
+        source=timeline.source(own["op"], gains_ns),
+        least_share=0.1,
     )
 
 

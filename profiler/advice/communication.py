@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator
 
 import pandas as pd
@@ -10,8 +11,14 @@ import pandas as pd
 from optap.advice.findings import Finding, kernel_label, largest, listed, percent, sentences, took
 from optap.advice.stretches import share_of, without
 from optap.advice.timeline import Timeline
+from optap.advice.workers import Worker
+from optap.analysis.columns import MISSING, read
 from optap.analysis.grouping import first_known, matches
 from optap.analysis.intervals import Intervals, bounds
+from optap.analysis.ranks import rank_summary
+from optap.analysis.view import View
+from optap.errors import OptapWarning
+from optap.records import KERNELS, OPS
 from optap.text import format_bytes, plural
 
 _SERIAL = re.compile(r"_+(\d+_\d+(_\d+)?)?$")  # as in hcom_allReduce__868_0_1
@@ -26,11 +33,7 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None) -> Iterator
     calls = timeline.tasks[timeline.tasks["communication"]]
     if calls.empty:
         return
-    if timeline.on_device:
-        compute = Intervals.of(timeline.kernels)
-    else:
-        ops = timeline.top_ops
-        compute = Intervals.of(ops[~matches(ops["name"], lambda name: "c10d" in name)])
+    compute = Intervals.of(timeline.kernels) if timeline.on_device else _cpu_compute(timeline.top_ops)
     exposed = without(timeline.faster(calls, calls["duration_ns"]), compute)
     if not exposed.total_ns:
         return
@@ -78,6 +81,28 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None) -> Iterator
         source=timeline.source(calls["op"], exposed_ns),
         least_share=0.05,
     )
+
+
+def _cpu_compute(top_ops: pd.DataFrame) -> Intervals:
+    return Intervals.of(top_ops[~matches(top_ops["name"], lambda name: "c10d" in name)])
+
+
+def summarize_ranks(view: View, workers: list[Worker]) -> pd.DataFrame:
+    """The rank summary, except that on the CPU it is ops that collectives overlap with."""
+    if len({worker.rank for worker in workers}) < 2:
+        return pd.DataFrame(columns=["rank_id", "matched", "wait_ns", "straggler"])
+    with warnings.catch_warnings(action="ignore", category=OptapWarning):  # the scope cuts through some collectives
+        ranks = rank_summary(view)
+    if on_cpu := {(worker.rank, worker.pid) for worker in workers if worker.device is None}:
+        columns = ("rank_id", "pid", "start_ns", "duration_ns")
+        calls = read(view, KERNELS, *columns, "communication", only="communication")
+        collectives = {process: Intervals.of(own) for process, own in calls.groupby(["rank_id", "pid"])}
+        ops = read(view, OPS, *columns, "name", "parent")
+        for process, own in ops[ops["parent"] == MISSING].groupby(["rank_id", "pid"]):
+            if process in on_cpu and process in collectives:
+                overlap_ns = collectives[process].overlap_ns(_cpu_compute(own))
+                ranks.loc[ranks["rank_id"] == own["rank_id"].iloc[0], "overlap_ns"] += overlap_ns
+    return ranks
 
 
 def stragglers(ranks: pd.DataFrame) -> Iterator[tuple[Finding, int, int]]:

@@ -17,6 +17,7 @@ from optap.analysis.kernel_names import short_name
 from optap.text import format_duration
 
 LEAST_SHARE = 0.02
+LEAST_REPEATS = 3  # without steps, what happens less often may be the program's start-up
 
 _LONGEST_NAME = 60
 

@@ -25,7 +25,8 @@ _MOST_POOLS = 64
 
 def memory_growth(view: View) -> Iterator[tuple[Finding, int, bool]]:
     """For the host and for the accelerators, the pool that grows fastest: its finding, rank, and if it is simulated."""
-    steps = read(view, STEPS, "step", "rank_id", "pid", "start_ns", "duration_ns").sort_values("start_ns")
+    steps = read(view, STEPS, "step", "rank_id", "pid", "start_ns", "duration_ns", "source").sort_values("start_ns")
+    steps = steps[steps["source"] != "decoding"]  # the cache of keys and values grows with every token
     if len(steps) <= _LEAST_STEPS or _most_growth(read(view, MEMORY, "event", "bytes")) < _LEAST_BYTES:
         return
     levels = memory_timeline(view)

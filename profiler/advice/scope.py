@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.columns import read
-from optap.analysis.extent import Extent, extent_of
-from optap.analysis.narrowing import EARLIEST, LATEST, Narrowing
+from optap.analysis.extent import extent_of, last_excerpt
+from optap.analysis.intervals import bounds
+from optap.analysis.narrowing import EARLIEST, Narrowing
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
 from optap.records import DEVICES, STEPS, Frame
@@ -77,30 +76,15 @@ def last_stored(view: View, most_rows: int) -> View:
 
 
 def choose_scope(view: View, most_events: int) -> Scope:
-    extent = extent_of(view)
-    is_cut_short = extent.events > most_events
-    earliest_ns = int(extent.marks[-max(1, most_events // extent.stride) :][0]) if is_cut_short else EARLIEST
-    steps = read(view, STEPS, "step", "start_ns", "duration_ns", "source")
-    steps["end_ns"] = steps["start_ns"] + steps["duration_ns"]
-    # A live run's first step holds the imports, the building of the model and every lazy initialization.
-    is_first = (steps["step"] == 0) & steps["source"].isin(["optimizer", "explicit"])
-    skips_warm_up = bool(is_first.any() and not is_first.all())
-    chosen = _whole_steps(steps[~is_first] if skips_warm_up else steps, extent, earliest_ns)
-    if skips_warm_up:
-        earliest_ns = max(earliest_ns, int(steps.loc[is_first, "end_ns"].min()))
-    if not chosen:
-        narrowing = Narrowing(span=(earliest_ns, LATEST) if earliest_ns > EARLIEST else None)
-    else:
-        narrowing = Narrowing(steps=chosen)
+    extent, warm_ns = extent_of(view), _end_of_warm_up(view)
+    narrowing = last_excerpt(view, extent, most_events, not_before_ns=warm_ns)
     held = View(_Held(view.snapshot, view.within(narrowing).scan), Narrowing())
-    return Scope(held, view.narrowing, Windows(view), chosen, skips_warm_up, is_cut_short)
+    steps = tuple(narrowing.steps or ())
+    return Scope(held, view.narrowing, Windows(view), steps, warm_ns > EARLIEST, extent.events > most_events)
 
 
-def _whole_steps(steps: pd.DataFrame, extent: Extent, earliest_ns: int) -> tuple[int, ...]:
-    """None if most of the work came after them, as when a little training is followed by a long evaluation."""
-    on_all_ranks = steps.groupby("step").agg({"start_ns": "min", "end_ns": "max"})
-    whole = on_all_ranks[on_all_ranks["start_ns"] >= earliest_ns]
-    if whole.empty:
-        return ()
-    before, through = np.searchsorted(extent.marks, [whole["start_ns"].min(), whole["end_ns"].max()])
-    return tuple(whole.index.tolist()) if through - before >= len(extent.marks) - through else ()
+def _end_of_warm_up(view: View) -> int:
+    """A live run's first step holds the imports, the building of the model and every lazy initialization."""
+    steps = read(view, STEPS, "step", "start_ns", "duration_ns", "source")
+    first = steps[(steps["step"] == 0) & steps["source"].isin(["optimizer", "decoding", "explicit"])]
+    return int(bounds(first)[1].min()) if 0 < len(first) < len(steps) else EARLIEST

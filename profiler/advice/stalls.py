@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from optap.advice.findings import Finding, kernel_label, label, sentences, took
+from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
 from optap.advice.overhead import LONG_GAP_NS
 from optap.advice.stretches import either, without
 from optap.advice.timeline import Timeline
@@ -18,7 +18,6 @@ from optap.analysis.narrowing import unnumbered
 from optap.records import Integers
 from optap.text import plural
 
-_LEAST_REPEATS = 3  # without steps, what happens less often may be the program's start-up
 _LIKE_LENGTH = 10  # times as long, at most
 _LONGER_THAN_SCHEDULING_NS = 250_000_000
 _MOST_PAUSES = 20_000
@@ -78,7 +77,7 @@ def host_stall(timeline: Timeline) -> Iterator[Finding]:
 def _repeated(pauses: pd.DataFrame) -> pd.DataFrame:
     """Those with others of like length at the same place. The pauses come longest first."""
     at_place = pauses.groupby("place")
-    third_ns = at_place.nth(_LEAST_REPEATS - 1).set_index("place")["duration_ns"]
+    third_ns = at_place.nth(LEAST_REPEATS - 1).set_index("place")["duration_ns"]
     return pauses[pauses["duration_ns"] <= _LIKE_LENGTH * pauses["place"].map(third_ns)]
 
 

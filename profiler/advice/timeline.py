@@ -13,6 +13,7 @@ import pandas as pd
 from optap.advice.findings import NO_SOURCE, Source
 from optap.advice.scope import Scope
 from optap.advice.stretches import NEVER, between, both, doubled, either, last_parts, without
+from optap.advice.workers import Worker
 from optap.analysis.columns import MISSING, read, read_tasks
 from optap.analysis.grouping import Groups, locate, matches, pick, pick_text
 from optap.analysis.idle import read_syncs
@@ -37,9 +38,8 @@ _FAR_AHEAD_NS = 20_000_000
 
 
 class Timeline:
-    """`device` is the accelerator's row in the devices frame, or None for a process that works on the CPU."""
-
-    def __init__(self, scope: Scope, rank: int, pid: int, device: pd.Series[Any] | None) -> None:
+    def __init__(self, scope: Scope, worker: Worker) -> None:
+        rank, pid, device = worker
         self.rank, self.device, self._scope = rank, device, scope
         self._view = view = scope.view.within(Narrowing(ranks=(rank,)))
 
@@ -52,7 +52,7 @@ class Timeline:
         self.top_ops = self.ops[self.tree.parents[self.ops.index] < 0]
         self.calls = own(read(view, RUNTIME_CALLS, "id", "name", "op", *thread))
         self.ranges = own(read(view, RANGES, "name", *thread))
-        self.steps = own(read(view, STEPS, *_TIMES, "pid")).iloc[: None if scope.steps else 0]
+        self.steps = own(read(view, STEPS, *_TIMES, "pid", "source")).iloc[: None if scope.steps else 0]
 
         tasks = read_tasks(view, *_TASK_COLUMNS)
         host_memory = read(view, TRANSFERS, "host_memory")["host_memory"]
@@ -122,6 +122,12 @@ class Timeline:
     def fetches(self) -> pd.DataFrame:
         """The ranges in which a DataLoader was asked for a batch."""
         return self.ranges[matches(self.ranges["name"], lambda name: name.startswith("enumerate(DataLoader)"))]
+
+    @cached_property
+    def batches(self) -> pd.DataFrame:
+        """The ranges in which this rank's loader workers made a batch."""
+        ranges = read(self._view, RANGES, "name", "duration_ns", "finished", only="finished")
+        return ranges[ranges["name"] == "DataLoader worker: batch"]
 
     @cached_property
     def whole(self) -> Intervals:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from optap.advice.findings import Finding, label, sentences, took
+from optap.advice.findings import LEAST_REPEATS, Finding, label, sentences, took
 from optap.advice.stretches import between, both, contains, first_of, without
 from optap.advice.timeline import Timeline
 from optap.analysis.grouping import first_known, matches
@@ -19,7 +20,6 @@ _REGION = re.compile(r"Torch-Compiled Region: (\d+)/(\d{1,9})")
 _SHORTEST_COMPILATION_NS = 1_000_000
 _COMPILERS = re.compile(r"aclopCompile|cl(Build|Compile)Program|(nvrtc|hiprtc)CompileProgram")
 _LEAST_COMPILATIONS = 5
-_LEAST_REPEATS = 3  # without steps, what happens less often may be the program's start-up
 
 _READ_BACK = (
     "Keep the value on the device: add losses and metrics up as tensors, and read them once every so many steps."
@@ -103,13 +103,13 @@ def _dynamo(timeline: Timeline) -> Iterator[Finding]:
 
 def data_wait(timeline: Timeline) -> Iterator[Finding]:
     fetches = timeline.fetches
-    if len(fetches) < (1 if len(timeline.steps) else _LEAST_REPEATS):
+    if len(fetches) < (1 if len(timeline.steps) else LEAST_REPEATS):
         return
     # A loader on a thread of its own holds nothing up while the other threads have work.
     others = timeline.top_ops[~timeline.top_ops["tid"].isin(fetches["tid"])]
     fetching = without(Intervals.of(fetches), Intervals.of(others))
     stretches = both(fetching, timeline.held_up_by_host())
-    durations = fetches["duration_ns"]
+    durations, making_ns = fetches["duration_ns"], timeline.batches["duration_ns"]
     has_workers = matches(fetches["name"], lambda name: "MultiProcessing" in name).any()
     if not has_workers:
         remedy = "Give the DataLoader num_workers, so that batches are made while the model runs."
@@ -119,7 +119,12 @@ def data_wait(timeline: Timeline) -> Iterator[Finding]:
             "Otherwise raise num_workers or prefetch_factor."
         )
     else:
-        remedy = "The workers cannot keep up: raise num_workers, or decode and transform the data ahead of time."
+        # Without the wait, a batch would be wanted this often.
+        pace_ns = max(1, timeline.length_ns - stretches.total_ns) / len(fetches)
+        enough = f" to {math.ceil(making_ns.mean() / pace_ns):,} or more" if len(making_ns) else ""
+        remedy = (
+            f"The workers cannot keep up: raise num_workers{enough}, or decode and transform the data ahead of time."
+        )
     inside = timeline.top_ops[contains(fetching, timeline.top_ops["start_ns"])]
     yield Finding(
         "data_wait",
@@ -128,6 +133,7 @@ def data_wait(timeline: Timeline) -> Iterator[Finding]:
             f"{plural(len(fetches), 'call')} for the next batch took {took(durations.sum())}: "
             f"median {took(durations.median())}, longest {took(durations.max())}.",
             timeline.on_device and f"The device was idle for {took(stretches.total_ns)} of that.",
+            len(making_ns) and f"A worker takes {took(making_ns.mean())} to make a batch.",
             not has_workers and "The loader has no worker processes.",
         ),
         sentences(remedy, timeline.on_cpu and "Workers need cores that the model is not using."),
@@ -152,7 +158,7 @@ def host_sync(timeline: Timeline) -> Iterator[Finding]:
     for cause, rows in causes.groupby(causes, observed=True).indices.items():
         # One op may make several blocking calls.
         count = int((ops[rows] < 0).sum()) + len(np.unique(ops[rows][ops[rows] >= 0]))
-        if count < (1 if len(timeline.steps) else _LEAST_REPEATS) or not lost_ns[rows].any():
+        if count < (1 if len(timeline.steps) else LEAST_REPEATS) or not lost_ns[rows].any():
             continue
         name, remedy = _SYNC_CAUSES.get(str(cause), (label(cause), _remedy_for_call(str(cause))))
         yield Finding(

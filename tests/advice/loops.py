@@ -52,8 +52,8 @@ class Loop:
         self.python(0 if op else waited)
         self.build.call("cudaStreamSynchronize", self.host_ns - waited, self.host_ns, op=op, **self.process)
 
-    def step(self):
-        self.build.step(self._steps, self._step_began, self.host_ns, source="profiler", **self.process)
+    def step(self, source="profiler"):
+        self.build.step(self._steps, self._step_began, self.host_ns, source=source, **self.process)
         self._steps, self._step_began = self._steps + 1, self.host_ns
 
     def _queue(self, record, name, ns, op, api, columns):
@@ -63,12 +63,12 @@ class Loop:
         record(name, start, self.device_ns, op, call=call, **self._place, **columns)
 
 
-def run(folder, step, steps=5, **device):
+def run(folder, step, steps=5, source="profiler", **device):
     """Repeats `step(loop)` in a new session, and returns the loop."""
     loop = Loop(Build(Path(tempfile.mkdtemp(dir=folder)) / "session"), **device)
     for _ in range(steps):
         step(loop)
-        loop.step()
+        loop.step(source)
     return loop
 
 

@@ -14,6 +14,7 @@ from advice.loops import MS, US, Loop, only, rules, run
 from optap.advice import stretches
 from optap.advice.advisor import Effort, advise
 from optap.cli import outcome
+from optap.cli.advice_text import write_advice, write_top_advice
 from optap.cli.advise import advise as command
 from optap.store import snapshot
 from support import assert_one_clear_line, cli
@@ -79,9 +80,7 @@ def test_the_first_step_of_a_live_run_is_warm_up(build):
         loop.range(LOADER, loading_ns)
         loop.launch(10 * MS)
         loop.sync()
-        loop.step()
-    for step in build.rows["steps"]:
-        step["source"] = "optimizer"
+        loop.step("optimizer")
     advice = build.load().advice()
     assert (
         advice.empty and advice.attrs["scope"] == "Examined 2 steps (20.0 ms), leaving out the first step as warm-up."
@@ -137,6 +136,14 @@ def test_text_fits_80_columns_and_names_stay_text(faulty):
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert "\n1. The device waits for the DataLoader [data_wait]\n   Saving    Up to 40.0 ms (53%" in done.stdout
     assert r"=evil\x1b[2J[bold]\nkernel" in done.stdout and r"Where     a\x1b.py:7, in net.fc" in done.stdout
+
+
+def test_a_long_path_stays_on_one_line(faulty):
+    path = "/long" * 30 + "/model.py"
+    advice = faulty.advice.assign(file=path, line=7)
+    write_advice(advice, whole := io.StringIO())
+    write_top_advice(advice, top := io.StringIO(), 1, "optap advise run1")
+    assert f"{path}:7" in whole.getvalue() and f"{path}:7" in top.getvalue()
 
 
 def test_json_csv_and_top(faulty):

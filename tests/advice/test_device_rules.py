@@ -204,6 +204,37 @@ def test_a_slow_rank_is_charged_once_however_many_wait(build):
     assert "50% more than theirs" in finding["evidence"]
 
 
+@pytest.mark.parametrize(("busy_ns", "savings"), [(0, [30 * MS]), (4 * MS, [6 * MS])])
+def test_on_the_cpu_a_wait_that_ops_cover_costs_nothing(build, busy_ns, savings):
+    early, late = (Loop(build, rank=rank, **CPU) for rank in range(2))
+    for step in range(6):
+        for loop, before_ns, beside_ns in ((early, 10 * MS, busy_ns), (late, 15 * MS, 0)):
+            end_ns = loop.host_ns + 15 * MS + 1
+            loop.op("aten::mm", before_ns)
+            where = {"group": "0", "sequence": step, "device": loop.process["rank_id"], **loop.process}
+            build.kernel("gloo:all_reduce", loop.host_ns, end_ns, communication=True, **where)
+            loop.op("aten::mm", beside_ns)
+            loop.python(end_ns - loop.host_ns)
+            loop.step()
+    advice = build.load().advice()
+    assert advice["saving_ns"].tolist() == pytest.approx(savings, rel=0.001) and rules(advice) == ["straggler"]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "source", "found"), [(1, "decoding", True), (64, "decoding", False), (1, "explicit", False)]
+)
+def test_decoding_few_sequences_is_bound_by_reading_the_weights(tmp_path, sequences, source, found):
+    def step(loop):
+        shapes, dtypes = matmul(sequences, 4096, 4096, "float32")
+        loop.op("aten::mm", 4 * MS, shapes=shapes, dtypes=dtypes)
+        loop.build.memory("sample", loop.host_ns - 1, bytes=loop.host_ns * 2 * found, allocator="malloc")
+
+    advice = run(tmp_path, step, 10, source, **CPU).advice
+    assert rules(advice) == ["weight_bound"] * found  # and the growing cache is no leak
+    if found:
+        assert advice["saving_share"][0] == pytest.approx(0.5, abs=0.01) and "64.0 MiB a step" in advice["evidence"][0]
+
+
 def test_even_ranks(build):
     assert rules(ranks_that_meet(build, lambda _rank, _step: 10 * MS)) == []
 

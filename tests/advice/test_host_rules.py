@@ -91,6 +91,16 @@ def test_workers_that_start_anew_each_epoch(tmp_path):
     assert "persistent_workers" in only(run(tmp_path, step, 20, **CPU).advice, "data_wait")["remedy"]
 
 
+def test_slow_workers_are_told_how_many_it_takes(tmp_path):
+    def step(loop):
+        loop.build.range("DataLoader worker: batch", loop.host_ns, loop.host_ns + 55 * MS, pid=9)
+        loop.range(LOADER.replace("SingleProcess", "MultiProcessing"), 45 * MS)
+        loop.op("aten::mm", 10 * MS)
+
+    finding = only(run(tmp_path, step, **CPU).advice, "data_wait")
+    assert "A worker takes 55.0 ms" in finding["evidence"] and "num_workers to 6 or more" in finding["remedy"]
+
+
 def test_a_loader_on_its_own_thread_holds_nothing_up(tmp_path):
     def step(loop):
         loop.build.range(LOADER, loop.host_ns, loop.host_ns + 9 * MS, tid=2)

@@ -1,0 +1,49 @@
+"""Chooses whose timelines to examine."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from optap.advice.scope import Scope
+from optap.analysis.columns import read, read_tasks
+from optap.analysis.grouping import matches
+from optap.records import DEVICES, OPS, RANGES, STEPS
+
+_PROCESS = ["rank_id", "pid"]
+_DEVICE_COLUMNS = ("device", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id")
+
+
+class Worker(NamedTuple):
+    rank: int
+    pid: int
+    device: pd.Series[Any] | None  # its accelerator's row in the devices frame, or None if it works on the CPU
+
+
+def find_workers(scope: Scope) -> list[Worker]:
+    """Leaves out processes that only serve another of their rank, as a loader's do."""
+    view = scope.view
+    devices = read(view, DEVICES, *_DEVICE_COLUMNS)
+    accelerators = devices[devices["runtime"] != "host"].drop_duplicates("device").set_index("device", drop=False)
+    tasks = read_tasks(view, *_PROCESS, "device", "timing")
+    tasks = tasks[tasks["device"].isin(accelerators.index) & (tasks["timing"] != "enqueue")].drop_duplicates("device")
+    ranges = read(view, RANGES, *_PROCESS, "name")
+    loading = ranges[matches(ranges["name"], lambda name: "MultiProcessingDataLoader" in name)]
+    users = tasks[[*_PROCESS, "device"]].to_numpy().tolist()
+    workers = [Worker(rank, pid, accelerators.loc[device]) for rank, pid, device in users]
+    for rows in (read(view, STEPS, *_PROCESS), loading, read(view, OPS, *_PROCESS)):
+        if scope.asked.devices is not None:
+            rows = rows[rows["rank_id"].isin(devices.loc[devices["runtime"] == "host", "rank_id"])]
+        rows = rows[~rows["rank_id"].isin([worker.rank for worker in workers])]
+        workers += [Worker(rank, pid, None) for rank, pid in rows[_PROCESS].value_counts().index]
+    return sorted(workers, key=lambda worker: worker.rank)
+
+
+def spread(workers: list[Worker], ranks: pd.DataFrame, most: int) -> list[Worker]:
+    """The stragglers first, whose findings decide the job's pace, then others from end to end."""
+    late = set(ranks.loc[ranks["straggler"].astype(bool), "rank_id"])
+    evenly = np.linspace(0, len(workers) - 1, min(most, len(workers))).round().astype(int).tolist()
+    order = dict.fromkeys([*(at for at, worker in enumerate(workers) if worker.rank in late), *evenly])
+    return [workers[at] for at in list(order)[:most]]
