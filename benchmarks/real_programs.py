@@ -1,26 +1,35 @@
-"""Unmodified programs give the same bits under optap."""
+"""Unmodified programs give the same results under optap.
+
+OLDEST_TORCH_PYTHON names an interpreter that has the oldest PyTorch that optap supports.
+"""
 
 import os
+import re
+import shutil
+import subprocess
 import sys
 
-from common import HERE, Figure, run, scratch
+from common import HERE, OPTAP, Figure, run, scratch
 
 import optap
+from optap.collectors.hijack.pytorch.loader import OLDEST_TORCH
 
 PROGRAMS = HERE / "programs"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-LOOPBACK = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-COMMANDS = {
-    "distilgpt2's generate": [sys.executable, PROGRAMS / "generate.py"],
-    "ResNet-18 with loader workers": [sys.executable, PROGRAMS / "resnet.py"],
-    "two ranks on gloo": [*TORCHRUN, *LOOPBACK, PROGRAMS / "two_ranks.py"],
-    "torch.compile": [sys.executable, PROGRAMS / "compiled.py"],
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TWO_RANKS = [*TORCHRUN, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", PROGRAMS / "two_ranks.py"]
+ARGUMENTS = {
+    "distilgpt2's generate": [PROGRAMS / "generate.py"],
+    "ResNet-18 with loader workers": [PROGRAMS / "resnet.py"],
+    "two ranks on gloo": TWO_RANKS,
+    "torch.compile": [PROGRAMS / "compiled.py"],
 }
 
 
 def measure(rounds):
-    for name, command in COMMANDS.items():
-        yield same_bits(name, command)
+    for name, arguments in ARGUMENTS.items():
+        yield same_bits(name, [sys.executable, *arguments])
+    yield oldest_torch()
+    yield clpeak()
 
 
 def same_bits(name, command):
@@ -28,5 +37,43 @@ def same_bits(name, command):
     with scratch() as folder:
         bare = run(command, env=env)
         profiled = run(command, session=folder / "session", options=["--stacks"], env=env)
-        detail = f"{optap.load(profiled.session).op_summary()['calls'].sum():,} ops"
-    return Figure(f"Runs that differ: {name}", int(bare.result != profiled.result), "", at_most=0, detail=detail)
+        session = optap.load(profiled.session)
+        detail = f"{len(session.ops):,} ops in {session.steps['step'].nunique()} steps"
+    return compared(name, bare.result, profiled.result, detail)
+
+
+def oldest_torch():
+    release = ".".join(map(str, OLDEST_TORCH))
+    name = f"two ranks on PyTorch {release}"
+    if not (python := os.environ.get("OLDEST_TORCH_PYTHON")):
+        return skipped(name, f"set OLDEST_TORCH_PYTHON to a Python that has PyTorch {release}")
+    version = output_of([python, "-c", "import torch; print(torch.__version__)"]).strip()
+    if not version.startswith(f"{release}."):
+        sys.exit(f"OLDEST_TORCH_PYTHON has PyTorch {version}, not {release}")
+    return same_bits(name, [python, *TWO_RANKS])
+
+
+def clpeak():
+    """Its results are timings, which differ between any two runs. So the rest of what it prints is compared."""
+    if not shutil.which("clpeak"):
+        return skipped("clpeak", "it is not installed")
+    command = ["clpeak", "--kernel-latency"]
+    with scratch() as folder:
+        outputs = output_of(command), output_of([*OPTAP, "run", "-o", folder / "session", "--", *command])
+        kernels = len(optap.load(folder / "session").kernels)
+    if not kernels:
+        sys.exit(f"no kernel of clpeak's was recorded:\n{outputs[1]}")
+    bare, profiled = (re.sub(r"[\d.]+ (us|MHz)$", r"\1", text, flags=re.MULTILINE) for text in outputs)
+    return compared("clpeak", bare, profiled, f"{kernels:,} kernels; all its output but the timings is compared")
+
+
+def output_of(command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def compared(name, bare, profiled, detail):
+    return Figure(f"Runs that differ: {name}", int(bare != profiled), "", at_most=0, detail=detail)
+
+
+def skipped(name, reason):
+    return Figure(f"Runs that differ: {name}", float("nan"), "", detail=f"SKIPPED: {reason}")
