@@ -26,6 +26,9 @@ class Recording:
             if not harvest.more:
                 return self
 
+    def frame(self, name):
+        return pa.concat_tables(self._tables[name]).to_pandas()
+
     def rows(self, frame, *columns):
         """Whole rows as dicts, or tuples of `columns`, or the values of one column."""
         rows = pa.concat_tables(self._tables[frame]).to_pylist() if frame in self._tables else []
@@ -47,6 +50,7 @@ def record(command, *, env=None, launch=None):
         done = execute(launch(command, environment) if launch else command, env=environment)
         recording = Recording(collector).collect(final=True)
     recording.outcome = outcome(done)
+    recording.stdout = done.stdout
     return recording
 
 

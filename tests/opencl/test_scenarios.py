@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import optap
+from interpose.hooked import record
 from optap.errors import OptapError
 from support import OPTAP, TIMEOUT_S, profile, wait_until
 
@@ -18,8 +19,13 @@ KILLED = -signal.SIGKILL
 
 
 @pytest.fixture
-def scenario(build, tmp_path):
-    return lambda name, **options: profile(tmp_path, [build("scenarios"), name], **options)
+def scenario(build):
+    def run(name, status=0, **options):
+        done = record([build("scenarios"), name], **options)
+        assert done.outcome[0] == status, done.outcome
+        return done
+
+    return run
 
 
 @pytest.fixture
@@ -28,24 +34,33 @@ def quirks(build):
 
 
 @pytest.fixture
-def on_driver_with(build, quirks, tmp_path):
-    def run(quirk, name):
-        beneath = f'OPENCL_LAYERS="{quirks}:$OPENCL_LAYERS" exec "$@"'
-        return profile(tmp_path, ["sh", "-c", beneath, "sh", build("scenarios"), name], env={"QUIRK": quirk})
+def on_driver_with(scenario, quirks):
+    def beneath(command, environment):
+        environment["OPENCL_LAYERS"] = f"{quirks}:{environment['OPENCL_LAYERS']}"
+        return command
 
-    return run
+    return lambda quirk, name: scenario(name, env={"QUIRK": quirk}, launch=beneath)
+
+
+@pytest.fixture
+def long_scenario(build, tmp_path):
+    """For more records than a ring holds."""
+    return lambda name, **options: profile(tmp_path, [build("scenarios"), name], **options)
 
 
 def counts(done):
-    session = done.session
-    return len(session.kernels) + len(session.transfers), session.integrity.dropped, session.integrity.invalid
+    return len(done.rows("kernels")) + len(done.rows("transfers")), done.dropped, done.invalid
+
+
+def stored_counts(session):
+    return len(session.kernels), session.integrity.dropped, session.integrity.invalid
 
 
 def test_threads_on_their_own_and_shared_queues(on_driver_with):
     done = on_driver_with("complaining", "threads")
     assert done.stdout == ""  # a driver may tell the program of each error that the layer causes
     assert counts(done) == (8001, 0, 0)
-    kernels = done.session.kernels.merge(done.session.runtime_calls[["id", "tid"]], left_on="call", right_on="id")
+    kernels = done.frame("kernels").merge(done.frame("runtime_calls")[["id", "tid"]], left_on="call", right_on="id")
     assert kernels.call.is_unique
     assert kernels.groupby("stream").tid.agg(["size", "nunique"]).to_numpy().tolist() == [
         [2000, 1],
@@ -60,7 +75,7 @@ def test_threads_on_their_own_and_shared_queues(on_driver_with):
 def test_a_command_may_overtake_others_and_those_are_counted(scenario):
     done = scenario("overtaking", status=KILLED)
     assert counts(done) == (1, 50, 0)
-    assert list(done.session.transfers.direction) == ["fill"]
+    assert list(done.frame("transfers").direction) == ["fill"]
 
 
 @pytest.mark.parametrize(("ending", "status"), [("killed", KILLED), ("exit_at_once", 0)])
@@ -74,12 +89,12 @@ def test_finished_commands_outlive_a_sudden_end(scenario, ending, status):
 def test_a_command_without_times_is_counted(scenario, name, warning):
     done = scenario(name)
     assert counts(done) == (2000, 1, 0)
-    assert warning in done.stderr
+    assert warning in "".join(done.warnings)
 
 
-def test_a_backlog_beyond_the_limit_is_counted(scenario):
-    done = scenario("backlog", env={"OPTAP_RING_WAIT_MS": 100_000})
-    assert counts(done) == (1 << 18, 5, 0)
+def test_a_backlog_beyond_the_limit_is_counted(long_scenario):
+    done = long_scenario("backlog", env={"OPTAP_RING_WAIT_MS": 100_000})
+    assert stored_counts(done.session) == (1 << 18, 5, 0)
     assert "unfinished at once" in done.stderr
 
 
@@ -99,11 +114,10 @@ def test_commands_are_stored_while_the_program_does_nothing(build, tmp_path):
 def test_a_forked_child_records_only_its_own_work(scenario):
     done = scenario("forking", env=THREADLESS)
     parent, child = map(int, done.stdout.split())
-    session = done.session
     assert counts(done) == (6, 0, 0)
-    assert session.kernels.pid.value_counts().to_dict() == {parent: 2, child: 3}
-    assert set(session.transfers.pid) == set(session.memory.pid) == {parent}
-    assert sorted(session.devices.query("runtime == 'opencl'").pid) == sorted([parent, child])
+    assert done.frame("kernels").pid.value_counts().to_dict() == {parent: 2, child: 3}
+    assert set(done.frame("transfers").pid) == set(done.frame("memory").pid) == {parent}
+    assert sorted(done.frame("devices").query("runtime == 'opencl'").pid) == sorted([parent, child])
 
 
 def test_the_layers_thread_does_not_keep_a_process_alive(scenario):
@@ -114,33 +128,33 @@ def test_a_callback_may_enqueue(scenario):
     assert counts(scenario("callback")) == (102, 0, 0)
 
 
-def test_memory_stays_flat(scenario):
-    done = scenario("churn", env=THREADLESS)
+def test_memory_stays_flat(long_scenario):
+    done = long_scenario("churn", env=THREADLESS)
     first, second = map(int, done.stdout.split())
     assert second - first < 50_000
-    assert counts(done) == (60_000, 0, 0)
+    assert stored_counts(done.session) == (60_000, 0, 0)
 
 
 def test_a_sub_device_counts_as_its_device(scenario):
-    kernels = scenario("sub_device").session.kernels
+    kernels = scenario("sub_device").frame("kernels")
     assert (len(kernels), kernels.stream.nunique(), kernels.device.nunique()) == (6, 2, 1)
 
 
 def test_devices_keep_their_place_in_the_platform(scenario):
     done = scenario("two_devices", env={"POCL_DEVICES": "basic pthread"})
-    devices = done.session.devices.query("runtime == 'opencl'").set_index("device")
+    devices = done.frame("devices").query("runtime == 'opencl'").set_index("device")
     assert sorted(devices.ordinal) == [0, 1]
-    assert list(devices.ordinal[done.session.transfers.device]) == [1]
-    assert "OpenCL was loaded but no kernel launch was seen" in done.stderr
+    assert list(devices.ordinal[done.frame("transfers").device]) == [1]
+    assert "OpenCL was loaded but no kernel launch was seen" in "".join(done.warnings)
 
 
 def test_a_queue_made_out_of_sight_is_taken_as_it_is(scenario):
-    kernels = scenario("unseen_queue").session.kernels.sort_values("start_ns")
+    kernels = scenario("unseen_queue").frame("kernels").sort_values("start_ns")
     assert list(zip(kernels.stream, kernels.timing, strict=True)) == [(0, "enqueue"), (1, "device")]
 
 
 def test_an_extension_that_passes_the_layer_by_is_named(scenario):
-    assert "looked up clEnqueueCommandBufferKHR" in scenario("extension").stderr
+    assert "looked up clEnqueueCommandBufferKHR" in "".join(scenario("extension").warnings)
 
 
 def test_the_users_own_layer_stays_for_the_program_and_its_children(scenario, quirks):
@@ -154,9 +168,9 @@ def test_the_users_own_layer_stays_for_the_program_and_its_children(scenario, qu
 def test_a_drifting_clock_is_mapped_and_durations_stay_the_devices(on_driver_with):
     done = on_driver_with("drift", "steady")
     delays, durations = np.loadtxt(done.stdout.splitlines(), np.int64, unpack=True)
-    kernels = done.session.kernels.sort_values("call")
+    kernels = done.frame("kernels").sort_values("call")
     assert list(kernels.duration_ns) == list(durations)
-    calls = done.session.runtime_calls.set_index("id").loc[kernels.call]
+    calls = done.frame("runtime_calls").set_index("id").loc[kernels.call]
     errors = kernels.start_ns.to_numpy() - calls.start_ns.to_numpy() - delays
     # An offset alone would leave 2.5 ms. The calls bracket the readings, so slow ones blur the drift.
     assert np.median(abs(errors)) < 1_000_000 + 20 * calls.duration_ns.median()
@@ -164,7 +178,7 @@ def test_a_drifting_clock_is_mapped_and_durations_stay_the_devices(on_driver_wit
 
 def test_a_driver_without_queue_times_still_gives_device_times(on_driver_with):
     done = on_driver_with("no_queued", "three")
-    assert counts(done) == (3, 0, 0) and set(done.session.kernels.timing) == {"device"}
+    assert counts(done) == (3, 0, 0) and set(done.frame("kernels").timing) == {"device"}
 
 
 def test_impossible_times_are_invalid_and_errno_is_the_programs(on_driver_with):
@@ -174,24 +188,26 @@ def test_impossible_times_are_invalid_and_errno_is_the_programs(on_driver_with):
 
 
 def test_a_queue_that_refuses_profiling_gives_enqueue_times(on_driver_with):
-    assert list(on_driver_with("no_profiling", "three").session.kernels.timing) == ["enqueue"] * 3
+    assert list(on_driver_with("no_profiling", "three").frame("kernels").timing) == ["enqueue"] * 3
 
 
 def test_a_gpu_has_its_engine_and_architecture(on_driver_with):
-    session = on_driver_with("gpu", "three").session
-    assert set(session.kernels.engine) == {"gpu"}
-    assert session.devices.query("runtime == 'opencl'")[["vendor", "arch"]].to_numpy().tolist() == [["nvidia", "sm_86"]]
+    done = on_driver_with("gpu", "three")
+    assert set(done.frame("kernels").engine) == {"gpu"}
+    assert done.frame("devices").query("runtime == 'opencl'")[["vendor", "arch"]].to_numpy().tolist() == [
+        ["nvidia", "sm_86"]
+    ]
 
 
 def test_a_call_that_the_driver_makes_inside_another_is_reported_once(on_driver_with):
-    session = on_driver_with("nested", "task").session
-    calls = session.runtime_calls.sort_values("start_ns").tail(3)
+    done = on_driver_with("nested", "task")
+    calls = done.frame("runtime_calls").sort_values("start_ns").tail(3)
     assert list(calls.name) == ["clCreateBufferWithProperties", "clEnqueueTask", "clFinish"]
-    assert list(session.kernels.call) == [calls.id.iloc[1]]
-    assert sorted(session.memory.bytes) == [64, 4096]
+    assert list(done.frame("kernels").call) == [calls.id.iloc[1]]
+    assert sorted(done.frame("memory").bytes) == [64, 4096]
 
 
 def test_switching_profiling_off_only_hides_it(on_driver_with):
     done = on_driver_with("none", "switching")
     assert done.stdout.splitlines() == ["0 0 -7", "0 2 0", "2 0 -7"]
-    assert list(done.session.kernels.timing) == ["device"] * 3
+    assert list(done.frame("kernels").timing) == ["device"] * 3
