@@ -61,8 +61,12 @@ class ImportContext:
         if warning not in self.warnings:
             self.warnings.append(warning)
 
+    def note_cut(self, path: Path, line: int | None = None) -> None:
+        self.truncated = True
+        self.warn(f"{path} is cut off{f' in line {line}' if line else ''}; what precedes the cut is kept")
+
     @contextmanager
-    def open(self, path: Path) -> Iterator[IO[bytes]]:
+    def open(self, path: Path) -> Iterator[io.BufferedReader[Any]]:
         """The file's bytes, gunzipped if need be. A gzip that is cut off just ends early, with a warning."""
         with io.BufferedReader(_Counted(path, self.on_bytes_read)) as file:
             if file.peek(2)[:2] != b"\x1f\x8b":
@@ -94,8 +98,7 @@ class _Gunzipped(io.RawIOBase):
         try:
             return self._gzip.readinto1(buffer)
         except EOFError:
-            self._context.truncated = True
-            self._context.warn(f"{self._path} is cut off; what precedes the cut is kept")
+            self._context.note_cut(self._path)
             return 0
         except (gzip.BadGzipFile, zlib.error) as error:
             raise OptapError(f"{self._path} is a damaged gzip file: {describe(error)}") from None

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, op_names_and_stacks
+from optap.collectors.importers.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick_texts
 from optap.collectors.importers.runs import ABSENT, Run, optional
-from optap.records import OPS, STEPS, Batch, Integers, text_array
+from optap.records import OPS, STEPS, Batch, Integers
 
 BATCH_ROWS = 1 << 15
 
-_STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
+PROFILER_STEP = re.compile(r"ProfilerStep\s*#\s*([0-9]{1,18})")
 
 
 class Intervals(NamedTuple):
@@ -47,13 +47,13 @@ class HostOps:
                 ops.durations,
                 id=self._first_id + rows.start + np.arange(len(ops.starts)),
                 parent=self.ids(self._nesting.parents[rows]),
-                name=picked(ops.names, self._texts),
+                name=pick_texts(ops.names, self._texts),
                 self_ns=self_ns[rows],
                 autograd_sequence=optional(sequences[rows]),
                 finished=True,
                 pid=ops.pids,
                 tid=ops.tids,
-                **{name: picked(codes[rows], self._texts) for name, codes in text_columns.items()},
+                **{name: pick_texts(codes[rows], self._texts) for name, codes in text_columns.items()},
             )
 
     def around(self, pids: Integers, tids: Integers, starts: Integers, durations: Integers | int = 0) -> Integers:
@@ -74,7 +74,8 @@ def is_annotation(name: str) -> bool:
 
 
 def profiler_steps(run: Run, texts: Sequence[str], ranges: Intervals) -> Iterator[Batch]:
-    numbers = {code: int(found[1]) for code in np.unique(ranges.names) if (found := _STEP.fullmatch(texts[code]))}
+    names = np.unique(ranges.names)
+    numbers = {code: int(found[1]) for code in names if (found := PROFILER_STEP.fullmatch(texts[code]))}
     steps = ranges.take(np.isin(ranges.names, list(numbers)))
     step = [numbers[code] for code in steps.names]
     yield from run.rows(STEPS, steps.starts, steps.durations, step=step, source="profiler", pid=steps.pids)
@@ -82,12 +83,6 @@ def profiler_steps(run: Run, texts: Sequence[str], ranges: Intervals) -> Iterato
 
 def slices(count: int) -> Iterator[slice]:
     return (slice(first, first + BATCH_ROWS) for first in range(0, count, BATCH_ROWS))
-
-
-def picked(codes: Integers, texts: Sequence[str]) -> pa.Array:
-    """Null where a code is ABSENT."""
-    used, rows = np.unique(codes, return_inverse=True)
-    return text_array(rows, [None if code == ABSENT else texts[code] for code in used.tolist()])
 
 
 def _threads(pids: Integers, tids: Integers) -> Integers:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import io
 import json
 import re
 from typing import IO, NamedTuple
@@ -35,8 +34,22 @@ def _spell_out(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("optap.json", _spell_out)
 
 
-def as_text(stream: IO[bytes], head: bytes) -> IO[str]:
-    return io.TextIOWrapper(stream, json.detect_encoding(head), "optap.json", newline="")
+class Utf8:
+    """Reads JSON in any of its encodings as valid UTF-8."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._head = stream, stream.read(4)
+        self._encoding = json.detect_encoding(self._head)
+        self._decoder = codecs.getincrementaldecoder(self._encoding)("optap.json")
+
+    def read(self, size: int) -> bytes:
+        """Empty only at the end."""
+        while True:
+            data, self._head = self._head + self._stream.read(size), b""
+            if self._encoding == "utf-8" and data.isascii() and not self._decoder.getstate()[0]:
+                return data  # as nearly all is, so it is spared two copies
+            if (text := self._decoder.decode(data, final=not data)) or not data:
+                return text.encode()
 
 
 class Brackets(NamedTuple):

@@ -83,6 +83,18 @@ def pick(values: Numbers, indices: Numbers) -> Numbers:
     return np.where(indices == NONE, NONE, values[indices])
 
 
+def compacted(codes: Numbers) -> tuple[list[int], Numbers]:
+    """The distinct codes in order, which may include NONE, and each row's place among them."""
+    is_used = np.bincount(codes + 1) > 0
+    return (np.flatnonzero(is_used) - 1).tolist(), (np.cumsum(is_used) - 1)[codes + 1]
+
+
+def pick_texts(codes: Numbers, texts: Sequence[str | None]) -> pa.Array:
+    """Null where a code is NONE. The column holds only the texts that it uses."""
+    used, places = compacted(codes)
+    return text_array(places, [None if code == NONE else texts[code] for code in used])
+
+
 def op_names_and_stacks(
     ops: Numbers, parents: Numbers, name_codes: Numbers, names: Sequence[str]
 ) -> tuple[pa.Array, pa.Array]:
@@ -104,9 +116,9 @@ def op_names_and_stacks(
         stacks += [(names[pair & 0xFFFFFFFF], *stacks[pair >> 32]) for pair in pairs.tolist()]
         current = parents[current]
         climbing, current = climbing[current != NONE], current[current != NONE]
-    used, codes = np.unique(numbers, return_inverse=True)
-    chosen = [stacks[number] for number in used.tolist()]
+    used, places = compacted(numbers)
+    chosen = [stacks[number] for number in used]
     return (
-        text_array(codes[rows], [stack[-1] if stack else None for stack in chosen]),
-        text_array(codes[rows], [json.dumps(stack, ensure_ascii=False) if stack else None for stack in chosen]),
+        text_array(places[rows], [stack[-1] if stack else None for stack in chosen]),
+        text_array(places[rows], [json.dumps(stack, ensure_ascii=False) if stack else None for stack in chosen]),
     )

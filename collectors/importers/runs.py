@@ -11,15 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.nesting import NONE
 from optap.devices import resolve
 from optap.errors import OptapError
-from optap.records import DEVICES, Batch, Flags, Frame, Integers, is_communication
+from optap.records import DEVICES, Batch, Flags, Frame, Integers, int_array, is_communication
+from optap.text import plural
 
 UNKNOWN = "unknown"
-ABSENT = -1
+ABSENT = NONE
+RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_=]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 
 _VENDORS = {"cuda": "nvidia", "hip": "amd", "ascend": "huawei"}
-_RANK = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
 
 
 class NoEventsError(OptapError):
@@ -119,7 +121,7 @@ def possible(starts: Integers, durations: Integers) -> Flags:
 
 def optional(values: Integers) -> pa.Array:
     """Null where a value is ABSENT."""
-    return pa.array(values, pa.int64(), mask=values == ABSENT)
+    return int_array(values, values != ABSENT)
 
 
 def communicates(names: pa.Array) -> Flags:
@@ -128,8 +130,14 @@ def communicates(names: pa.Array) -> Flags:
     return flags
 
 
-def ranks_from_names(paths: Sequence[Path]) -> list[int]:
-    """For runs whose files hold no rank: the numbers in names such as ``rank3``, if several runs each have one."""
-    found = [_RANK.findall(str(path)) for path in paths]
-    ranks = [int(numbers[-1]) for numbers in found if numbers]
-    return ranks if len(ranks) == len(paths) and len(set(ranks)) > 1 else [0] * len(paths)
+def assign_ranks(paths: Sequence[Path], stated: Sequence[int | None], context: ImportContext) -> list[int]:
+    """For each run, the rank that its files state, or else the one in a name such as ``rank3`` if all have one."""
+    named = [int(found[-1]) for path in paths if (found := RANK_IN_NAME.findall(str(path)))]
+    if len(named) < len(paths) or len(set(named)) == 1:
+        named = [0] * len(paths)
+        if len(unranked := [path for path, rank in zip(paths, stated, strict=True) if rank is None]) > 1:
+            context.warn(
+                f"{unranked[0]} and {plural(len(unranked) - 1, 'other capture')} state no rank, so each is rank 0: "
+                "give each rank of a job a name or folder like rank1, and import different runs separately"
+            )
+    return [fallback if rank is None else rank for rank, fallback in zip(stated, named, strict=True)]

@@ -79,7 +79,7 @@ class Table:
                 if not any(map(str.strip, cells)):
                     continue
                 if lines.exhausted or (len(cells) < width and lines.unended):
-                    note_cut(self.path, first, context)
+                    context.note_cut(self.path, first)
                 elif enough <= len(cells) < width:
                     short_lines.append(first)
                     yield first, cells[:enough] + [""] * (width - enough)
@@ -107,7 +107,7 @@ def find_table(file: TraceFile, signatures: Signatures) -> Table | None:
     """Looks past title rows for a header, and takes the first kind whose signature it meets."""
     lines = itertools.islice(_as_text(io.BytesIO(file.head), file), MAX_HEADER_LINE)
     for (number, line), separator in itertools.product(enumerate(lines, 1), _SEPARATORS):
-        if separator not in line or line.lstrip().startswith(("{", "[")):
+        if separator not in line or line.lstrip().startswith(("{", "[")) or '": ' in line:  # JSON
             continue
         try:
             titles = [title.strip() for title in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
@@ -120,11 +120,6 @@ def find_table(file: TraceFile, signatures: Signatures) -> Table | None:
             if all(re.search(f"^(?:{pattern})$", keys, re.MULTILINE) for pattern in patterns):
                 return Table(file, kind, separator, number, titles)
     return None
-
-
-def note_cut(path: Path, line: int, context: ImportContext) -> None:
-    context.truncated = True
-    context.warn(f"{path} is cut off in line {line}; the rows before it are kept")
 
 
 def _as_text(stream: IO[bytes], file: TraceFile) -> io.TextIOWrapper:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import decimal
+import functools
 import io
+import json
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
 from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.json_text import Brackets, as_text, brackets, mend
+from optap.collectors.importers.json_text import Brackets, Utf8, brackets, mend
 from optap.errors import OptapError
 from optap.records import Flags, Integers
 
@@ -24,15 +25,15 @@ MAX_NESTING = 200
 NO_TIME = -(2**63)
 MAX_TIME_NS = 2**62 - 1  # so that a start and a duration add up without overflow
 
-_READ_CHARACTERS = 1 << 20
-_NULL = msgspec.Raw(b"null")
+_READ_BYTES = 1 << 20
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _LIKELY_BOUNDARY = re.compile(rb".*\}(?=\s*,\s*\{)", re.DOTALL)
-_FLOAT_IS_EXACT_BELOW_US = 2**43  # up to here, float64 is within half a nanosecond
-_FLOATS = msgspec.json.Decoder(list[float | None], strict=False)
-_INTEGERS = msgspec.json.Decoder(list[int])
-_DECIMALS = decimal.Context(prec=60, traps=[decimal.InvalidOperation])
 _METADATA = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NULL = msgspec.Raw(b"null")
+_FLOAT_IS_EXACT_BELOW_US = 2**43  # up to here, float64 is within half a nanosecond
+_DECIMALS = decimal.Context(prec=60, traps=[decimal.InvalidOperation])
+
+Microseconds = int | float | str | None
 
 
 class Event(msgspec.Struct, gc=False):
@@ -43,8 +44,8 @@ class Event(msgspec.Struct, gc=False):
     name: str = ""
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: msgspec.Raw = _NULL
-    dur: msgspec.Raw = _NULL
+    ts: Microseconds = None
+    dur: Microseconds = None
 
 
 E = TypeVar("E", bound=Event)
@@ -52,50 +53,70 @@ E = TypeVar("E", bound=Event)
 
 def head_text(file: TraceFile) -> str:
     """The start of a file as text, for recognizing it."""
-    return as_text(io.BytesIO(file.head), file.head).read()
+    return Utf8(io.BytesIO(file.head)).read(len(file.head)).decode()
+
+
+class _Spelled(msgspec.Struct, gc=False):
+    ts: msgspec.Raw = _NULL
+    dur: msgspec.Raw = _NULL
 
 
 class Chunk(Generic[E]):
-    """Consecutive events. A Raw field keeps the chunk's whole text alive, so copy what must outlast it."""
+    """Consecutive events, until the next chunk is read. Copy any Raw field that must last, or it keeps all the text."""
 
     def __init__(self, events: list[E], text: bytes, path: Path, line: int) -> None:
         self.events = events
         self._text, self._path, self._line = text, path, line
 
-    def intervals(self, events: Sequence[E]) -> tuple[Integers, Integers, Flags]:
-        """Starts and durations of some of the events, and which have both and do not end before they start."""
-        starts, durations = self.nanoseconds(events, "ts"), self.nanoseconds(events, "dur")
-        return starts, durations, (starts != NO_TIME) & (durations >= 0)
+    def starts(self, events: Sequence[E]) -> Integers:
+        """Of some of the events, in exact nanoseconds. NO_TIME where missing or out of range."""
+        return self._nanoseconds(events, [event.ts for event in events])
 
-    def nanoseconds(self, events: Sequence[E], field: str) -> Integers:
-        """Exact, from a Raw field of microseconds in a number or a string. NO_TIME if missing or out of range."""
-        array = msgspec.json.encode(list(map(attrgetter(field), events)))
-        with suppress(msgspec.ValidationError, OverflowError):
-            whole = np.array(_INTEGERS.decode(array), np.int64)
-            return np.where((whole >= -MAX_TIME_NS // 1000) & (whole <= MAX_TIME_NS // 1000), whole * 1000, NO_TIME)
-        try:
-            floats = np.array(_FLOATS.decode(array), np.float64)
-        except msgspec.ValidationError:
-            floats = np.full(len(events), np.nan)
-        exact = np.abs(floats) < _FLOAT_IS_EXACT_BELOW_US
-        fractions, wholes = np.modf(np.where(exact, floats, 0))
-        times: Integers = wholes.astype(np.int64) * 1000 + np.rint(fractions * 1000).astype(np.int64)
-        times[~exact] = [self._decimal_ns(events[index], field) for index in np.flatnonzero(~exact).tolist()]
-        return times
+    def intervals(self, events: Sequence[E]) -> tuple[Integers, Integers, Flags]:
+        """Their starts and durations, and which have both and do not end before they start."""
+        times = self._nanoseconds(events, [event.ts for event in events] + [event.dur for event in events])
+        starts, durations = times[: len(events)], times[len(events) :]
+        return starts, durations, (starts != NO_TIME) & (durations >= 0)
 
     def error(self, event: E, cause: str) -> OptapError:
         index = next(index for index, other in enumerate(self.events) if other is event)
         return _error(self._path, self._line, self._text, _event_offset(self._text, index), cause)
 
-    def _decimal_ns(self, event: E, field: str) -> int:
-        spelled = str(getattr(event, field), "utf-8")
-        if spelled == "null":
-            return NO_TIME
+    def _nanoseconds(self, events: Sequence[E], values: list[Microseconds]) -> Integers:
+        """`values` holds each event's start, and then perhaps each one's duration."""
         try:
-            time = _DECIMALS.create_decimal(spelled.strip('"').replace("\\t", "").strip()).scaleb(3, _DECIMALS)
+            floats = np.fromiter(values, np.float64, len(values))
+        except (ValueError, OverflowError):
+            floats = np.full(len(values), np.nan)
+        sizes = np.abs(floats)
+        (inexact,) = np.nonzero(~(sizes < _FLOAT_IS_EXACT_BELOW_US))  # or missing
+        if inexact.size and set(map(type, values)) == {int}:  # as in older traces, which count from 1970
+            (inexact,) = np.nonzero(~(sizes <= MAX_TIME_NS // 1000))
+        floats[inexact] = 0
+        wholes = floats.astype(np.int64)
+        times: Integers = wholes * 1000 + np.rint((floats - wholes) * 1000).astype(np.int64)
+        for index in inexact.tolist():
+            times[index] = self._from_digits(events[index % len(events)], "ts" if index < len(events) else "dur")
+        return times
+
+    def _from_digits(self, event: E, field: str) -> int:
+        if (value := getattr(event, field)) is None:
+            return NO_TIME
+        digits = str(getattr(self._spelled[id(event)], field), "ascii") if isinstance(value, float) else str(value)
+        try:
+            time = _DECIMALS.create_decimal(digits.strip()).scaleb(3, _DECIMALS)
         except decimal.InvalidOperation:
-            raise self.error(event, f'"{field}" is {spelled[:40]}, not a number of microseconds') from None
+            raise self.error(event, f'"{field}" is {json.dumps(digits)[:40]}, not a number of microseconds') from None
         return round(time) if time.is_finite() and time.copy_abs() <= MAX_TIME_NS else NO_TIME
+
+    @functools.cached_property
+    def _spelled(self) -> dict[int, _Spelled]:
+        """Each event's times as they were written, by its id."""
+        try:
+            spelled = msgspec.json.decode(self._text, type=list[_Spelled])
+        except msgspec.DecodeError:
+            spelled = msgspec.json.decode(mend(self._text), type=list[_Spelled])
+        return dict(zip(map(id, self.events), spelled, strict=True))
 
 
 class TraceEvents(Generic[E]):
@@ -110,13 +131,15 @@ class TraceEvents(Generic[E]):
         self._buffer, self._line = b"", 1  # what is not consumed yet, and the line it starts on
 
     def __iter__(self) -> Iterator[Chunk[E]]:
+        # After freeing a block this large, glibc reuses each chunk's buffers and does not fault them in again.
+        np.empty(8 * _READ_BYTES, np.uint8)
         with self._context.open(self._path) as stream:
-            text = as_text(stream, stream.peek(4))  # type: ignore[attr-defined]
+            text = Utf8(stream)
             is_object = self._read_header(text)
             if (yield from self._read_events(text)):
                 self._read_trailer(text, is_object)
 
-    def _read_header(self, text: IO[str]) -> bool:
+    def _read_header(self, text: Utf8) -> bool:
         while self._fill(text, 'what precedes "traceEvents"'):
             if self._buffer.lstrip().startswith(b"["):
                 self._consume(self._buffer.index(b"["))
@@ -132,11 +155,12 @@ class TraceEvents(Generic[E]):
         self._check_unfinished()
         raise OptapError(f'{self._path} ends before any "traceEvents" list: it is cut off, or is not a trace')
 
-    def _read_events(self, text: IO[str]) -> Generator[Chunk[E], None, bool]:
+    def _read_events(self, text: Utf8) -> Generator[Chunk[E], None, bool]:
         """Returns whether the list ended. The buffer always starts with its opening bracket."""
         while True:
             if chunk := self._take_by_guess():
                 yield chunk
+                chunk.events.clear()  # the next ones then reuse their memory, and miss the cache less
             else:
                 positions, depths = self._brackets()
                 if (closings := positions[depths == 0]).size:
@@ -152,7 +176,7 @@ class TraceEvents(Generic[E]):
         self._note_cut()
         return False
 
-    def _read_trailer(self, text: IO[str], is_object: bool) -> None:
+    def _read_trailer(self, text: Utf8, is_object: bool) -> None:
         self._buffer = b'{"":' * is_object + self._buffer
         while self._fill(text, 'what follows "traceEvents"'):
             pass
@@ -171,14 +195,17 @@ class TraceEvents(Generic[E]):
     def _take_by_guess(self) -> Chunk[E] | None:
         """Text that looks like the end of an event is one if all before it parses, which spares a scan."""
         if len(self._buffer) <= MAX_EVENT_BYTES and (boundary := _LIKELY_BOUNDARY.match(self._buffer)):
-            array = self._buffer[: boundary.end()] + b"]"
+            array = self._array(boundary.end())
             with suppress(msgspec.DecodeError, RecursionError):
                 return self._chunk(self._decoder.decode(array), array)
         return None
 
     def _take(self, end: int) -> Chunk[E]:
-        array = self._buffer[:end] + b"]"
+        array = self._array(end)
         return self._chunk(self._decode(self._decoder, array), array)
+
+    def _array(self, end: int) -> bytes:
+        return b"".join((memoryview(self._buffer)[:end], b"]"))
 
     def _chunk(self, events: list[E], array: bytes) -> Chunk[E]:
         chunk = Chunk(events, array, self._path, self._line)
@@ -193,15 +220,15 @@ class TraceEvents(Generic[E]):
         self._line += int(np.count_nonzero(np.frombuffer(self._buffer, np.uint8, count) == ord("\n")))
         self._buffer = self._buffer[count:]
 
-    def _fill(self, text: IO[str], what: str) -> bool:
+    def _fill(self, text: Utf8, what: str) -> bool:
         if len(self._buffer) > MAX_EVENT_BYTES:
             self._buffer = self._buffer[: 1 << 20]  # enough to tell a large event from a stray quote in a small one
             self._check_unfinished()
             offset = len(self._buffer) - len(self._buffer[1:].lstrip())
             raise self._error(self._buffer, offset, f"{what} is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB")
         # Doubling keeps the rescans of one large event linear.
-        more = text.read(max(_READ_CHARACTERS, min(len(self._buffer), MAX_EVENT_BYTES + 1 - len(self._buffer))))
-        self._buffer += more.encode()
+        more = text.read(max(_READ_BYTES, min(len(self._buffer), MAX_EVENT_BYTES + 1 - len(self._buffer))))
+        self._buffer += more
         return bool(more)
 
     def _brackets(self) -> Brackets:
@@ -237,8 +264,7 @@ class TraceEvents(Generic[E]):
 
     def _note_cut(self) -> None:
         self._check_unfinished()
-        self._context.truncated = True
-        self._context.warn(f"{self._path} is cut off; what precedes the cut is kept")
+        self._context.note_cut(self._path)
 
     def _explain(self, error: msgspec.DecodeError, text: bytes) -> OptapError:
         cause, offset = str(error), len(text)

@@ -3,6 +3,8 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 import optap
 from importers.vendor_files import load_and_check_sample, refusal
 
@@ -98,6 +100,18 @@ def test_copies_fills_graphs_and_allocations_without_a_kernel_table(tmp_path):
     assert list(session.memory.event) == ["alloc", "free"] and session.integrity.invalid == 1
     assert list(session.kernels.name) == ["CUDA graph 2"]
     assert "--cuda-graph-trace=node" in session.integrity.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "traced_mpi", "ranks"), [("report", True, [4, 5]), ("rank", False, [1, 2]), ("report", False, [0, 0])]
+)
+def test_ranks_come_from_mpi_or_else_from_names(name, traced_mpi, ranks, tmp_path):
+    for number in (1, 2):
+        mpi = {"MPI_RANKS": [{"globalTid": global_id(5, 6), "rank": number + 3}]} if traced_mpi else {}
+        export(tmp_path / f"{name}{number}.sqlite", **{KERNEL: [work(start=number)]}, **mpi)
+    session = optap.load(tmp_path)
+    assert list(session.kernels.rank_id) == ranks
+    assert ["state no rank" in warning for warning in session.integrity.warnings] == [True] * (ranks == [0, 0])
 
 
 def test_an_export_with_no_events_says_so(tmp_path):

@@ -55,6 +55,18 @@ def test_each_process_has_its_own_agents_and_correlation_ids(agent, tmp_path):
     assert session.kernels[["grid_x", "stream", "communication"]].values.tolist() == [[2, 3, True]] * 2
 
 
+@pytest.mark.parametrize("suffix", [" (1)", "_2"])
+def test_runs_with_one_prefix_are_told_apart_by_what_follows(suffix, tmp_path):
+    for pid, own in ((11, ""), (12, suffix)):
+        write(tmp_path / f"out_agent_info{own}.csv", *AGENTS)
+        write(tmp_path / f"out_hip_api_trace{own}.csv", CALLS, f"HIP_RUNTIME_API,hipLaunchKernel,{pid},5,1,{pid},50")
+        write(tmp_path / f"out_kernel_trace{own}.csv", KERNELS, f"KERNEL_DISPATCH,2,3,k,64,100,1,{50 + pid},90")
+    session = optap.load(tmp_path)
+    assert list(session.runtime_calls.set_index("id").pid[session.kernels.call]) == [11, 12]
+    assert list(session.kernels.pid) == [11, 12] and list(session.devices.family) == ["CDNA3"] * 2
+    assert "and 1 other capture state no rank" in session.integrity.warnings[0]
+
+
 def test_copies_belong_to_the_gpu_and_markers_become_ranges(tmp_path):
     write(tmp_path / "7_agent_info.csv", *AGENTS)
     copies = [

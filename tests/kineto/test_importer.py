@@ -14,7 +14,6 @@ BASE_NS = 1_767_189_312_000_000_001
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "_PIECE_ROWS", 2)
-    monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 100)
     return lambda events, **members: optap.load(write(tmp_path / "trace.json", events, **members))
 
 

@@ -15,7 +15,7 @@ TRACE = {"before": {"traceEvents": [{}, {}]}, "traceEvents": EVENTS, "after": [{
 
 @pytest.fixture(params=[50, 1 << 20])
 def read(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(trace_events, "_READ_CHARACTERS", request.param)
+    monkeypatch.setattr(trace_events, "_READ_BYTES", request.param)
 
     def read(content):
         path = tmp_path / "trace.json"
@@ -25,7 +25,7 @@ def read(request, tmp_path, monkeypatch):
         trace.names, trace.times, trace.context = [], [], context
         for chunk in trace:
             trace.names += [event.name for event in chunk.events]
-            trace.times += chunk.nanoseconds(chunk.events, "ts").tolist()
+            trace.times += chunk.starts(chunk.events).tolist()
         return trace
 
     return read
@@ -56,8 +56,9 @@ def test_every_cut_yields_the_whole_events(read):
     [
         {"0.2": 200, "4458676522690.655": 4458676522690655, "-1.001": -1001, "4.9999999": 5000, "2e3": 2_000_000},
         {"1704161511420306.491": 1704161511420306491, '"1704161511420306.001\\t"': 1704161511420306001, '"1.5"': 1500},
+        {"1704161511420306.491": 1704161511420306491, "inf": NO_TIME},
         {"1665536373729077": 1665536373729077000, "18446744073709551": NO_TIME},
-        {"null": NO_TIME, "1e999999999": NO_TIME, "nan": NO_TIME, "1" * 30: NO_TIME, "3": 3000},
+        {"null": NO_TIME, "1e300": NO_TIME, '"1e999999999"': NO_TIME, "nan": NO_TIME, "1" * 30: NO_TIME, "3": 3000},
     ],
 )
 def test_times_are_exact(read, times):
@@ -79,10 +80,11 @@ def test_flaws_that_profilers_write(read):
         ('{"name": "a"} {"name": "b"}', "comma|invalid JSON"),
         ('{"name": 3}', '"name" of an event is wrong'),
         ('{"ts": "1,5"}', '"ts" is "1,5", not a number'),
+        ('{"ts": true}', '"ts" of an event is wrong'),
         ('{"args": ' + "[" * 100_000, "nested deeper than the limit"),
         ('{"name": "' + "x" * (3 << 20) + '"}', "larger than the limit of 1 MiB"),
     ],
-    ids=["quote", "comma", "type", "time", "depth", "size"],
+    ids=["quote", "comma", "type", "time", "flag", "depth", "size"],
 )
 def test_errors_name_file_line_and_cause(read, monkeypatch, flawed, cause):
     monkeypatch.setattr(trace_events, "MAX_EVENT_BYTES", 1 << 20)

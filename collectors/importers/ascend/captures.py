@@ -11,7 +11,7 @@ from optap.collectors.importers.ascend.memory import memory_ordinals, memory_sam
 from optap.collectors.importers.ascend.tasks import TaskReader
 from optap.collectors.importers.ascend.timeline import Timeline
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.runs import Run, ranks_from_names
+from optap.collectors.importers.runs import Run, assign_ranks
 from optap.collectors.importers.tables import Table
 from optap.errors import OptapError
 from optap.records import Batch
@@ -35,17 +35,19 @@ class Capture:
     timelines: list[Path] = field(default_factory=list)
 
 
-def captures(tables: Sequence[Table], timelines: Sequence[Path]) -> list[Capture]:
+def captures(tables: Sequence[Table], timelines: Sequence[Path], context: ImportContext) -> list[Capture]:
     found: dict[tuple[Path, str], Capture] = {}
     files: list[Table | Path] = [*tables, *timelines]
     for file in files:
         root, label = _place(file.path if isinstance(file, Table) else file)
         capture = found.setdefault((root, label), Capture(root))
-        capture.tables.append(file) if isinstance(file, Table) else capture.timelines.append(file)
-    named_ranks = ranks_from_names([root / label for root, label in found])
-    for capture, named_rank in zip(found.values(), named_ranks, strict=True):
-        ranks = [int(name[1]) for path in capture.root.glob("*.json") if (name := _RANK_FILE.fullmatch(path.name))]
-        capture.rank = ranks[0] if len(ranks) == 1 else named_rank
+        if isinstance(file, Table):
+            capture.tables.append(file)
+        else:
+            capture.timelines.append(file)
+    ranks = assign_ranks([root / label for root, label in found], [_stated_rank(root) for root, _ in found], context)
+    for capture, rank in zip(found.values(), ranks, strict=True):
+        capture.rank = rank
     return [found[key] for key in sorted(found)]
 
 
@@ -106,6 +108,11 @@ def _fullest(timelines: list[Path]) -> list[Path]:
             break
     newest = {(path.parent, _EXPORT_TIME.sub("", path.name.removesuffix(".gz"))): path for path in sorted(timelines)}
     return list(newest.values())
+
+
+def _stated_rank(root: Path) -> int | None:
+    ranks = [int(name[1]) for path in root.glob("*.json") if (name := _RANK_FILE.fullmatch(path.name))]
+    return ranks[0] if len(ranks) == 1 else None
 
 
 def _folder_ordinals(root: Path) -> set[int]:

@@ -110,7 +110,7 @@ class Events:
                 by_kind[kind].append(event)
         for kind, events in by_kind.items():
             if kind in _FLOWS.values():
-                starts, durations = chunk.nanoseconds(events, "ts"), np.zeros(len(events), np.int64)
+                starts, durations = chunk.starts(events), np.zeros(len(events), np.int64)
                 valid = starts != NO_TIME
             else:
                 starts, durations, valid = chunk.intervals(events)

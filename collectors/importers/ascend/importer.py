@@ -54,7 +54,8 @@ class Ascend:
         tables = [table for file in files if (table := find_table(file, _SIGNATURES))]
         if not timelines and all(table.kind in _NO_EVENTS for table in tables):
             raise NoEventsError(f"{tables[0].path} {_NO_EVENTS[tables[0].kind]}")
-        for capture in captures([table for table in tables if table.kind not in ("launches", "cores")], timelines):
+        of_captures = [table for table in tables if table.kind not in ("launches", "cores")]
+        for capture in captures(of_captures, timelines, context):
             idle = [table for table in capture.tables if table.kind in _NO_EVENTS]
             has_events = capture.timelines or len(idle) < len(capture.tables)
             for table in [table for table in idle if table.kind.startswith("incomplete")] if has_events else idle[:1]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.events import COLLECTIVES, HARDWARE, Events
-from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, picked, profiler_steps, slices
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, pick
+from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, profiler_steps, slices
+from optap.collectors.importers.nesting import NONE, Nesting, Numbers, pick, pick_texts
 from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, optional
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch, Flags, Integers
 
@@ -79,7 +79,7 @@ class Timeline:
                 if frame is KERNELS:
                     columns |= self._kernel_columns(some, events.column("task", "engine")[rows], is_collective[rows])
                 else:
-                    columns["direction"] = picked(events.column("task", "direction")[rows], events.texts)
+                    columns["direction"] = pick_texts(events.column("task", "direction")[rows], events.texts)
                 yield from self._run.rows(frame, some.starts, some.durations, **columns)
 
     def origin(self, starts: Integers) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class Timeline:
 
     def _kernel_columns(self, tasks: Intervals, engines: Integers, is_collective: Flags) -> dict[str, Any]:
         texts = self._events.texts
-        names = picked(tasks.names, texts)
+        names = pick_texts(tasks.names, texts)
         return {
             "name": names,
             "engine": ["link" if link else texts[code] for code, link in zip(engines, is_collective, strict=True)],
@@ -119,7 +119,7 @@ class Timeline:
         return self._ops.around(intervals.pids, intervals.tids, intervals.starts)
 
     def _on_thread(self, intervals: Intervals) -> dict[str, Any]:
-        names = picked(intervals.names, self._events.texts)
+        names = pick_texts(intervals.names, self._events.texts)
         return {"name": names, "finished": True, "pid": self.pid, "tid": intervals.tids}
 
     def _on_track(self, intervals: Intervals, *names: str) -> Flags:

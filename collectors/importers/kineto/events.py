@@ -1,4 +1,7 @@
-"""The first pass over a trace: sorts its events by kind into rows of numbers."""
+"""The first pass over a trace: sorts its events by kind into rows of numbers.
+
+This is most of an import's time, so events are read a column at a time, in comprehensions that call nothing.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,15 @@ import functools
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import compress
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from optap.collectors.importers.kineto.inputs import element_bytes, values_matter
+from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes, values_matter
 from optap.collectors.importers.kineto.sources import is_source
 from optap.collectors.importers.kineto.spool import Codes, Spool
 from optap.collectors.importers.nesting import NONE
@@ -25,6 +27,7 @@ from optap.records import Flags, Integers
 KERNEL, COPY, FILL = range(3)
 
 _ABSENT = msgspec.Raw(b"null")
+_ENCODE = msgspec.json.Encoder().encode  # of a Raw, the quickest copy that can be hashed
 _NO_DIMENSIONS = [NONE] * 3
 _CALL_CATEGORY = re.compile(r"(\w+_)?runtime|\w+_driver")
 _TASK_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "memcpy": COPY, "gpu_memset": FILL, "memset": FILL}
@@ -108,18 +111,22 @@ class Gathered:
         self.threads: Codes[tuple[int, int]] = Codes()
         self.inputs: Codes[bytes] = Codes()  # as spell_inputs takes them
         self.collectives: Codes[Collective] = Codes()
-        self.call_names: set[str] = set()
         self.task_devices: set[int] = set()
         self.memory_devices: set[int] = set()
         self.unknown_categories: Counter[str] = Counter()
         self.invalid = 0
         self.first_ns, self.last_ns = MAX_TIME_NS, -MAX_TIME_NS  # on the host, where it has events
         self._spelled_threads: Codes[tuple[Any, Any]] = Codes()
-        self._thread_codes: list[int] = []
+        self._thread_codes = np.empty(0, np.int32)  # by spelling
+        self._values_matter = np.empty(0, np.bool_)  # by name
 
     @property
     def spools(self) -> list[Spool]:
         return [self.ops, self.calls, self.ranges, self.tasks, self.memory]
+
+    def call_names(self) -> list[str]:
+        names = list(self.names)
+        return [names[code] for code in np.unique(self.calls.columns("name")[0]).tolist()]
 
     def close(self) -> None:
         for spool in (*self.spools, self.frames):
@@ -149,7 +156,6 @@ class Gathered:
                 self._add_tasks(_TASK_KINDS[category], *self._timed(chunk, events))
             elif _CALL_CATEGORY.fullmatch(category):
                 events, args, columns = self._scopes(chunk, events)
-                self.call_names.update(map(attrgetter("name"), events))
                 self.calls.append(**columns, **_links(args))
             elif category not in _IGNORED:
                 self.unknown_categories[spelled or "none"] += len(events)
@@ -158,14 +164,14 @@ class Gathered:
         if not possible.all():
             self.invalid += len(events) - int(possible.sum())
             events = list(compress(events, possible))
-        return events, [event.args or _NO_ARGS for event in events]
+        return events, [_NO_ARGS if event.args is None else event.args for event in events]
 
     def _timed(
         self, chunk: Chunk[KinetoEvent], events: list[KinetoEvent]
     ) -> tuple[list[KinetoEvent], list[Args], dict[str, Any]]:
         starts, durations, possible = chunk.intervals(events)
         events, args = self._possible(events, possible)
-        names = self.names.of(map(attrgetter("name"), events))
+        names = self.names.of([event.name for event in events])
         return events, args, {"start": starts[possible], "duration": durations[possible], "name": names}
 
     def _scopes(
@@ -173,7 +179,7 @@ class Gathered:
     ) -> tuple[list[KinetoEvent], list[Args], dict[str, Any]]:
         events, args, columns = self._timed(chunk, events)
         self._note_times(columns["start"])
-        finished = [arg.finished is not False for arg in args]
+        finished = np.frombuffer(bytes([arg.finished is not False for arg in args]), np.bool_)
         return events, args, {**columns, "thread": self._threads(events), "finished": finished}
 
     def _note_times(self, starts: Integers) -> None:
@@ -182,58 +188,66 @@ class Gathered:
 
     def _threads(self, events: list[KinetoEvent]) -> Any:
         """Old traces spell one thread both as a number and as a string."""
-        codes = self._spelled_threads.of(map(attrgetter("pid", "tid"), events))
-        if len(self._thread_codes) < len(self._spelled_threads):
-            new = list(self._spelled_threads)[len(self._thread_codes) :]
-            self._thread_codes += [self.threads[_track_number(pid), _track_number(tid)] for pid, tid in new]
-        return np.array(self._thread_codes, np.int32)[codes]
+        codes = self._spelled_threads.of([(event.pid, event.tid) for event in events])
+        if new := self._spelled_threads.since(len(self._thread_codes)):
+            self._thread_codes = np.append(self._thread_codes, self.threads.of([_thread(*track) for track in new]))
+        return self._thread_codes[codes]
 
     def _add_ops(self, events: list[KinetoEvent], args: list[Args], columns: dict[str, Any]) -> None:
-        with_values = [self.names[name] for name in set(map(attrgetter("name"), events)) if values_matter(name)]
-        keys = list(map(msgspec.json.encode, map(attrgetter("dims", "old_dims", "types"), args)))
-        for row in np.flatnonzero(np.isin(columns["name"], with_values)).tolist():
-            keys[row] = msgspec.json.encode((args[row].dims, args[row].old_dims, args[row].types, args[row].concrete))
+        if new := self.names.since(len(self._values_matter)):
+            self._values_matter = np.append(self._values_matter, list(map(values_matter, new)))
+        keys = [SEPARATOR.join((arg.dims, arg.old_dims, arg.types)) for arg in args]
+        for row in np.flatnonzero(self._values_matter[columns["name"]]).tolist():
+            keys[row] += SEPARATOR + args[row].concrete
         self.ops.append(
             **columns,
             **self._collectives(args),
-            external=_field(args, "external_id"),
-            autograd_sequence=_field(args, "autograd_sequence"),
+            external=_integers([arg.external_id for arg in args]),
+            autograd_sequence=_integers([arg.autograd_sequence for arg in args]),
             inputs=self.inputs.of(keys),
         )
 
     def _add_frames(self, chunk: Chunk[KinetoEvent], events: list[KinetoEvent]) -> None:
-        sources = set(filter(is_source, set(map(attrgetter("name"), events))))
+        sources = set(filter(is_source, {event.name for event in events}))
         if events := [event for event in events if event.name in sources]:
             starts, durations, possible = chunk.intervals(events)
             events = list(compress(events, possible))
-            names = self.frame_names.of(map(attrgetter("name"), events))
-            threads = self.frame_threads.of((_track_number(event.pid), _track_number(event.tid)) for event in events)
+            names = self.frame_names.of([event.name for event in events])
+            threads = self.frame_threads.of([_thread(event.pid, event.tid) for event in events])
             self.frames.append(start=starts[possible], duration=durations[possible], name=names, thread=threads)
 
     def _add_tasks(self, kind: int, events: list[KinetoEvent], args: list[Args], columns: dict[str, Any]) -> None:
-        devices = _or_else(_field(args, "device"), lambda row: _track_number(events[row].pid))
-        self.task_devices.update(np.unique(devices).tolist())
+        devices = _or_else(_integers([arg.device for arg in args]), lambda row: _track_number(events[row].pid))
+        self.task_devices.update(devices.tolist())
         self.tasks.append(
             **columns,
             **_links(args),
             **self._collectives(args),
             kind=kind,
             device=devices,
-            stream=_or_else(_field(args, "stream"), lambda row: _track_number(events[row].tid)),
-            size=_field(args, "size"),
-            grid=_dimensions(args, "grid"),
-            block=_dimensions(args, "block"),
+            stream=_or_else(_integers([arg.stream for arg in args]), lambda row: _track_number(events[row].tid)),
+            size=_integers([arg.size for arg in args]),
+            grid=_dimensions([arg.grid for arg in args]),
+            block=_dimensions([arg.block for arg in args]),
         )
 
     def _add_memory(self, chunk: Chunk[KinetoEvent], events: list[KinetoEvent]) -> None:
-        starts = chunk.nanoseconds(events, "ts")
+        starts = chunk.starts(events)
         events, args = self._possible(events, starts != NO_TIME)
         starts = starts[starts != NO_TIME]
         self._note_times(starts)
-        devices = np.where(_field(args, "device_type") > 0, _field(args, "device_id"), NONE)
-        self.memory_devices.update(np.unique(devices[devices >= 0]).tolist())
-        amounts = {name: _field(args, name) for name in ("address", "change", "allocated", "reserved")}
-        self.memory.append(start=starts, thread=self._threads(events), device=devices, **amounts)
+        on_device = _integers([arg.device_type for arg in args]) > 0
+        devices = np.where(on_device, _integers([arg.device_id for arg in args]), NONE)
+        self.memory_devices.update(devices[devices >= 0].tolist())
+        self.memory.append(
+            start=starts,
+            thread=self._threads(events),
+            device=devices,
+            address=_integers([arg.address for arg in args]),
+            change=_integers([arg.change for arg in args]),
+            allocated=_integers([arg.allocated for arg in args]),
+            reserved=_integers([arg.reserved for arg in args]),
+        )
 
     def _collectives(self, args: list[Args]) -> dict[str, Any]:
         codes, sequences = np.full((2, len(args)), NONE)
@@ -251,17 +265,13 @@ class Gathered:
 
 
 def _links(args: list[Args]) -> dict[str, Integers]:
-    external = np.maximum(_field(args, "external_id"), _field(args, "old_external_id"))
-    return {"external": external, "correlation": _field(args, "correlation")}
+    external = _integers([arg.old_external_id if arg.external_id == NONE else arg.external_id for arg in args])
+    return {"external": external, "correlation": _integers([arg.correlation for arg in args])}
 
 
-def _field(args: list[Args], name: str) -> Integers:
-    return _integers(list(map(attrgetter(name), args)))
-
-
-def _dimensions(args: list[Args], name: str) -> Integers:
+def _dimensions(triples: list[msgspec.Raw]) -> Integers:
     spellings: Codes[bytes] = Codes()
-    codes = spellings.of(map(bytes, map(attrgetter(name), args)))
+    codes = spellings.of(list(map(_ENCODE, triples)))
     return np.array(list(map(_triple, spellings)), np.int64).reshape(-1, 3)[codes]
 
 
@@ -272,7 +282,7 @@ def _triple(spelled: bytes) -> list[int]:
     return _NO_DIMENSIONS
 
 
-def _integers(values: Sequence[Any]) -> Integers:
+def _integers(values: list[Any]) -> Integers:
     try:
         return np.fromiter(values, np.int64, len(values))
     except (TypeError, ValueError, OverflowError):
@@ -292,6 +302,10 @@ def _or_else(values: Integers, fallback: Callable[[int], int]) -> Integers:
     for row in np.flatnonzero(values == NONE).tolist():
         values[row] = fallback(row)
     return values
+
+
+def _thread(pid: int | str | None, tid: int | str | None) -> tuple[int, int]:
+    return _track_number(pid), _track_number(tid)
 
 
 def _track_number(track: int | str | None) -> int:

@@ -106,8 +106,10 @@ class _Timeline:
                 raise
 
     def _events(self, frame: Frame, chunk: Chunk[_Event], events: list[_Event]) -> Batch:
-        starts = chunk.nanoseconds(events, "ts")
-        durations = np.zeros_like(starts) if frame is records.MEMORY else chunk.nanoseconds(events, "dur")
+        if frame is records.MEMORY:
+            starts, durations = chunk.starts(events), np.zeros(len(events), np.int64)
+        else:
+            starts, durations, _ = chunk.intervals(events)
         if (starts < 0).any() or (durations < 0).any():
             raise ValueError("its time is missing or negative")
         columns: dict[str, Any] = {"start_ns": starts + self._base_ns, "duration_ns": durations}

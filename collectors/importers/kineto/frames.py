@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,13 @@ from optap import records
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered, KinetoEvent
 from optap.collectors.importers.kineto.header import CPU, Header
-from optap.collectors.importers.kineto.inputs import EMPTY_INPUTS_KEY, NO_INPUTS_KEY, spell_inputs
+from optap.collectors.importers.kineto.inputs import spell_inputs, with_empty_inputs
 from optap.collectors.importers.kineto.links import Collectives, Links
 from optap.collectors.importers.kineto.ranks import Extent, Ranks
 from optap.collectors.importers.kineto.sources import Sources
 from optap.collectors.importers.kineto.spool import Rows
 from optap.collectors.importers.kineto.steps import optimizer_steps, profiler_steps
-from optap.collectors.importers.nesting import NONE, Numbers, op_names_and_stacks, pick
+from optap.collectors.importers.nesting import NONE, Numbers, compacted, op_names_and_stacks, pick, pick_texts
 from optap.collectors.importers.trace_events import MAX_TIME_NS, TraceEvents
 from optap.errors import OptapError
 from optap.records import Batch, int_array, text_array
@@ -50,7 +50,7 @@ def read_trace(path: Path, ranks: Ranks, context: ImportContext) -> Iterator[Bat
         if is_empty:
             context.warn(f"{path} holds no ops, calls or device work")
             return
-        yield from _Frames(path, trace, Header(path, events.metadata, trace.call_names), ranks, context).batches()
+        yield from _Frames(path, trace, Header(path, events.metadata, trace.call_names()), ranks, context).batches()
 
 
 class _Frames:
@@ -119,22 +119,18 @@ class _Frames:
     def _scopes(self, rows: Rows) -> dict[str, Any]:
         return {
             **self._timed(rows),
-            "name": _texts(rows["name"], self._names),
+            "name": pick_texts(rows["name"], self._names),
             "finished": np.ascontiguousarray(rows["finished"]),
             "pid": self._pids[rows["thread"]],
             "tid": self._tids[rows["thread"]],
         }
 
     def _ops(self) -> Iterator[Batch]:
-        keys = list(self._trace.inputs)
-        if any(
-            not key.startswith(b"[null,null") for key in keys
-        ):  # shapes were recorded, so an op without them has no inputs
-            keys = [EMPTY_INPUTS_KEY if key == NO_INPUTS_KEY else key for key in keys]
+        keys = with_empty_inputs(list(self._trace.inputs))
         sources = Sources(self._trace, self._links.parents) if self._trace.frames.rows and keys else None
         for where, rows in self._trace.ops.pieces():
-            used, codes = np.unique(rows["inputs"], return_inverse=True)
-            shapes, dtypes, values = zip(*(spell_inputs(keys[code]) for code in used.tolist()), strict=True)
+            used, codes = compacted(rows["inputs"])
+            shapes, dtypes, values = zip(*(spell_inputs(keys[code]) for code in used), strict=True)
             yield records.OPS.batch(
                 len(rows),
                 id=np.arange(where.start, where.stop) + self._first_op,
@@ -150,7 +146,7 @@ class _Frames:
 
     def _tasks(self) -> Iterator[Batch]:
         collectives = Collectives(self._trace, self._links, self._rank.collectives)
-        groups = [*(entry.group for entry in self._trace.collectives), None]
+        groups = [entry.group for entry in self._trace.collectives]
         sizes = np.array([entry.size for entry in self._trace.collectives], np.int64)
         (op_names,) = self._trace.ops.columns("name")
         for _, tasks in self._trace.tasks.pieces():
@@ -162,10 +158,10 @@ class _Frames:
             codes, sequences = collectives.of(kernels, ops)
             yield records.KERNELS.batch(
                 len(kernels),
-                name=_texts(kernels["name"], self._names),
+                name=pick_texts(kernels["name"], self._names),
                 engine="gpu",
                 communication=self._links.communication(kernels),
-                group=_texts(codes, groups),
+                group=pick_texts(codes, groups),
                 sequence=_amounts(sequences),
                 bytes=_amounts(pick(sizes, codes)),
                 **{
@@ -175,8 +171,8 @@ class _Frames:
                 },
                 **columns,
             )
-            used, codes = np.unique(np.where(transfers["kind"] == FILL, NONE, transfers["name"]), return_inverse=True)
-            names = ["Fill" if code == NONE else self._names[code] for code in used.tolist()]
+            used, codes = compacted(np.where(transfers["kind"] == FILL, NONE, transfers["name"]))
+            names = ["Fill" if code == NONE else self._names[code] for code in used]
             yield records.TRANSFERS.batch(
                 len(transfers),
                 direction=text_array(codes, [_direction(name) for name in names]),
@@ -255,11 +251,6 @@ def _ids(rows: Numbers, first_id: int) -> pa.Array:
 
 def _amounts(values: Numbers) -> pa.Array:
     return int_array(values, values >= 0)
-
-
-def _texts(codes: Numbers, texts: Sequence[str | None]) -> pa.Array:
-    used, recoded = np.unique(codes, return_inverse=True)
-    return text_array(recoded, [texts[code] for code in used.tolist()])
 
 
 def _host_memory(name: str) -> str | None:

@@ -34,7 +34,6 @@ _NOT_TENSORS = {"Scalar": "Scalar", "ScalarList": "ScalarList", "TensorList": "T
 _NAMESPACE = re.compile(r"\b(struct |class |\w+::)")
 _QUOTED_NUMBER = re.compile(r'"(0|-?[1-9][0-9]*)"')
 _PLAIN_SHAPES = re.compile(rb"\[(?:\[[0-9, ]*\][, ]*)*\]")
-_PARTS = msgspec.json.Decoder(list[msgspec.Raw])
 _VALUES_FROM_INPUTS = 5
 
 
@@ -44,17 +43,25 @@ class Inputs(NamedTuple):
     values: str | None
 
 
-NO_INPUTS_KEY = b"[null,null,null]"
-EMPTY_INPUTS_KEY = b"[[],null,[]]"
+# An op's key joins its "Input Dims", their old spelling, "Input type" and, where values matter, "Concrete Inputs".
+SEPARATOR = b"\0"  # which JSON never holds
+_NO_INPUTS = b"null\0null\0null"
+_EMPTY_INPUTS = b"[]\0null\0[]"
 
 
 def values_matter(op_name: str) -> bool:
     return "conv" in op_name or "attention" in op_name
 
 
+def with_empty_inputs(keys: list[bytes]) -> list[bytes]:
+    """If shapes were recorded at all, an op without them has no inputs."""
+    if all(key.startswith(b"null\0null") for key in keys):
+        return keys
+    return [_EMPTY_INPUTS if key == _NO_INPUTS else key for key in keys]
+
+
 def spell_inputs(key: bytes) -> Inputs:
-    """From a JSON list of "Input Dims", its old spelling, "Input type" and, where values matter, "Concrete Inputs"."""
-    shapes, old_shapes, dtypes, values = [*map(bytes, _PARTS.decode(key)), b"null"][:4]
+    shapes, old_shapes, dtypes, values = [*key.split(SEPARATOR), b"null"][:4]
     spelled = _shapes(shapes) or _shapes(old_shapes)
     types = _dtypes(dtypes)
     return Inputs(spelled, None if types == "[]" and spelled not in (None, "[]") else types, _values(values))

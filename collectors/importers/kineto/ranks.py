@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.runs import RANK_IN_NAME
 from optap.errors import OptapError
-
-_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_=]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Ranks:
         return rank
 
     def _unstated(self, path: Path) -> int:
-        if self.several_files and (found := _RANK_IN_NAME.search(path.name) or _RANK_IN_NAME.search(path.parent.name)):
+        if self.several_files and (found := RANK_IN_NAME.search(path.name) or RANK_IN_NAME.search(path.parent.name)):
             self._context.warn("traces that state no rank were given the rank in their file's or folder's name")
             return int(found[1])
         self._unranked.add(path)

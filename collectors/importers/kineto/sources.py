@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick
+from optap.collectors.importers.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick
 from optap.records import Flags, int_array, text_array
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ class Sources:
         self._module_parents, self._module_codes = modules.parents, codes[is_module]
 
     def columns(self, ops: slice) -> dict[str, Any]:
-        used, codes = np.unique(self._functions[ops], return_inverse=True)
-        functions = [None if code == NONE else _FUNCTION.fullmatch(self._names[code]) for code in used.tolist()]
+        used, codes = compacted(self._functions[ops])
+        functions = [None if code == NONE else _FUNCTION.fullmatch(self._names[code]) for code in used]
         lines = np.array([int(function["line"]) if function else 0 for function in functions], np.int64)[codes]
         _, stacks = op_names_and_stacks(self._modules[ops], self._module_parents, self._module_codes, self._names)
         paths = [None, *(_path(json.loads(stack)) for stack in stacks.dictionary.to_pylist())]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,6 @@ import numpy.typing as npt
 Rows = npt.NDArray[np.void]
 Key = TypeVar("Key", bound=Hashable)
 
-_IN_MEMORY_BYTES = 16 << 20
 _PIECE_ROWS = 1 << 17
 
 
@@ -23,30 +23,41 @@ class Codes(dict[Key, int]):
         self[key] = len(self)
         return len(self) - 1
 
-    def of(self, keys: Iterable[Key]) -> npt.NDArray[np.int32]:
-        return np.fromiter(map(self.__getitem__, keys), np.int32)
+    def of(self, keys: list[Key]) -> npt.NDArray[np.int32]:
+        return np.fromiter(map(self.__getitem__, keys), np.int32, len(keys))
+
+    def since(self, code: int) -> list[Key]:
+        """The keys with this code or a later one, in order."""
+        return list(islice(reversed(self), len(self) - code))[::-1]
 
 
 class Spool:
-    """Rows of integers, which move to a temporary file once they are many. Append all before reading any."""
+    """Rows of integers. The latest are in memory, and any others in a temporary file. Append all before reading any."""
 
     def __init__(self, **types: str) -> None:
         self._type = np.dtype(list(types.items()))
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        self.rows = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._latest = np.empty(_PIECE_ROWS, self._type)
+        self.rows = self._in_file = 0
 
     def append(self, **columns: Any) -> None:
-        rows = np.empty(len(columns["start"]), self._type)
+        held, count = self.rows - self._in_file, len(columns["start"])
+        fits = held + count <= _PIECE_ROWS
+        rows = self._latest[held : held + count] if fits else np.empty(count, self._type)
         for name in self._type.names or ():
             rows[name] = columns[name]
-        self._file.write(rows.tobytes())
-        self.rows += len(rows)
+        self.rows += count
+        if not fits:
+            self._file.writelines([self._latest[:held].data, rows.data])
+            self._in_file = self.rows
 
     def pieces(self) -> Iterator[tuple[slice, Rows]]:
-        for first in range(0, self.rows, _PIECE_ROWS):
+        for first in range(0, self._in_file, _PIECE_ROWS):
             self._file.seek(first * self._type.itemsize)
             rows = np.frombuffer(self._file.read(_PIECE_ROWS * self._type.itemsize), self._type)
             yield slice(first, first + len(rows)), rows
+        if held := self.rows - self._in_file:
+            yield slice(self._in_file, self.rows), self._latest[:held]
 
     def columns(self, *names: str) -> list[npt.NDArray[Any]]:
         columns = [np.empty(self.rows, self._type[name]) for name in names]

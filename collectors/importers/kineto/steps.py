@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 import numpy as np
 
+from optap.collectors.importers.host_ops import PROFILER_STEP
 from optap.collectors.importers.kineto.events import Gathered
-
-_PROFILER_STEP = re.compile(r"ProfilerStep\s*#\s*([0-9]{1,18})")
 
 
 class Step(NamedTuple):
@@ -20,7 +18,7 @@ class Step(NamedTuple):
 
 
 def profiler_steps(trace: Gathered) -> list[Step]:
-    numbers = {code: int(found[1]) for name, code in trace.names.items() if (found := _PROFILER_STEP.fullmatch(name))}
+    numbers = {code: int(found[1]) for name, code in trace.names.items() if (found := PROFILER_STEP.fullmatch(name))}
     return [Step(numbers[name], start, end - start, pid) for pid, start, end, name in _scopes(trace, list(numbers))]
 
 

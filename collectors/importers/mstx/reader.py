@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,7 @@ class Reader:
     def read(self) -> Iterator[Batch]:
         decode = msgspec.json.Decoder().decode
         with self._context.open(self._path) as stream:
-            encoding = "utf-16" if _starts_as_utf16(stream) else "utf-8-sig"
-            lines = io.TextIOWrapper(stream, encoding, errors="backslashreplace")
+            lines = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "backslashreplace")
             for number, line in enumerate(iter(lambda: lines.readline(_LONGEST_LINE), ""), 1):
                 try:
                     if len(line) == _LONGEST_LINE:
@@ -144,10 +144,6 @@ class Reader:
         self._devices[ordinal] = device = self._context.new_device()
         place = {"host": "", "runtime": "ascend", "simulated": False, "rank_id": self._rank, "pid": 0}
         self._summaries.append(DEVICES.batch(1, device=device, ordinal=ordinal, **place, **identity.columns))
-
-
-def _starts_as_utf16(stream: Any) -> bool:
-    return stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
 
 
 def _number(fields: dict[str, Any], name: str, bits: int) -> int:

@@ -9,6 +9,7 @@ import struct
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ class Export:
         names = ["rowid", *required.split(), *optional.split()]
         selected = ", ".join(f'"{name}"' if name in present else "NULL" for name in names[1:])
         rows = self._rows(f"SELECT rowid, {selected} FROM {table}")
-        while chunk := [row for _, row in zip(range(BATCH_ROWS), rows, strict=False)]:
+        while chunk := list(islice(rows, BATCH_ROWS)):
             # SQLite does not tell how much it has read. A cell takes some 8 bytes.
             self.report_progress(8 * len(chunk) * len(names))
             yield Chunk(f"{self.path}, table {table}", dict(zip(names, zip(*chunk, strict=True), strict=True)))
@@ -132,6 +133,13 @@ def schema_text(path: Path) -> bytes:
             return " ".join(str(name) for (name,) in connection.execute("SELECT name FROM sqlite_master")).encode()
     except sqlite3.Error:
         return b""
+
+
+def stated_rank(path: Path) -> int | None:
+    """Of an export that traced MPI in one rank."""
+    with open_export(path, ImportContext()) as export:
+        ranks = {rank for chunk in export.chunks("MPI_RANKS", "", "rank") for rank in chunk.integers("rank").tolist()}
+    return min(ranks) if len(ranks) == 1 and 0 <= min(ranks) < 2**31 else None
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.runs import NoEventsError, Run, ranks_from_names
+from optap.collectors.importers.runs import NoEventsError, Run, assign_ranks
 from optap.records import Batch
 
 _SQLITE = b"SQLite format 3\0"
@@ -23,7 +23,7 @@ class NsightSystems:
         return any(name in text for text in (file.head, schema_text(file.path)) for name in _TABLE_NAMES)
 
     def read(self, files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
-        from optap.collectors.importers.nsys.database import open_export
+        from optap.collectors.importers.nsys.database import open_export, stated_rank
         from optap.collectors.importers.nsys.reader import Reader
 
         exports = [file.path for file in files if file.head.startswith(_SQLITE)]
@@ -33,7 +33,8 @@ class NsightSystems:
                 if not exports:
                     raise NoEventsError(advice)
                 context.warn(advice)
-        for path, rank in zip(exports, ranks_from_names(exports), strict=True):
+        ranks = assign_ranks(exports, list(map(stated_rank, exports)), context)
+        for path, rank in zip(exports, ranks, strict=True):
             with open_export(path, context) as export:
                 yield from Reader(export, Run(context, "cuda", rank)).read()
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, picked, profiler_steps
+from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, profiler_steps
 from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export
 from optap.collectors.importers.nsys.hardware import Hardware
 from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, optional, possible
@@ -124,7 +124,7 @@ class Reader:
                 "profile with --cuda-graph-trace=node to see inside"
             )
             graphs, rows = np.unique(chunk.integers("graphId", 0), return_inverse=True)
-            yield from self._kernel_rows(chunk, picked(rows, [f"CUDA graph {graph}" for graph in graphs]), {})
+            yield from self._kernel_rows(chunk, text_array(rows, [f"CUDA graph {graph}" for graph in graphs]), {})
 
     def _kernel_rows(self, chunk: Chunk, names: pa.Array, sizes: dict[str, pa.Array]) -> Iterator[Batch]:
         columns = {"name": names, "engine": "gpu", "communication": communicates(names), **sizes}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.runs import NoEventsError, Run, ranks_from_names
+from optap.collectors.importers.runs import NoEventsError, Run, assign_ranks
 from optap.collectors.importers.tables import Table, find_table
 from optap.records import Batch
 
@@ -32,7 +32,15 @@ _NO_EVENTS = {
     "incomplete": "lacks the column with the kernels' names, or the one with their GPUs",
     "agents": f"only lists devices: {_TRACE} with it, or their folder",
 }
-_OUTPUT_NAME = re.compile(r"(.*?)[_.]?(kernel_trace|memory_copy_trace|[a-z]+_api_trace|agent_info)", re.IGNORECASE)
+_OUTPUT_NAME = re.compile(
+    r"(.*?)[_.]?(kernel_trace|memory_copy_trace|[a-z]+_api_trace|agent_info)(.*?)(?:\.gz)?$", re.IGNORECASE
+)
+
+
+class _Name(NamedTuple):
+    prefix: str
+    output: str
+    suffix: str
 
 
 class Rocprof:
@@ -49,25 +57,36 @@ class Rocprof:
             if table.kind in ("untimed", "incomplete"):
                 context.warn(f"{table.path} {_NO_EVENTS[table.kind]}")
         runs = _runs([table for table in tables if table.kind == "agents" or table.kind not in _NO_EVENTS])
-        for (prefix, run), rank in zip(runs, ranks_from_names([run[0].path for _, run in runs]), strict=True):
+        ranks = assign_ranks([run[0].path for run in runs], [None] * len(runs), context)
+        for run, rank in zip(runs, ranks, strict=True):
             # Unless told otherwise, rocprofv3 names its files after the process.
+            prefix = _name(run[0]).prefix
             pid = int(prefix) if re.fullmatch("[0-9]{1,9}", prefix) else 0
             yield from Reader(Run(context, "hip", rank), pid).read(run)
 
 
-def _runs(tables: list[Table]) -> list[tuple[str, list[Table]]]:
+def _runs(tables: list[Table]) -> list[list[Table]]:
     """Agent and correlation numbers hold only within a process, whose files share a folder and a prefix."""
-    groups: dict[tuple[Path, str], list[Table]] = defaultdict(list)
-    for table in tables:
-        named = _OUTPUT_NAME.match(table.path.name)
-        groups[table.path.absolute().parent, named[1] if named else ""].append(table)
     runs = []
-    for (_, prefix), group in groups.items():
-        if sum(table.kind == "kernels" for table in group) > 1:  # renamed, so nothing says which belong together
-            runs += [("", [table]) for table in group]
-        else:
-            runs.append((prefix, group))
-    return runs
+    for group in _grouped(tables, lambda table: (table.path.absolute().parent, _name(table).prefix)):
+        outputs = [output for table in group if (output := _name(table).output)]
+        is_several = len(set(outputs)) < len(outputs)  # as when a second run's files were saved with (1) or _2 added
+        for run in _grouped(group, lambda table: _name(table).suffix) if is_several else [group]:
+            is_renamed = sum(table.kind == "kernels" for table in run) > 1  # so nothing says which belong together
+            runs += [[table] for table in run] if is_renamed else [run]
+    return [run for run in runs if any(table.kind != "agents" for table in run)]
+
+
+def _name(table: Table) -> _Name:
+    found = _OUTPUT_NAME.match(table.path.name)
+    return _Name(*found.groups()) if found else _Name("", "", "")
+
+
+def _grouped(tables: list[Table], key: Callable[[Table], Hashable]) -> list[list[Table]]:
+    groups: dict[Hashable, list[Table]] = defaultdict(list)
+    for table in tables:
+        groups[key(table)].append(table)
+    return list(groups.values())
 
 
 FORMAT = Rocprof()

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from optap.collectors.importers.cells import Rows
 from optap.collectors.importers.runs import ABSENT, UNKNOWN, DeviceFacts, Lookup, Run, communicates, optional, possible
-from optap.collectors.importers.tables import Table, note_cut
+from optap.collectors.importers.tables import Table
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch, Integers
 
 # A node's number, bare or as "Agent 2"; with --agent-index type-relative, a number among its own kind.
@@ -41,7 +41,7 @@ class Reader:
         if rows.may_be_cut and rows.keys[-1] in _ENDS:
             start, end = (rows.cells(rows.first_of(*keys))[-1].strip() for keys in (_STARTS, _ENDS))
             if len(end) < len(start) and (end.isdecimal() or not end):
-                note_cut(rows.path, rows.lines[-1], self._run.context)
+                self._run.context.note_cut(rows.path, rows.lines[-1])
                 rows.drop_last()
 
     def _agents(self, rows: Rows) -> Sequence[Batch]:
