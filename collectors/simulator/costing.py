@@ -15,7 +15,7 @@ from optap.catalog import DeviceModel
 from optap.collectors.simulator.ascend import dsa
 from optap.collectors.simulator.op_work import op_work
 from optap.collectors.simulator.task_work import task_work
-from optap.collectors.simulator.timing import collective_ns, kernel_ns
+from optap.collectors.simulator.timing import collective_ns, kernel_ns, transfer_ns
 from optap.collectors.simulator.work import SIMPLE, Work
 from optap.placement import Rule, find_rule
 from optap.records import KERNELS, Batch, Integers, text_array
@@ -67,8 +67,10 @@ class CostModel:
             work = op_work(name, shapes, dtypes, values)
         except MalformedInputs:
             return None
-        if work is None or not work.bytes:  # empty tensors need no kernel
-            return work and ()
+        if work is None:
+            return None
+        if not work.bytes:  # empty tensors need no kernel
+            return ()
         base, first = name.rpartition("::")[2].strip("_"), _first_input(shapes, dtypes, work)
         if base == "native_dropout" and self.device.dsa_numbers_per_ns:  # the mask is a task of its own
             masking = work._replace(kind="elementwise", flops=SIMPLE * work.numbers)
@@ -91,10 +93,14 @@ class CostModel:
         described: dict[str, Any] = dict(zip(TENSOR_COLUMNS, tensors, strict=True))
         return kernel._replace(name=name, op_type=op_type, **described)
 
+    def of_transfer(self, direction: str, size: int, *, pageable: bool = False) -> Kernel:
+        duration_ns = _whole_ns(transfer_ns(direction, size, self.device, pageable=pageable))
+        return Kernel(direction, "transfer", "copy", duration_ns, bytes=size)
+
     def of_collective(self, kind: str, size: int, ranks: int) -> Kernel:
         name = f"{_COLLECTIVES_LIBRARY.get(self.device.vendor, 'nccl')}_{kind}"
         engine = "link" if self.device.vendor == "huawei" else "gpu"
-        duration_ns = whole_ns(collective_ns(kind, size, ranks, self.device))
+        duration_ns = _whole_ns(collective_ns(kind, size, ranks, self.device))
         return Kernel(name, kind, engine, duration_ns, communication=True, bytes=size)
 
     def _place(self, name: str, work: Work, rule: Rule | None, first: Tensor, seen_on: str | None = None) -> Kernel:
@@ -108,10 +114,10 @@ class CostModel:
         # PyTorch allows TF32 in convolutions by default, as torch_npu does HF32.
         relaxed = self._tf32 or (work.kind == "convolution" and self.device.vendor != "amd")
         precision = "tf32" if relaxed and work.dtype == "float32" else work.dtype
-        return kernel._replace(duration_ns=whole_ns(kernel_ns(work, self.device, kernel.engine, precision)))
+        return kernel._replace(duration_ns=_whole_ns(kernel_ns(work, self.device, kernel.engine, precision)))
 
 
-def whole_ns(duration_ns: float) -> int:
+def _whole_ns(duration_ns: float) -> int:
     return max(1, round(min(duration_ns, _LONGEST_NS)))
 
 

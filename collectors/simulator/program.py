@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from optap.analysis.costs import Arguments, dtype_bytes, total_bytes
 from optap.catalog import DeviceModel
-from optap.collectors.simulator.costing import CostModel, Kernel, whole_ns
+from optap.collectors.simulator.costing import CostModel, Kernel
 from optap.collectors.simulator.coverage import Coverage
 from optap.collectors.simulator.launchers import would_launch
 from optap.collectors.simulator.op_work import is_modelled
-from optap.collectors.simulator.timing import transfer_ns
 from optap.collectors.simulator.work import collective_kind
 from optap.collectors.simulator.workloads import Entry, Sizes, Workload
 from optap.errors import OptapError
@@ -125,11 +124,9 @@ class _Compiler:
             if any(task.stream == entry.wait for task in reversed(self.program.tasks)):
                 self._add_op(None, [("EventRecord", entry.wait, None), ("StreamWaitEvent", stream, None)])
         elif entry.copy:
-            size = self._bytes(entry, inputs)
-            duration_ns = whole_ns(transfer_ns(entry.copy, size, self.program.device))
-            calls = [("MemcpyAsync", stream, Kernel(entry.copy, "transfer", "copy", duration_ns, bytes=size))]
+            copy = self._model.of_transfer(entry.copy, self._bytes(entry, inputs))
             blocks = [("StreamSynchronize", stream, None)] if entry.copy == "device_to_host" else []
-            self._add_op("aten::copy_", [*calls, *blocks], inputs)
+            self._add_op("aten::copy_", [("MemcpyAsync", stream, copy), *blocks], inputs)
         elif entry.op and entry.op.startswith("c10d::") and (kind := collective_kind(entry.op)):
             if self._ranks > 1:
                 kernel = self._model.of_collective(kind, self._bytes(entry, inputs), self._ranks)

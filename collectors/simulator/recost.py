@@ -21,9 +21,8 @@ from optap.analysis.grouping import Groups, first_known, matches, pick, pick_tex
 from optap.analysis.op_tree import OpTree
 from optap.analysis.view import View
 from optap.catalog import DeviceModel
-from optap.collectors.simulator.costing import TENSOR_COLUMNS, CostModel, Kernel, whole_ns
+from optap.collectors.simulator.costing import TENSOR_COLUMNS, CostModel, Kernel
 from optap.collectors.simulator.launchers import INPUTS, cost_each
-from optap.collectors.simulator.timing import transfer_ns
 from optap.collectors.simulator.work import collective_kind
 from optap.records import TRANSFERS
 
@@ -65,8 +64,7 @@ def cost_tasks(view: View, device: DeviceModel) -> Costing:
         kernels[chosen.to_numpy()] = costs[distinct.codes]
 
     def transfer(direction: str, size: int, host_memory: str | None) -> Kernel | None:
-        duration_ns = whole_ns(transfer_ns(direction, size, device, pageable=host_memory == "pageable"))
-        return None if size == MISSING else Kernel(direction, "transfer", "copy", duration_ns)
+        return None if size == MISSING else model.of_transfer(direction, size, pageable=host_memory == "pageable")
 
     def collective(op: str | None, name: str, size: int, members: int, *inputs: str | None) -> Kernel | None:
         if size == MISSING and op and op.startswith("symm_mem::"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -30,7 +31,7 @@ from optap.records import DEVICES, KERNELS, OPS, TRANSFERS, Batch, Integers, int
 from optap.text import format_bytes
 
 _ROWS_AT_ONCE = 1 << 18
-_HOST_FRAMES = ("ops", "runtime_calls", "memory", "ranges", "steps", "windows")
+_HOST_FRAMES = (OPS, records.RUNTIME_CALLS, records.MEMORY, records.RANGES, records.STEPS, records.WINDOWS)
 _PLACE = ("device", "ordinal", "host", "rank_id", "pid")
 _KEPT_OF_KERNELS = ("device", "stream", "op", "op_name", "op_stack", "call", "group", "sequence", "rank_id", "pid")
 
@@ -63,16 +64,15 @@ def retarget(view: View, device: DeviceModel) -> Iterator[Harvest]:
 
 
 def _in_pieces(view: View, made: Harvest) -> Iterator[Harvest]:
-    batches, made.batches = made.batches, [batch for batch in made.batches if batch.frame is DEVICES]
-    warnings, made.warnings = made.warnings, []
-    yield made
-    for frame in (records.FRAMES[name] for name in _HOST_FRAMES if name in records.FRAMES):
+    """Devices first, since other rows refer to them, and warnings last."""
+    yield replace(made, batches=[batch for batch in made.batches if batch.frame is DEVICES], warnings=[])
+    for frame in _HOST_FRAMES:
         for table in view.scan(frame):
             yield Harvest([Batch(frame, table)])
-    for frame, table in (batch for batch in batches if batch.frame in (KERNELS, TRANSFERS)):
+    for frame, table in (batch for batch in made.batches if batch.frame in (KERNELS, TRANSFERS)):
         for at in range(0, len(table), _ROWS_AT_ONCE):
             yield Harvest([Batch(frame, table[at : at + _ROWS_AT_ONCE])])
-    yield Harvest(warnings=warnings)
+    yield Harvest(warnings=made.warnings)
 
 
 def _add_for_ops(view: View, device: DeviceModel, harvest: Harvest) -> None:
