@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from optap.errors import OptapError, describe
 from optap.info import Producer, SessionInfo, Status
 from optap.pipeline.consumer import COMMIT_ROWS, Pending
 from optap.pipeline.plan import new_session_name
+from optap.plugins import Harvest
 from optap.store.manifest import create_session
 
 
@@ -23,26 +24,38 @@ def import_traces(paths: Sequence[Path], directory: Path) -> None:
     existed = directory.exists()
     create_session(directory, info.name)
     try:
-        with closing(plugins.sinks()[plugins.STORE_SINK](directory)) as store:
-            pending, interrupted = Pending(), False
-            for harvest in importer.harvests():
-                status.invalid += harvest.invalid
-                status.checks = list(harvest.checks) or status.checks
-                status.warnings += harvest.warnings
-                interrupted |= harvest.interrupted
-                for batch in harvest.batches:
-                    pending.add(batch)
-                if pending.rows >= COMMIT_ROWS:
-                    store.commit(pending.batches(), info)
-                    pending = Pending()
-            status.state = "interrupted" if interrupted else "finished"
-            store.commit(pending.batches(), info)
+        store_harvests(importer.harvests(), directory, info)
     except BaseException as error:
-        # The folder was empty or new, so all that is in it is ours.
-        for entry in directory.iterdir():
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        _empty(directory)  # it was empty or new, so all that is in it is ours
         if not existed:
             directory.rmdir()
         if isinstance(error, OSError):
             raise OptapError(f"cannot import into {directory}: {describe(error)}") from None
         raise
+
+
+def store_harvests(harvests: Iterable[Harvest], directory: Path, info: SessionInfo) -> None:
+    """Fills and ends a session that was just created. `info` has one producer, whose status takes the outcome."""
+    (status,) = (producer.status for producer in info.producers.values())
+    with closing(plugins.sinks()[plugins.STORE_SINK](directory)) as store:
+        pending, interrupted = Pending(), False
+        for harvest in harvests:
+            status.invalid += harvest.invalid
+            status.checks = list(harvest.checks) or status.checks
+            status.warnings += harvest.warnings
+            interrupted |= harvest.interrupted
+            for batch in harvest.batches:
+                pending.add(batch)
+            if pending.rows >= COMMIT_ROWS:
+                store.commit(pending.batches(), info)
+                pending = Pending()
+        status.state = "interrupted" if interrupted else "finished"
+        store.commit(pending.batches(), info)
+
+
+def _empty(directory: Path) -> None:
+    for entry in directory.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()

@@ -8,20 +8,13 @@ import optap
 from optap.collectors.simulator.simulation import Simulation
 from optap.collectors.simulator.workloads import find_workload
 from optap.info import Producer, SessionInfo, Status
-from optap.pipeline.consumer import Pending
-from pipeline.sessions import open_sink
+from optap.pipeline.importing import store_harvests
+from optap.store.manifest import create_session
 
 
 def keep(folder, harvests):
-    harvests = list(harvests)
-    state = "interrupted" if any(harvest.interrupted for harvest in harvests) else "finished"
-    status = Status(state=state, warnings=[warning for harvest in harvests for warning in harvest.warnings])
-    info = SessionInfo(name="test", producers={"p": Producer(status=status)})
-    sink, pending = open_sink(folder), Pending()
-    for batch in (batch for harvest in harvests for batch in harvest.batches):
-        pending.add(batch)
-    sink.commit(pending.batches(), info)
-    sink.close()
+    create_session(folder, "test")
+    store_harvests(harvests, folder, SessionInfo(name="test", producers={"p": Producer(status=Status())}))
     return optap.load(folder)
 
 
