@@ -1,5 +1,6 @@
 """Records per second from `optap simulate` through the embedded broker to fsynced Parquet."""
 
+import statistics
 import subprocess
 import time
 
@@ -11,15 +12,16 @@ from optap.records import FRAMES
 RANKS, STEPS = 8, 1500
 
 
-def measure(rounds, steps=STEPS):
+def measure(rounds):
     with scratch() as folder:
-        records, seconds = min(run(folder / str(round), steps) for round in range(min(rounds, 3)))
+        counts, times = zip(*(run(folder / str(round)) for round in range(rounds)), strict=True)
+    records, seconds = counts[0], statistics.median(times)
     detail = f"{records / 1e6:.1f} M records, start and exit included"
     yield Figure("optap simulate, to Parquet", records / seconds / 1e6, "M records/s", at_least=1, detail=detail)
 
 
-def run(session, steps):
-    command = [*OPTAP, "simulate", "transformer", "--ranks", RANKS, "--steps", steps, "-o", session]
+def run(session):
+    command = [*OPTAP, "simulate", "transformer", "--ranks", RANKS, "--steps", STEPS, "-o", session]
     began = time.monotonic()
     subprocess.run([*map(str, command)], check=True, capture_output=True)
     seconds = time.monotonic() - began
