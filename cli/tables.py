@@ -10,15 +10,11 @@ from typing import IO
 import pandas as pd
 
 from optap.analysis.summaries import UNATTRIBUTED
-from optap.cli.caveats import say_integrity, say_losses, say_timings, saying_warnings
 from optap.errors import OptapError
 from optap.sinks.csv import write_csv
 from optap.sinks.json import write_json
 from optap.sinks.terminal import write_table
 from optap.store.manifest import MANIFEST
-from optap.text import count_rows
-
-__all__ = ["count_rows", "say_integrity", "say_losses", "say_timings", "saying_warnings"]
 
 _WRITERS = {"csv": write_csv, "json": write_json}
 

@@ -38,7 +38,7 @@ def assert_pieces_add_up(session, summaries, monkeypatch, rows):
 def test_pieces_add_up_to_the_whole(stored, name, monkeypatch):
     counts, fold = [], Threads.fold
     monkeypatch.setattr(Threads, "fold", lambda *given: counts.append(len(given[2])) or fold(*given))
-    rows = 4 if name in ("kernel", "type", "transfer") else 40
+    rows = 4 if name in ("kernel", "type", "call", "transfer") else 40
     [whole] = assert_pieces_add_up(optap.load(stored), [SUMMARIES[name]], monkeypatch, rows)
     assert len(whole) and (max(counts, default=0) > 1 or name == "collective")
 
