@@ -116,17 +116,23 @@ struct optap_kernel_record {
     int64_t start_ns;
     int64_t duration_ns;
     int64_t stream;
-    uint64_t seed; /* this, random_count and random are for the DSA engine */
-    uint64_t random_count;
+    union { /* which keeps the record within two slots */
+        struct {
+            uint32_t grid[3]; /* in blocks; all zero when unknown */
+            uint32_t block[3];
+        };
+        struct { /* on the DSA engine, which has no blocks */
+            uint64_t seed;
+            uint64_t random_count;
+        };
+    };
     optap_text name;
     optap_text op_type;
     optap_device device;
-    uint32_t grid[3]; /* in blocks; all zero when unknown */
-    uint32_t block[3];
     uint8_t engine;
     uint8_t timing;
     uint8_t communication; /* known from the runtime; otherwise the name decides */
-    uint8_t random; /* from the low bit: distribution:3, dtype:3, whether the seed is known, whether the count is */
+    uint8_t random; /* for the DSA, from the low bit: distribution:3, dtype:3, whether the seed is known, and the count */
 };
 
 struct optap_transfer_record {

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from optap import records
+from optap.arrays import Flags, bool_array, factorize, int_array, text_array
 from optap.collectors.ring import layout
 from optap.collectors.ring.devices import HostDevices, ProcessDevices, on_ascend
 from optap.collectors.ring.layout import Kind
@@ -20,11 +21,11 @@ from optap.collectors.ring.random_tasks import random_columns
 from optap.collectors.ring.reader import Records, gather
 from optap.collectors.ring.texts import Texts
 from optap.plugins import Harvest
-from optap.records import Batch, Flags, int_array, is_communication, text_array
+from optap.records import Batch, is_communication
 
 # Mapped device clocks are not perfect, so only times well outside the session are impossible.
 _CLOCK_SLACK_NS = 10**9
-_SIMULATED = layout.TIMINGS.index("simulated")
+_SIMULATED, _DSA = layout.TIMINGS.index("simulated"), layout.ENGINES.index("dsa")
 _SIMULATED_LIMIT_NS = 2**60
 
 
@@ -76,8 +77,8 @@ class Decoder:
         limit = (
             np.where(rows["timing"] == _SIMULATED, _SIMULATED_LIMIT_NS, latest_ns) if "timing" in fields else latest_ns
         )
-        starts = rows["start_ns"]
-        durations = rows["duration_ns"] if "duration_ns" in fields else 0
+        starts = np.ascontiguousarray(rows["start_ns"])
+        durations = np.ascontiguousarray(rows["duration_ns"]) if "duration_ns" in fields else 0
         possible: Flags = (starts >= self._earliest_ns) & (durations >= 0) & (durations <= limit - starts)
         return possible
 
@@ -127,26 +128,37 @@ class Decoder:
         }
 
     def _kernels(self, rows: Records) -> Batch:
-        names, origin = self.texts.names(rows["name"]), rows["origin"]
-        self._devices.note_launches(rows["device"])
+        names, devices = self.texts.names(rows["name"]), np.ascontiguousarray(rows["device"])
+        self._devices.note_launches(devices)
         by_name = np.array([is_communication(name) for name in names.dictionary.to_pylist()], np.bool_)
         communication = (rows["communication"] != 0) | by_name.take(names.indices.to_numpy())
-        # A collective's op may launch other kernels too, such as a cast.
-        collective = communication & (origin["group"] != 0)
+        on_dsa = rows["engine"] == _DSA
+        shape = {f"{part}_{axis}": rows[part][:, i] for part in ("grid", "block") for i, axis in enumerate("xyz")}
+        if on_dsa.any():
+            shape = {name: np.where(on_dsa, 0, sizes) for name, sizes in shape.items()}
         return records.KERNELS.batch(
             len(rows),
             name=names,
             op_type=self.texts.optionals(rows["op_type"]),
             engine=_choice(rows["engine"], layout.ENGINES),
-            communication=communication,
-            group=self.texts.optionals(np.where(collective, origin["group"], 0)),
-            sequence=_amount(np.where(collective, origin["sequence"], -1)),
-            bytes=_amount(np.where(collective, origin["bytes"], -1)),
-            block_dim=_id(np.where(on_ascend(rows["device"]), rows["grid"][:, 0], 0)),
-            **{f"{part}_{axis}": _id(rows[part][:, i]) for part in ("grid", "block") for i, axis in enumerate("xyz")},
-            **random_columns(rows, rows["engine"] == layout.ENGINES.index("dsa")),
+            communication=bool_array(communication),
+            block_dim=_id(shape["grid_x"] * on_ascend(devices)),
+            **{name: _id(sizes) for name, sizes in shape.items()},
+            **self._collectives(rows["origin"], communication),
+            **random_columns(rows, on_dsa),
             **self._device_work(rows),
         )
+
+    def _collectives(self, origins: Records, communication: Flags) -> dict[str, pa.Array]:
+        if not communication.any():
+            return {}
+        # A collective's op may launch other kernels too, such as a cast.
+        collective = communication & (origins["group"] != 0)
+        return {
+            "group": self.texts.optionals(np.where(collective, origins["group"], 0)),
+            "sequence": _amount(np.where(collective, origins["sequence"], -1)),
+            "bytes": _amount(np.where(collective, origins["bytes"], -1)),
+        }
 
     def _transfers(self, rows: Records) -> Batch:
         return records.TRANSFERS.batch(
@@ -200,4 +212,5 @@ def _amount(values: npt.NDArray[Any]) -> pa.Array:
 
 
 def _choice(codes: npt.NDArray[Any], choices: Sequence[str | None]) -> pa.Array:
-    return text_array(np.where(codes < len(choices), codes, 0), choices)
+    places, distinct = factorize(codes)
+    return text_array(places, [choices[code if code < len(choices) else 0] for code in distinct])

@@ -46,17 +46,19 @@ KERNEL = _struct(
     start_ns="i8",
     duration_ns="i8",
     stream="i8",
-    seed="i8",
-    random_count="i8",
+    grid="(3,)u4",
+    block="(3,)u4",
     name="u4",
     op_type="u4",
     device="u4",
-    grid="(3,)u4",
-    block="(3,)u4",
     engine="u1",
     timing="u1",
     communication="u1",
     random="u1",
+)
+# A kernel on the DSA engine, which has these in place of a grid.
+RANDOM_TASK = np.dtype(
+    {"names": ["seed", "random_count"], "formats": ["i8", "i8"], "offsets": [64, 72], "itemsize": KERNEL.itemsize}
 )
 TRANSFER = _struct(
     origin=ORIGIN,

@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.records import int_array, text_array
+from optap.arrays import int_array, text_array
+from optap.collectors.ring.layout import RANDOM_TASK
 
 # In the order of the codes in a queue entry.
 DISTRIBUTIONS = ("bitmask", "uniform", "normal", "truncated_normal")
@@ -21,7 +22,7 @@ def random_columns(kernels: npt.NDArray[np.void], on_dsa: npt.NDArray[Any]) -> d
     """See `random` in probe/records.h."""
     if not on_dsa.any():
         return {}
-    bits = kernels["random"]
+    bits, tasks = kernels["random"], kernels.view(RANDOM_TASK)
 
     def named(codes: npt.NDArray[Any], names: tuple[str, ...]) -> pa.Array:
         return text_array(codes % _CODES, [*names, *["unknown"] * (_CODES - len(names))], on_dsa)
@@ -29,6 +30,6 @@ def random_columns(kernels: npt.NDArray[np.void], on_dsa: npt.NDArray[Any]) -> d
     return {
         "distribution": named(bits, DISTRIBUTIONS),
         "random_dtype": named(bits >> 3, DTYPES),
-        "seed": int_array(kernels["seed"], on_dsa & (bits & 0x40 != 0)),
-        "random_count": int_array(kernels["random_count"], on_dsa & (bits & 0x80 != 0)),
+        "seed": int_array(tasks["seed"], on_dsa & (bits & 0x40 != 0)),
+        "random_count": int_array(tasks["random_count"], on_dsa & (bits & 0x80 != 0)),
     }

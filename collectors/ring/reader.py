@@ -79,7 +79,6 @@ def payloads(slots: Records) -> npt.NDArray[np.uint8]:
 
 def gather(slots: Records, firsts: npt.NDArray[np.intp], layout: np.dtype[np.void]) -> Records:
     """Joins the slots of the records that begin at `firsts`."""
-    spans = firsts[:, None] + np.arange(-(-layout.itemsize // PAYLOAD_BYTES))
-    words = slots.view(np.uint64).reshape(len(slots), -1).take(spans, axis=0, mode="clip")
-    joined = np.ascontiguousarray(words[:, :, (SLOT_BYTES - PAYLOAD_BYTES) // 8 :])
+    places = np.stack([firsts + part for part in range(-(-layout.itemsize // PAYLOAD_BYTES))], axis=1)
+    joined = payloads(slots).view(f"V{PAYLOAD_BYTES}")[:, 0][np.minimum(places, len(slots) - 1)]
     return np.ndarray(len(firsts), layout, joined, strides=joined.strides[:1])

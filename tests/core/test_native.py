@@ -46,9 +46,10 @@ def test_python_mirrors_the_c_declarations(tmp_path):
         claims[f"offsetof(struct {struct}, {name})"] = offset
         claims[f"sizeof(((struct {struct} *)0)->{name})"] = size
 
+    irregular = {"ORIGIN": "optap_origin", "SLOT": "optap_slot", "RANDOM_TASK": "optap_kernel_record"}
     for name, dtype in vars(layout).items():
         if isinstance(dtype, np.dtype):
-            struct = f"optap_{name.lower()}" + ("" if name in ("ORIGIN", "SLOT") else "_record")
+            struct = irregular.get(name, f"optap_{name.lower()}_record")
             claims[f"sizeof(struct {struct})"] = dtype.itemsize
             for field, (part, offset) in dtype.fields.items():
                 claim_field(struct, field, offset, part.itemsize)
