@@ -240,7 +240,7 @@ def test_a_trace_from_pytorch_matches_the_live_run(tmp_path):
 
 def test_a_trace_that_another_tool_rewrote(load):
     events = [
-        op("a", "1.5", "2.25", {"Input Dims": [["2", "3"]]}),
+        op("a", "1.5", "2.25", {"Input Dims": [["2", 3.0]]}),
         kernel("k", "4", "1", {"stream": "9"}),
         call(2, 1.0, tid=100.0),
     ]

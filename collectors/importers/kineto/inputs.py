@@ -32,7 +32,7 @@ _PYTHON_NAMES = {spelling: name for name, _, *spellings in _DTYPES for spelling 
 _ELEMENT_BYTES = {name: size for name, size, *_ in _DTYPES}
 _NOT_TENSORS = {"Scalar": "Scalar", "ScalarList": "ScalarList", "TensorList": "TensorList", "Device": ""}
 _NAMESPACE = re.compile(r"\b(struct |class |\w+::)")
-_QUOTED_NUMBER = re.compile(r'"(0|-?[1-9][0-9]*)"')
+_RESPELLED_SIZE = re.compile(r'"(0|-?[1-9][0-9]*)"|([0-9]+)\.0\b')  # by a tool that rewrote the trace
 _PLAIN_SHAPES = re.compile(rb"\[(?:\[[0-9, ]*\][, ]*)*\]")
 _VALUES_FROM_INPUTS = 5
 
@@ -71,7 +71,7 @@ def _shapes(text: bytes) -> str | None:
     if _PLAIN_SHAPES.fullmatch(text):
         return msgspec.json.format(text, indent=0).decode()
     shapes = _list(text)
-    return None if shapes is None else _QUOTED_NUMBER.sub(r"\1", json.dumps(shapes))
+    return None if shapes is None else _RESPELLED_SIZE.sub(r"\1\2", json.dumps(shapes))
 
 
 @functools.lru_cache(1024)
