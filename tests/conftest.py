@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
@@ -14,6 +15,12 @@ os.environ["OPTAP_CACHE"] = str(ROOT / "build/probes")
 os.environ["OPTAP_WERROR"] = "1"
 # On a busy machine the collector may be seconds behind, and only the tests of dropping want records dropped.
 os.environ["OPTAP_RING_WAIT_MS"] = "60000"
+
+# The same examples every time, however busy the machine is.
+settings.register_profile(
+    "steady", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("steady")
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optap
@@ -91,7 +91,7 @@ def add(build, row, start, links):
             build.memory(["sample", "alloc", "free"][variant % 3], start, bytes=start, address=start, **process)
 
 
-@settings(max_examples=10, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10)
 @given(st.lists(ROW, max_size=14), choice("cuda", "ascend", "host", "simulator"), choice("H100", "unknown"))
 def test_no_rows_make_a_saving_longer_than_the_run(tmp_path, rows, runtime, device):
     build, links = Build(tmp_path / str(next(folders))), {}

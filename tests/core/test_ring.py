@@ -12,7 +12,7 @@ from optap.collectors.ring.shared import OPEN_SCOPES, SLOT_BYTES, TEXT_WINDOW, R
 actions = st.lists(st.none() | st.tuples(st.integers(0, 400), st.integers(1, 40)), max_size=40)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(slots=st.sampled_from([64, 128, 256]), actions=actions)
 def test_wrapping_keeps_order_and_counts_every_drop(slots, actions):
     made = []

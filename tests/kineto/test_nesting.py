@@ -1,7 +1,7 @@
 import json
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from optap.collectors.importers.nesting import MAX_STACK, NONE, Nesting, op_names_and_stacks
@@ -22,7 +22,6 @@ def innermost(intervals, thread, start, duration, before=None):
     return max((key for key in around if before is None or key < before), default=(NONE,))[-1]
 
 
-@settings(deadline=None, database=None)
 @given(INTERVALS, INTERVALS)
 def test_agrees_with_comparing_every_pair(ops, calls):
     nesting = Nesting(*columns(ops))

@@ -122,7 +122,7 @@ def hung_status_packet():
     return packet(1, host.pass_time(20).status(warnings=["careful"], exit_status=3))
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(st.data())
 def test_no_status_breaks_the_screen(data):
     original = hung_status_packet()

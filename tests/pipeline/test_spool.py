@@ -82,7 +82,7 @@ class BacklogAndSpool(RuleBasedStateMachine):
 
 
 TestBacklogAndSpool = BacklogAndSpool.TestCase
-TestBacklogAndSpool.settings = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+TestBacklogAndSpool.settings = settings(max_examples=40)
 
 
 def test_a_spool_that_never_empties_keeps_to_its_limit_by_forgetting_what_is_stored(tmp_path):

@@ -31,7 +31,7 @@ def batches(draw):
     return Batch(frame, pa.concat_tables([table[cut:], table[:cut]]) if draw(st.booleans()) else table[cut:])
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(batches())
 def test_every_frame_survives_the_wire(batch):
     packet = decode_from_producer(encode_packet("s", "p", 7, batch))
