@@ -52,12 +52,20 @@ def test_loader_workers_and_exec(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_workers_traceback_does_not_show_optap(tmp_path):
+def test_a_workers_error_keeps_its_type_and_traceback(tmp_path):
     source = """
-        import torch
+        import dataclasses, torch
+
+        @dataclasses.dataclass(frozen=True)
+        class BadBatch(Exception):
+            why: str
+
+        def refuse(batch):
+            raise BadBatch("empty")
+
         try:
-            list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda batch: 1 / 0))
-        except ZeroDivisionError as error:
+            list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=refuse))
+        except BadBatch as error:
             print(error)
     """
     program = python_script(tmp_path, source)

@@ -39,9 +39,9 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         try:
             return around(original, *arguments, **keywords)
-        except BaseException as error:  # so that the program's traceback does not show the hook
+        except BaseException as error:  # from Python 3.11, this keeps the hook out of the traceback
             while (entry := error.__traceback__) and entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
-                error.__traceback__ = entry.tb_next
+                error.with_traceback(entry.tb_next)  # a frozen dataclass would refuse an assignment
             raise
 
     setattr(owner, name, wrapper)
