@@ -36,7 +36,7 @@ def run_trial(command: list[str]) -> Trial:
             pass
         while True:
             harvest = collector.collect(final=True)
-            trial.warnings += harvest.warnings
+            trial.warnings += filter(None, [*harvest.warnings, harvest.silence])
             for batch in harvest.batches:
                 trial.rows[batch.frame.name] += batch.table.num_rows
             if not harvest.more:

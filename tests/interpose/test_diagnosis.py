@@ -3,6 +3,7 @@
 import pytest
 
 from optap.collectors.hijack.diagnosis import diagnose_by_trial
+from optap.collectors.hijack.trial import run_trial
 
 
 @pytest.mark.parametrize(
@@ -18,3 +19,8 @@ def test_the_verdict_is_found_among_what_a_driver_prints(tmp_path, source, expec
     (tmp_path / "trial_program.py").write_text(source)
     remedies = {"if_broken": "look at the driver", "if_unseen": "look at the loader"}
     assert diagnose_by_trial("Demo", tmp_path, proof="kernels", **remedies) == expected
+
+
+def test_a_trial_that_records_nothing_says_why():
+    (warning,) = run_trial(["true"]).warnings
+    assert warning.startswith("nothing was recorded: the program did not import torch")
