@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from optap.cli.tuning import loading_modules, tune_own_process
@@ -13,6 +15,8 @@ from optap.plugins import Collector
 if TYPE_CHECKING:
     from optap.pipeline.recording import Outcome
 
+_PRELOAD_AFTER_S = 0.5
+
 
 class BackgroundRecording:
     def __init__(self, plan: Plan, collectors: Sequence[Collector], warn: Callable[[str], None]) -> None:
@@ -21,6 +25,17 @@ class BackgroundRecording:
         self._outcome: Outcome | None = None
         self._thread = threading.Thread(target=self._record, args=(plan, collectors, warn), name="optap-pipeline")
         self._thread.start()
+
+    def preload(self, module: str) -> None:
+        """Imports what the end will need while the program still runs, unless that is only for a moment."""
+
+        def load() -> None:
+            self.ending.ready.wait()
+            if not self.ending.reached.wait(_PRELOAD_AFTER_S):
+                with suppress(Exception):  # it fails again where it is needed, and is reported there
+                    import_module(module)
+
+        threading.Thread(target=load, name="optap-preload", daemon=True).start()
 
     def finish(self, exit_status: int | None = None, *, interrupted: bool = False) -> Outcome | None:
         """None if the pipeline failed, which it has already said."""

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import shlex
-import sys
-import warnings
-from contextlib import suppress
-from pathlib import Path
 
-from optap.advice.advisor import AT_EXIT, advise
-from optap.cli.advice_text import write_top_advice
 from optap.cli.caveats import say_integrity, say_losses, say_timings
 from optap.cli.messages import say
-from optap.cli.tables import has_ops, ops_for_people
 from optap.pipeline.plan import Plan
 from optap.pipeline.recording import Outcome
-from optap.session import load
-from optap.sinks.terminal import write_table
 from optap.text import count_rows, plural
-
-_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 20, 10, 3
 
 
 def show_outcome(plan: Plan, outcome: Outcome) -> None:
     consumer, totals = outcome.consumer, outcome.totals
-    ops, kernels = totals.ops.frame(), totals.kernels.frame()
-    with suppress(OSError, ValueError, AttributeError, SystemExit):  # stderr may be closed or gone
-        if has_ops(ops):
-            sys.stderr.write("\n")
-            write_table(ops_for_people(ops), sys.stderr, limit=_OPS_SHOWN, noun="op")
-        if len(kernels):
-            sys.stderr.write("\n")
-            write_table(kernels.rename(columns={"name": "kernel"}), sys.stderr, limit=_KERNELS_SHOWN, noun="kernel")
-        if len(ops):
-            sys.stderr.write("\n")
+    if has_work := any(totals.rows[name] for name in ("ops", "kernels", "transfers")):
+        from optap.cli import outcome_tables
+
+        outcome_tables.show_totals(totals)
     if consumer is None or plan.directory is None:
         if outcome.delivered:
             others = f", with {plural(outcome.members - 1, 'other run')}" if outcome.members > 1 else ""
@@ -45,18 +28,11 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
     if counts := count_rows(totals.rows):
         say(f"{counts} in {shlex.quote(str(plan.directory))}")
     say_timings(totals.timings)
-    if consumer.info.finished:
-        say_losses(consumer.info.dropped, consumer.info.invalid)
-        # The sanitizer distorts the times, and has findings of its own.
-        if (len(ops) or len(kernels)) and not outcome.status.checks:
-            _show_advice(plan.directory)
-    else:
+    if not consumer.info.finished:
+        from optap.session import load
+
         say_integrity(load(plan.directory))
-
-
-def _show_advice(directory: Path) -> None:
-    """Says nothing if it fails, since the run itself has not: `optap advise` shows the error."""
-    with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
-        advice = advise(load(directory)._view, AT_EXIT)
-        if len(advice):
-            write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {shlex.quote(str(directory))}")
+        return
+    say_losses(consumer.info.dropped, consumer.info.invalid)
+    if has_work and not outcome.status.checks:  # the sanitizer distorts the times, and has findings of its own
+        outcome_tables.show_advice(plan.directory)

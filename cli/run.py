@@ -76,6 +76,7 @@ def run(
                 (plan.directory / MANIFEST).unlink()  # so that the corrected command can use the folder
             raise
         recording = BackgroundRecording(plan, collectors, say)
+        recording.preload("optap.cli.outcome_tables")
         program.on_late_signal = recording.ending.hurry
         status = program.wait()
         outcome = recording.finish(status, interrupted=status < 0)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from advice.loops import MS, US, Loop, only, rules, run
 from optap.advice import stretches
 from optap.advice.advisor import Effort, advise
-from optap.cli import outcome
+from optap.cli import outcome_tables
 from optap.cli.advice_text import write_advice, write_top_advice
 from optap.cli.advise import advise as command
 from optap.store import snapshot
@@ -159,7 +159,7 @@ def test_simulated_times_are_called_so(tmp_path, capsys):
     loop = run(tmp_path, many_faults, simulated=True)
     assert loop.advice["simulated"].all() and loop.advice.attrs["simulated"]
     assert "from simulated times" in " ".join(CliRunner().invoke(command, [str(loop.build.save())]).stdout.split())
-    outcome._show_advice(loop.build.save())
+    outcome_tables.show_advice(loop.build.save())
     shown = " ".join(capsys.readouterr().err.split())
     assert shown.count(", simulated)") == 3 and "4." not in shown and "2 more findings: optap advise" in shown
 
@@ -167,6 +167,6 @@ def test_simulated_times_are_called_so(tmp_path, capsys):
 def test_a_failure_at_exit_is_not_the_runs(tmp_path, capsys):
     folder = run(tmp_path, many_faults).build.save()
     next(folder.glob("ops/*")).write_bytes(b"damaged")
-    outcome._show_advice(folder)
+    outcome_tables.show_advice(folder)
     assert capsys.readouterr().err == ""
     assert_one_clear_line(cli("advise", folder), "is damaged")

@@ -1,0 +1,39 @@
+"""The tables and the advice that end a run which had ops or device work."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from optap.advice.advisor import AT_EXIT, advise
+from optap.cli.advice_text import write_top_advice
+from optap.cli.tables import has_ops, ops_for_people
+from optap.pipeline.totals import Totals
+from optap.session import load
+from optap.sinks.terminal import write_table
+
+_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 20, 10, 3
+
+
+def show_totals(totals: Totals) -> None:
+    ops, kernels = totals.ops.frame(), totals.kernels.frame()
+    with suppress(OSError, ValueError, AttributeError, SystemExit):  # stderr may be closed or gone
+        if has_ops(ops):
+            sys.stderr.write("\n")
+            write_table(ops_for_people(ops), sys.stderr, limit=_OPS_SHOWN, noun="op")
+        if len(kernels):
+            sys.stderr.write("\n")
+            write_table(kernels.rename(columns={"name": "kernel"}), sys.stderr, limit=_KERNELS_SHOWN, noun="kernel")
+        if len(ops):
+            sys.stderr.write("\n")
+
+
+def show_advice(directory: Path) -> None:
+    """Says nothing if it fails, since the run itself has not: `optap advise` shows the error."""
+    with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
+        advice = advise(load(directory)._view, AT_EXIT)
+        if len(advice):
+            write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {shlex.quote(str(directory))}")
