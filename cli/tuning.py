@@ -8,7 +8,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @contextmanager
@@ -32,6 +32,7 @@ def tune_own_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # threads take turns at the stages, and each arena would grow to the peak of all
     # aiomqtt leaves futures behind when a connection drops, and asyncio would log them on the program's terminal.
     logging.getLogger("asyncio").disabled = True
     # Each profiled process's ring takes two descriptors.

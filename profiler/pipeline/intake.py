@@ -81,7 +81,7 @@ class Intake:
         self._topics, self._answers, self._writers = topics, answers, writers
         self._folder = valid(str(consumer.directory.absolute()))
         self._flush = self._asked = self._stopping = False
-        self._wake = asyncio.Event()
+        self._wake, self._changed = asyncio.Event(), asyncio.Event()
 
     def taken(self, probe: Probe | None) -> None:
         """Call with the consumer's reply to each message."""
@@ -90,6 +90,12 @@ class Intake:
             self._answer(probe.producer, probe)
         if (probe and probe.flush) or self.consumer.pending.packets == 1 or self.consumer.seconds_until_due() == 0:
             self._wake.set()
+
+    async def wait_for_room(self) -> None:
+        """Until a commit has taken the rows, if there are enough for one and the disk takes them."""
+        while self.consumer.is_full() and not self.consumer.error:
+            self._changed.clear()
+            await self._changed.wait()
 
     def flush(self) -> None:
         self._flush = True
@@ -124,9 +130,11 @@ class Intake:
         async with writers.free if writers else nullcontext():
             self._flush = self._asked = False
             before, (pending, info) = consumer.stored_sequences, consumer.begin_commit()
+            self._changed.set()
             threads = writers.threads if writers else None
             error = await asyncio.get_running_loop().run_in_executor(threads, consumer.write, pending, info)
         consumer.end_commit(pending, info, error)
+        self._changed.set()
         self.on_commit(pending, error is None)
         for producer in info.producers:
             if error or consumer.stored_sequences.get(producer) != before.get(producer):

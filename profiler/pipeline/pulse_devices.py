@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from optap.analysis.intervals import Intervals
-from optap.pipeline.pulse_rows import clipped, equals, flags, groups
+from optap.arrays import raw_values
+from optap.pipeline.pulse_rows import clipped, equals, groups
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, TRANSFERS, Flags, Frame, Integers
 from optap.vitals import MAX_MEMBERS, DeviceVitals
 
@@ -102,7 +103,7 @@ class DevicePulse:
         if frame is DEVICES:
             self._declare(rows)
         elif frame is OPS and self._cpus:
-            outermost = flags(rows["parent"].is_null()) & flags(rows["finished"])
+            outermost = raw_values(rows["parent"].is_null()) & raw_values(rows["finished"])
             self._add_work(self._cpus, "rank_id", rows, outermost, now)
         elif frame in (KERNELS, TRANSFERS):
             self._add_work(self._devices, "device", rows, ~equals(rows["timing"], "enqueue"), now)

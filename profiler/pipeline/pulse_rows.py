@@ -74,10 +74,6 @@ def place_of_max(values: Integers, places: Places) -> int:
     return int(places.start + found if isinstance(places, slice) else places[found])
 
 
-def flags(column: pa.Array) -> Flags:
-    return np.asarray(column.to_numpy(zero_copy_only=False))
-
-
 def equals(column: pa.DictionaryArray, text: str) -> Flags:
     matching = np.array([each == text for each in column.dictionary.to_pylist()], np.bool_)
     return np.asarray(matching.take(column.indices.to_numpy()))

@@ -32,4 +32,7 @@ class Subscriber:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._answers.send(client))
             async for message in client.messages:
-                self._intake.taken(self._consumer.accept(message.payload))
+                # Packets wait as they are, since decoded they are some thirty times larger. While the disk is full
+                # they are passed over, and the producer sends them again.
+                await self._intake.wait_for_room()
+                self._intake.taken(self._consumer.accept(message.payload, only_probes=self._consumer.is_full()))

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from optap.arrays import raw_values
 from optap.records import Frame
 from optap.store.manifest import FORMAT_VERSION, Part, sync
 
@@ -40,9 +40,10 @@ def write_draft(path: Path, frame: Frame, tables: Iterable[pa.Table]) -> Part:
                 writer.write_table(table.unify_dictionaries(), ROW_GROUP_ROWS)
                 rows += table.num_rows
                 if "finished" in table.column_names:
-                    unfinished += table.num_rows - pc.sum(table["finished"], min_count=0).as_py()
+                    unfinished += sum(chunk.false_count for chunk in table["finished"].chunks)
                 if "start_ns" in table.column_names:
-                    bounds += pc.min_max(table["start_ns"]).as_py().values()
+                    starts = [raw_values(chunk) for chunk in table["start_ns"].chunks if len(chunk)]
+                    bounds += [int(bound) for each in starts for bound in (each.min(), each.max())]
         sync(draft)
     except BaseException:
         draft.unlink(missing_ok=True)

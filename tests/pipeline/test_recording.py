@@ -1,14 +1,20 @@
 import asyncio
+import errno
+import threading
+
+import pytest
 
 import optap
 from optap.bus import publisher
 from optap.bus.address import BrokerAddress, Topics
+from optap.pipeline import consumer as consuming
 from optap.pipeline import recording
 from optap.pipeline.consumer import Consumer
 from optap.pipeline.plan import Ending, Plan
 from optap.pipeline.replay import replay
 from optap.pipeline.subscriber import Subscriber
 from optap.plugins import Harvest
+from optap.sinks.parquet.writer import ParquetSink
 from optap.store.manifest import create_session
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import ops
@@ -66,3 +72,34 @@ async def test_with_its_window_full_the_producer_keeps_draining_and_counts_what_
     session = optap.load(tmp_path / "imported")
     assert not outcome.delivered and session.integrity.dropped > 0
     assert len(session.ops) + session.integrity.dropped == 1000
+
+
+@pytest.mark.parametrize("disk", ["slow", "full"])
+async def test_packets_wait_undecoded_while_the_disk_holds_a_commit_up(tmp_path, monkeypatch, disk):
+    monkeypatch.setattr(consuming, "COMMIT_ROWS", 200)
+    monkeypatch.setattr(recording, "_OWN_CONSUMER_PATIENCE_S", 600)
+    plan, ending, all_made, sizes = Plan([], tmp_path / "run"), Ending(), threading.Event(), []
+    rounds, real_commit = Rounds(40, Ending()), ParquetSink.commit
+
+    class Lasting:
+        """Ends only once all is stored, since a run that has ended does not wait for a full disk."""
+
+        def collect(self, final):
+            if rounds.ending.reached.is_set():
+                all_made.set()
+            if sum(sizes) == 4000:
+                ending.reach(0)
+            return rounds.collect(final)
+
+    def commit(sink, batches, info):
+        if not all_made.is_set() and all_made.wait() and disk == "full":
+            raise OSError(errno.ENOSPC, "full")
+        real_commit(sink, batches, info)
+        sizes.append(sum(len(batch.table) for batch in batches))
+
+    monkeypatch.setattr(ParquetSink, "commit", commit)
+    create_session(plan.directory, plan.session)
+    await recording.record(plan, [Lasting()], ending, print)
+    session = optap.load(plan.directory)
+    assert (session.ops["id"].nunique(), session.integrity.dropped) == (4000, 0)
+    assert max(sizes) <= 400
