@@ -125,9 +125,8 @@ class TraceEvents(Generic[E]):
     def __init__(self, path: Path, context: ImportContext, event_type: type[E]) -> None:
         self.metadata: dict[str, msgspec.Raw] = {}
         """The members beside "traceEvents". Those that follow it appear once the events have been read."""
-        self._path, self._context = path, context
-        events_type: Any = list[event_type]  # type: ignore[valid-type]
-        self._decoder: msgspec.json.Decoder[list[E]] = msgspec.json.Decoder(events_type, strict=False)
+        self._path, self._context, self._event_type = path, context, event_type
+        self._decoder = _list_decoder(event_type)
         self._buffer, self._line = b"", 1  # what is not consumed yet, and the line it starts on
 
     def __iter__(self) -> Iterator[Chunk[E]]:
@@ -202,7 +201,20 @@ class TraceEvents(Generic[E]):
 
     def _take(self, end: int) -> Chunk[E]:
         array = self._array(end)
-        return self._chunk(self._decode(self._decoder, array), array)
+        try:
+            events = self._decode(self._decoder, array)
+        except OptapError:
+            events = self._with_times_as_text(array)
+        return self._chunk(events, array)
+
+    def _with_times_as_text(self, array: bytes) -> list[E]:
+        """A time that no float holds, such as 1e999, is a fault of its own event and must not cost the others."""
+        fields = [(name, msgspec.Raw, _NULL) for name in ("ts", "dur")]
+        lenient = msgspec.defstruct("Lenient", fields, bases=(self._event_type,))
+        events = self._decode(_list_decoder(lenient), array)
+        for event in events:
+            event.ts, event.dur = _as_text(event.ts), _as_text(event.dur)
+        return list(events)
 
     def _array(self, end: int) -> bytes:
         return b"".join((memoryview(self._buffer)[:end], b"]"))
@@ -277,6 +289,15 @@ class TraceEvents(Generic[E]):
 
     def _error(self, text: bytes, offset: int, cause: str) -> OptapError:
         return _error(self._path, self._line, text, offset, cause)
+
+
+def _list_decoder(event_type: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(list[event_type], strict=False)
+
+
+def _as_text(time: msgspec.Raw) -> str | None:
+    text = str(time, "utf-8")
+    return json.loads(text) if text.startswith(('"', "null")) else text
 
 
 def _whole_members(unfinished: bytes) -> bytes:

@@ -59,6 +59,7 @@ def test_every_cut_yields_the_whole_events(read):
         {"1704161511420306.491": 1704161511420306491, "inf": NO_TIME},
         {"1665536373729077": 1665536373729077000, "18446744073709551": NO_TIME},
         {"null": NO_TIME, "1e300": NO_TIME, '"1e999999999"': NO_TIME, "nan": NO_TIME, "1" * 30: NO_TIME, "3": 3000},
+        {"1e999": NO_TIME, "1" * 5000: NO_TIME, "nan": NO_TIME, '"2\\t"': 2000, "8796093022208.001": 8796093022208001},
     ],
 )
 def test_times_are_exact(read, times):
@@ -80,7 +81,7 @@ def test_flaws_that_profilers_write(read):
         ('{"name": "a"} {"name": "b"}', "comma|invalid JSON"),
         ('{"name": 3}', '"name" of an event is wrong'),
         ('{"ts": "1,5"}', '"ts" is "1,5", not a number'),
-        ('{"ts": true}', '"ts" of an event is wrong'),
+        ('{"ts": true}', '"ts" is "true", not a number'),
         ('{"args": ' + "[" * 100_000, "nested deeper than the limit"),
         ('{"name": "' + "x" * (3 << 20) + '"}', "larger than the limit of 1 MiB"),
     ],
