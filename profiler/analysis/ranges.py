@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,12 +18,23 @@ from optap.analysis.view import AUTOGRAD, Rows, View
 from optap.records import KERNELS, RANGES, TRANSFERS, Integers
 
 
+class _Found(NamedTuple):
+    totals: Totals
+    launching: pd.DataFrame  # the threads seen to launch a task
+    passed_over: pd.DataFrame  # the threads whose ranges were taken to have launched none
+
+
 def range_summary(view: View) -> pd.DataFrame:
     annotated = over_runs(view, [RANGES], _threads_with_ranges, distinct)
-    launching = over_stretches(view, [KERNELS, TRANSFERS], _launching_threads, distinct, LAUNCHERS_BY_ID)
-    work = partial(_totals, annotated, launching)
-    summary = over_stretches(view, [RANGES, KERNELS, TRANSFERS], work, operator.add, LAUNCHERS_BY_ID).frame()
-    summary = summary[["name", "calls", "total_ns", "p50_ns", "p99_ns", "kernels", "device_ns"]]
+
+    def search(launching: pd.DataFrame) -> _Found:
+        work = partial(_found_in, annotated, launching)
+        return over_stretches(view, [RANGES, KERNELS, TRANSFERS], work, _merged, LAUNCHERS_BY_ID)
+
+    found = search(annotated[:0])
+    if (locate_rows(found.launching, found.passed_over) >= 0).any():  # rare: it launches only in other stretches
+        found = search(found.launching)
+    summary = found.totals.frame()[["name", "calls", "total_ns", "p50_ns", "p99_ns", "kernels", "device_ns"]]
     return largest_first(summary, summary["total_ns"])
 
 
@@ -31,36 +42,37 @@ def _threads_with_ranges(rows: Rows) -> pd.DataFrame:
     return distinct(read(rows, RANGES, *THREAD, "finished", only="finished")[THREAD])
 
 
-def _launching_threads(stretch: Stretch) -> pd.DataFrame:
-    return distinct(_read_launched(stretch)[THREAD])
-
-
-def _totals(annotated: pd.DataFrame, launching: pd.DataFrame, stretch: Stretch) -> Totals:
+def _found_in(annotated: pd.DataFrame, launching: pd.DataFrame, stretch: Stretch) -> _Found:
     totals, ranges = Totals(["name"], ["kernels", "device_ns"]), _read_ranges(stretch.own)
     totals.add(ranges, ranges["duration_ns"])
-    tasks = _read_launched(stretch, "duration_ns", "op_stack").sort_values("launch_start_ns")
+    tasks = with_launches(stretch, read_tasks(stretch.own, "op", "call", *PROCESS, "duration_ns", "op_stack"))
+    tasks = tasks[tasks["launched"]].sort_values("launch_start_ns")
     if tasks.empty:
-        return totals
+        return _Found(totals, launching, launching[:0])
     ranges = _read_ranges(stretch.between(tasks["launch_start_ns"].min(), tasks["launch_start_ns"].max()))
     # The backward pass runs on threads of its own, for the thread that opened the range and now waits.
-    for_others = matches(tasks["op_stack"], lambda stack: AUTOGRAD in stack) | (locate_rows(annotated, tasks) < 0)
+    threads = Groups(tasks, THREAD)
+    has_no_ranges = (locate_rows(annotated, threads.keys) < 0)[threads.codes]
+    for_others = matches(tasks["op_stack"], lambda stack: AUTOGRAD in stack) | has_no_ranges
     launched = _launched_inside(ranges, tasks[~for_others], THREAD)
     # A thread that launches nothing, such as a data loader's, did not ask for that work.
+    launching = distinct(launching, threads.keys)
     asking = locate_rows(launching, ranges) >= 0
     launched[:, asking] += _launched_inside(ranges[asking], tasks[for_others], PROCESS)
     totals.add_sums(totals.codes(ranges), kernels=launched[0], device_ns=launched[1])
-    return totals
+    beside_that_work = locate_rows(threads.keys[PROCESS], ranges) >= 0
+    return _Found(totals, launching, distinct(ranges.loc[~asking & beside_that_work, THREAD]))
+
+
+def _merged(first: _Found, second: _Found) -> _Found:
+    launching = distinct(first.launching, second.launching)
+    return _Found(first.totals + second.totals, launching, distinct(first.passed_over, second.passed_over))
 
 
 def _read_ranges(rows: Rows) -> pd.DataFrame:
     ranges = read(rows, RANGES, "name", "start_ns", "duration_ns", "finished", *THREAD, only="finished")
     names = ranges["name"].cat
     return ranges.assign(name=pick_text(pd.Series([*map(unnumbered, names.categories)], dtype="category"), names.codes))
-
-
-def _read_launched(stretch: Stretch, *columns: str) -> pd.DataFrame:
-    tasks = with_launches(stretch, read_tasks(stretch.own, "op", "call", *PROCESS, *columns))
-    return tasks[tasks["launched"]]
 
 
 def _launched_inside(ranges: pd.DataFrame, tasks: pd.DataFrame, scope: list[str]) -> Integers:

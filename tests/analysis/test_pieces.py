@@ -53,6 +53,14 @@ def test_pieces_of_other_sessions_and_of_their_parts_add_up(seed, narrowing, tmp
     assert_pieces_add_up(session, SUMMARIES.values(), monkeypatch, 50)
 
 
+def test_a_range_owns_the_backward_pass_though_its_thread_launches_only_in_another_piece(build, monkeypatch):
+    build.range("backward", 100, 200)
+    build.kernel("forward", 20, 21, build.op("aten::mm", 0, 10))
+    build.kernel("backward", 150, 157, build.op("autograd::engine::run", 110, 190, tid=2))
+    cut_small(monkeypatch, 1)
+    assert list(build.load().range_summary()["device_ns"]) == [7]
+
+
 def test_a_free_is_not_taken_for_one_that_was_lost_in_an_earlier_piece(build, monkeypatch):
     for at, (event, size) in enumerate([("alloc", 100), ("alloc", 20), ("free", 20), ("free", 20), ("alloc", 3)]):
         build.memory(event, at, address=1, bytes=size)
