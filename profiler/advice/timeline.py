@@ -126,7 +126,7 @@ class Timeline:
     @cached_property
     def batches(self) -> pd.DataFrame:
         """The ranges in which this rank's loader workers made a batch."""
-        ranges = read(self._view, RANGES, "name", "duration_ns", "finished", only="finished")
+        ranges = read(self._view, RANGES, "name", *_TIMES, "pid", "finished", only="finished")
         return ranges[ranges["name"] == "DataLoader worker: batch"]
 
     @cached_property

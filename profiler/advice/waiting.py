@@ -121,7 +121,8 @@ def data_wait(timeline: Timeline) -> Iterator[Finding]:
     else:
         # Without the wait, a batch would be wanted this often.
         pace_ns = max(1, timeline.length_ns - stretches.total_ns) / len(fetches)
-        enough = f" to {math.ceil(making_ns.mean() / pace_ns):,} or more" if len(making_ns) else ""
+        needed = math.ceil(making_ns.mean() / pace_ns) if len(making_ns) else 0
+        enough = f" to {needed:,} or more" if needed > _workers_at_once(timeline.batches) else ""
         remedy = (
             f"The workers cannot keep up: raise num_workers{enough}, or decode and transform the data ahead of time."
         )
@@ -141,6 +142,13 @@ def data_wait(timeline: Timeline) -> Iterator[Finding]:
         source=timeline.source(inside.index, inside["duration_ns"]),
         least_share=0.05 if timeline.on_cpu else 0.02,
     )
+
+
+def _workers_at_once(batches: pd.DataFrame) -> int:
+    """Each epoch may have new ones."""
+    starts, ends = (pd.Series(edge).groupby(batches["pid"].to_numpy()) for edge in bounds(batches))
+    firsts, lasts = np.sort(starts.min()), np.sort(ends.max())
+    return int((np.arange(1, len(firsts) + 1) - np.searchsorted(lasts, firsts, "right")).max(initial=0))
 
 
 def host_sync(timeline: Timeline) -> Iterator[Finding]:

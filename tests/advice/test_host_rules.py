@@ -101,6 +101,16 @@ def test_slow_workers_are_told_how_many_it_takes(tmp_path):
     assert "A worker takes 55.0 ms" in finding["evidence"] and "num_workers to 6 or more" in finding["remedy"]
 
 
+def test_workers_are_not_told_to_become_as_few_as_they_are(tmp_path):
+    def step(loop):
+        for pid in (8, 9):  # quick to make, and slow to hand over
+            loop.build.range("DataLoader worker: batch", loop.host_ns, loop.host_ns + 15 * MS, pid=pid)
+        loop.range(LOADER.replace("SingleProcess", "MultiProcessing"), 45 * MS)
+        loop.op("aten::mm", 10 * MS)
+
+    assert "raise num_workers, or" in only(run(tmp_path, step, **CPU).advice, "data_wait")["remedy"]
+
+
 def test_a_loader_on_its_own_thread_holds_nothing_up(tmp_path):
     def step(loop):
         loop.build.range(LOADER, loop.host_ns, loop.host_ns + 9 * MS, tid=2)
