@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from optap.analysis.costs import Arguments, dtype_bytes, total_bytes
+from optap.analysis.costs import Arguments, dtype_bytes, total_bytes, values_matter
 from optap.catalog import DeviceModel
 from optap.collectors.simulator.costing import CostModel, Kernel
 from optap.collectors.simulator.coverage import Coverage
@@ -169,8 +169,7 @@ class _Compiler:
         """As the PyTorch probe spells them."""
         spelled = [self._argument(argument) for argument in entry.args]
         shapes, dtypes, values = ([each[part] for each in spelled] for part in range(3))
-        has_values = any(word in (entry.op or "") for word in ("conv", "attention"))
-        return json.dumps(shapes), json.dumps(dtypes), json.dumps(values) if has_values else None
+        return json.dumps(shapes), json.dumps(dtypes), json.dumps(values) if values_matter(entry.op or "") else None
 
     def _argument(self, argument: Any) -> tuple[Any, str, Any]:
         if isinstance(argument, list):

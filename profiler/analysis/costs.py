@@ -93,6 +93,11 @@ def dtype_bytes(dtype: str) -> int:
     return max(1, int(bits[1]) // 8) if bits else int(dtype == "bool")
 
 
+def values_matter(op_name: str) -> bool:
+    """Whether its cost depends on inputs that are no tensors, which are then recorded as `input_values`."""
+    return "conv" in op_name or "attention" in op_name
+
+
 def op_cost(name: str, shapes: str | None, dtypes: str | None, values: str | None = None) -> Cost | None:
     """None if the op has no formula, or the recorded inputs do not settle its cost. Raises MalformedInputs."""
     formula = _formula(name)

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes, values_matter
+from optap.analysis.costs import values_matter
+from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
 from optap.collectors.importers.kineto.sources import is_source
 from optap.collectors.importers.kineto.spool import Codes, Spool
 from optap.collectors.importers.nesting import NONE

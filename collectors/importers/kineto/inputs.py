@@ -49,10 +49,6 @@ _NO_INPUTS = b"null\0null\0null"
 _EMPTY_INPUTS = b"[]\0null\0[]"
 
 
-def values_matter(op_name: str) -> bool:
-    return "conv" in op_name or "attention" in op_name
-
-
 def with_empty_inputs(keys: list[bytes]) -> list[bytes]:
     """If shapes were recorded at all, an op without them has no inputs."""
     if all(key.startswith(b"null\0null") for key in keys):
