@@ -59,19 +59,24 @@ def memory_timeline_in_pieces(view: View) -> Iterator[pd.DataFrame]:
 
 
 def memory_summary(view: View) -> pd.DataFrame:
+    return summary_and_holders(view)[0]
+
+
+def memory_holders(view: View) -> pd.DataFrame:
+    return summary_and_holders(view)[1]
+
+
+def summary_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks, holders = _peaks_and_holders(view)
     top = holders.drop_duplicates("peak")
-    return peaks[_POOL].assign(
+    summary = peaks[_POOL].assign(
         peak_bytes=peaks["level"],
         peak_at_ns=peaks["start_ns"],
         last_bytes=peaks["last_bytes"],
         peak_reserved_bytes=optional(peaks["reserved_bytes"]),
         top_holder=pick_text(top["name"], locate(top["peak"], peaks.index)),
     )
-
-
-def memory_holders(view: View) -> pd.DataFrame:
-    return _peaks_and_holders(view)[1].drop(columns="peak")
+    return summary, holders.drop(columns="peak")
 
 
 def _followed(view: View) -> Iterator[pd.DataFrame]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import pandas as pd
 
@@ -10,7 +11,7 @@ from optap.analysis.columns import read
 from optap.analysis.grouping import Groups, first_known, largest_first, locate, pick_text, ratio
 from optap.analysis.kernel_names import with_short_names
 from optap.analysis.launches import launch_summary
-from optap.analysis.memory import memory_holders, memory_summary
+from optap.analysis.memory import summary_and_holders
 from optap.analysis.ranges import range_summary
 from optap.analysis.ranks import collective_summary, rank_summary
 from optap.analysis.shapes import shape_summary, with_shapes
@@ -97,10 +98,10 @@ class Listings:
         return Table(rows, f"step {who}{times}", notes, "duration_ns")
 
     def peaks(self) -> Table:
-        return self._of_memory(memory_summary, "on pid allocator peak_bytes last_bytes peak_reserved_bytes top_holder")
+        return self._of_memory(self._memory[0], "on pid allocator peak_bytes last_bytes peak_reserved_bytes top_holder")
 
     def holders(self) -> Table:
-        return self._of_memory(memory_holders, "name on pid allocator bytes share blocks")
+        return self._of_memory(self._memory[1], "name on pid allocator bytes share blocks")
 
     def rates(self) -> Table:
         rows, _, notes = rates(self._subject)
@@ -135,11 +136,14 @@ class Listings:
             raise NothingToShow("No source lines were recorded.")
         return self._analyze(analysis, "source lines")
 
-    def _of_memory(self, analysis: Callable[[View], pd.DataFrame], columns: str) -> Table:
+    @cached_property
+    def _memory(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         if not self._subject.rows(MEMORY):
             raise NothingToShow("There are no memory records.")
-        rows = _needed(analysis(self._subject.view), "sized memory records")
-        return Table(self._on_devices(rows), columns, bars="bytes peak_bytes")
+        return summary_and_holders(self._subject.view)
+
+    def _of_memory(self, rows: pd.DataFrame, columns: str) -> Table:
+        return Table(self._on_devices(_needed(rows, "sized memory records")), columns, bars="bytes peak_bytes")
 
     def _on_devices(self, rows: pd.DataFrame) -> pd.DataFrame:
         return rows.assign(on=[self._subject.device_label(device) for device in rows["device"]])
