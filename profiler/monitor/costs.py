@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from optap.analysis.kernel_names import short_name
 from optap.analysis.tally import OTHER_NAMES
-from optap.pipeline.pulse_rows import clipped, flags
+from optap.arrays import raw_values
+from optap.pipeline.pulse_rows import clipped
 from optap.records import KERNELS, OPS, Frame
 
 RECENT_S = 10
@@ -41,7 +42,7 @@ class Costs:
         for rows in table.to_batches():
             codes, times = rows["name"].indices.to_numpy(), rows[COST_COLUMNS[frame]].to_numpy()
             if frame is OPS and rows["finished"].false_count:
-                codes, times = (each[flags(rows["finished"])] for each in (codes, times))
+                codes, times = (each[raw_values(rows["finished"])] for each in (codes, times))
             calls, sums = np.bincount(codes), np.bincount(codes, times)
             used = np.flatnonzero(calls)
             used = used[np.argsort(-sums[used], kind="stable")]  # the costliest get the places that are left
