@@ -12,9 +12,10 @@ from common import OPTAP, Figure, alternate, scratch
 
 import optap
 from optap.advice.advisor import AT_EXIT, advise
+from optap.arrays import text_array
 from optap.devices import resolve
 from optap.info import Producer, SessionInfo, Status
-from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, Batch, text_array
+from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, Batch
 from optap.sinks.parquet.writer import ParquetSink
 from optap.store.manifest import create_session
 

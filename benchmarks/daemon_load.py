@@ -23,11 +23,12 @@ import numpy as np
 import psutil
 from common import OPTAP, Figure, scratch, size_on_disk
 
+from optap.arrays import int_array, text_array
 from optap.bus.address import BrokerAddress, Topics
 from optap.bus.publisher import Publisher
 from optap.info import Status
 from optap.pipeline.pace import STATUS_INTERVAL_S
-from optap.records import OPS, int_array, text_array
+from optap.records import OPS
 from optap.store.snapshot import Snapshot
 from optap.wire.packets import Outgoing, encode_packet
 

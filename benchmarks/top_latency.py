@@ -13,10 +13,11 @@ from contextlib import contextmanager
 import numpy as np
 from common import HERE, OPTAP, Figure, scratch
 
+from optap.arrays import text_array
 from optap.bus.address import BrokerAddress
 from optap.collectors.probe.compiler import CORE_FOLDER, build_core
 from optap.monitor.boards import BusBoard
-from optap.records import OPS, text_array
+from optap.records import OPS
 from optap.wire.packets import encode_packet
 
 OPS_PER_ROUND = 8

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+# Collectors may import these from here, with the frames that they fill.
 from optap.arrays import ARROW_TYPES as ARROW_TYPES
 from optap.arrays import Flags as Flags
 from optap.arrays import Integers as Integers

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from optap import text
+from optap.arrays import Integers, text_array
 from optap.errors import OptapError
-from optap.records import Integers, text_array
 
 T = TypeVar("T")
 

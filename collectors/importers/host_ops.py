@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import Integers
 from optap.collectors.importers.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick_texts
 from optap.collectors.importers.runs import ABSENT, Run, optional
-from optap.records import OPS, STEPS, Batch, Integers
+from optap.records import OPS, STEPS, Batch
 
 BATCH_ROWS = 1 << 15
 

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from optap.records import Integers
+from optap.arrays import Integers
 
 _SOUND_ESCAPE = rb'\\["\\/bfnrt]|\\u(?:[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?![dD][89a-fA-F])[0-9a-fA-F]{4})'
 _NOT_FINITE = rb"-?(?:[iI]nf(?:inity)?|nan|NaN)\b"

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.records import Integers, text_array
+from optap.arrays import Integers, text_array
 
 Numbers = npt.NDArray[np.integer[Any]]
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import Flags, Integers, int_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.nesting import NONE
 from optap.devices import resolve
 from optap.errors import OptapError
-from optap.records import DEVICES, Batch, Flags, Frame, Integers, int_array, is_communication
+from optap.records import DEVICES, Batch, Frame, is_communication
 from optap.text import plural
 
 UNKNOWN = "unknown"

@@ -15,10 +15,10 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
+from optap.arrays import Flags, Integers
 from optap.collectors.importers.format import ImportContext, TraceFile
 from optap.collectors.importers.json_text import Brackets, Utf8, brackets, mend
 from optap.errors import OptapError
-from optap.records import Flags, Integers
 
 MAX_EVENT_BYTES = 32 << 20  # and as much again for what precedes the events, and for what follows them
 MAX_NESTING = 200

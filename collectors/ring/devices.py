@@ -12,12 +12,12 @@ import numpy as np
 import numpy.typing as npt
 
 from optap import text
-from optap.arrays import factorize
+from optap.arrays import Flags, Integers, factorize
 from optap.collectors.ring.layout import RUNTIMES
 from optap.collectors.ring.reader import Records
 from optap.collectors.ring.texts import Texts
 from optap.devices import Identity, resolve
-from optap.records import DEVICES, Batch, Flags, Integers
+from optap.records import DEVICES, Batch
 
 _HOST = 0
 _ORDINAL_BITS = 24

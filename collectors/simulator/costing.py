@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap.analysis.costs import Arguments, MalformedInputs, Tensor
+from optap.arrays import Integers, text_array
 from optap.catalog import DeviceModel
 from optap.collectors.simulator.ascend import dsa
 from optap.collectors.simulator.op_work import op_work
@@ -18,7 +19,7 @@ from optap.collectors.simulator.task_work import task_work
 from optap.collectors.simulator.timing import collective_ns, kernel_ns, transfer_ns
 from optap.collectors.simulator.work import SIMPLE, Work
 from optap.placement import Rule, find_rule
-from optap.records import KERNELS, Batch, Integers, text_array
+from optap.records import KERNELS, Batch
 
 TENSOR_COLUMNS = ["input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from optap.arrays import Integers
 from optap.collectors.simulator.program import Program
 from optap.collectors.simulator.workloads import ClockDrift, HungCollective, Leak, SlowRank, Workload
 from optap.errors import OptapError
-from optap.records import Integers
 from optap.text import format_bytes, plural
 
 

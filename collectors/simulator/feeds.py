@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import Integers, int_array
 from optap.plugins import Harvest
-from optap.records import DEVICES, OPS, STEPS, Batch, Integers, int_array
+from optap.records import DEVICES, OPS, STEPS, Batch
 
 _LONG_OPEN_NS = 10**9
 

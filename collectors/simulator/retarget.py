@@ -17,6 +17,7 @@ from optap.analysis.launches import with_launches
 from optap.analysis.memory import memory_summary
 from optap.analysis.steps import read_steps, step_of
 from optap.analysis.view import View
+from optap.arrays import Integers, int_array, text_array
 from optap.catalog import DeviceModel, match_device
 from optap.collectors.simulator.costing import Kernel, durations_of, kernel_batch
 from optap.collectors.simulator.coverage import Coverage
@@ -27,7 +28,7 @@ from optap.collectors.simulator.schedule import engine_of
 from optap.collectors.simulator.shadow import ShadowDevices
 from optap.errors import OptapError
 from optap.plugins import Harvest
-from optap.records import DEVICES, KERNELS, OPS, TRANSFERS, Batch, Integers, int_array, text_array
+from optap.records import DEVICES, KERNELS, OPS, TRANSFERS, Batch
 from optap.text import format_bytes
 
 _ROWS_AT_ONCE = 1 << 18

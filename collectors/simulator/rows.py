@@ -10,11 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from optap import records
+from optap.arrays import Integers, int_array, text_array
 from optap.collectors.simulator.costing import kernel_batch
 from optap.collectors.simulator.faults import Faults, Stop
 from optap.collectors.simulator.program import Program
 from optap.collectors.simulator.schedule import Spans, Timeline
-from optap.records import Batch, Integers, int_array, text_array
+from optap.records import Batch
 
 FIRST_PID = 1000
 _RESIDENT_ADDRESS, _STEP_ADDRESS, _LEAK_ADDRESS = 1 << 40, 1 << 44, 1 << 48

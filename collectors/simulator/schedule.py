@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from optap.arrays import Integers
 from optap.collectors.simulator.costing import Kernel, durations_of
 from optap.collectors.simulator.program import Program
-from optap.records import Integers
 
 QUEUE_DEPTH = 1024  # a launch blocks while this many are waiting
 TASK_GAP_NS = 1000

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from optap import text
 from optap.analysis.columns import MISSING, to_frame
 from optap.analysis.grouping import Groups
+from optap.arrays import Integers, text_array
 from optap.catalog import DeviceModel
 from optap.collectors.simulator.costing import CostModel, Kernel, durations_of, kernel_batch
 from optap.collectors.simulator.coverage import Coverage
@@ -22,7 +23,7 @@ from optap.collectors.simulator.devices import device_batch
 from optap.collectors.simulator.launchers import OP_COLUMNS, Launchers, spread
 from optap.collectors.simulator.work import collective_kind
 from optap.plugins import Harvest
-from optap.records import DEVICES, KERNELS, OPS, Batch, Frame, Integers, text_array
+from optap.records import DEVICES, KERNELS, OPS, Batch, Frame
 
 _FIRST_DEVICE = 1 << 30  # clear of the numbers that the same producer gives to real devices
 _COMPUTE_STREAM, _COLLECTIVE_STREAM = 0, 1

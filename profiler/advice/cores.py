@@ -10,7 +10,7 @@ from optap.advice.findings import Finding, kernel_label, listed, took
 from optap.advice.timeline import Timeline
 from optap.analysis.columns import MISSING
 from optap.analysis.grouping import first_known
-from optap.records import Integers
+from optap.arrays import Integers
 from optap.text import plural
 
 _FIXED_COST_NS = 10_000  # of a kernel, which more cores would not shorten

@@ -12,7 +12,7 @@ from optap.advice.stretches import between, both, contains
 from optap.advice.timeline import Timeline
 from optap.analysis.grouping import first_known
 from optap.analysis.intervals import Intervals, bounds
-from optap.records import Flags
+from optap.arrays import Flags
 from optap.text import plural
 
 LONG_GAP_NS = 1_000_000  # from here on, the host is doing more than preparing the next launch

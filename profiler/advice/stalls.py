@@ -15,7 +15,7 @@ from optap.advice.timeline import Timeline
 from optap.analysis.grouping import pick
 from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.narrowing import unnumbered
-from optap.records import Integers
+from optap.arrays import Integers
 from optap.text import plural
 
 _LIKE_LENGTH = 10  # times as long, at most

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optap.analysis.intervals import Intervals
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 
 NEVER = Intervals(np.empty(0, np.int64), np.empty(0, np.int64))
 

@@ -21,8 +21,9 @@ from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import with_launches
 from optap.analysis.narrowing import LATEST, Narrowing, unnumbered
 from optap.analysis.op_tree import OpTree
+from optap.arrays import Flags, Integers
 from optap.catalog import DeviceModel, match_device
-from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Flags, Integers
+from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 
 _TIMES = ("start_ns", "duration_ns")
 _SOURCE = ["file", "line", "module"]

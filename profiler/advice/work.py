@@ -13,7 +13,7 @@ from optap.advice.timeline import Timeline
 from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, dtype_bytes, op_cost
 from optap.analysis.grouping import Groups, locate, pick, ratio, stack, sum_by
 from optap.analysis.kernel_costs import kernel_cost
-from optap.records import Integers
+from optap.arrays import Integers
 
 _KEYS = ["name", "input_shapes", "input_dtypes"]
 _MOST_GROUPS = 500  # the costliest; a formula is worked out in Python

@@ -15,8 +15,9 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.view import Rows
+from optap.arrays import Flags
 from optap.errors import OptapWarning
-from optap.records import KERNELS, TRANSFERS, Flags, Frame
+from optap.records import KERNELS, TRANSFERS, Frame
 
 MISSING = -1
 

@@ -16,7 +16,7 @@ from optap.analysis.idle import read_syncs
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.view import View
-from optap.records import Integers
+from optap.arrays import Integers
 
 KEYS = ["kind", "clock", "name"]
 AMOUNTS = ["calls", "time", "low", "high", "variance"]

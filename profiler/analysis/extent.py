@@ -9,7 +9,8 @@ import pandas as pd
 
 from optap.analysis.narrowing import EARLIEST, LATEST, Narrowing
 from optap.analysis.view import View
-from optap.records import KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Integers
+from optap.arrays import Integers
+from optap.records import KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 
 EVENT_FRAMES = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, MEMORY, RANGES)
 

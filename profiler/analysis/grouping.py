@@ -11,7 +11,7 @@ import pandas as pd
 
 from optap.analysis.intervals import bounds
 from optap.analysis.tally import Tally
-from optap.records import Flags, Integers, text_array
+from optap.arrays import Flags, Integers, text_array
 
 
 class Groups:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from optap.records import Integers
+from optap.arrays import Integers
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,8 @@ from optap.analysis.kernel_names import with_short_names
 from optap.analysis.pieces import Stretch, over_stretches
 from optap.analysis.totals import Totals
 from optap.analysis.view import Rows, View
-from optap.records import KERNELS, OPS, RUNTIME_CALLS, Flags, Frame, Integers
+from optap.arrays import Flags, Integers
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, Frame
 from optap.text import plural
 
 

@@ -35,7 +35,8 @@ from optap.analysis.pieces import over_runs, stretches
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.view import Rows, View, having
 from optap.analysis.windows import Windows
-from optap.records import MEMORY, Flags, Integers
+from optap.arrays import Flags, Integers
+from optap.records import MEMORY
 
 EARLIER = "(before the first sample)"
 

@@ -13,8 +13,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import Flags, Integers
 from optap.errors import OptapError
-from optap.records import Flags, Integers
 
 Numbers = SupportsIndex | Iterable[SupportsIndex] | None
 Names = str | Iterable[str] | None

@@ -8,7 +8,8 @@ import numpy.typing as npt
 from optap.analysis.columns import read
 from optap.analysis.grouping import locate, pick, sum_by
 from optap.analysis.view import Rows
-from optap.records import OPS, Flags, Integers
+from optap.arrays import Flags, Integers
+from optap.records import OPS
 
 
 class OpTree:

@@ -18,7 +18,8 @@ import pyarrow.compute as pc
 from optap.analysis.intervals import bounds
 from optap.analysis.narrowing import EARLIEST, LATEST
 from optap.analysis.view import Filtered, Rows, View, having
-from optap.records import FRAMES, KERNELS, OPS, RUNTIME_CALLS, STEPS, TRANSFERS, Flags, Frame, Integers
+from optap.arrays import Flags, Integers
+from optap.records import FRAMES, KERNELS, OPS, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
 from optap.store.snapshot import Snapshot
 
 Result = TypeVar("Result")

@@ -15,7 +15,8 @@ from optap.analysis.narrowing import PROCESS, THREAD, unnumbered
 from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_runs, over_stretches
 from optap.analysis.totals import Totals
 from optap.analysis.view import AUTOGRAD, Rows, View
-from optap.records import KERNELS, RANGES, TRANSFERS, Integers
+from optap.arrays import Integers
+from optap.records import KERNELS, RANGES, TRANSFERS
 
 
 class _Found(NamedTuple):

@@ -18,7 +18,8 @@ from optap.analysis.pieces import over_runs
 from optap.analysis.steps import read_steps, step_of_tasks
 from optap.analysis.view import Rows, View
 from optap.analysis.windows import Windows
-from optap.records import KERNELS, OPS, Flags, Integers
+from optap.arrays import Flags, Integers
+from optap.records import KERNELS, OPS
 from optap.text import plural
 
 # A straggler costs each other rank at least this share of the run, and this many times what the others cause.

@@ -17,7 +17,8 @@ from optap.analysis.kernel_costs import kernel_cost
 from optap.analysis.op_tree import OpTree
 from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
 from optap.analysis.view import Filtered, Rows, View, named
-from optap.records import KERNELS, OPS, Flags
+from optap.arrays import Flags
+from optap.records import KERNELS, OPS
 from optap.text import plural
 
 _OP_INPUTS = ["input_shapes", "input_dtypes", "input_values"]

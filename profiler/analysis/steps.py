@@ -14,7 +14,8 @@ from optap.analysis.intervals import bounds
 from optap.analysis.launches import launch_moments
 from optap.analysis.narrowing import PROCESS
 from optap.analysis.view import View
-from optap.records import OPS, STEPS, Integers
+from optap.arrays import Integers
+from optap.records import OPS, STEPS
 
 
 def step_summary(view: View) -> pd.DataFrame:

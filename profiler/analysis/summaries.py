@@ -18,7 +18,8 @@ from optap.analysis.kernel_names import short_name, with_short_names
 from optap.analysis.pieces import over_runs
 from optap.analysis.tally import OTHER_NAMES, Tally
 from optap.analysis.view import Rows, View
-from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame, text_array
+from optap.arrays import text_array
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame
 
 UNATTRIBUTED = "(unattributed)"
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from optap.analysis.grouping import Groups, sum_by
 from optap.analysis.tally import Tally
-from optap.records import Integers, text_array
+from optap.arrays import Integers, text_array
 
 
 class Totals:

@@ -26,6 +26,7 @@ from optap.analysis.narrowing import (
     shared_bounds,
     unnumbered,
 )
+from optap.arrays import Flags, Integers
 from optap.records import (
     DEVICES,
     FRAMES,
@@ -35,9 +36,7 @@ from optap.records import (
     RUNTIME_CALLS,
     STEPS,
     TRANSFERS,
-    Flags,
     Frame,
-    Integers,
     step_priorities,
     timings_in,
 )

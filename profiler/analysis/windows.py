@@ -14,7 +14,8 @@ from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import launch_moments
 from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_stretches
 from optap.analysis.view import View
-from optap.records import DEVICES, KERNELS, TRANSFERS, WINDOWS, Integers
+from optap.arrays import Integers
+from optap.records import DEVICES, KERNELS, TRANSFERS, WINDOWS
 from optap.store.snapshot import Snapshot
 
 Observed = dict[tuple[object, ...], Intervals] | None

@@ -14,10 +14,11 @@ from optap.analysis.grouping import Groups, pick, sum_by
 from optap.analysis.kernel_names import short_name
 from optap.analysis.op_tree import OpTree
 from optap.analysis.view import View
+from optap.arrays import Integers
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, MOST_DRAWN, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import Chart, NothingToShow, labelled_rows, new_figure, time_unit
 from optap.charts.subject import Subject
-from optap.records import KERNELS, OPS, TRANSFERS, Integers
+from optap.records import KERNELS, OPS, TRANSFERS
 from optap.text import format_duration, plural
 
 Clock = Literal["host", "device"]

@@ -15,11 +15,12 @@ from optap.analysis.intervals import bounds
 from optap.analysis.kernel_names import short_name
 from optap.analysis.narrowing import PROCESS, THREAD, Narrowing
 from optap.analysis.view import View
+from optap.arrays import Integers
 from optap.charts.pauses import shade_pauses
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import GRID, Chart, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.charts.subject import Subject, describe, listed
-from optap.records import OPS, RANGES, RUNTIME_CALLS, STEPS, Integers
+from optap.records import OPS, RANGES, RUNTIME_CALLS, STEPS
 from optap.text import compact_shapes, format_bytes, plural
 
 MOST_EVENTS = 150_000

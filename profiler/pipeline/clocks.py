@@ -8,8 +8,8 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import int_array
 from optap.info import Clock, Producer, SessionInfo, Status
-from optap.records import int_array
 
 _MOMENTS = ("started_ns", "collected_until_ns", "switched_ns")
 _LATEST_NS = 2**62 - 1

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from optap.analysis.intervals import Intervals
-from optap.arrays import raw_values
+from optap.arrays import Flags, Integers, raw_values
 from optap.pipeline.pulse_rows import clipped, equals, groups
-from optap.records import DEVICES, KERNELS, MEMORY, OPS, TRANSFERS, Flags, Frame, Integers
+from optap.records import DEVICES, KERNELS, MEMORY, OPS, TRANSFERS, Frame
 from optap.vitals import MAX_MEMBERS, DeviceVitals
 
 _WINDOW_NS = 10 * 10**9

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.analysis.kernel_names import short_name
-from optap.records import KERNELS, OPS, Flags, Frame, Integers, step_priorities
+from optap.arrays import Flags, Integers
+from optap.records import KERNELS, OPS, Frame, step_priorities
 from optap.vitals import MAX_TEXT
 
 Places = slice | Integers

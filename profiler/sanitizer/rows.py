@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.records import MSTX, Batch, int_array, text_array
+from optap.arrays import int_array, text_array
+from optap.records import MSTX, Batch
 from optap.sanitizer.interfaces import CHOICES, ERROR, Interface, Site
 from optap.text import from_bytes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.records import Integers
+from optap.arrays import Integers
 
 _MOST_LANES = 256
 

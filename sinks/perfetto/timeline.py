@@ -20,20 +20,8 @@ from optap.analysis.narrowing import PROCESS, THREAD
 from optap.analysis.pieces import stretches
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
-from optap.records import (
-    DEVICES,
-    FRAMES,
-    KERNELS,
-    MEMORY,
-    OPS,
-    RANGES,
-    RUNTIME_CALLS,
-    STEPS,
-    TRANSFERS,
-    Frame,
-    Integers,
-    text_array,
-)
+from optap.arrays import Integers, text_array
+from optap.records import DEVICES, FRAMES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
 from optap.sinks.perfetto.tracks import Tracks
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap.analysis.intervals import bounds
-from optap.records import Integers
+from optap.arrays import Integers
 from optap.sinks.perfetto.lanes import Lanes
 
 # Linux's ids are below this, so a number made by adding it takes no real thread's place.

@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from optap.arrays import Integers
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.host_ops import Intervals
 from optap.collectors.importers.runs import ABSENT
 from optap.collectors.importers.trace_events import NO_TIME, Chunk, Event, TraceEvents
-from optap.records import Integers
 
 HARDWARE = "Ascend Hardware"
 COLLECTIVES = ("HCCL", "Communication")

@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from optap.arrays import Integers
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.timeline import NO_STREAM, Timeline
 from optap.collectors.importers.cells import Rows
 from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, possible
 from optap.collectors.importers.tables import Table
-from optap.records import KERNELS, STEPS, Batch, Integers
+from optap.records import KERNELS, STEPS, Batch
 
 _UNITS = ("us", "ns", "ms")
 _NAMES = ("opname", "name")

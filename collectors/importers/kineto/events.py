@@ -18,12 +18,12 @@ import msgspec
 import numpy as np
 
 from optap.analysis.costs import values_matter
+from optap.arrays import Flags, Integers
 from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
 from optap.collectors.importers.kineto.sources import is_source
 from optap.collectors.importers.kineto.spool import Codes, Spool
 from optap.collectors.importers.nesting import NONE
 from optap.collectors.importers.trace_events import MAX_TIME_NS, NO_TIME, Chunk, Event
-from optap.records import Flags, Integers
 
 KERNEL, COPY, FILL = range(3)
 

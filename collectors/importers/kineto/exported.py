@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap import records
+from optap.arrays import ARROW_TYPES
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.header import base_ns, member
 from optap.collectors.importers.kineto.ranks import Extent, Ranks
 from optap.collectors.importers.trace_events import Chunk, Event, TraceEvents
 from optap.errors import OptapError, describe
 from optap.info import Count
-from optap.records import ARROW_TYPES, Batch, Frame
+from optap.records import Batch, Frame
 from optap.text import plural
 
 _VERSION = 1

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap import records
+from optap.arrays import int_array, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered, KinetoEvent
 from optap.collectors.importers.kineto.header import CPU, Header
@@ -24,7 +25,7 @@ from optap.collectors.importers.kineto.steps import optimizer_steps, profiler_st
 from optap.collectors.importers.nesting import NONE, Numbers, compacted, op_names_and_stacks, pick, pick_texts
 from optap.collectors.importers.trace_events import MAX_TIME_NS, TraceEvents
 from optap.errors import OptapError
-from optap.records import Batch, int_array, text_array
+from optap.records import Batch
 from optap.text import plural
 
 _YEAR_2001_NS = 10**18

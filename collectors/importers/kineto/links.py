@@ -6,10 +6,11 @@ from collections import Counter
 
 import numpy as np
 
+from optap.arrays import Flags, Integers
 from optap.collectors.importers.kineto.events import KERNEL, Gathered
 from optap.collectors.importers.kineto.spool import Rows
 from optap.collectors.importers.nesting import NONE, Nesting, Numbers, pick
-from optap.records import Flags, Integers, is_communication
+from optap.records import is_communication
 
 
 class _Lookup:

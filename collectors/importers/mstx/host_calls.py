@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from optap.records import MEMORY_CALLS, Batch, int_array
+from optap.arrays import int_array
+from optap.records import MEMORY_CALLS, Batch
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import Interface, Site
 

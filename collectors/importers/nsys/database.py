@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 
 from optap import text
+from optap.arrays import Integers, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.host_ops import BATCH_ROWS
 from optap.collectors.importers.runs import ABSENT
 from optap.errors import OptapError, describe
-from optap.records import Integers, text_array
 
 UNNAMED = "(unnamed)"
 

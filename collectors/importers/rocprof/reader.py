@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from optap.arrays import Integers
 from optap.collectors.importers.cells import Rows
 from optap.collectors.importers.runs import ABSENT, UNKNOWN, DeviceFacts, Lookup, Run, communicates, optional, possible
 from optap.collectors.importers.tables import Table
-from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch, Integers
+from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
 
 # A node's number, bare or as "Agent 2"; with --agent-index type-relative, a number among its own kind.
 _AGENT = re.compile(r"(agent|gpu|cpu)?\s*(\d{1,9})(?:[.,]0)?", re.IGNORECASE)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 import pyarrow as pa
 
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import Numbers, first_of_each, number_distinct, places_in_runs
 from optap.sanitizer.limits import TooTangled
 from optap.sanitizer.model.columns import FARTHEST, TextNumbers, clamped, numbers

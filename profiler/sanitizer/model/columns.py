@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from optap.records import Integers
+from optap.arrays import Integers
 from optap.sanitizer.arrays import Numbers
 from optap.sanitizer.interfaces import BY_KIND, CHOICES, ERROR
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.records import MSTX, Flags, Integers
+from optap.arrays import Flags, Integers
+from optap.records import MSTX
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import Numbers, first_of_each, number_distinct, starts_of_runs
 from optap.sanitizer.findings import Finding, Place, Severity

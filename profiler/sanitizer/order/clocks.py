@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.records import Integers
+from optap.arrays import Integers
 from optap.sanitizer.arrays import Numbers
 from optap.sanitizer.limits import TooTangled
 

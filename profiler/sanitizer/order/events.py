@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.records import Flags
+from optap.arrays import Flags
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import first_of_each, number_distinct
 from optap.sanitizer.interfaces import COMPARISONS, CROSS_SYNCS, PIPES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import NEVER, starts_of_runs
 from optap.sanitizer.interfaces import KERNEL_BEGIN, PIPES
 from optap.sanitizer.model.operands import S, V

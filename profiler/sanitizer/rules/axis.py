@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import on_one_axis
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.records import Flags
+from optap.arrays import Flags
 from optap.sanitizer.findings import Finding, Place
 from optap.sanitizer.interfaces import SPACES
 from optap.sanitizer.model.accesses import READ

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import (
     NEVER,
     Numbers,

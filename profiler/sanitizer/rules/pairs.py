@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import (
     first_of_each,
     number_distinct,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.records import Integers
+from optap.arrays import Integers
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import places_in_runs, starts_of_runs
 from optap.sanitizer.findings import Finding, Place

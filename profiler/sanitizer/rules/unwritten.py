@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.records import Flags, Integers
+from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import Numbers
 from optap.sanitizer.findings import Finding, Place
 from optap.sanitizer.interfaces import SPACES
