@@ -19,7 +19,7 @@ from optap.records import WINDOWS, Batch
 from optap.text import plural
 from optap.vitals import Process
 
-_BATCH_SLOTS = 1 << 16
+_BATCH_SLOTS = 1 << 17  # a full packet: much of the work is per batch
 _HARVEST_SLOTS = 1 << 18
 _WORTH_A_ROUND_SLOTS = 1 << 15
 _LONG_OPEN_NS = 10**9
