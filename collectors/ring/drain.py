@@ -21,7 +21,7 @@ from optap.vitals import Process
 
 _BATCH_SLOTS = 1 << 17  # a full packet: much of the work is per batch
 _HARVEST_SLOTS = 1 << 18
-_WORTH_A_ROUND_SLOTS = 1 << 15
+_WORTH_A_ROUND_SLOTS = 1 << 16
 _LONG_OPEN_NS = 10**9
 _RUNTIME_TITLES = {"cuda": "CUDA", "hip": "HIP", "ascend": "The Ascend runtime", "opencl": "OpenCL"}
 
@@ -78,7 +78,7 @@ class Drain:
 
     def can_wait(self) -> bool:
         backlogs = [ring.backlog for ring in self._rings]
-        is_roomy = all(8 * backlog < ring.capacity for backlog, ring in zip(backlogs, self._rings, strict=True))
+        is_roomy = all(backlog < ring.capacity // 4 for backlog, ring in zip(backlogs, self._rings, strict=True))
         return is_roomy and sum(backlogs) < _WORTH_A_ROUND_SLOTS and not self._unopened and not self._folder.has_news()
 
     def _window_rows(self, window: tuple[int, int]) -> Batch:

@@ -84,5 +84,5 @@ def test_rings_can_wait_unless_one_is_new_or_filling(monkeypatch):
         assert not can_wait_after(1)
         collector.collect(final=False)
         assert can_wait_after(100)
-        assert not can_wait_after(100)
+        assert not can_wait_after(200)
     collector.close()
