@@ -72,7 +72,7 @@ async def test_packets_lost_on_the_way_are_sent_again_and_stored_once(kind, tmp_
     async with link(kind, tmp_path) as (publisher, consumer, _):
         doomed = {encode_packet("s", "p", sequence, ops(sequence, 1)) for sequence in (1, 20, 21, 40)}
         accept = consumer.accept
-        consumer.accept = lambda payload: doomed.remove(payload) if payload in doomed else accept(payload)
+        consumer.accept = lambda payload, **how: doomed.remove(payload) if payload in doomed else accept(payload, **how)
         publish(publisher, range(1, 41))
     assert not doomed
     assert stored_ids(tmp_path) == list(range(1, 41))
@@ -87,8 +87,8 @@ async def test_a_stalled_store_holds_the_producer_back_and_causes_no_resends(kin
     async with link(kind, tmp_path) as (publisher, consumer, _):
         write, accept = consumer.write, consumer.accept
 
-        def count(payload):
-            probe = accept(payload)
+        def count(payload, **how):
+            probe = accept(payload, **how)
             (probes if probe else packets).append(payload)
             if len(probes) > 20 and packets:
                 probed_often.set()
