@@ -4,10 +4,10 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
-#include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "background.h"
 #include "recorder.h"
 
 #define MAX_FOLLOWERS 8
@@ -62,23 +62,12 @@ static void *follow(void *unused) {
     return unused;
 }
 
-static bool start_following(void) {
-    sigset_t all, programs; /* the program's signals are for its own threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &programs);
-    pthread_t thread;
-    bool started = pthread_create(&thread, NULL, follow, NULL) == 0;
-    if (started) pthread_detach(thread);
-    pthread_sigmask(SIG_SETMASK, &programs, NULL);
-    return started;
-}
-
 void optap_follow_switch(optap_follower *follower) {
     struct optap_control *control = live_control();
     if (!control || !LOAD(control->switches)) return follower(control != NULL);
     int program_errno = errno;
     pthread_mutex_lock(&lock);
-    if (!optap_followed && start_following()) RELEASE(optap_followed, ACQUIRE(control->switches));
+    if (!optap_followed && optap_start_thread(follow)) RELEASE(optap_followed, ACQUIRE(control->switches));
     int place = 0;
     while (place < follower_count && followers[place] != follower) place++;
     bool follows = optap_followed && place < MAX_FOLLOWERS;

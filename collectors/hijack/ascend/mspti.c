@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../background.h"
 #include "../clock.h"
+#include "background.h"
 #include "tasks.h"
 
 #define BUFFER_BYTES (4 << 20)

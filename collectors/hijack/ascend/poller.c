@@ -2,7 +2,7 @@
 #define _GNU_SOURCE
 #include <stdlib.h>
 
-#include "../background.h"
+#include "background.h"
 #include "tasks.h"
 
 #define POLL_NS 2000000

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "../background.h"
+#include "background.h"
 #include "probe.h"
 
 #define FLUSH_INTERVAL_NS 100000000

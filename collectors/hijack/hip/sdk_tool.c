@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "../background.h"
+#include "background.h"
 #include "sdk.h"
 
 #define BUFFER_BYTES (8u << 20)

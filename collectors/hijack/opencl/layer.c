@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../background.h"
+#include "background.h"
 
 #define SLOTS 149 /* of the dispatch table, as of OpenCL 3.0 */
 

@@ -6,7 +6,7 @@
 #define _GNU_SOURCE
 #include <stdlib.h>
 
-#include "../background.h"
+#include "background.h"
 #include "layer.h"
 
 #define MAX_PENDING (1 << 18)
