@@ -87,7 +87,7 @@ def _followed(view: View) -> Iterator[pd.DataFrame]:
     pools = over_runs(whole_run, [MEMORY], _pools_in, distinct)
     followed, sampled = (pools.loc[pools["sampled"] == kind, _ALLOCATOR] for kind in (False, True))
     earlier: list[pd.DataFrame] = []
-    for stretch in stretches(whole_run, [MEMORY]):
+    for stretch in stretches(whole_run, [MEMORY], weight=4):
         own = read(stretch.own, MEMORY, *_COLUMNS)
         own = own.assign(sampled=own["event"] == "sample", window=windows.number(own, own["start_ns"]))
         events = _with_levels(stack(*earlier, own.sort_values(["start_ns", "sampled"])))

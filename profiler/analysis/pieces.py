@@ -111,17 +111,21 @@ class Stretch:
         return _Runs(self.view, joined)
 
 
-def stretches(view: View, frames: Sequence[Frame], links: Links | None = None) -> list[Stretch]:
-    """In order of time, with each moment in one. They hold these frames and the linked ones."""
+def stretches(view: View, frames: Sequence[Frame], links: Links | None = None, *, weight: int = 1) -> list[Stretch]:
+    """In order of time, with each moment in one. They hold these frames and the linked ones.
+
+    `weight` is how many times the usual memory the work takes for a row.
+    """
+    rows = max(1, PIECE_ROWS // weight)
     snapshot, link_columns = view.snapshot, {frame.name: column for frame, column in (links or {}).items()}
-    shares = _shares(snapshot, [*frames, *(links or {})])
+    shares = _shares(snapshot, [*frames, *(links or {})], rows)
     if len(shares) == 1:
         return [Stretch(view, [_Extent(name, run) for name, run in shares[0].items()])]
-    stride = max(1, PIECE_ROWS // _SAMPLES_PER_PIECE)
+    stride = max(1, rows // _SAMPLES_PER_PIECE)
     extents = snapshot.engine.fold(functools.partial(_extents, snapshot, link_columns, stride), shares, operator.add)
     extents.sort(key=lambda extent: extent.run.start)
     starts = np.sort(np.concatenate([extent.some_starts for extent in extents]))
-    every = PIECE_ROWS // stride
+    every = rows // stride
     cuts = [EARLIEST, *np.unique(starts[every::every]).tolist(), LATEST]
     return [Stretch(view, extents, begin, end) for begin, end in itertools.pairwise(cuts)]
 
@@ -149,10 +153,10 @@ def _stacked(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([first, second])
 
 
-def _shares(snapshot: Snapshot, frames: Iterable[Frame]) -> list[dict[str, range]]:
+def _shares(snapshot: Snapshot, frames: Iterable[Frame], most_rows: int | None = None) -> list[dict[str, range]]:
     """Each share has the same part of every frame. There is one even when there are no rows."""
     sizes = {frame.name: snapshot.rows(frame) for frame in frames}
-    count = max(1, -(-sum(sizes.values()) // PIECE_ROWS))
+    count = max(1, -(-sum(sizes.values()) // (most_rows or PIECE_ROWS)))
     return [
         {name: range(rows * index // count, rows * (index + 1) // count) for name, rows in sizes.items()}
         for index in range(count)
