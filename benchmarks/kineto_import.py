@@ -122,7 +122,8 @@ def beside_hta(folder, rounds):
             sys.exit(f"the breakdowns differ: {result['compute_us']} and {compute_us} µs of compute")
         return result["seconds"]
 
-    medians = alternate(rounds, optap=lambda: seconds(with_optap(trace)), hta=lambda: seconds(with_hta(trace)))
+    # A run of under a second falls wholly in a slow spell or wholly outside it.
+    medians = alternate(3 * rounds, optap=lambda: seconds(with_optap(trace)), hta=lambda: seconds(with_hta(trace)))
     detail = f"{medians['optap']:.2f} s against {medians['hta']:.2f} s"
     speedup = medians["hta"] / medians["optap"]
     yield Figure("Load and breakdown of 50 MB, against HTA", speedup, "times faster", None, 5, detail, goal=10)

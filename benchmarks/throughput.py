@@ -16,8 +16,9 @@ def measure(rounds):
     with scratch() as folder:
         writer = folder / "replay_ops"
         subprocess.run(["cc", "-O2", f"-I{CORE_FOLDER}", HERE / "replay_ops.c", build_core(), "-o", writer], check=True)
-        rates = [rate(writer, folder / str(round)) for round in range(rounds)]
-    detail = f"{RECORDS // 10**6} M records, optap's start and exit included"
+        rates = [rate(writer, folder / str(round)) for round in range(3 * rounds)]
+    detail = f"{RECORDS // 10**6} M records, optap's start and exit included; "
+    detail += f"{min(rates) / 1e6:.2f} to {max(rates) / 1e6:.2f} by round"
     yield Figure(
         "Ring to Parquet on two cores",
         statistics.median(rates) / 1e6,
