@@ -80,6 +80,11 @@ class SessionInfo(msgspec.Struct, kw_only=True):
         return any(status.state == "running" for status in self._statuses)
 
     @property
+    def has_ended(self) -> bool:
+        """Well or badly. A session that no producer has reached yet has not."""
+        return bool(self.producers) and not self.running
+
+    @property
     def finished(self) -> bool:
         statuses = self._statuses
         return bool(statuses) and all(status.state == "finished" for status in statuses)

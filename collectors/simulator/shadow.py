@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from optap import text
 from optap.analysis.columns import MISSING, to_frame
 from optap.analysis.grouping import Groups
+from optap.analysis.narrowing import PROCESS
 from optap.arrays import Integers, text_array
 from optap.catalog import DeviceModel
 from optap.collectors.simulator.costing import CostModel, Kernel, durations_of, kernel_batch
@@ -112,7 +113,7 @@ class ShadowDevices:
             return
         durations = durations_of(kernels)[codes]
         starts, numbers = launches["start_ns"].to_numpy().copy(), np.zeros(len(codes), np.int64)
-        processes = Groups(launches, ["rank_id", "pid"])
+        processes = Groups(launches, PROCESS)
         for code, (rank, pid) in enumerate(processes.keys.to_numpy().tolist()):
             own, device = processes.codes == code, self._device(harvest, rank, pid)
             # Each starts at the latest of: an earlier launch, plus all the work since.

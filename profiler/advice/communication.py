@@ -15,6 +15,7 @@ from optap.advice.workers import Worker
 from optap.analysis.columns import MISSING, read
 from optap.analysis.grouping import first_known, matches
 from optap.analysis.intervals import Intervals, bounds
+from optap.analysis.narrowing import PROCESS
 from optap.analysis.ranks import rank_summary
 from optap.analysis.view import View
 from optap.errors import OptapWarning
@@ -94,11 +95,11 @@ def summarize_ranks(view: View, workers: list[Worker]) -> pd.DataFrame:
     with warnings.catch_warnings(action="ignore", category=OptapWarning):  # the scope cuts through some collectives
         ranks = rank_summary(view)
     if on_cpu := {(worker.rank, worker.pid) for worker in workers if worker.device is None}:
-        columns = ("rank_id", "pid", "start_ns", "duration_ns")
+        columns = (*PROCESS, "start_ns", "duration_ns")
         calls = read(view, KERNELS, *columns, "communication", only="communication")
-        collectives = {process: Intervals.of(own) for process, own in calls.groupby(["rank_id", "pid"])}
+        collectives = {process: Intervals.of(own) for process, own in calls.groupby(PROCESS)}
         ops = read(view, OPS, *columns, "name", "parent")
-        for process, own in ops[ops["parent"] == MISSING].groupby(["rank_id", "pid"]):
+        for process, own in ops[ops["parent"] == MISSING].groupby(PROCESS):
             if process in on_cpu and process in collectives:
                 overlap_ns = collectives[process].overlap_ns(_cpu_compute(own))
                 ranks.loc[ranks["rank_id"] == own["rank_id"].iloc[0], "overlap_ns"] += overlap_ns

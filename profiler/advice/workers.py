@@ -10,9 +10,9 @@ import pandas as pd
 from optap.advice.scope import Scope
 from optap.analysis.columns import read, read_tasks
 from optap.analysis.grouping import matches
+from optap.analysis.narrowing import PROCESS
 from optap.records import DEVICES, OPS, RANGES, STEPS
 
-_PROCESS = ["rank_id", "pid"]
 _DEVICE_COLUMNS = ("device", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id")
 
 
@@ -27,17 +27,17 @@ def find_workers(scope: Scope) -> list[Worker]:
     view = scope.view
     devices = read(view, DEVICES, *_DEVICE_COLUMNS)
     accelerators = devices[devices["runtime"] != "host"].drop_duplicates("device").set_index("device", drop=False)
-    tasks = read_tasks(view, *_PROCESS, "device", "timing")
+    tasks = read_tasks(view, *PROCESS, "device", "timing")
     tasks = tasks[tasks["device"].isin(accelerators.index) & (tasks["timing"] != "enqueue")].drop_duplicates("device")
-    ranges = read(view, RANGES, *_PROCESS, "name")
+    ranges = read(view, RANGES, *PROCESS, "name")
     loading = ranges[matches(ranges["name"], lambda name: "MultiProcessingDataLoader" in name)]
-    users = tasks[[*_PROCESS, "device"]].to_numpy().tolist()
+    users = tasks[[*PROCESS, "device"]].to_numpy().tolist()
     workers = [Worker(rank, pid, accelerators.loc[device]) for rank, pid, device in users]
-    for rows in (read(view, STEPS, *_PROCESS), loading, read(view, OPS, *_PROCESS)):
+    for rows in (read(view, STEPS, *PROCESS), loading, read(view, OPS, *PROCESS)):
         if scope.asked.devices is not None:
             rows = rows[rows["rank_id"].isin(devices.loc[devices["runtime"] == "host", "rank_id"])]
         rows = rows[~rows["rank_id"].isin([worker.rank for worker in workers])]
-        workers += [Worker(rank, pid, None) for rank, pid in rows[_PROCESS].value_counts().index]
+        workers += [Worker(rank, pid, None) for rank, pid in rows[PROCESS].value_counts().index]
     return sorted(workers, key=lambda worker: worker.rank)
 
 

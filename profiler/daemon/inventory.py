@@ -33,7 +33,7 @@ class StoredSession:
     def state(self, now: float) -> str:
         if self.info is None:
             return "unreadable"
-        if self.info.running or not self.info.producers:
+        if not self.info.has_ended:
             if now - self.written >= CLOSED_AFTER_S:
                 return "silent"
             diagnosed = diagnose_stored(self.info).state

@@ -80,10 +80,6 @@ class _Session:
         self.committed_at = 0
         self.from_simulator = False
 
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.info.producers) and not self.info.running
-
     def diagnose(self, now: int, hang_after_s: float) -> Diagnosis:
         producers = self.info.producers.items()
         return diagnose([(each.status, now - self.silences.heard_at(name)) for name, each in producers], hang_after_s)
@@ -162,7 +158,7 @@ class Metrics:
         self._expire(time.monotonic_ns())
         labelled = [session for session in self._sessions.values() if session.totals]
         has_label = len(labelled) < MAX_SESSIONS
-        if not has_label and (ended := [session for session in labelled if session.has_ended]):
+        if not has_label and (ended := [session for session in labelled if session.info.has_ended]):
             has_label = True
             self._forget_stalest(ended)
         if len(self._sessions) >= _MAX_FOLLOWED:
@@ -177,7 +173,7 @@ class Metrics:
         self._sessions = {
             name: session
             for name, session in self._sessions.items()
-            if now - session.committed_at < (ENDED_KEPT_NS if session.has_ended else SILENT_KEPT_NS)
+            if now - session.committed_at < (ENDED_KEPT_NS if session.info.has_ended else SILENT_KEPT_NS)
         }
 
 

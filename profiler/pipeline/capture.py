@@ -16,7 +16,7 @@ import msgspec
 from optap.bus.address import BrokerAddress
 from optap.bus.client import publish, stay_connected
 from optap.errors import OptapError, describe
-from optap.info import SessionInfo, has_device_work_until
+from optap.info import has_device_work_until
 from optap.pipeline.control import EVERY_SESSION, SOCKET_FILE, Answer, Request, answer_topic, control_topic, decode
 from optap.store.manifest import read_manifest
 
@@ -43,7 +43,7 @@ def find_job(directory: Path, timeout_s: float) -> tuple[str, BrokerAddress | No
     while True:
         info = read_manifest(directory).session
         statuses = [producer.status for producer in info.producers.values()]
-        if statuses and not _is_running(info):
+        if info.has_ended:
             raise OptapError(f"the job of {directory} has ended")
         if statuses and not any(status.switched_ns for status in statuses):
             raise OptapError(f"the job of {directory} is recording already: it was not started with --paused or --duty")
@@ -57,17 +57,13 @@ def find_job(directory: Path, timeout_s: float) -> tuple[str, BrokerAddress | No
 
 def wait_until_stored(directory: Path, until_ns: int, timeout_s: float) -> bool:
     """Or until the job has ended."""
-    while _is_running(info := read_manifest(directory).session):
+    while not (info := read_manifest(directory).session).has_ended:
         if info.producers and all(has_device_work_until(each.status, until_ns) for each in info.producers.values()):
             break
         if time.time_ns() > until_ns + timeout_s * 1e9:
             return False
         time.sleep(2 * _POLL_S)
     return True
-
-
-def _is_running(info: SessionInfo) -> bool:
-    return not info.producers or info.running
 
 
 def _read_signpost(path: Path) -> BrokerAddress | None:
