@@ -1,0 +1,30 @@
+"""How much of a file system a session, a spool or a run's rings may take, so that the program keeps room to work."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# Of the space that would be free without the taker. The program's own needs are unknown, so it keeps the most.
+_SHARE = 1 / 8
+
+# Takers do not know of each other, but they all see the floor. Under it, a short run still fits.
+_FLOOR_BYTES, _FLOOR_OF_A_SMALL_DISK = 1 << 30, 3 / 4
+_SHARE_UNDER_FLOOR = 1 / 32
+
+
+def room_left(path: str | os.PathLike[str], held: int = 0) -> int:
+    """The bytes that a taker which already has `held` there may add now. Raises OSError if `path` does not exist.
+
+    Ask before each write: the answer shrinks as others fill the disk, and grows as they clear it.
+    """
+    disk = os.statvfs(path)
+    if not disk.f_blocks:  # it states no size, as ramfs and some network file systems do
+        return sys.maxsize
+    return room_on(disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize, held)
+
+
+def room_on(size: int, free: int, held: int) -> int:
+    floor = min(_FLOOR_BYTES, size * _FLOOR_OF_A_SMALL_DISK)
+    above_floor = min((free + held) * _SHARE - held, free - floor)
+    return int(max(above_floor, (free + held) * _SHARE_UNDER_FLOOR - held, 0))
