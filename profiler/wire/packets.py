@@ -34,7 +34,12 @@ class Packet:
     producer: str
     sequence: int
     content: Batch | Status | None  # None for a kind this version does not know
-    skipped: int = 0  # unknown kinds and columns
+    rows: int = 0  # as its envelope says, whether or not they could be read
+    unknown: tuple[str, ...] = ()  # what this version has no place for, such as "frame samples" or "column ops.foo"
+
+    @property
+    def skipped(self) -> int:
+        return len(self.unknown)
 
 
 class BadContentError(PacketError):
@@ -146,11 +151,12 @@ def decode_from_producer(payload: bytes) -> Packet | Probe:
         if envelope.kind == "status":
             return Packet(*address, _decode_status(envelope.status))
         if frame is None:
-            return Packet(*address, None, skipped=1)
+            return Packet(*address, None, envelope.rows, (f"frame {envelope.kind}",))
         batch = _decode_batch(frame, envelope)
     except PacketError as error:
-        raise BadContentError(str(error), Packet(*address, None), envelope.rows) from None
-    return Packet(*address, batch, len(envelope.columns.keys() - {column.name for column in frame.columns}))
+        raise BadContentError(str(error), Packet(*address, None, envelope.rows), envelope.rows) from None
+    unknown = sorted(envelope.columns.keys() - {column.name for column in frame.columns})
+    return Packet(*address, batch, envelope.rows, tuple(f"column {frame.name}.{name[:64]}" for name in unknown))
 
 
 def decode_ack(payload: bytes) -> Ack:

@@ -114,9 +114,9 @@ def test_other_data_is_rejected(payload):
 
 def test_unknown_kinds_and_columns_are_skipped_with_a_count():
     future_kind = decode_from_producer(edited(lambda p: p.update(kind="thermals")))
-    assert (future_kind.content, future_kind.skipped) == (None, 1)
+    assert (future_kind.content, future_kind.rows, future_kind.unknown) == (None, 3, ("frame thermals",))
     future_column = decode_from_producer(edited(lambda p: p["columns"].update(joules={"type": "float"})))
-    assert (future_column.content.table.num_rows, future_column.skipped) == (3, 1)
+    assert (future_column.content.table.num_rows, future_column.unknown) == (3, ("column ops.joules",))
 
 
 def test_a_column_that_is_sent_without_a_value_takes_no_memory():
