@@ -65,7 +65,7 @@ def _row(session: StoredSession, *, for_people: bool) -> dict[str, object]:
     command = shlex.join(statuses[0].command) if statuses else ""
     return {
         "name": valid(session.directory.name),
-        "state": session.state(time.time()),
+        "state": session.info.outcome if session.info and session.info.has_ended else session.state(time.time()),
         "started": f"{started:%Y-%m-%d %H:%M}" if for_people else started.isoformat(timespec="seconds"),
         "duration_ns": max(0, span[1] - span[0]),
         "hosts": len({status.host for status in statuses if status.host}),

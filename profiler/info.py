@@ -23,7 +23,8 @@ class Status(msgspec.Struct, kw_only=True):
     """A producer's account of itself. Counts are totals, so each status replaces the one before."""
 
     host: str = ""
-    command: list[str] = []
+    command: list[str] = []  # empty in a status that leaves it as it was
+    full_command: bool = False  # the user asked for it to be kept unmasked
     state: Literal["running", "finished", "interrupted"] = "running"
     exit_status: int | None = None  # negative for a signal
     started_ns: Count = 0
@@ -32,6 +33,7 @@ class Status(msgspec.Struct, kw_only=True):
     switched_ns: Count = 0  # when `paused` last changed; zero for a job that records throughout
     dropped: Count = 0
     invalid: Count = 0
+    unrecorded: Count = 0  # processes that ran PyTorch or a device runtime unseen; the warnings name them
     checks: list[str] = []  # the sanitizer's checks that it records for
     warnings: list[str] = []
     stuck: dict[str, list[dict[str, int | bool | str | None]]] = {}  # by frame: rows that have been open for long
@@ -86,8 +88,21 @@ class SessionInfo(msgspec.Struct, kw_only=True):
 
     @property
     def finished(self) -> bool:
-        statuses = self._statuses
-        return bool(statuses) and all(status.state == "finished" for status in statuses)
+        """Whether it is whole: every producer ended by itself, and no process went unrecorded."""
+        return self.has_ended and not self.interrupted and not self.unrecorded
+
+    @property
+    def interrupted(self) -> bool:
+        return any(status.state == "interrupted" for status in self._statuses)
+
+    @property
+    def outcome(self) -> Literal["finished", "incomplete", "interrupted"]:
+        """Of a session that has ended."""
+        return "interrupted" if self.interrupted else "incomplete" if self.unrecorded else "finished"
+
+    @property
+    def unrecorded(self) -> int:
+        return sum(status.unrecorded for status in self._statuses)
 
     @property
     def dropped(self) -> int:

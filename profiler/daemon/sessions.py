@@ -136,7 +136,7 @@ class OpenSessions:
         del self.by_name[name]
         self._health.sessions_open = len(self.by_name)
         info = consumer.info
-        state = "closed" if not info.has_ended else "finished" if info.finished else "interrupted"
+        state = info.outcome if info.has_ended else "closed"
         self._say(f"session {name} {state}" + (f", {plural(info.dropped, 'record')} dropped" if info.dropped else ""))
 
     def _release(self, session: OpenSession) -> None:

@@ -83,7 +83,7 @@ class Job:
         self._switches = switches
         self._topics = {control_topic(plan.session), control_topic(EVERY_SESSION)}
         self._obeyed: deque[str] = deque(maxlen=_REMEMBERED_REQUESTS)
-        host, command = (text.valid(words)[:_SHORT_TEXT] for words in (socket.gethostname(), " ".join(plan.command)))
+        host, command = text.valid(socket.gethostname())[:_SHORT_TEXT], " ".join(plan.shown_command)[:_SHORT_TEXT]
         self._answer = Answer(session=plan.session, job=secrets.token_hex(8), host=host, command=command)
 
     async def converse(self, client: aiomqtt.Client) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from optap.bus.address import BrokerAddress
 from optap.errors import describe
+from optap.masking import mask_command
 from optap.text import valid
 
 # Tells optap.profile() in the program which session to join. Empty when a daemon stores it.
@@ -36,6 +37,12 @@ class Plan:
     started_ns: int = field(default_factory=time.time_ns)
     spool_folder: Path | None = None  # None is the working directory, or failing that the temporary one
     spool_bytes: int = 1 << 30
+    full_command: bool = False  # keep the arguments that could be secrets
+
+    @property
+    def shown_command(self) -> list[str]:
+        """All of the command that may leave this process."""
+        return [valid(word) for word in (self.command if self.full_command else mask_command(self.command))]
 
 
 class Ending:

@@ -28,7 +28,8 @@ class Producer:
         self.name = secrets.token_hex(8)
         self.status = Status(
             host=text.valid(socket.gethostname()),
-            command=[text.valid(word) for word in plan.command],
+            command=plan.shown_command,
+            full_command=plan.full_command,
             started_ns=plan.started_ns,
         )
         self.packer = Packer(plan.session, self.name, self.status)
@@ -93,6 +94,7 @@ class Producer:
         status = self.status
         status.dropped += harvest.dropped
         status.invalid += harvest.invalid
+        status.unrecorded += harvest.unrecorded
         if harvest.switched_ns:
             status.paused, status.switched_ns = harvest.paused, harvest.switched_ns
         status.checks = list(harvest.checks) or status.checks

@@ -46,6 +46,7 @@ class Harvest:
     more: bool = False  # ask again at once
     dropped: int = 0
     invalid: int = 0
+    unrecorded: int = 0  # processes that ran PyTorch or a device runtime unseen; `warnings` names them
     warnings: list[str] = field(default_factory=list)  # shown, and kept in the session
     notices: list[str] = field(default_factory=list)  # only shown
     checks: tuple[str, ...] = ()  # the sanitizer's checks that the records are kept for
