@@ -9,6 +9,7 @@ import click
 from optap.cli.messages import say
 from optap.cli.narrowing import Choice, narrowing_options
 from optap.cli.options import table_options
+from optap.cli.output import check_output
 
 
 @click.command()
@@ -30,6 +31,7 @@ def advise(session: Path, top: int | None, chosen: Choice, format: str, output: 
     from optap.cli.caveats import say_caveats, saying_warnings
     from optap.cli.tables import emit, write_out
 
+    check_output(output, session)
     loaded = chosen.load(session)
     with saying_warnings():
         advice = loaded.advice()

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from optap.cli.options import table_options
+from optap.cli.output import check_output
 
 
 @click.command()
@@ -38,6 +39,7 @@ def check(session: Path, checks: str | None, format: str, output: Path | None) -
     from optap.session import load
 
     choose_parts(checks)  # a typing error should not wait for a long import
+    check_output(output, session)
     loaded = load(session)
     verdict = check_session(loaded._view, checks)
     if format == "table":

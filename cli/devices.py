@@ -10,6 +10,7 @@ import click
 
 from optap.cli.messages import say
 from optap.cli.options import table_options
+from optap.cli.output import check_output
 
 if TYPE_CHECKING:
     from optap.catalog import DeviceModel
@@ -35,9 +36,10 @@ def devices(name: str | None, format: str, output: Path | None) -> None:
     import pandas as pd
 
     from optap import text
-    from optap.catalog import catalog, suggest
+    from optap.catalog import catalog, own_catalog, suggest
     from optap.cli.tables import emit
 
+    check_output(output, own_catalog())
     models = {model.name.lower(): model for model in catalog().values()}
     if name is None:
         rows = [_row(model.identity, model) for model in models.values()]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from optap.cli.messages import say
+from optap.cli.output import check_output
 from optap.cli.page import check_destination, page_options, titles, write_page
 from optap.errors import OptapError
 from optap.text import plural
@@ -48,6 +49,7 @@ def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path |
     if fail_above is not None and math.isnan(fail_above):
         raise OptapError("--fail-above takes a percentage, not nan")
     check_destination(format, output)
+    check_output(output, a, b)
     sessions = [load(a), load(b)]
     timings = [session._view.timings() for session in sessions]
     with warnings_noted() as remarks:

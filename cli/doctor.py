@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from optap.cli.options import table_options
+from optap.cli.output import check_output, replacing
 
 
 @click.command()
@@ -43,7 +44,8 @@ def doctor(format: str, output: Path | None) -> int:
         except plugins.FAILURES as error:
             findings[title] = Diagnosis(True, False, f"{entry.value} cannot be imported: {plugins.blame(error)}")
     if format == "table":  # remedies are sentences, which a table would cut short
-        with click.open_file(output or "-", "w", encoding="utf-8") as file:
+        check_output(output)
+        with replacing(output) if output else click.open_file("-", "w", encoding="utf-8") as file:
             for name, (found, hooking, detail) in findings.items():
                 verdict = "not found" if not found else {True: "works", False: "FAILS", None: "untried"}[hooking]
                 lead = f"{printable(name):<{max(map(len, findings)) + 2}}{verdict:<11}"

@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, cast
 import click
 
 from optap.cli.narrowing import Choice, narrowing_options
+from optap.cli.output import check_output
 from optap.errors import OptapError
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def export(session: Path, format: str, output: Path, chosen: Choice) -> None:
     from optap.cli.caveats import say_caveats
     from optap.sinks.perfetto.timeline import write_timeline
 
+    check_output(output, session)
     with _new_folder(output) if format == "csv" else _new_file(output) as target:
         loaded = chosen.load(session)
         if isinstance(target, Path):

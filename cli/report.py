@@ -10,6 +10,7 @@ import click
 
 from optap.cli.messages import say
 from optap.cli.narrowing import Choice, narrowing_options
+from optap.cli.output import check_output
 from optap.cli.page import check_destination, page_options, titles, write_page
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
     from optap.cli.caveats import say_caveats, saying_warnings
 
     check_destination(format, output)
+    check_output(output, session)
     loaded = chosen.load(session)
     with saying_warnings():
         if format == "html":

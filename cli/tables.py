@@ -10,11 +10,10 @@ from typing import IO
 import pandas as pd
 
 from optap.analysis.summaries import UNATTRIBUTED
-from optap.errors import OptapError
+from optap.cli.output import check_output, replacing
 from optap.sinks.csv import write_csv
 from optap.sinks.json import write_json
 from optap.sinks.terminal import write_table
-from optap.store.manifest import MANIFEST
 
 _WRITERS = {"csv": write_csv, "json": write_json}
 
@@ -42,9 +41,8 @@ def write_out(write: Callable[[IO[str]], object], output: Path | None, *, as_utf
             sys.stdout.reconfigure(encoding="utf-8")
         write(sys.stdout)
         return
-    if output.name == MANIFEST and output.exists():
-        raise OptapError(f"{output} holds a session together: choose another output file")
-    with output.open("w", encoding="utf-8", newline="") as file:
+    check_output(output)
+    with replacing(output) as file:
         write(file)
 
 

@@ -92,12 +92,16 @@ class DeviceModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 _WIDER = {"float4": "float8", "float8": "float16", "int8": "float16", "bfloat16": "float32", "tf32": "float32"}
 
 
+def own_catalog() -> Path:
+    """The user's additions. The file need not exist."""
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))  # noqa: PTH111 - never raises
+    return Path(os.environ.get(CATALOG_VARIABLE) or config / "optap/devices.toml")
+
+
 def catalog() -> dict[str, DeviceModel]:
     models = dict(_shipped())
-    named = os.environ.get(CATALOG_VARIABLE)
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))  # noqa: PTH111 - never raises
-    own = Path(named) if named else config / "optap/devices.toml"
-    if named or os.path.exists(own):  # noqa: PTH110 - nor does this
+    own = own_catalog()
+    if os.environ.get(CATALOG_VARIABLE) or os.path.exists(own):  # noqa: PTH110 - never raises
         _extend(models, own)
     return models
 
