@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from optap.daemon.store import LOCK
+from optap.daemon.store import is_daemons
 from optap.errors import OptapError
 from optap.info import SessionInfo, Status
 from optap.monitor.hangs import diagnose_stored
@@ -54,8 +54,7 @@ def inspect(directory: Path, written: float) -> StoredSession:
     with suppress(OptapError):
         manifest = read_manifest(directory)
         info, records = manifest.session, sum(part.rows for parts in manifest.parts.values() for part in parts)
-    is_daemons = os.path.lexists(directory / LOCK) and not directory.is_symlink()
-    return StoredSession(directory, info, written, records, _size(directory), is_daemons)
+    return StoredSession(directory, info, written, records, _size(directory), is_daemons(directory))
 
 
 def _size(directory: Path) -> int:

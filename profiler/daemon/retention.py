@@ -1,4 +1,4 @@
-"""Removes old sessions, by age and by the store's size. Never a live one, nor a folder that no daemon made."""
+"""Removes old sessions, by age and by size. Never a live one, a copy, or a folder that no daemon made."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from optap.daemon.health import Health
 from optap.daemon.inventory import inspect, session_folders
 from optap.daemon.settings import Settings
-from optap.daemon.store import Claim, TakenError, empty_trash
+from optap.daemon.store import Claim, TakenError, empty_trash, is_daemons
 from optap.errors import describe
 from optap.store.manifest import MANIFEST
 
@@ -67,6 +67,7 @@ class Retention:
             claim = Claim.take(entry.directory)
             try:
                 unchanged = (entry.directory / MANIFEST).stat().st_mtime == entry.written
+                unchanged &= is_daemons(entry.directory)  # a copy in its place has the same times
             except OSError:
                 unchanged = False
             if not unchanged:

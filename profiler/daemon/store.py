@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import secrets
 import shutil
 import time
@@ -15,8 +16,9 @@ from optap.errors import OptapError, describe
 from optap.info import SessionInfo
 from optap.store.manifest import MANIFEST, Manifest, read_manifest, sync, write_manifest
 
-LOCK = ".daemon"  # also marks the folders that a daemon may write to and remove
+LOCK = ".daemon"  # also marks the folders that a daemon may write to, and says which one a daemon made
 _TRASH = ".removed-"
+_OLD_SUFFIX = re.compile(r"~[0-9]{8}-[0-9]{6}(-[0-9a-f]{6})?\Z")
 _JOINING_NS = 60 * 10**9  # how long after the rest have ended a rank may start and still be of the same job
 
 
@@ -51,6 +53,13 @@ class Claim:
         except OSError as error:
             return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
+    def mark(self, directory: Path) -> None:
+        """Says that a daemon made the folder, which is at `directory` now."""
+        mark = _mark_of(directory)
+        os.pwrite(self._lock, mark, 0)
+        os.ftruncate(self._lock, len(mark))
+        os.fsync(self._lock)
+
     def release(self) -> None:
         os.close(self._lock)
 
@@ -61,6 +70,25 @@ class Claim:
         finally:
             self.release()
         shutil.rmtree(trash, ignore_errors=True)
+
+
+def is_daemons(directory: Path) -> bool:
+    """Whether a daemon made this very folder. A copy has the lock file too, and so has one that the user renamed."""
+    try:
+        if directory.is_symlink():
+            return False
+        if mark := (directory / LOCK).read_bytes():
+            return mark == _mark_of(directory)
+        # Older daemons left it empty. A copy of theirs has another name, or a lock that is younger than it says.
+        lock, name = (directory / LOCK).stat(), _OLD_SUFFIX.sub("", directory.name)
+        return abs(lock.st_ctime - lock.st_mtime) < 1 and read_manifest(directory).session.name == name
+    except (OSError, OptapError):
+        return False
+
+
+def _mark_of(directory: Path) -> bytes:
+    """Without the device's number, which differs between hosts and boots."""
+    return os.fsencode(f"{directory.name} {directory.stat().st_ino} {(directory / LOCK).stat().st_ino}\n")
 
 
 def prepare_store(store: Path, *, private: bool) -> None:
@@ -89,7 +117,10 @@ def claim_session(store: Path, name: str, producer: str, started_ns: int, abando
             info = read_manifest(directory).session
             if producer in info.producers or not _is_over(directory, info, started_ns, abandoned_after_s):
                 return claim
-            directory.rename(_name_for_old(directory))
+            was_ours = is_daemons(directory)
+            old = directory.rename(_name_for_old(directory))
+            if was_ours:
+                claim.mark(old)
         except BaseException:
             claim.release()
             raise
@@ -107,7 +138,10 @@ def _claim(directory: Path) -> Claim:
         raise OptapError(f"{directory} was not made by a daemon, so none will write there: choose another session name")
     claim = Claim.take(directory)
     try:
+        is_new = all(entry.name.startswith(".") for entry in directory.iterdir())
         if not (directory / MANIFEST).exists():
+            if is_new:
+                claim.mark(directory)
             write_manifest(directory, Manifest(session=SessionInfo(name=directory.name)))
         sync(directory)  # a daemon that was killed may not have, and what the manifest says is acknowledged next
         sync(directory.parent)

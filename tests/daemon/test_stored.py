@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import subprocess
 import time
 
 import pytest
@@ -62,6 +64,26 @@ def test_age_removes_only_what_a_daemon_made_and_no_one_has_open(tmp_path):
     with pytest.raises(TakenError):
         claim(tmp_path, "open")
     held.release()
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_users_copies_are_never_removed(tmp_path, is_older):
+    for name in ("job", "renamed", "restored"):
+        add_session(tmp_path, name, 3)
+        if is_older:  # as the daemons left it that did not mark their folders
+            (tmp_path / name / ".daemon").write_bytes(b"")
+    os.utime(tmp_path / "restored/.daemon", (0, 0))
+    script = "cp -a job copy; cp -a job job~keep; mv renamed mine; cp -a restored b; mv restored c; mv b restored"
+    subprocess.run(script, shell=True, cwd=tmp_path, check=True)
+    shutil.rmtree(tmp_path / "c")
+    claim(tmp_path, "restored").release()  # a daemon that resumes it has not made it
+    assert sweep(tmp_path, max_age_days=1, max_size_gib=1e-9)[0] == ["copy", "job~keep", "mine", "restored"]
+
+
+def test_a_session_that_the_daemon_moved_aside_is_still_its_own(tmp_path):
+    add_session(tmp_path, "job", 3)
+    claim_session(tmp_path, "job", "q", time.time_ns() + DAY_S * 10**9, 3600).release()
+    assert len(list(tmp_path.iterdir())) == 2 and sweep(tmp_path, max_age_days=1)[0] == ["job"]
 
 
 def test_size_removes_the_oldest_first_and_never_a_live_session(tmp_path):
