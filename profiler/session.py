@@ -48,13 +48,18 @@ class Integrity:
     """Whether the session is whole. Produced = stored + dropped + invalid."""
 
     finished: bool
-    """False while the program runs, and after it or optap was killed: `dropped` is then a lower bound."""
+    """False while the program runs, and after it or optap was killed, or a process went unrecorded.
+
+    `dropped` is then a lower bound.
+    """
     dropped: int
     invalid: int
     """Records with impossible times, which are in no frame."""
     open_ops: pd.DataFrame
     """Ops that never ended, or that had been open for a second when the session was last written."""
     warnings: list[str]
+    unrecorded: int = 0
+    """Processes that ran PyTorch or a device runtime and were not recorded. The warnings name them."""
 
 
 class Session:
@@ -118,7 +123,8 @@ class Session:
     @cached_property
     def integrity(self) -> Integrity:
         info = self._view.snapshot.info
-        return Integrity(info.finished, info.dropped, info.invalid, self._unfinished(records.OPS), info.all_warnings)
+        open_ops = self._unfinished(records.OPS)
+        return Integrity(info.finished, info.dropped, info.invalid, open_ops, info.all_warnings, info.unrecorded)
 
     @cached_property
     def plot(self) -> Plots:

@@ -8,17 +8,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from optap.bus.address import Topics
 from optap.daemon.health import Health
 from optap.daemon.inventory import CLOSED_AFTER_S
 from optap.daemon.settings import Settings
-from optap.daemon.store import Claim, claim_session
+from optap.daemon.store import Claim, claim_session, is_daemons
 from optap.errors import OptapError, describe
 from optap.pipeline.consumer import Consumer, Pending
 from optap.pipeline.intake import Answers, Intake, Writers
 from optap.pipeline.side_sinks import SideSink
+from optap.pipeline.storage import Lease
+from optap.room import SHARE, room_left
 from optap.text import plural
 
 _BACKLOG_BYTES = 80 << 20  # of decoded rows, in all sessions together
@@ -34,6 +37,7 @@ class OpenSession:
     heard: float = field(default_factory=time.monotonic)
     backlog_bytes: int = 0
     backlog_rows: int = 0
+    held_bytes: int = 0  # what the store's size counts of it
     closing: bool = False
 
 
@@ -102,6 +106,7 @@ class OpenSessions:
     async def _open(self, name: str, producer: str, started_ns: int) -> OpenSession:
         claim, consumer = await asyncio.to_thread(self._claim, name, producer, started_ns)
         session = OpenSession(claim, Intake(Topics("daemon", name), consumer, self._answers, self.writers))
+        session.held_bytes = consumer.held_bytes if consumer.info.producers else 0
         session.intake.gather_s = _GATHER_S
         session.intake.on_commit = partial(self._on_commit, session)
         self.by_name[name] = session
@@ -114,12 +119,17 @@ class OpenSessions:
         settings = self._settings
         claim = claim_session(settings.store_path, name, producer, started_ns, settings.store.abandoned_after_seconds)
         try:
+            lease = Lease(partial(self._room, claim.directory), claim.is_intact)
             return claim, Consumer(
-                name, claim.directory, lambda text: self._say(f"session {name}: {text}"), self._sinks
+                name, claim.directory, lambda text: self._say(f"session {name}: {text}"), self._sinks, lease
             )
         except BaseException:
             claim.release()
             raise
+
+    def _room(self, directory: Path, held: int) -> int:
+        share = 1 if self._settings.store.max_size_gib else SHARE  # then the user has said what the store may take
+        return room_left(directory, held, share=share, held_nearby=max(0, self._health.store_bytes - held))
 
     async def _keep(self, name: str, session: OpenSession) -> None:
         consumer = session.intake.consumer
@@ -142,7 +152,7 @@ class OpenSessions:
     def _release(self, session: OpenSession) -> None:
         consumer = session.intake.consumer
         consumer.release()
-        if consumer.stored_sequences or not session.claim.is_intact():
+        if consumer.stored_sequences or not session.claim.is_intact() or not is_daemons(session.claim.directory):
             session.claim.release()
         else:
             with suppress(OSError):  # it was only ever probed
@@ -171,6 +181,8 @@ class OpenSessions:
         left = session.intake.consumer.pending
         self._add_backlog(session, left.bytes - session.backlog_bytes, left.rows - session.backlog_rows)
         if succeeded:
+            before, session.held_bytes = session.held_bytes, session.intake.consumer.held_bytes
+            self._health.store_bytes += session.held_bytes - before  # until the next sweep measures it
             self._health.commits += 1
             self._health.stored_records += pending.rows
         else:

@@ -17,9 +17,9 @@ from optap.info import Clock, Producer, SessionInfo, Status
 from optap.pipeline.clocks import choose_shift, has_drifted, shift_rows, shift_status
 from optap.pipeline.renumber import renumber
 from optap.pipeline.side_sinks import Feed, SideSink
+from optap.pipeline.storage import MAX_COUNT, Lease, Storage
 from optap.pipeline.totals import Totals
 from optap.records import FRAMES, Batch
-from optap.store.manifest import read_manifest
 from optap.text import plural, valid
 from optap.wire.packets import BadContentError, Packet, PacketError, Probe, abridge, decode_from_producer
 
@@ -30,8 +30,8 @@ _COMMIT_PACKETS = 256
 _COMMIT_BYTES = 64 << 20
 _STATUS_BYTES = 32 << 20  # of all producers together, since each commit writes them
 _VALUE_BYTES = {"int": 8, "text": 4, "bool": 1}
-_MAX_COUNT = 2**63 - 1
 _MAX_WARNINGS = 20
+_UNKNOWN_NAMED = 4
 _SINK_PATIENCE_S = 10
 
 
@@ -63,22 +63,43 @@ class Consumer:
     """Goes on from what the session's folder holds. `write` may run on another thread, one call at a time."""
 
     def __init__(
-        self, session: str, directory: Path, warn: Callable[[str], None], shared_sinks: Sequence[SideSink] | None = None
+        self,
+        session: str,
+        directory: Path,
+        warn: Callable[[str], None],
+        shared_sinks: Sequence[SideSink] | None = None,
+        lease: Lease | None = None,
+        *,
+        leave_room: bool = True,
     ) -> None:
-        """`shared_sinks` is for a daemon, which has its own sinks and prints no totals."""
-        self.info = msgspec.structs.replace(read_manifest(directory).session, name=session)
-        self.totals = Totals()  # of what has been stored
+        """`shared_sinks` and `lease` are a daemon's. Without `leave_room`, as for an import, it may fill the disk."""
+        self._storage = Storage(session, directory, warn, lease, leave_room=leave_room)
+        self.info = msgspec.structs.replace(self._storage.first_info, name=session)
         self.stored_sequences = _sequences(self.info)
         self.error: str | None = None  # why the last commit failed
+        self.has_failed = False  # whether any did
         self.pending = Pending()
-        self.directory, self._warn = directory, warn
-        self._keeps_totals = shared_sinks is None
+        self._warn = warn
         self._early_clocks: dict[str, Clock] = {}  # of producers that have sent no packet yet
         self._status_bytes: dict[str, int] = {}
         openers = plugins.sinks()
-        self._store = openers.pop(plugins.STORE_SINK)(directory)
+        del openers[plugins.STORE_SINK]
         self._own_sinks = [SideSink(*named) for named in openers.items()] if shared_sinks is None else []
-        self._feeds = [Feed(sink, directory, self.warn) for sink in shared_sinks or self._own_sinks]
+        self._feeds = [Feed(sink, self.directory, self.warn) for sink in shared_sinks or self._own_sinks]
+
+    @property
+    def directory(self) -> Path:
+        """Where the session is now. It changes if the program takes the folder away, and again on `close`."""
+        return self._storage.directory
+
+    @property
+    def totals(self) -> Totals:
+        """Of what is in that folder."""
+        return self._storage.totals
+
+    @property
+    def held_bytes(self) -> int:
+        return self._storage.sink.held_bytes
 
     def accept(
         self, payload: bytes, *, allow_gap: bool = False, sender: str | None = None, only_probes: bool = False
@@ -87,13 +108,11 @@ class Consumer:
         try:
             message = decode_from_producer(payload)
         except BadContentError as error:
-            message, lost_rows = error.packet, error.rows
+            message = error.packet
             self._reject(error)
         except PacketError as error:
             self._reject(error)
             return None
-        else:
-            lost_rows = 0
         if message.session != self.info.name:
             self._reject(PacketError(f"a packet belongs to another session, {message.session}"))
         elif sender not in (None, message.producer):
@@ -109,7 +128,7 @@ class Consumer:
         elif (gap := message.sequence - self.received(message.producer) - 1) == 0 or (gap > 0 and allow_gap):
             if gap:
                 self.warn("some packets are missing here: a daemon acknowledged them, or they were damaged")
-            self._take(message, len(payload), lost_rows)
+            self._take(message, len(payload))
         return None
 
     def received(self, producer: str) -> int:
@@ -147,20 +166,22 @@ class Consumer:
     def write(self, pending: Pending, info: SessionInfo) -> Exception | None:
         try:
             batches = pending.batches()
-            self._store.commit(batches, info)
+            self._storage.commit(batches, info)
         except (OSError, pa.ArrowException) as error:
             return error
-        if self._keeps_totals:
-            self.totals.add(batches)
         for feed in self._feeds:
             feed.commit(batches, info, pending.bytes)
         return None
 
     def end_commit(self, pending: Pending, info: SessionInfo, error: Exception | None) -> None:
+        for loss in self._storage.take_losses():
+            self._count_unwritten(loss.rows)
+            self.warn(loss.warning, beyond_limit=True)
         if error is None:
             self.stored_sequences, self.error = _sequences(info), None
             return
         self.error = valid(f"cannot write to {self.directory}: {describe(error)[:200]}")
+        self.has_failed = True
         self.warn(self.error)
         if not isinstance(error, OSError | MemoryError):  # it is the rows, so trying them again would not help
             self._count_unwritten(pending.rows)
@@ -192,16 +213,16 @@ class Consumer:
         self._close_feeds()
         if self.error or len(self.info.warnings) > stored_warnings:
             self.commit_or_discard()  # with no rows left, to store the count of those lost
-        self._store.close()
+        self._storage.close()
 
     def release(self) -> None:
         """Closes without a commit. What is not on disk was not acknowledged either, so its producers still have it."""
         self._close_feeds()
-        self._store.close()
+        self._storage.close()
 
-    def warn(self, warning: str) -> None:
+    def warn(self, warning: str, *, beyond_limit: bool = False) -> None:
         warning = valid(warning)
-        if warning not in self.info.warnings and len(self.info.warnings) < _MAX_WARNINGS:
+        if warning not in self.info.warnings and (beyond_limit or len(self.info.warnings) < _MAX_WARNINGS):
             self.info.warnings.append(warning)
             self._warn(warning)
 
@@ -217,7 +238,7 @@ class Consumer:
         self.warn(f"rejected: {error}")
 
     def _count_unwritten(self, rows: int) -> None:
-        self.info.unwritten = min(self.info.unwritten + rows, _MAX_COUNT)
+        self.info.unwritten = min(self.info.unwritten + rows, MAX_COUNT)
 
     def _hear(self, probe: Probe) -> None:
         known = self.info.producers.get(probe.producer)
@@ -235,26 +256,32 @@ class Consumer:
             self._count_unwritten(max(0, probe.skip.rows - producer.rows))
             producer.rows = max(producer.rows, probe.skip.rows)
 
-    def _take(self, packet: Packet, size: int, lost_rows: int) -> None:
-        producer, content, rows = self._advance(packet.producer, packet.sequence), packet.content, lost_rows
+    def _take(self, packet: Packet, size: int) -> None:
+        producer, content = self._advance(packet.producer, packet.sequence), packet.content
         if isinstance(content, Status):
+            if not content.command:  # it is sent once
+                content.command, content.full_command = producer.status.command, producer.status.full_command
+                size += sum(map(len, content.command))
             self._status_bytes[packet.producer] = size
             if size * MAX_PRODUCERS > _STATUS_BYTES and sum(self._status_bytes.values()) > _STATUS_BYTES:
                 content, self._status_bytes[packet.producer] = abridge(content), 0
             shift_status(content, producer.shift_ns)
             producer.status = content
         elif content:
-            rows = content.table.num_rows
             try:
                 table = shift_rows(renumber(content, producer, self.info), producer.shift_ns)
                 self.pending.add(Batch(content.frame, table))
                 self.pending.bytes += size  # for its texts
             except PacketError as error:
-                lost_rows = rows
+                self._count_unwritten(packet.rows)
                 self._reject(error)
-        self._count_unwritten(lost_rows)
-        producer.rows = min(producer.rows + rows, _MAX_COUNT)
+        else:
+            self._count_unwritten(packet.rows)
+        producer.rows = min(producer.rows + packet.rows, MAX_COUNT)
         self.info.skipped += packet.skipped
+        if packet.unknown:
+            what = ", ".join(packet.unknown[:_UNKNOWN_NAMED]) + ", ..." * (packet.skipped > _UNKNOWN_NAMED)
+            self.warn(f"dropped what a newer optap sent: {what}. Upgrade the optap that stores the session")
 
     def _advance(self, name: str, sequence: int) -> Producer:
         if name not in self.info.producers:

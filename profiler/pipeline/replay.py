@@ -18,7 +18,7 @@ def replay(spools: Sequence[Path], directory: Path) -> None:
         raise OptapError(f"these spools are from different sessions: {', '.join(sorted(sessions))}")
     session = sessions.pop()
     create_session(directory, session)
-    consumer = Consumer(session, directory, lambda _warning: None)  # the session keeps them
+    consumer = Consumer(session, directory, lambda _warning: None, leave_room=False)  # the session keeps them
     for spool in spools:
         try:
             for payload in read_spool(spool):
@@ -26,7 +26,7 @@ def replay(spools: Sequence[Path], directory: Path) -> None:
         except PacketError as error:
             consumer.warn(f"{error}; the packets before that are kept")
     consumer.close()
-    if consumer.error or consumer.info.unwritten:
+    if consumer.has_failed:
         raise OptapError(f"{directory} could not be written in full; the spools are untouched")
 
 

@@ -23,6 +23,8 @@ class Part(msgspec.Struct, frozen=True):
     first_ns: int | None = None  # the earliest and latest start, for skipping parts when narrowing
     last_ns: int | None = None
     unfinished: Count = 0  # rows that never ended, so that finding them needs no full scan
+    bytes: Count = 0  # zero in older sessions, which have no checksum either
+    crc32: Count = 0  # of the whole file
 
     def starts_within(self, span: tuple[int, int]) -> bool:
         return self.first_ns is None or self.last_ns is None or (self.first_ns <= span[1] and self.last_ns >= span[0])

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from optap.errors import OptapError, describe
 from optap.records import Frame
 from optap.store.engines import Engine, Threads
 from optap.store.manifest import Part, read_manifest
+from optap.store.part_file import open_part, read_part, verify
 from optap.store.scratch import ScratchFolder
 
 
@@ -27,6 +27,7 @@ class Snapshot:
         self.directory = directory.absolute()
         self.info = manifest.session
         self._parts = manifest.parts
+        self._verified: set[tuple[str, Part]] = set()
         self._rows = {name: sum(part.rows for part in parts) for name, parts in manifest.parts.items()}
 
     def rows(self, frame: Frame) -> int:
@@ -50,7 +51,11 @@ class Snapshot:
             path = self.directory / frame.name / part.file
             try:
                 if wanted(part):
-                    yield from _read(path, part, schema, offset, count)
+                    with open_part(path) as file:
+                        if (frame.name, part) not in self._verified:
+                            verify(file, part)
+                            self._verified.add((frame.name, part))
+                        yield from read_part(file, part, schema, range(offset, offset + count))
                 position += count
             except FileNotFoundError:
                 self._refresh_parts()
@@ -83,26 +88,3 @@ class Snapshot:
                 return part, position
             position -= part.rows
         raise OptapError(f"{self.directory} has lost rows since it was loaded")
-
-
-def _read(path: Path, part: Part, schema: pa.Schema, offset: int, count: int) -> Iterator[pa.Table]:
-    with pq.ParquetFile(pa.OSFile(bytes(path)), page_checksum_verification=True) as file:
-        if file.metadata.num_rows != part.rows:
-            raise ValueError(f"it has {file.metadata.num_rows} rows, not {part.rows}")
-        stored = [name for name in schema.names if name in file.schema_arrow.names]
-        for group in range(file.num_row_groups):
-            rows = file.metadata.row_group(group).num_rows
-            if offset < rows and count > 0:
-                table = file.read_row_group(group, stored).slice(offset, count)
-                count -= table.num_rows
-                yield _conform(table, schema)
-            offset = max(0, offset - rows)
-
-
-def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """A column added after the part was written reads as null."""
-    arrays = [
-        table[field.name] if field.name in table.column_names else pa.nulls(table.num_rows, field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(arrays, schema=schema)

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from optap.records import Frame
-from optap.sinks.parquet.parts import ROW_GROUP_ROWS, commits_of, part_name, write_draft
-from optap.store.manifest import Part
+from optap.sinks.parquet.parts import ROW_GROUP_ROWS, commits_of, part_name, sealed, write_part
+from optap.store.manifest import Part, sync
+from optap.store.part_file import draft_of, open_part, read_part, verify
 
 FAN_IN = 16
 FULL_ROWS = 1 << 22
@@ -40,19 +40,29 @@ def choose_run(parts: Sequence[Part]) -> list[Part]:
 
 
 def merge(folder: Path, frame: Frame, run: Sequence[Part], closing: threading.Event) -> Part:
-    """Writes the merged part's draft."""
+    """Leaves the merged part on disk under its draft name, or nothing at all."""
     name = part_name(commits_of(run[0])[0], commits_of(run[-1])[1])
-    return write_draft(folder / name, frame, _row_groups([folder / part.file for part in run], closing))
+    draft = draft_of(folder / name)
+    try:
+        with pa.OSFile(bytes(draft), "w") as file:
+            part = write_part(file, name, frame, _row_groups(folder, frame, run, closing))
+        sync(draft)
+        with pa.OSFile(bytes(draft)) as file:
+            return sealed(part, file)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
 
 
-def _row_groups(paths: Sequence[Path], closing: threading.Event) -> Iterator[pa.Table]:
+def _row_groups(folder: Path, frame: Frame, run: Sequence[Part], closing: threading.Event) -> Iterator[pa.Table]:
     gathered: list[pa.Table] = []
-    for path in paths:
-        with pq.ParquetFile(pa.OSFile(bytes(path))) as file:
-            for group in range(file.num_row_groups):
+    for part in run:
+        with open_part(folder / part.file) as file:
+            verify(file, part)  # or the merged part would vouch for damage
+            for table in read_part(file, part, frame.schema, range(part.rows), use_threads=False):
                 if closing.is_set():
                     raise Abandoned
-                gathered.append(file.read_row_group(group, use_threads=False))
+                gathered.append(table)
                 if sum(map(len, gathered)) >= ROW_GROUP_ROWS // 4:
                     yield pa.concat_tables(gathered)
                     gathered = []

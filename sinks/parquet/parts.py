@@ -1,16 +1,17 @@
-"""One Parquet file of a frame: its name, its encodings, and writing it durably."""
+"""One Parquet file of a frame: its name and its encodings."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from optap.arrays import raw_values
 from optap.records import Frame
-from optap.store.manifest import FORMAT_VERSION, Part, sync
+from optap.store.manifest import FORMAT_VERSION, Part
+from optap.store.part_file import checksum
 
 ROW_GROUP_ROWS = 1 << 20
 _MEASURED = ("duration_ns", "self_ns")  # too varied for a dictionary, and zstd is slow on unpacked integers
@@ -26,29 +27,31 @@ def commits_of(part: Part) -> tuple[int, int]:
     return int(first), int(last)
 
 
-def draft_of(path: Path) -> Path:
-    """Hidden from pandas, and from DuckDB's *.parquet."""
-    return path.with_name(f".{path.stem}.draft")
+def write_part(file: pa.NativeFile, name: str, frame: Frame, tables: Iterable[pa.Table]) -> Part:
+    """Returns a part that has yet to be `sealed`."""
+    rows, unfinished, bounds = 0, 0, []
+    with _writer(file, frame) as writer:
+        for table in tables:
+            writer.write_table(table.unify_dictionaries(), ROW_GROUP_ROWS)
+            rows += table.num_rows
+            if "finished" in table.column_names:
+                unfinished += sum(chunk.false_count for chunk in table["finished"].chunks)
+            if "start_ns" in table.column_names:
+                starts = [raw_values(chunk) for chunk in table["start_ns"].chunks if len(chunk)]
+                bounds += [int(bound) for each in starts for bound in (each.min(), each.max())]
+    return Part(name, rows, min(bounds, default=None), max(bounds, default=None), unfinished)
 
 
-def write_draft(path: Path, frame: Frame, tables: Iterable[pa.Table]) -> Part:
-    """Leaves the part on disk under its draft name, or nothing at all."""
-    draft, rows, unfinished, bounds = draft_of(path), 0, 0, []
-    try:
-        with pa.OSFile(bytes(draft), "w") as file, _writer(file, frame) as writer:
-            for table in tables:
-                writer.write_table(table.unify_dictionaries(), ROW_GROUP_ROWS)
-                rows += table.num_rows
-                if "finished" in table.column_names:
-                    unfinished += sum(chunk.false_count for chunk in table["finished"].chunks)
-                if "start_ns" in table.column_names:
-                    starts = [raw_values(chunk) for chunk in table["start_ns"].chunks if len(chunk)]
-                    bounds += [int(bound) for each in starts for bound in (each.min(), each.max())]
-        sync(draft)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
-    return Part(path.name, rows, min(bounds, default=None), max(bounds, default=None), unfinished)
+def sealed(part: Part, file: pa.NativeFile) -> Part:
+    return msgspec.structs.replace(part, bytes=file.size(), crc32=checksum(file))
+
+
+def encode_part(name: str, frame: Frame, table: pa.Table) -> tuple[Part, pa.Buffer]:
+    """In memory, so that its size is known before it takes any of the disk."""
+    stream = pa.BufferOutputStream()
+    part = write_part(stream, name, frame, [table])
+    content = stream.getvalue()
+    return sealed(part, pa.BufferReader(content)), content
 
 
 def _writer(file: pa.NativeFile, frame: Frame) -> pq.ParquetWriter:

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from optap.errors import OptapError
 from optap.info import SessionInfo
-from optap.records import FRAMES, Batch, Frame
+from optap.records import DEVICES, FRAMES, Batch, Frame
 from optap.sinks.parquet.compaction import choose_run, merge
-from optap.sinks.parquet.parts import commits_of, draft_of, part_name, write_draft
-from optap.store.manifest import Manifest, Part, read_manifest, sync, write_manifest
+from optap.sinks.parquet.folders import link_parts, settle, surviving
+from optap.sinks.parquet.parts import commits_of, encode_part, part_name
+from optap.store.manifest import MANIFEST, Manifest, Part, read_manifest, sync, write_manifest
+from optap.store.part_file import draft_of
+from optap.store.snapshot import Snapshot
+from optap.store.writing import NoRoomError, Room
 
 # Given up when the disk is full, so that the manifest can still say what was lost.
 _RESERVE, _RESERVE_BYTES = ".reserve", 256 << 10
+
+_BLOCK_BYTES = 4096
+_KEPT_DEVICE_BYTES = 4 << 20
 
 # A daemon has many sessions, and memory for few merges.
 _MERGE_SLOTS = threading.Semaphore(2)
@@ -35,59 +46,122 @@ class ParquetSink:
         self._merge: _Merge | None = None
         self._closing = threading.Event()
         self._has_failed = False
+        self._room: Room = lambda _held: sys.maxsize
+        self._reserved = 0
+        self._unsettled = set(FRAMES)  # whose folders may differ from the manifest, as after a killed writer
+        self._manifest_stamp = self._stamp()
+        # A copy of the devices, which later rows refer to, in case their files are removed.
+        self._devices: pa.Table | None = None
+        self._owes_devices = False
+        self._settle()
+        if DEVICES.name in self._parts:
+            with suppress(OptapError):
+                for table in Snapshot(directory).scan(DEVICES):
+                    self._keep_devices(table)
+
+    @property
+    def held_bytes(self) -> int:
+        parts = [part for parts in self._parts.values() for part in parts] + (self._merge.run if self._merge else [])
+        return self._reserved + sum(map(_disk_bytes, parts))
+
+    def keep_to(self, room: Room) -> None:
+        self._room, self._reserved = room, 0
         with suppress(OSError):
-            self._sweep()
-            (directory / _RESERVE).write_bytes(b"\xff" * _RESERVE_BYTES)
+            self._reserved = min(_RESERVE_BYTES, room(self.held_bytes) // 8)
+            (self._directory / _RESERVE).write_bytes(b"\xff" * self._reserved)
+
+    def is_intact(self) -> bool:
+        return self._stamp() == self._manifest_stamp is not None and all(
+            len(surviving(self._directory / name, parts)) == len(parts) for name, parts in self._parts.items()
+        )
+
+    def carry_on(self, directory: Path, source: Path) -> int:
+        self._abandon_merge()
+        self._closing = threading.Event()
+        if directory != self._directory:
+            for name, parts in self._parts.items():
+                link_parts(source / name, directory / name, surviving(source / name, parts))
+            with suppress(OSError):
+                (source / _RESERVE).unlink()
+        left = {name: surviving(directory / name, parts) for name, parts in self._parts.items()}
+        lost = {name: _rows(parts) - _rows(left[name]) for name, parts in self._parts.items()}
+        if lost.get(DEVICES.name) and self._devices and len(self._devices) == _rows(self._parts[DEVICES.name]):
+            left[DEVICES.name], lost[DEVICES.name], self._owes_devices = [], 0, True
+        self._directory, self._parts = directory, {name: parts for name, parts in left.items() if parts}
+        self._unsettled = set(FRAMES)
+        return sum(lost.values())
 
     def commit(self, batches: list[Batch], info: SessionInfo) -> None:
-        self._commits += 1
+        new_devices = [table for frame, table in batches if frame is DEVICES]
         if self._has_failed and not batches:
             (self._directory / _RESERVE).unlink(missing_ok=True)
+            self._reserved = 0
+        if self._owes_devices:
+            others = [batch for batch in batches if batch.frame is not DEVICES]
+            batches = [Batch(DEVICES, pa.concat_tables([self._devices, *new_devices])), *others]
+        self._commits += 1
+        file = part_name(self._commits, self._commits)
+        encoded = [(frame, *encode_part(file, frame, table)) for frame, table in batches]
+        needed = sum(_disk_bytes(part) for frame, part, _ in encoded if frame is not DEVICES)
+        if needed and needed > (room := self._room(self.held_bytes)):
+            raise NoRoomError(room / needed)
+        self._write(encoded, info)
+        self._owes_devices = False
+        for table in new_devices:
+            self._keep_devices(table)
+        self._settle()
+        self._start_merge()
+
+    def close(self) -> None:
+        self._abandon_merge()
+        if not self._has_failed:
+            self._settle()
+        with suppress(OSError):
+            (self._directory / _RESERVE).unlink()
+
+    def _write(self, encoded: list[tuple[Frame, Part, pa.Buffer]], info: SessionInfo) -> None:
         parts = {name: list(existing) for name, existing in self._parts.items()}
         added: list[Path] = []
         try:
-            for frame, table in batches:
-                path = self._folder(frame) / part_name(self._commits, self._commits)
-                parts.setdefault(frame.name, []).append(write_draft(path, frame, [table]))
+            for frame, part, content in encoded:
+                path = self._directory / frame.name / part.file
+                path.parent.mkdir(exist_ok=True)
                 added.append(path)
-            replaced = self._adopt_merge(parts, added)
+                draft_of(path).write_bytes(content)
+                sync(draft_of(path))
+                parts.setdefault(frame.name, []).append(part)
             for path in added:
                 draft_of(path).rename(path)
-            for folder in {path.parent for path in added}:
+            merged = self._adopt_merge(parts)
+            for folder in {path.parent for path in added + merged}:
                 sync(folder)
             write_manifest(self._directory, Manifest(session=info, parts=parts))
         except Exception:
             self._has_failed = True
             self._roll_back(added)
             raise
-        self._parts, self._has_failed = parts, False
-        for path in replaced:
-            with suppress(OSError):
-                path.unlink()
-        self._start_merge()
+        self._parts, self._has_failed, self._manifest_stamp = parts, False, self._stamp()
 
-    def close(self) -> None:
-        self._closing.set()
-        with suppress(OSError):
-            if self._merge and not self._merge.result.exception():
-                draft_of(self._folder(self._merge.frame) / self._merge.result.result().file).unlink()
-            (self._directory / _RESERVE).unlink()
+    def _stamp(self) -> tuple[int, int] | None:
+        """Changes when anyone else replaces the manifest."""
+        try:
+            found = (self._directory / MANIFEST).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return found.st_ino, found.st_size
 
-    def _sweep(self) -> None:
-        """Removes what a killed writer left, which other Parquet readers would take for rows."""
-        for name in FRAMES:
-            committed = {part.file for part in self._parts.get(name, [])}
-            for pattern in ("[0-9]*-[0-9]*.parquet", ".*.draft"):
-                for path in (self._directory / name).glob(pattern):
-                    if path.name not in committed:
-                        path.unlink()
+    def _keep_devices(self, table: pa.Table) -> None:
+        if self._devices is None or self._devices.nbytes + table.nbytes < _KEPT_DEVICE_BYTES:
+            self._devices = pa.concat_tables([self._devices or table[:0], table]).unify_dictionaries().combine_chunks()
 
-    def _folder(self, frame: Frame) -> Path:
-        folder = self._directory / frame.name
-        folder.mkdir(exist_ok=True)
-        return folder
+    def _settle(self) -> None:
+        for name in self._unsettled - {self._merge.frame.name if self._merge else ""}:
+            with suppress(OSError):  # the next commit tries again
+                settle(self._directory / name, self._parts.get(name, []))
+                self._unsettled.remove(name)
 
     def _roll_back(self, added: list[Path]) -> None:
+        self._unsettled |= {path.parent.name for path in added}
         with suppress(Exception):
             # Only the last fsync failed if the manifest already names them; the retry will replace it.
             named = {
@@ -100,7 +174,7 @@ class ParquetSink:
 
     def _start_merge(self) -> None:
         for name, parts in self._parts.items():
-            if self._merge is None and name in FRAMES and (run := choose_run(parts)):
+            if self._merge is None and name in FRAMES and (run := choose_run(parts)) and self._has_room_for(run):
                 if not _MERGE_SLOTS.acquire(blocking=False):
                     return
                 merger = ThreadPoolExecutor(1, "optap-compaction")
@@ -109,15 +183,37 @@ class ParquetSink:
                 merger.shutdown(wait=False)  # its thread ends with the merge
                 self._merge = _Merge(FRAMES[name], run, result)
 
-    def _adopt_merge(self, parts: dict[str, list[Part]], added: list[Path]) -> list[Path]:
-        """Puts a finished merge in place of its run, and returns the files it makes redundant."""
+    def _has_room_for(self, run: list[Part]) -> bool:
+        try:
+            return sum(part.bytes for part in run) < self._room(self.held_bytes)
+        except OSError:
+            return False
+
+    def _adopt_merge(self, parts: dict[str, list[Part]]) -> list[Path]:
+        """Lists a finished merge in place of its run. It stays a draft, or its rows would be in the folder twice."""
         if self._merge is None or not self._merge.result.done():
             return []
         (frame, run, result), self._merge = self._merge, None
         if result.exception():  # the small parts are still whole, and a later commit tries again
             return []
+        self._unsettled.add(frame.name)
+        if not (draft := draft_of(self._directory / frame.name / result.result().file)).exists():
+            return []
         start = parts[frame.name].index(run[0])
         parts[frame.name][start : start + len(run)] = [result.result()]
-        folder = self._folder(frame)
-        added.append(folder / result.result().file)
-        return [folder / part.file for part in run]
+        return [draft]
+
+    def _abandon_merge(self) -> None:
+        self._closing.set()
+        if self._merge and not self._merge.result.exception():
+            with suppress(OSError):
+                draft_of(self._directory / self._merge.frame.name / self._merge.result.result().file).unlink()
+        self._merge = None
+
+
+def _rows(parts: list[Part]) -> int:
+    return sum(part.rows for part in parts)
+
+
+def _disk_bytes(part: Part) -> int:
+    return part.bytes + -part.bytes % _BLOCK_BYTES

@@ -13,9 +13,9 @@ from optap.errors import OptapError
 from optap.pipeline.plan import Ending, Plan
 from optap.pipeline.recording import record
 from optap.plugins import Harvest
-from optap.records import DEVICES, OPS
+from optap.records import OPS
 from optap.store.snapshot import Snapshot
-from pipeline.sessions import ops
+from pipeline.sessions import device, ops
 
 PACKET_OPS = 500
 
@@ -29,8 +29,7 @@ class Job:
             [], None, address, **{"drain_timeout_s": 120, **plan}, session=session, spool_folder=spool_folder
         )
         self.ending, self.said, self.made, self._rank = Ending(), [], 0, rank
-        texts = dict.fromkeys(("host", "vendor", "name", "arch", "family", "db_id", "runtime"), "x")
-        self._batches = deque([DEVICES.batch(1, device=0, ordinal=0, simulated=True, rank_id=rank, pid=1, **texts)])
+        self._batches = deque([device(rank)])
 
     async def __aenter__(self):
         self._recording = asyncio.create_task(record(self.plan, [self], self.ending, self.said.append))

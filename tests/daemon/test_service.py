@@ -19,8 +19,8 @@ from optap.daemon.settings import Broker, Settings, Share, Store
 from optap.pipeline import side_sinks
 from optap.store.snapshot import Snapshot
 from pipeline.brokers import Mosquitto
-from pipeline.sessions import ops
-from support import assert_one_clear_line, cli
+from pipeline.sessions import Disk, noisy_ops, ops
+from support import assert_one_clear_line, cli, execute
 
 pytestmark = pytest.mark.usefixtures("impatient")
 
@@ -119,6 +119,30 @@ async def test_a_job_goes_on_when_its_session_is_deleted_and_the_loss_is_counted
     assert len(session.ops) >= 1500 and session.ops["id"].is_unique and len(session.devices) == 1
     assert len(session.ops) + session.integrity.dropped in (job.made, job.made + 1)  # the device, if it was lost too
     assert session.integrity.finished
+
+
+@pytest.mark.parametrize("script", ["rm -r job/*", "rm -r job/ops job/devices", "find job -mindepth 1 -delete"])
+async def test_a_job_goes_on_when_its_session_is_cleared(tmp_path, script):
+    async with serving(tmp_path) as daemon, Job(daemon.address, "job", tmp_path) as job:
+        await job.make(4)
+        await until_stored(daemon.store / "job", job.made)
+        execute(["sh", "-c", script], cwd=daemon.store)  # on the daemon's own loop, so that no commit begins meanwhile
+        await job.make(3)
+    session = optap.load(daemon.store / "job")
+    assert len(session.ops) == 1500 and len(session.devices) == 1 and session.integrity.finished
+    assert session.integrity.dropped in (2000, 2001)  # the device, if it had to be sent again
+
+
+async def test_a_store_leaves_room_on_its_disk_and_runs_keep_the_rest_until_there_is_more(tmp_path, monkeypatch):
+    disk = Disk(monkeypatch, tmp_path / "store", 2**40, 30 << 20)
+    async with serving(tmp_path) as daemon, AsyncExitStack() as stack:
+        for name in "abc":
+            job = await stack.enter_async_context(Job(daemon.address, name, tmp_path))
+            job.add(noisy_ops(0, 50_000))
+            await (until_stored(daemon.store / name, 50_000) if name == "a" else job.until_said("no room"))
+        assert disk.used < 1 << 20 and not optap.load(daemon.store / "c").integrity.finished
+        disk.free = 2**39
+    assert [len(optap.load(daemon.store / name).ops) for name in "abc"] == [50_000] * 3
 
 
 async def test_a_session_beyond_the_limit_waits_in_its_spool(tmp_path):

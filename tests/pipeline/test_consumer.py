@@ -1,3 +1,4 @@
+import msgpack
 import pytest
 
 import optap
@@ -56,6 +57,28 @@ def test_ids_and_devices_of_two_producers_stay_apart_and_still_resolve(tmp_path,
         assert list(ranks[linked[column]]) == list(linked["rank_id"]) == [0, 1]
     assert list(session.kernels["device"]) == [0, 0, 1, 1]
     assert session.integrity.finished
+
+
+def test_rows_of_an_unknown_frame_are_counted_and_the_frame_is_named(tmp_path, warnings):
+    consumer = open_consumer(tmp_path, warnings)
+    consumer.accept(msgpack.packb(msgpack.unpackb(encode_packet("s", "p", 1, ops(1, 7))) | {"kind": "samples"}))
+    consumer.accept(encode_packet("s", "p", 2, ops(8, 1)))
+    consumer.close()
+    session = optap.load(tmp_path)
+    assert (len(session.ops), session.integrity.dropped, consumer.info.producers["p"].rows) == (1, 7, 8)
+    assert "frame samples" in session.integrity.warnings[0]
+
+
+def test_a_status_without_a_command_keeps_the_earlier_one_even_after_a_restart(tmp_path, warnings):
+    consumer = open_consumer(tmp_path, warnings)
+    consumer.accept(encode_packet("s", "p", 1, Status(command=["train", "x"], full_command=True)))
+    consumer.close()
+    consumer = Consumer("s", tmp_path, warnings.append)
+    consumer.accept(encode_packet("s", "p", 2, Status(state="finished", unrecorded=2)))
+    consumer.close()
+    status, integrity = consumer.info.producers["p"].status, optap.load(tmp_path).integrity
+    assert (status.command, status.full_command, status.state) == (["train", "x"], True, "finished")
+    assert (integrity.unrecorded, integrity.finished) == (2, False)
 
 
 def test_a_failing_sink_is_switched_off_and_the_store_goes_on(tmp_path, warnings, monkeypatch):
