@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from optap.daemon.health import Health
@@ -16,10 +16,15 @@ from optap.monitor.families import Point, health_points
 from optap.monitor.hangs import HANG_AFTER_S
 from optap.monitor.metrics import Metrics
 from optap.records import STEPS, Batch
+from optap.text import plural, printable
+
+if TYPE_CHECKING:
+    from optap.sinks.otlp_client import Delivery
 
 MAX_WAITING_SPANS = 10_000
 
 _LAST_EXPORT_S = 5
+_REPEAT_AFTER_S = 600
 
 
 class Step(NamedTuple):
@@ -55,6 +60,7 @@ class OtlpExporter:
         self._steps: list[Step] = []
         self._dropped_spans = 0
         self._trouble: str | None = None
+        self._quiet_until: dict[tuple[str, bool], float] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(interval_s,), name="optap-otlp", daemon=True)
         self._thread.start()
@@ -92,12 +98,24 @@ class OtlpExporter:
     def _export(self) -> bool:
         with self._lock:
             steps, self._steps = self._steps, []
-        undelivered = self._client.send_steps(steps)
+        of_spans = self._client.send_steps(steps)
         with self._lock:
-            self._dropped_spans += undelivered
+            self._dropped_spans += of_spans.lost
         dropped = Point.of("otlp_dropped_spans", self._dropped_spans, self._started_ns)
         points = [*self._metrics.points(), *health_points(self._health, self._started_ns), dropped]
-        return self._client.send_metrics(points) and not undelivered
+        of_points = self._client.send_metrics(points)
+        self._say_if_partial("span", of_spans)
+        self._say_if_partial("data point", of_points)
+        return not (of_spans.failed or of_points.failed)
+
+    def _say_if_partial(self, noun: str, delivery: Delivery) -> None:
+        """A receiver that rejects something is likely to do so in every round, so that is said only now and then."""
+        now, key = time.monotonic(), (noun, bool(delivery.lost))
+        if delivery.failed or not (delivery.lost or delivery.remark) or now < self._quiet_until.get(key, now):
+            return
+        self._quiet_until[key] = now + _REPEAT_AFTER_S
+        verdict = f"rejected {plural(delivery.lost, noun)}" if delivery.lost else f"took every {noun}, but warns"
+        self._say(f"{self._endpoint} {verdict}: {printable(delivery.remark[:300]) or 'it gives no reason'}")
 
 
 class _SessionSink:

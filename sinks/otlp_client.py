@@ -6,10 +6,16 @@ import hashlib
 import logging
 import secrets
 import time
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import requests
+from google.protobuf.message import DecodeError
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.metrics import export as data
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan
@@ -28,29 +34,64 @@ _CUMULATIVE = data.AggregationTemporality.CUMULATIVE
 _SCOPE = InstrumentationScope("optap")
 
 
+@dataclass
+class Delivery:
+    lost: int = 0  # spans or points
+    failed: bool = False  # a request got no good answer
+    remark: str = ""  # the receiver's own, on what it took only in part
+
+
+class _Answers:
+    """The exporters call any 2xx a success, and never read its `partial_success`."""
+
+    def __init__(self) -> None:
+        self.session, self._body = requests.Session(), b""
+        self.session.hooks["response"].append(self._keep)
+
+    def _keep(self, response: requests.Response, **_: object) -> None:
+        self._body = response.content
+
+    def add_to(self, delivery: Delivery, sent: int, *, spans: bool) -> None:
+        with suppress(DecodeError):  # as from a proxy that answers "OK"
+            if spans:
+                of_spans = ExportTraceServiceResponse.FromString(self._body).partial_success
+                rejected, remark = of_spans.rejected_spans, of_spans.error_message
+            else:
+                of_points = ExportMetricsServiceResponse.FromString(self._body).partial_success
+                rejected, remark = of_points.rejected_data_points, of_points.error_message
+            delivery.lost += min(max(rejected, 0), sent)
+            delivery.remark = remark or delivery.remark
+
+
 class Client:
     def __init__(self, endpoint: str) -> None:
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # it would log every retry
-        self._metrics = OTLPMetricExporter(f"{endpoint}/v1/metrics", timeout=_TIMEOUT_S)
-        self._spans = OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=_TIMEOUT_S)
+        self._to_metrics, self._to_spans = _Answers(), _Answers()
+        self._metrics = OTLPMetricExporter(
+            f"{endpoint}/v1/metrics", timeout=_TIMEOUT_S, session=self._to_metrics.session
+        )
+        self._spans = OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=_TIMEOUT_S, session=self._to_spans.session)
         self._resource = Resource.create({"service.name": "optap"}).merge(OTELResourceDetector().detect())
 
-    def send_steps(self, steps: list[Step]) -> int:
-        """Returns how many were not delivered."""
+    def send_steps(self, steps: list[Step]) -> Delivery:
+        delivery = Delivery()
         for sent in range(0, len(steps), _SPANS_PER_REQUEST):
             spans = [self._span(step) for step in steps[sent : sent + _SPANS_PER_REQUEST]]
             if self._spans.export(spans) is not SpanExportResult.SUCCESS:
-                return len(steps) - sent
-        return 0
+                return Delivery(delivery.lost + len(steps) - sent, failed=True)
+            self._to_spans.add_to(delivery, len(spans), spans=True)
+        return delivery
 
-    def send_metrics(self, points: list[Point]) -> bool:
-        now_ns = time.time_ns()
+    def send_metrics(self, points: list[Point]) -> Delivery:
+        delivery, now_ns = Delivery(), time.time_ns()
         for sent in range(0, len(points), _POINTS_PER_REQUEST):
-            metrics = [_metric(*found, now_ns) for found in by_family(points[sent : sent + _POINTS_PER_REQUEST])]
+            some = points[sent : sent + _POINTS_PER_REQUEST]
+            metrics = [_metric(*found, now_ns) for found in by_family(some)]
             request = data.ResourceMetrics(self._resource, [data.ScopeMetrics(_SCOPE, metrics, "")], "")
             if self._metrics.export(data.MetricsData([request])) is not data.MetricExportResult.SUCCESS:
-                return False
-        return True
+                return Delivery(delivery.lost + len(points) - sent, failed=True)
+            self._to_metrics.add_to(delivery, len(some), spans=False)
+        return delivery
 
     def _span(self, step: Step) -> ReadableSpan:
         # One trace for a step on all of its ranks, which shows a straggler at a glance.

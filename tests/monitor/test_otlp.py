@@ -6,8 +6,14 @@ from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceRequest,
+    ExportMetricsServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 import optap
 from daemon.daemons import DaemonProcess
@@ -28,6 +34,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.spans, self.metrics, self.answer = [], {}, 200
+        self.replies = {}  # by path
         self.asked, self.may_answer = threading.Event(), threading.Event()
         self.may_answer.set()
 
@@ -54,8 +61,9 @@ class _Handler(BaseHTTPRequestHandler):
         if (answer := server.answer) == 200:
             server.take(self.path, body)
         self.send_response(answer)
-        self.send_header("Content-Length", "0")
+        self.send_header("Content-Length", str(len(reply := server.replies.get(self.path, b""))))
         self.end_headers()
+        self.wfile.write(reply)
 
     def log_message(self, *_):
         pass
@@ -136,6 +144,27 @@ def test_a_failing_receiver_is_reported_once_and_so_is_its_return(receiver):
         receiver.answer = 200
     assert [line.split(" http")[0] for line in said] == ["cannot export to", "exporting to"]
     assert receiver.dropped_spans() == 2
+
+
+def test_what_a_receiver_rejects_in_a_partial_success_is_counted_and_said_once(receiver):
+    spans = ExportTraceServiceResponse(partial_success={"rejected_spans": 3, "error_message": "too\nold"})
+    points = ExportMetricsServiceResponse(partial_success={"rejected_data_points": 2})
+    receiver.replies, said = {"/v1/traces": spans.SerializeToString(), "/v1/metrics": points.SerializeToString()}, []
+    with closing(OtlpExporter(receiver.url, Health(), said.append, 0.01)) as exporter:
+        for total in (3, 6):
+            exporter.commit([steps(4)], info_of(Status()))
+            wait_until(lambda total=total: receiver.dropped_spans() == total, "the count")
+    assert sorted(line.removeprefix(receiver.url) for line in said) == [
+        " rejected 2 data points: it gives no reason",
+        " rejected 3 spans: too\\nold",
+    ]
+
+
+def test_a_reply_that_is_no_protobuf_is_still_a_success(receiver):
+    receiver.replies = {"/v1/traces": b"OK", "/v1/metrics": b"{}"}
+    with closing(OtlpExporter(receiver.url, Health(), pytest.fail, 1000)) as exporter:
+        exporter.commit([steps(2)], info_of(Status()))
+    assert (len(receiver.spans), receiver.dropped_spans()) == (2, 0)
 
 
 @pytest.mark.parametrize(
