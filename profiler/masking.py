@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 MASK = "***"
 
+_MOST_WORDS = 1024
 _PYTHON = re.compile(r"(i?python|pypy)[\d.]*t?")
 _SHELL = re.compile(r"(ba|da|k|z)?sh")
 # Programs that run the command, script or module that follows their own options.
@@ -26,12 +27,15 @@ _NAME = re.compile(r"(--|-|\+\+|[+~])?[A-Za-z_][A-Za-z0-9_./-]{0,63}")
 _SECRET_NAME = re.compile(
     r"pass(?!es)|pwd|secret|credential|auth|token(?!s|i[sz])|key(?!s)|(?<![a-z])(pin|otp|pw|code)(?![a-z])|^-p$", re.I
 )
+_SWITCH = re.compile(r"--(no|use|trust|enable|disable|skip)[-_]")  # so what follows may be the next flag
 # Significant digits. A longer number may be a PIN or an account's, the more so if no name says what it is.
 _NAMED_DIGITS, _BARE_DIGITS = 8, 5
 
 
 def mask_command(words: Sequence[str]) -> list[str]:
     """Keeps the program, its script or module, the names of flags and variables, and plain numbers."""
+    if len(words) > _MOST_WORDS:  # a glob, most likely
+        return [*mask_command(words[: _MOST_WORDS - 1]), MASK]
     masked = [_mask_argument(word, words[index - 1] if index else "") for index, word in enumerate(words)]
     program: int | None = 0
     while program is not None and program < len(words) and not _NOT_A_FILE.search(words[program]):
@@ -104,7 +108,7 @@ def _runs_others(word: str) -> bool:
 
 def _mask_argument(word: str, before: str) -> str:
     flag = before if re.fullmatch(r"-[^=*]+", before) and before != "--" else ""
-    if _SECRET_NAME.search(flag) and _is_name(flag):
+    if _SECRET_NAME.search(flag) and _is_name(flag) and not (_SWITCH.match(flag) and word.startswith("--")):
         return MASK
     if word in ("", "-", "--") or _is_plain_number(word, flag if flag.startswith("--") else ""):
         return word

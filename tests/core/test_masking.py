@@ -17,6 +17,10 @@ CASES = [
     ),
     ("python train.py 4111111111111111 --account 123456789 7", "python train.py *** --account *** 7"),
     ("python train.py --password --hunter aHVudGVyMg==", "python train.py --password *** ***"),
+    (
+        "python t.py --trust-remote-code --n 8 --use-token hunter2",
+        "python t.py --trust-remote-code --n 8 --use-token ***",
+    ),
     ("python -u -X dev -m pkg.train hunter2", "python -u -X *** -m pkg.train ***"),
     ("python -c 'login(\"hunter2\")' hunter2.py", "python -c *** ***"),
     ("python -chunter2 hunter2", "python -c*** ***"),
