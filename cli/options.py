@@ -40,7 +40,7 @@ def recording_options(command: Command) -> Command:
             metavar="NAME",
             expose_value=False,
             callback=_note_session,
-            help="Name the session. Runs that give a daemon the same name, on any hosts, are stored as one.",
+            help="Name the session. A daemon stores the ranks and hosts of a job that give one name together.",
         ),
         click.option(
             "--broker",

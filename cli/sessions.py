@@ -62,7 +62,7 @@ def _row(session: StoredSession, *, for_people: bool) -> dict[str, object]:
     statuses, started = session.statuses, datetime.fromtimestamp(_started(session)).astimezone()
     timed = [status for status in statuses if status.started_ns and status.collected_until_ns]
     span = (min(each.started_ns for each in timed), max(each.collected_until_ns for each in timed)) if timed else (0, 0)
-    command = shlex.join(statuses[0].command) if statuses else ""
+    command = shlex.join(next((status.command for status in statuses if status.command), []))
     return {
         "name": valid(session.directory.name),
         "state": session.info.outcome if session.info and session.info.has_ended else session.state(time.time()),

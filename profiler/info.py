@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from optap.masking import mask_command
 from optap.vitals import Vitals
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -18,11 +19,15 @@ _DEVICE_LAG_NS = 300_000_000  # runtimes hand over finished work a few times a s
 NAME_PATTERN = re.compile(r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,127}\Z")
 Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN.pattern)]
 
+MAX_SLOT = 256
+Slot = Annotated[str, msgspec.Meta(max_length=MAX_SLOT)]
+
 
 class Status(msgspec.Struct, kw_only=True):
     """A producer's account of itself. Counts are totals, so each status replaces the one before."""
 
     host: str = ""
+    slot: Slot = ""  # its place in the job, which a second run of the job takes again
     command: list[str] = []  # empty in a status that leaves it as it was
     full_command: bool = False  # the user asked for it to be kept unmasked
     state: Literal["running", "finished", "interrupted"] = "running"
@@ -38,6 +43,11 @@ class Status(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
     stuck: dict[str, list[dict[str, int | bool | str | None]]] = {}  # by frame: rows that have been open for long
     vitals: Vitals = Vitals()
+
+    def __post_init__(self) -> None:
+        """Also runs on decoding, which masks what older sessions, spools and producers hold whole."""
+        if self.command and not self.full_command:
+            self.command = mask_command(self.command)
 
 
 def has_device_work_until(status: Status, moment_ns: int) -> bool:

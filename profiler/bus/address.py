@@ -39,10 +39,11 @@ class BrokerAddress:
             raise OptapError("a password in the broker URL would show in process lists: set OPTAP_BROKER_PASSWORD")
         if parts.scheme == "unix" and parts.path and not parts.netloc:
             return cls("unix", unquote(parts.path))
-        if parts.scheme in _DEFAULT_PORTS and parts.hostname and port != 0 and parts.path in ("", "/"):
+        has_more = parts.path not in ("", "/") or parts.query or parts.fragment
+        if parts.scheme in _DEFAULT_PORTS and parts.hostname and port != 0 and not has_more:
             username = unquote(parts.username) if parts.username else None
             return cls(parts.scheme, parts.hostname, port or _DEFAULT_PORTS[parts.scheme], username)
-        shown = "that URL" if "@" in url else repr(url)  # a mistyped one may hold a password
+        shown = "that URL" if set(url) & set("@?#") else repr(url)  # a mistyped one may hold a password
         raise OptapError(f"{shown} is not a broker: use mqtt://HOST[:PORT], mqtts://HOST[:PORT], unix:///PATH or local")
 
     def password(self) -> str | None:

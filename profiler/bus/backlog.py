@@ -31,6 +31,9 @@ class Backlog:
     def spool_failure(self) -> str | None:
         return self._spool.failure if self._spool else None
 
+    def size_in_flight(self, sequence: int) -> int | None:
+        return next((len(packet.payload) for packet in self._in_flight if packet.sequence == sequence), None)
+
     def add(self, packet: Outgoing) -> None:
         self._fresh.append(packet)
         self.memory_bytes += len(packet.payload)
@@ -68,15 +71,15 @@ class Backlog:
         if self._spool:
             self._spool.release(self.stored)
 
-    def spill(self, *, beyond_limit: bool = False) -> None:
-        """Puts as much as fits in the spool. What has been sent must go in, since only the consumer knows its fate."""
+    def spill(self, *, at_last: bool = False) -> None:
+        """Puts as much as fits in the spool. `at_last` is for when only what is essential is left unsent."""
         spool = self._spool
         if spool is None:
             return
-        for packet in (*self._in_flight, *self._rewound):
-            if packet.sequence > spool.last and not spool.append(packet, taken=True, beyond_limit=True):
+        for packet in (each for each in (*self._in_flight, *self._rewound) if each.sequence > spool.last):
+            if not (spool.append_sent_at_last(packet) if at_last else spool.append(packet, taken=True)):
                 return
-        while self._fresh and spool.append(self._fresh[0], beyond_limit=beyond_limit):
+        while self._fresh and spool.append(self._fresh[0], essential=at_last):
             self.memory_bytes -= len(self._fresh.popleft().payload)
 
     def withdraw_unsent(self) -> list[Outgoing]:

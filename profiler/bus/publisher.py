@@ -18,6 +18,9 @@ from optap.bus.address import BrokerAddress, Topics
 from optap.bus.backlog import Backlog
 from optap.bus.client import publish, stay_connected
 from optap.bus.clock import ClockEstimator
+from optap.bus.size_limit import SizeLimit
+from optap.text import format_bytes
+from optap.wire.fragments import fragments
 from optap.wire.packets import Ack, Outgoing, PacketError, Probe, Skip, decode_ack, encode_message
 
 WINDOW_BYTES = 64 << 20
@@ -40,15 +43,19 @@ class Publisher:
         backlog: Backlog | None = None,
         *,
         started_ns: int = 0,
+        ended_ns: int = 0,
+        slot: str = "",
         measure_clock: bool = False,
     ) -> None:
         self._address, self._topics, self._producer, self._started_ns = address, topics, producer, started_ns
+        self._ended_ns, self._slot = ended_ns, slot
         self.backlog = backlog or Backlog()
         self.trouble: str | None = None  # why nothing is getting through, when that is known
         self.last_progress = time.monotonic()
         self.last_ack = Ack(stored=0, received=0)
         self.forgotten = range(0)  # sequences that were acknowledged, and that the consumer has since lost
         self._clock = ClockEstimator() if measure_clock else None
+        self._limit = SizeLimit()
         self._window = self._flushed = self._flush_wanted = 0
         self._attempt = 0  # changes with each resend, so that older echoes cannot cause another
         self._answered = self._echoed = self._probe_now = False
@@ -67,6 +74,16 @@ class Publisher:
     @property
     def silent_s(self) -> float:
         return time.monotonic() - self.last_progress
+
+    @property
+    def remark(self) -> str | None:
+        """What is worth saying, although packets get through."""
+        if not self._limit.lowered:
+            return None
+        return (
+            f"the broker at {self._address} kept losing large messages, so they are cut to "
+            f"{format_bytes(self._limit.bytes)}: let it pass 1 MB (max_packet_size in Mosquitto)"
+        )
 
     def publish(self, packet: Outgoing) -> None:
         if self.idle:
@@ -109,7 +126,8 @@ class Publisher:
         while True:
             self._wake_sender.clear()
             while self._answered and backlog.sent < backlog.last and not self._flight_is_full():
-                await publish(client, topic, backlog.next_to_send().payload)
+                for message in fragments(backlog.next_to_send().payload, self._limit.bytes):
+                    await publish(client, topic, message)
                 self._progressed.set()
             flush = self._flushed < backlog.sent and (self._flushed < self._flush_wanted or self._flight_is_full())
             interval = _PROBE_INTERVAL_S if self._answered else handshake_interval
@@ -137,16 +155,22 @@ class Publisher:
             flush=flush,
             time_ns=now_ns,
             age_ns=max(0, now_ns - self._started_ns),
+            ended_ns=self._ended_ns,
+            slot=self._slot,
             clock=clock,
             skip=self._skip,
         )
         return encode_message(probe)
 
     def _flight_is_full(self) -> bool:
-        return self.backlog.in_flight_bytes >= self._window or self.backlog.in_flight >= _IN_FLIGHT_PACKETS
+        backlog, limit = self.backlog, self._limit
+        most_bytes = min(self._window, _IN_FLIGHT_PACKETS * limit.bytes)  # a broker counts each fragment
+        most_packets = 0 if limit.is_hopeless else 1 if limit.is_searching else _IN_FLIGHT_PACKETS
+        return backlog.in_flight_bytes >= most_bytes or backlog.in_flight >= most_packets
 
     def _on_ack(self, ack: Ack) -> None:
         self.last_ack, self.trouble = ack, ack.error and ack.error[:_MAX_ERROR_LENGTH]
+        self._limit.note_received(ack.received)
         if not ack.window:
             self._window = _IN_FLIGHT_BYTES
         elif not self._answered:  # all the producers may be arriving at once, and the daemon has yet to count them
@@ -165,6 +189,10 @@ class Publisher:
         if min(ack.stored, self.backlog.last) > self.backlog.stored:
             self.backlog.release_through(ack.stored)
             self.last_progress = time.monotonic()
+        if self._limit.is_hopeless:
+            self.trouble = (
+                f"packets do not get through the broker at {self._address}: check its limits and access rules"
+            )
         self._wake_sender.set()
         self._progressed.set()
 
@@ -181,5 +209,7 @@ class Publisher:
         elif not self._answered or received < echo.sent:
             self._answered, self._skip = True, None
             self._attempt += 1
+            if size := backlog.size_in_flight(received + 1):
+                self._limit.note_lost(received + 1, size)
             backlog.rewind_to(received)
             self._flushed = min(self._flushed, backlog.sent)

@@ -13,7 +13,7 @@ import aiomqtt
 
 from optap import plugins
 from optap.bus.address import Topics
-from optap.bus.client import stay_connected
+from optap.bus.client import RefusedError, stay_connected, subscribe, whole_messages
 from optap.daemon.health import Health
 from optap.daemon.retention import Retention
 from optap.daemon.sessions import OpenSession, OpenSessions
@@ -101,23 +101,27 @@ class Daemon:
             tasks.create_task(self._answers.send(client))
             if self._is_one_of_several:
                 tasks.create_task(self._unfollow_closed(client, followed))
-            async for message in client.messages:
+            async for topic, payload in whole_messages(client):
                 self._sessions.writers.packets_waiting = len(client.messages)
-                *_, name, producer = message.topic.value.split("/")
+                *_, name, producer = topic.split("/")
                 if self._stopping.is_set() or not self._settings.share.holds(name):
                     continue
                 self.health.packets += 1
-                self.health.packet_bytes += len(message.payload)
+                self.health.packet_bytes += len(payload)
                 try:
-                    session = self._sessions.by_name.get(name) or await self._admit(name, producer, message.payload)
+                    session = self._sessions.by_name.get(name) or await self._admit(name, producer, payload)
                     if session is None:
                         continue
                     if self._is_one_of_several and name not in followed:
+                        await subscribe(client, Topics("daemon", name).packets("+"))
                         followed.add(name)
-                        await client.subscribe(Topics("daemon", name).packets("+"))
-                    await self._sessions.take(session, producer, message.payload)
+                    await self._sessions.take(session, producer, payload)
                 except aiomqtt.MqttError:
                     raise
+                except RefusedError as error:
+                    self._complain(f"session {name} is not stored: {error}")
+                    ack = Ack(stored=0, received=0, error=f"the daemon cannot hear this job, since {error}")
+                    self._answers.owe(Topics("daemon", name).acks(producer), ack)
                 except Exception as error:  # whatever a packet can cause, the other sessions go on
                     self.health.rejected_packets += 1
                     self._complain(f"rejected: {describe(error)[:300]}")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from optap.bus.address import Topics
+from optap.daemon.admission import Admission
 from optap.daemon.health import Health
 from optap.daemon.inventory import CLOSED_AFTER_S
 from optap.daemon.settings import Settings
@@ -23,10 +24,12 @@ from optap.pipeline.side_sinks import SideSink
 from optap.pipeline.storage import Lease
 from optap.room import SHARE, room_left
 from optap.text import plural
+from optap.wire.packets import Ack, PacketError, Probe, decode_from_producer
 
 _BACKLOG_BYTES = 80 << 20  # of decoded rows, in all sessions together
 _GATHER_S = 0.3  # with many producers one is always asking for a commit, and small parts cost more merging
 _LINGER_S = 5.0
+_LONG_AFTER_NS = 2**63  # as a start, it leaves no session recent enough to be joined
 _WRITER_THREADS = 8  # they mostly wait for fsync, and a file system serves several of those at once
 
 
@@ -34,6 +37,7 @@ _WRITER_THREADS = 8  # they mostly wait for fsync, and a file system serves seve
 class OpenSession:
     claim: Claim
     intake: Intake
+    admission: Admission = field(default_factory=lambda: Admission(time.monotonic()))
     heard: float = field(default_factory=time.monotonic)
     backlog_bytes: int = 0
     backlog_rows: int = 0
@@ -52,6 +56,7 @@ class OpenSessions:
     ) -> None:
         self._settings, self._answers, self._sinks, self._health, self._say = settings, answers, sinks, health, say
         self.by_name: dict[str, OpenSession] = {}
+        self._superseded: set[str] = set()  # closed for a second run, whose next probe starts the name afresh
         self._tasks: set[asyncio.Task[Any]] = set()
         self.writers = Writers(_WRITER_THREADS)
         self._backlog_bytes = 0
@@ -60,6 +65,9 @@ class OpenSessions:
     async def open(self, name: str, producer: str, started_ns: int) -> OpenSession:
         if len(self.by_name) >= (limit := self._settings.store.max_open_sessions):
             raise OptapError(f"the daemon is at its limit of {plural(limit, 'open session')}")
+        if name in self._superseded:
+            self._superseded.remove(name)
+            started_ns = _LONG_AFTER_NS
         task = asyncio.create_task(self._open(name, producer, started_ns))
         self._track(task)
         return await asyncio.shield(task)  # a connection that ends now must not leave the lock without an owner
@@ -72,6 +80,8 @@ class OpenSessions:
         if session.closing:
             return
         session.heard = time.monotonic()
+        if not self._admits(session, producer, payload):
+            return
         pending, rejected = consumer.pending, consumer.info.rejected_packets
         size, rows = pending.bytes, pending.rows
         # While it cannot write it takes no more rows, which wait in the producers' spools.
@@ -102,6 +112,20 @@ class OpenSessions:
                 self._close(session)
             await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         self.writers.threads.shutdown()
+
+    def _admits(self, session: OpenSession, producer: str, payload: bytes) -> bool:
+        info = session.intake.consumer.info
+        probe = None if producer in info.producers else _as_probe(payload, info.name, producer)
+        verdict = session.admission.judge(producer, probe, info, session.heard)
+        if verdict == "start afresh":
+            self._say(f"session {info.name} is run again, so what it holds is kept as {info.name}~DATE-TIME")
+            self._superseded.add(info.name)
+            self._close(session)
+        elif verdict == "refuse":
+            error = f"a later run is being stored as session {info.name}"
+            ack = Ack(stored=0, received=0, echo=probe, error=error)
+            self._answers.owe(Topics("daemon", info.name).acks(producer), ack)
+        return verdict == "join"
 
     async def _open(self, name: str, producer: str, started_ns: int) -> OpenSession:
         claim, consumer = await asyncio.to_thread(self._claim, name, producer, started_ns)
@@ -198,3 +222,14 @@ class OpenSessions:
     def _track(self, task: asyncio.Task[Any]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _as_probe(payload: bytes, session: str, producer: str) -> Probe | None:
+    """Anything else is the consumer's to take or reject."""
+    try:
+        message = decode_from_producer(payload)
+    except PacketError:
+        return None
+    return (
+        message if isinstance(message, Probe) and (message.session, message.producer) == (session, producer) else None
+    )

@@ -90,6 +90,9 @@ class BusBoard:
             with self._lock:
                 if (job := self._job(head.session, now)) is None:
                     return
+                if isinstance(content, Status) and job.is_repeated_by(head.producer, content, now):
+                    self._forget(job)
+                    job = self._add(head.session)
                 job.heard_at = now
                 if head.kind == "probe":
                     job.probed_at = now
@@ -117,7 +120,11 @@ class BusBoard:
                     self._is_full = True
                     return None
                 self._forget(stalest)
-            self._jobs[session], self._entries[session] = Job(session), {}
+            self._add(session)
+        return self._jobs[session]
+
+    def _add(self, session: str) -> Job:
+        self._jobs[session], self._entries[session] = Job(session), {}
         return self._jobs[session]
 
     def _has_room_for(self, session: str, producer: str, status: Status) -> bool:

@@ -16,6 +16,7 @@ from optap.monitor.explain import explain, place
 from optap.monitor.hangs import ENDED, SILENT_AFTER_NS, Diagnosis, Rank, diagnose, sent_ns
 from optap.pipeline.pulse_ranks import is_collective
 from optap.pipeline.pulse_rows import clipped
+from optap.pipeline.reruns import Run
 from optap.records import KERNELS, OPS, RANGES
 from optap.vitals import DeviceVitals
 
@@ -67,6 +68,7 @@ class Picture(NamedTuple):
         row = self._asdict()
         del row["diagnosis"]
         return row | {
+            "command": self.command or None,  # sent only at the start, which a view may have missed
             "hung": self.diagnosis.hung,
             "ranks": [_rank_row(rank) for rank in self.diagnosis.ranks],
             "devices": [{"host": host, **msgspec.structs.asdict(device)} for host, device in self.devices],
@@ -107,6 +109,14 @@ class Job:
     def is_over(self) -> bool:
         return bool(self._voices) and all(voice.status.state != "running" for voice in self._voices.values())
 
+    def is_repeated_by(self, producer: str, status: Status, now: int) -> bool:
+        """Whether a second run has taken the name, after this one ended or was killed."""
+        if producer in self._voices:
+            return False
+        voices = self._voices.values()
+        is_live = any(each.status.state == "running" and now - each.heard_at < SILENT_AFTER_NS for each in voices)
+        return not is_live and Run.of(status).repeats(Run.of(each.status) for each in voices)
+
     def hear(self, producer: str, status: Status, heard_at: int) -> None:
         trimmed = msgspec.structs.replace(
             status,
@@ -118,6 +128,7 @@ class Job:
         voice = _Voice(trimmed, heard_at, _longest(_in_flight(status)))
         if earlier := self._voices.get(producer):
             voice.counts = earlier.counts
+            trimmed.command = trimmed.command or earlier.status.command
         if not voice.counts or voice.counts[-1][0] != status.vitals.at_ns:
             voice.counts.append((status.vitals.at_ns, status.vitals.records))
         self._voices[producer] = voice
@@ -139,7 +150,7 @@ class Job:
             state=state,
             diagnosis=diagnosis,
             findings=findings,
-            command=statuses[0].command if statuses else [],
+            command=next((status.command for status in statuses if status.command), []),
             hosts=sorted({status.host for status in statuses}),
             exit_status=max((status.exit_status for status in statuses), key=_badness, default=None),
             simulated=any(device.simulated for _, device in devices),

@@ -13,7 +13,7 @@ import aiomqtt
 import msgspec
 
 from optap.bus.address import BrokerAddress, Topics
-from optap.bus.client import stay_connected
+from optap.bus.client import stay_connected, whole_messages
 from optap.errors import OptapError, describe
 from optap.info import NAME_PATTERN, Count, Name, Status
 from optap.records import Batch
@@ -150,8 +150,8 @@ class Listener:
         self.trouble, self.connected_at = None, time.monotonic_ns()
         if not self._first_attempt.done():
             self._first_attempt.set_result(None)
-        async for message in client.messages:
-            self.take(message.topic.value, message.payload)
+        async for topic, payload in whole_messages(client):
+            self.take(topic, payload)
 
     def _on_lost(self, cause: str) -> None:
         self.trouble = f"no connection to the broker at {self.address} ({cause})"

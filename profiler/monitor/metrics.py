@@ -131,6 +131,9 @@ class Metrics:
 
     def commit(self, batches: list[Batch], info: SessionInfo) -> None:
         with self._lock:
+            earlier = self._sessions.get(info.name)
+            if earlier and earlier.info.producers and earlier.info.producers.keys().isdisjoint(info.producers):
+                del self._sessions[info.name]  # a second run has taken the name, and counts from zero
             session = self._sessions.get(info.name) or self._admit(info)
             session.info, session.committed_at = info, time.monotonic_ns()
             session.silences.update(info)

@@ -118,7 +118,13 @@ async def obeying(
         _write_signpost(signpost, address, warn)
     # The publisher has the same broker, and says when it is away.
     listening = asyncio.create_task(
-        stay_connected(address, control_topic("+"), Job(plan, switches).converse, lambda _cause: None)
+        stay_connected(
+            address,
+            control_topic("+"),
+            Job(plan, switches).converse,
+            on_lost=lambda _cause: None,
+            on_refused=lambda cause: warn(f"`optap capture` cannot reach this job, since {cause}"),
+        )
     )
     try:
         yield

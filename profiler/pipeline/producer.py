@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import secrets
 import socket
 import time
@@ -14,6 +15,7 @@ from optap.pipeline.pace import Pace
 from optap.pipeline.packer import Packer
 from optap.pipeline.plan import Ending, Plan
 from optap.pipeline.pulse import Pulse
+from optap.pipeline.reruns import find_slot
 from optap.pipeline.totals import Totals
 from optap.plugins import Harvest, Source
 from optap.records import DEVICES
@@ -26,8 +28,10 @@ _MAX_STUCK = 256
 class Producer:
     def __init__(self, plan: Plan, sources: Sequence[Source], ending: Ending, warn: Callable[[str], None]) -> None:
         self.name = secrets.token_hex(8)
+        host = text.valid(socket.gethostname())
         self.status = Status(
-            host=text.valid(socket.gethostname()),
+            host=host,
+            slot=find_slot(host, plan.command, os.environ),
             command=plan.shown_command,
             full_command=plan.full_command,
             started_ns=plan.started_ns,

@@ -65,9 +65,17 @@ async def _leave_to_daemon(
     plan: Plan, producer: Producer, address: BrokerAddress, ending: Ending, warn: Callable[[str], None]
 ) -> Outcome:
     producer.totals = totals = Totals()
-    spool = Spool(_spool_paths(plan, producer.name), plan.spool_bytes, producer.packer.device_packets)
+    spool = Spool(_spool_paths(plan, producer.name), plan.spool_bytes, producer.packer.preamble)
     topics, backlog = Topics("daemon", plan.session), Backlog(spool)
-    publisher = Publisher(address, topics, producer.name, backlog, started_ns=plan.started_ns, measure_clock=True)
+    publisher = Publisher(
+        address,
+        topics,
+        producer.name,
+        backlog,
+        started_ns=plan.started_ns,
+        slot=producer.status.slot,
+        measure_clock=True,
+    )
 
     def gives_up() -> bool:
         silent_s = time.monotonic() - max(ending.reached_at, publisher.last_progress)
@@ -126,7 +134,7 @@ async def _publish(
                 publisher.backlog.spill()
             packets = []
             if publisher.forgotten:
-                packets, publisher.forgotten = producer.packer.repeat_devices(publisher.forgotten), range(0)
+                packets, publisher.forgotten = producer.packer.repeat_preamble(publisher.forgotten), range(0)
             elif producer.done:
                 await publisher.wait_until(lambda: publisher.idle, _CHECK_INTERVAL_S)
             elif await publisher.wait_until(lambda: publisher.has_room, _CHECK_INTERVAL_S):
@@ -141,6 +149,8 @@ async def _publish(
             if packets and producer.wants_commit:
                 publisher.flush()
         connection.cancel()
+    if publisher.remark:
+        warn(publisher.remark)
     return producer.done and publisher.idle
 
 
@@ -148,20 +158,20 @@ async def _leave_in_spool(producer: Producer, backlog: Backlog, spool: Spool, wa
     failure = None
     while True:
         backlog.spill()
-        if refused := backlog.withdraw_unsent():
-            failure = failure or spool.failure
-            for packet in producer.packer.take_back(refused):
+        failure = failure or spool.failure
+        if backlog.outside_spool():
+            for packet in producer.packer.take_back(backlog.withdraw_unsent()):
                 backlog.add(packet)
-            backlog.spill(beyond_limit=True)
+            backlog.spill(at_last=True)
         if producer.done:
             break
         for packet in await producer.next_packets():
             backlog.add(packet)
     if failure:  # the count of what was dropped must get in
         backlog.add(producer.packer.pack_status())
-        backlog.spill(beyond_limit=True)
-    producer.status.dropped += sum(packet.rows for packet in backlog.outside_spool())
+        backlog.spill(at_last=True)
     spool.leave()
+    producer.status.dropped += spool.dropped + sum(packet.rows for packet in backlog.outside_spool())
     if failure := failure or spool.failure:
         warn(failure)
     if spool.path:

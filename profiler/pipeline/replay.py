@@ -7,6 +7,8 @@ from pathlib import Path
 
 from optap.errors import OptapError
 from optap.pipeline.consumer import Consumer
+from optap.pipeline.reruns import Run
+from optap.pipeline.survey import survey
 from optap.store.manifest import create_session
 from optap.wire.packets import PacketError, decode_from_producer
 from optap.wire.spool import read_spool
@@ -17,6 +19,8 @@ def replay(spools: Sequence[Path], directory: Path) -> None:
     if len(sessions) > 1:
         raise OptapError(f"these spools are from different sessions: {', '.join(sorted(sessions))}")
     session = sessions.pop()
+    if len(spools) > 1:
+        _refuse_reruns(spools)
     create_session(directory, session)
     consumer = Consumer(session, directory, lambda _warning: None, leave_room=False)  # the session keeps them
     for spool in spools:
@@ -28,6 +32,15 @@ def replay(spools: Sequence[Path], directory: Path) -> None:
     consumer.close()
     if consumer.has_failed:
         raise OptapError(f"{directory} could not be written in full; the spools are untouched")
+
+
+def _refuse_reruns(spools: Sequence[Path]) -> None:
+    runs = {spool: Run.of(survey(spool, lambda _warning: None).status) for spool in spools}
+    for spool, run in runs.items():
+        if run.repeats(other for path, other in runs.items() if path != spool):
+            raise OptapError(
+                f"{spool} and another of these spools are from different runs of the job: import each run alone"
+            )
 
 
 def _session_of(spool: Path) -> str:

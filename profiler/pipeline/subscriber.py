@@ -7,7 +7,7 @@ import asyncio
 import aiomqtt
 
 from optap.bus.address import BrokerAddress, Topics
-from optap.bus.client import stay_connected
+from optap.bus.client import stay_connected, whole_messages
 from optap.pipeline.consumer import Consumer
 from optap.pipeline.intake import Answers, Intake
 
@@ -21,7 +21,9 @@ class Subscriber:
     async def run(self) -> None:
         """Returns after `stop`, once no write is under way."""
         async with asyncio.TaskGroup() as tasks:
-            connection = tasks.create_task(stay_connected(self._address, self._topic, self._converse, lambda _: None))
+            connection = tasks.create_task(
+                stay_connected(self._address, self._topic, self._converse, lambda _: None, self._consumer.warn)
+            )
             await self._intake.run()
             connection.cancel()
 
@@ -31,8 +33,8 @@ class Subscriber:
     async def _converse(self, client: aiomqtt.Client) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._answers.send(client))
-            async for message in client.messages:
+            async for _, payload in whole_messages(client):
                 # Packets wait as they are, since decoded they are some thirty times larger. While the disk is full
                 # they are passed over, and the producer sends them again.
                 await self._intake.wait_for_room()
-                self._intake.taken(self._consumer.accept(message.payload, only_probes=self._consumer.is_full()))
+                self._intake.taken(self._consumer.accept(payload, only_probes=self._consumer.is_full()))

@@ -15,6 +15,7 @@ from optap.records import Column
 
 MAX_ROWS = 1 << 17
 
+_SMALL_DICTIONARY_BYTES = 64 << 10
 _ZSTD = pa.Codec("zstd", 1)
 
 
@@ -31,8 +32,10 @@ class EncodedColumn(msgspec.Struct, omit_defaults=True):
 def encode_column(column: Column, array: pa.Array) -> EncodedColumn:
     encoded = EncodedColumn(column.type)
     if column.type == "text":
-        if len(array.dictionary) > len(array):  # as in a slice, whose other rows' texts need not travel
-            array = array.dictionary_decode().dictionary_encode()
+        # As in a slice, whose other rows' texts need not travel.
+        if len(array.dictionary) > len(array) or array.dictionary.nbytes > _SMALL_DICTIONARY_BYTES:
+            used = array.indices.dictionary_encode()
+            array = pa.DictionaryArray.from_arrays(used.indices, array.dictionary.take(used.dictionary))
         encoded.dictionary = array.dictionary.to_pylist()
     numbers = raw_values(array)
     if (present := presence(array)) is not None:

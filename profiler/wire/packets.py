@@ -9,16 +9,19 @@ import msgpack
 import msgspec
 
 from optap.errors import OptapError, describe
-from optap.info import Clock, Count, Name, Status
+from optap.info import Clock, Count, Name, Slot, Status
 from optap.records import FRAMES, MAX_ID, MAX_TIME, Batch, Frame
+from optap.vitals import Vitals
 from optap.wire.columns import MAX_ROWS as MAX_ROWS
 from optap.wire.columns import EncodedColumn, decode_column, encode_column, spells_out_more_than
 
 WIRE_VERSION = 1
-MAX_PACKET_BYTES = 64 << 20
+USUAL_PACKET_BYTES = 960 << 10  # with its topic, under the 1 MB that brokers commonly allow
+MAX_PACKET_BYTES = 64 << 20  # larger than usual are only a single huge row, and what older spools hold
 MAX_TEXT_BYTES = 128 << 20  # in one column, with every row's text spelled out
 MAX_STATUS_BYTES = 2 << 20
 
+_CLIPPED_TEXT = 200
 _FRAMES_BY_KIND = {frame.packet_kind: frame for frame in FRAMES.values()}
 
 T = TypeVar("T")
@@ -33,7 +36,7 @@ class Packet:
     session: str
     producer: str
     sequence: int
-    content: Batch | Status | None  # None for a kind this version does not know
+    content: Batch | Status | None  # None if its rows were dropped, or are of a kind this version does not know
     rows: int = 0  # as its envelope says, whether or not they could be read
     unknown: tuple[str, ...] = ()  # what this version has no place for, such as "frame samples" or "column ops.foo"
 
@@ -76,6 +79,8 @@ class Probe(msgspec.Struct, tag="probe", tag_field="kind", kw_only=True):
     flush: bool = False
     time_ns: Count = 0  # on the producer's clock
     age_ns: Count = 0  # of the recording
+    ended_ns: Count = 0  # set for a recording that is sent on from its spool
+    slot: Slot = ""
     clock: Clock | None = None
     skip: Skip | None = None
 
@@ -113,7 +118,10 @@ def encode_packet(session: str, producer: str, sequence: int, content: Batch | S
     fields = {"version": WIRE_VERSION, "kind": "status", "session": session, "producer": producer, "sequence": sequence}
     if isinstance(content, Status):
         payload = encode_message({**fields, "status": content})
-        return payload if len(payload) <= MAX_STATUS_BYTES else encode_message({**fields, "status": abridge(content)})
+        for shorten in (_clip_texts, abridge):
+            if len(payload) > USUAL_PACKET_BYTES:
+                payload = encode_message({**fields, "status": shorten(content)})
+        return payload
     table = content.table
     columns = {
         column.name: encode_column(column, array.chunk(0) if array.num_chunks == 1 else array.combine_chunks())
@@ -128,12 +136,48 @@ def encode_message(message: object) -> bytes:
     return payload
 
 
+def encode_dropped(packet: Outgoing) -> Outgoing:
+    """Keeps a packet's place and its count of rows, for where there is no room for the rows themselves."""
+    envelope = _decode(packet.payload, _Envelope)
+    address = {"session": envelope.session, "producer": envelope.producer, "sequence": packet.sequence}
+    fields = {"version": WIRE_VERSION, "kind": "dropped", **address, "rows": packet.rows}
+    return packet._replace(payload=encode_message(fields))
+
+
 def abridge(status: Status) -> Status:
     """Keeps the counts and the state, and cuts what can be of any length."""
-    numbers = {name: value for name, value in msgspec.structs.asdict(status).items() if isinstance(value, int)}
-    command, warnings = ([text[:200] for text in texts[:10]] for texts in (status.command, status.warnings))
-    short = Status(host=status.host[:255], state=status.state, command=command, warnings=warnings)
-    return msgspec.structs.replace(short, **numbers)
+    return msgspec.structs.replace(
+        status,
+        host=status.host[:255],
+        command=_clipped(status.command, 10),
+        checks=_clipped(status.checks, 32),
+        warnings=_clipped(status.warnings, 10),
+        stuck={},
+        vitals=Vitals(),
+    )
+
+
+def _clip_texts(status: Status) -> Status:
+    """Keeps the vitals and every open row, which are the evidence of a hang."""
+    stuck = {
+        name: [_clipped_row(FRAMES[name], row) for row in rows] for name, rows in status.stuck.items() if name in FRAMES
+    }
+    command, warnings = _clipped(status.command, 256), _clipped(status.warnings, 100)
+    return msgspec.structs.replace(status, command=command, warnings=warnings, stuck=stuck)
+
+
+def _clipped(texts: list[str], most: int) -> list[str]:
+    return [text[:_CLIPPED_TEXT] for text in texts[:most]]
+
+
+def _clipped_row(frame: Frame, row: dict[str, int | str | None]) -> dict[str, int | str | None]:
+    """Half of a list of shapes would be a wrong one, so a long text is left unknown where it can be."""
+    long = (
+        (column, text)
+        for column in frame.columns
+        if isinstance(text := row.get(column.name), str) and len(text) > _CLIPPED_TEXT
+    )
+    return row | {column.name: None if column.nullable else text[:_CLIPPED_TEXT] for column, text in long}
 
 
 def has_too_much_text(batch: Batch) -> bool:
@@ -150,6 +194,8 @@ def decode_from_producer(payload: bytes) -> Packet | Probe:
     try:
         if envelope.kind == "status":
             return Packet(*address, _decode_status(envelope.status))
+        if envelope.kind == "dropped":
+            return Packet(*address, None, envelope.rows)
         if frame is None:
             return Packet(*address, None, envelope.rows, (f"frame {envelope.kind}",))
         batch = _decode_batch(frame, envelope)

@@ -27,6 +27,8 @@ from optap.text import count_rows, format_duration, plural, sentence
 _MOST_LISTED, _FINDINGS_UNFOLDED, _MOST_FINDINGS = 20, 3, 50
 _TEXT_CHARACTERS = 2000
 
+_FINISHED = {"finished": "yes", "incomplete": "yes, but not all of it was recorded", "interrupted": "no: it was killed"}
+
 
 def header(subject: Subject, name: str) -> Markup:
     info = subject.view.snapshot.info
@@ -120,7 +122,8 @@ def integrity(session: Session, subject: Subject) -> Markup:
     diagnosis = diagnose_stored(info)
     statuses = sorted({it.status.exit_status for it in info.producers.values() if it.status.exit_status})
     facts = {
-        "Finished": ["yes" if state.finished else "no: still running, or killed"],
+        "Finished": [_FINISHED[info.outcome] if info.has_ended else "no: still running, or killed"],
+        "Not recorded": [plural(info.unrecorded, "process")] if info.unrecorded else [],
         "Exit status": [f"killed by signal {-status}" if status < 0 else str(status) for status in statuses],
         "Stored": [count_rows(subject.extent.rows) or "none"],
         "Dropped": [f"{'' if state.finished else 'at least '}{state.dropped:,}"],

@@ -50,7 +50,7 @@ def broker(request, tmp_path):
 
 
 def job(address, session, source):
-    return obeying(Plan(["train", session], None, address, session=session), address, [source], print)
+    return obeying(Plan([session, "--token", "x"], None, address, session=session), address, [source], print)
 
 
 @asynccontextmanager
@@ -79,7 +79,7 @@ def test_a_request_reaches_one_session_or_all_and_acts_once(broker):
         async with broker() as address, job(address, "first", first), job(address, "second", second):
             for session, seconds in (("first", 1), ("second", 2)):
                 answers, _ = await asyncio.to_thread(ask, address, session, seconds, TIMEOUT_S)
-                assert [answer.command for answer in answers] == [f"train {session}"]
+                assert [answer.command for answer in answers] == [f"{session} --token ***"]
             await asyncio.to_thread(ask, address, None, 3, TIMEOUT_S)
             await asyncio.to_thread(wait_until, lambda: len(first.asked + second.asked) == 4, "both jobs")
             with pytest.raises(OptapError, match=r"no job of session third answered|no connection"):

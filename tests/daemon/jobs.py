@@ -23,10 +23,10 @@ PACKET_OPS = 500
 class Job:
     """The real producer, spool and publisher, with a source that makes ops when it is told to."""
 
-    def __init__(self, broker, session, spool_folder, *, rank=0, **plan):
+    def __init__(self, broker, session, spool_folder, *, rank=0, command=(), **plan):
         address = BrokerAddress.parse(broker) if isinstance(broker, str) else broker
         self.plan = Plan(
-            [], None, address, **{"drain_timeout_s": 120, **plan}, session=session, spool_folder=spool_folder
+            list(command), None, address, **{"drain_timeout_s": 120, **plan}, session=session, spool_folder=spool_folder
         )
         self.ending, self.said, self.made, self._rank = Ending(), [], 0, rank
         self._batches = deque([device(rank)])

@@ -53,9 +53,9 @@ def test_a_daemon_needs_no_configuration(tmp_path):
         broker = daemon.broker()
         assert daemon.stop() == 0
         assert not broker.is_running() and not os.path.lexists(socket)
-        [row] = json.loads(cli("sessions", "--format", "json", **options).stdout)
+        row, earlier = json.loads(cli("sessions", "--format", "json", **options).stdout)
     assert (row["name"], row["state"], row["hosts"], row["ranks"], row["dropped"]) == ("sim", "finished", 1, 1, 0)
-    assert len(optap.load(row["path"]).steps) == 4
+    assert len(optap.load(row["path"]).steps) == len(optap.load(earlier["path"]).steps) == 2
 
 
 async def test_many_sessions_at_once_and_the_ranks_of_one_together(tmp_path):

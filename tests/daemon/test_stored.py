@@ -111,7 +111,7 @@ def test_daemons_that_share_a_store_remove_no_more_than_one_would(tmp_path):
 def test_sessions_lists_each_with_its_state(tmp_path):
     began_ns = time.time_ns() - 10**9
     add_session(tmp_path, "done", 0, started_ns=began_ns + 3, collected_until_ns=began_ns + 10, host="h", dropped=4)
-    add_session(tmp_path, "crashed", 0, "interrupted", started_ns=began_ns + 2, command=["echo", "\x1b[2J"])
+    add_session(tmp_path, "crashed", 0, "interrupted", started_ns=began_ns + 2, command=["\x1b[2J"])
     add_session(tmp_path, "busy", -1, "running", started_ns=began_ns + 10**6, collected_until_ns=began_ns + 10**15)
     add_session(tmp_path, "lost", 1, "running")
     add_session(tmp_path, "broken", 2)
@@ -129,3 +129,9 @@ def test_sessions_lists_each_with_its_state(tmp_path):
 
 def test_an_empty_store_is_an_empty_list(tmp_path):
     assert json.loads(CliRunner().invoke(sessions, [str(tmp_path), "--format=json"]).stdout) == []
+
+
+def test_a_session_that_lacks_a_process_is_listed_as_incomplete(tmp_path):
+    add_session(tmp_path, "partly", 0, "finished", unrecorded=1)
+    [row] = json.loads(CliRunner().invoke(sessions, [str(tmp_path), "--format=json"]).stdout)
+    assert row["state"] == "incomplete"

@@ -161,6 +161,13 @@ def test_broker_urls(url, expected):
     assert BrokerAddress.parse(url) == expected
 
 
+@pytest.mark.parametrize("url", ["mqtt://me:hunter2@h", "mqtt://me:12#hunter2@h", "mqtt://h?password=hunter2"])
+def test_a_broker_url_with_a_secret_is_refused_without_being_repeated(url):
+    with pytest.raises(optap.OptapError) as raised:
+        BrokerAddress.parse(url)
+    assert "hunter2" not in str(raised.value)
+
+
 async def test_both_ends_and_the_broker_stop_at_any_moment(tmp_path, monkeypatch):
     monkeypatch.setattr(publisher_module, "_PROBE_INTERVAL_S", 0)
     create_session(tmp_path, "s")

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import optap
-from optap.bus import publisher
+from optap.bus import publisher, spool_room
 from optap.bus.address import BrokerAddress, Topics
 from optap.pipeline import consumer as consuming
 from optap.pipeline import recording
@@ -103,3 +103,42 @@ async def test_packets_wait_undecoded_while_the_disk_holds_a_commit_up(tmp_path,
     session = optap.load(plan.directory)
     assert (session.ops["id"].nunique(), session.integrity.dropped) == (4000, 0)
     assert max(sizes) <= 400
+
+
+async def test_what_a_spool_has_no_room_for_is_counted_whether_or_not_it_was_sent(tmp_path, monkeypatch):
+    def room_left(_path, held):
+        return max(0, 3000 - held)
+
+    monkeypatch.setattr(spool_room, "room_left", room_left)
+    with Mosquitto(tmp_path) as broker:
+        plan, ending = Plan([], None, BrokerAddress.parse(broker.url), 0, spool_folder=tmp_path), Ending()
+        create_session(tmp_path / "stalled", plan.session)
+        consumer, rounds, released = (
+            Consumer(plan.session, tmp_path / "stalled", print),
+            Rounds(20, Ending()),
+            threading.Event(),
+        )
+        consumer.write = lambda *_: released.wait() and OSError()
+
+        class HalfSent:
+            def collect(self, final):
+                if rounds.made == 1000 and consumer.pending.rows < 1000:
+                    return Harvest()
+                harvest = rounds.collect(final)
+                if rounds.made > 1000:
+                    ending.reach(0)
+                return harvest
+
+        monkeypatch.setattr(consuming, "COMMIT_INTERVAL_S", 600)
+        subscriber = Subscriber(plan.broker, Topics("daemon", plan.session), consumer)
+        listening = asyncio.create_task(subscriber.run())
+        outcome = await recording.record(plan, [HalfSent()], ending, print)
+        released.set()
+        subscriber.stop()
+        await listening
+        consumer.release()
+    (spool,) = tmp_path.glob("*.spool")
+    replay([spool], tmp_path / "imported")
+    session = optap.load(tmp_path / "imported")
+    assert 0 < len(session.ops) < 1000 and spool.stat().st_size < 6000 and session.integrity.finished
+    assert 2000 - len(session.ops) == session.integrity.dropped == outcome.status.dropped

@@ -1,10 +1,14 @@
+import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from optap import room
+from optap.bus import spool_room
 from optap.bus.backlog import Backlog
 from optap.bus.clock import ClockEstimator
 from optap.bus.spool import Spool
@@ -101,6 +105,32 @@ def test_a_spool_overwrites_nothing_and_says_why_it_has_no_place(tmp_path):
     spool = Spool([tmp_path / "taken", tmp_path / "free"], 1000, [])
     assert spool.append(packet(1)) and (spool.path.name, (tmp_path / "taken").read_text()) == ("free", "mine")
     spool.leave()
+
+
+def test_the_spools_in_a_folder_keep_to_one_share_of_its_disk(tmp_path, monkeypatch):
+    def used():
+        return sum(path.stat().st_size for path in tmp_path.iterdir())
+
+    monkeypatch.setattr(spool_room, "room_left", lambda _path, held: room.room_on(80_000, 80_000 - used(), held))
+    monkeypatch.setattr(spool_room, "_LISTING_SHARE", float("inf"))
+    spools = [Spool([tmp_path / f"optap-job.{rank}.spool"], 1 << 30, []) for rank in range(8)]
+    for sequence in range(1, 100):
+        for spool in spools:
+            spool.append(packet(sequence), taken=True)
+    assert 9_000 < used() <= 10_000 and all("left to the program" in spool.failure for spool in spools)
+    for spool in spools:
+        spool.leave()
+
+
+@pytest.mark.parametrize("fallback", ["out/spool", "spool"])
+def test_a_spool_that_the_program_deletes_is_written_again(tmp_path, fallback):
+    (tmp_path / "out").mkdir()
+    spool = Spool([tmp_path / "out/spool", tmp_path / "spool"], 1000, [])
+    spool.append(packet(1))
+    shutil.rmtree(tmp_path / "out")
+    (tmp_path / fallback).parent.mkdir(exist_ok=True)
+    spool.leave()
+    assert spool.path == tmp_path / fallback and list(read_spool(spool.path)) == [packet(1).payload]
 
 
 def test_the_clock_estimate_is_as_good_as_the_quickest_trips_and_follows_a_clock_that_is_set():
