@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench cuda-check wheel install clean
+.PHONY: demo test test-slow test-lowest lint bench cuda-check wheel install clean
 
 demo: install $(VENV)/.demo
 	rm -rf build/demo
@@ -13,6 +13,12 @@ test: install $(VENV)/.test
 
 test-slow: install $(VENV)/.test
 	$(BIN)/pytest -n auto --dist loadfile -m slow $(PYTEST_ARGS)
+
+# In an environment of its own, with the lowest version of everything that pyproject.toml allows.
+test-lowest:
+	mkdir -p build
+	$(PYTHON) .ci/lowest.py > build/lowest.txt
+	$(MAKE) test VENV=build/lowest PIP_ARGS='--constraint build/lowest.txt'
 
 lint: install $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -41,11 +47,11 @@ $(BIN)/python:
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet 'setuptools>=77'
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings editable_mode=strict --editable .
+	$(BIN)/pip install --quiet $(PIP_ARGS) --no-build-isolation --config-settings editable_mode=strict --editable .
 	touch $@
 
 $(VENV)/.%: $(VENV)/.base
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings editable_mode=strict --editable '.[$*]'
+	$(BIN)/pip install --quiet $(PIP_ARGS) --no-build-isolation --config-settings editable_mode=strict --editable '.[$*]'
 	touch $@
 
 clean:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,13 @@ os.environ["OPTAP_CACHE"] = str(ROOT / "build/probes")
 os.environ["OPTAP_WERROR"] = "1"
 # On a busy machine the collector may be seconds behind, and only the tests of dropping want records dropped.
 os.environ["OPTAP_RING_WAIT_MS"] = "60000"
+
+# A background job or nohup ignores some signals, and every program that a test starts would inherit that.
+# A handler that does nothing protects pytest as well, and is not inherited.
+for number in signal.valid_signals():
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 # The same examples every time, however busy the machine is.
 settings.register_profile(

@@ -18,7 +18,7 @@ TIMEOUT_S = 240
 
 
 def missing(reason):
-    """A laptop may lack a system program. CI installs them all, so there its absence is a failure."""
+    """A laptop may lack a system program or the samples. CI has them all, so there an absence is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -29,7 +29,7 @@ def need_program(name):
 def sample(relative):
     """A real trace from ../shared/samples, read in place."""
     path = ROOT.parent / "shared/samples" / relative
-    return path if path.exists() else pytest.skip("../shared/samples is absent")
+    return path if path.exists() else missing(f"../shared/samples/{relative} is absent")
 
 
 def wait_until(condition, what):

@@ -9,7 +9,8 @@ EXPECTED = ROOT.parent / "shared/samples/expected.json"
 FIGURES = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else {}
 
 
-@pytest.mark.parametrize("name", [name for name in FIGURES if name.startswith("kineto/")])
+# With no cases pytest would skip, so one stands in to find the samples absent.
+@pytest.mark.parametrize("name", [name for name in FIGURES if name.startswith("kineto/")] or [EXPECTED.name])
 def test_every_expected_figure(name):
     session = optap.load(sample(name))
     kernels, ops = session.kernels, session.op_summary()

@@ -1,0 +1,45 @@
+"""The tests give the same verdict however they are started, and none drops out of CI unnoticed."""
+
+import shutil
+import signal
+import sys
+
+import pytest
+
+from support import ROOT, execute
+
+SIGNALS = [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGPIPE]
+
+
+def run_pytest(folder, source, **options):
+    """With this suite's set-up, in a checkout that has no ../shared."""
+    (tests := folder / "checkout/tests").mkdir(parents=True)
+    for name in ("conftest.py", "support.py"):
+        shutil.copy(ROOT / "tests" / name, tests)
+    (tests / "test_it.py").write_text(f"import pytest\nfrom support import *\n{source}")
+    return execute([sys.executable, "-m", "pytest", "-q", tests], cwd=tests, **options).stdout
+
+
+def test_programs_inherit_no_ignored_or_blocked_signal(tmp_path):
+    def ignore_and_block():
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    source = f"""
+@pytest.mark.parametrize("number", {[*map(int, SIGNALS)]})
+def test_dies(number):
+    assert execute(["sh", "-c", f"ulimit -c 0; kill -{{number}} $$"], restore_signals=False).returncode == -number
+"""
+    assert "4 passed" in run_pytest(tmp_path, source, preexec_fn=ignore_and_block)
+
+
+@pytest.mark.parametrize(("ci", "verdict"), [("true", "1 failed"), ("", "1 skipped")])
+def test_absent_samples_fail_under_ci(tmp_path, ci, verdict):
+    assert verdict in run_pytest(tmp_path, 'def test_sample(): sample("expected.json")', env={"CI": ci})
+
+
+def test_every_requirement_has_a_lowest_version_to_test():
+    done = execute([sys.executable, ROOT / ".ci/lowest.py"])
+    assert done.returncode == 0, done.stderr
+    assert {"pyarrow", "dask", "opentelemetry-sdk", "torch"} <= {pin.partition("==")[0] for pin in done.stdout.split()}
