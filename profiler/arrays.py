@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ Flags = npt.NDArray[np.bool_]
 ARROW_TYPES = {"int": pa.int64(), "bool": pa.bool_(), "text": pa.dictionary(pa.int32(), pa.string())}
 
 _SHARED_NULLS = 1 << 17
+_SMALL_DICTIONARY_BYTES = 1 << 16
 _TABLE_ENTRIES_PER_ROW = 32  # up to here, clearing and scanning a lookup table costs less than hashing
 
 
@@ -42,6 +43,58 @@ def text_array(codes: npt.NDArray[Any], dictionary: Sequence[str | None], presen
             codes = np.maximum(codes, 0)
     indices = _from_numpy(pa.int32(), np.ascontiguousarray(codes, np.int32), present)
     return pa.DictionaryArray.from_arrays(indices, pa.array(list(texts), pa.string()), safe=False)
+
+
+def respelled(column: pa.ChunkedArray, spell: Callable[[str], str | None]) -> pa.Array:
+    """A text column with each distinct text spelled anew, once."""
+    texts = column.combine_chunks()
+    return text_array(
+        texts.indices.fill_null(0).to_numpy(), [*map(spell, texts.dictionary.to_pylist())], presence(texts)
+    )
+
+
+def trimmed(table: pa.Table) -> pa.Table:
+    """Some rows of a table keep the dictionaries of all. This drops the unused texts where they are many."""
+    for index, column in enumerate(table.columns):
+        if pa.types.is_dictionary(column.type) and any(map(_is_sparse, column.chunks)):
+            texts = column.combine_chunks()
+            codes = texts.indices.dictionary_encode()
+            used = pa.DictionaryArray.from_arrays(codes.indices, texts.dictionary.take(codes.dictionary))
+            table = table.set_column(index, table.field(index), used)
+    return table
+
+
+def text_bytes(table: pa.Table) -> Integers:
+    """Of each row, with its texts spelled out."""
+    total = np.zeros(table.num_rows, np.int64)
+    for column in table.columns:
+        if pa.types.is_dictionary(column.type) and column.null_count < len(column):
+            lengths = (pa.array(text_lengths(chunk.dictionary)).take(chunk.indices) for chunk in column.chunks)
+            total += np.concatenate([each.fill_null(0).to_numpy() for each in lengths])
+    return total
+
+
+def dictionary_bytes(table: pa.Table) -> int:
+    columns = (column for column in table.columns if pa.types.is_dictionary(column.type))
+    return sum(chunk.dictionary.nbytes for column in columns for chunk in column.chunks)
+
+
+def text_lengths(texts: pa.Array) -> npt.NDArray[np.int32]:
+    """Of each string, in bytes."""
+    if not len(texts):
+        return np.zeros(0, np.int32)
+    offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+    return offsets[1:] - offsets[:-1]
+
+
+def bounded_slices(table: pa.Table, most_rows: int, most_bytes: int = 16 << 20) -> Iterator[pa.Table]:
+    """For work that spells out every row's texts, of which a slice has `most_bytes` and one row's more."""
+    sizes, first = text_bytes(table), 0
+    starts = np.cumsum(sizes) - sizes
+    while first < table.num_rows:
+        rows = min(most_rows, int(np.searchsorted(starts, starts[first] + most_bytes)) - first)
+        yield trimmed(table.slice(first, rows))
+        first += rows
 
 
 def null_array(type: Type, rows: int) -> pa.Array:
@@ -88,6 +141,10 @@ def factorize(values: npt.NDArray[Any]) -> tuple[npt.NDArray[np.int32], Integers
 def _shared_nulls(type: Type) -> pa.Array:
     """Most optional columns of most batches are empty, and can be slices of one array."""
     return pa.nulls(_SHARED_NULLS, ARROW_TYPES[type])
+
+
+def _is_sparse(texts: pa.DictionaryArray) -> bool:
+    return len(texts.dictionary) > len(texts) and bool(texts.dictionary.nbytes > _SMALL_DICTIONARY_BYTES)
 
 
 def _from_numpy(type: pa.DataType, values: npt.NDArray[Any], present: Flags | None) -> pa.Array:

@@ -61,15 +61,15 @@ class Batch(NamedTuple):
 
 
 _COMMUNICATION = re.compile(
-    r"nccl|rccl|hccl|hcom_|mscclKernel|symm_?mem|multimem_all|(one|two)_?shot_?all_?reduce|cross_device_reduce"
-    r"|custom_?all_?reduce|allreduce_fusion|quickreduce",
-    re.IGNORECASE,
+    r"nccl|rccl|hccl|hcom_|mscclkernel|symm_?mem|multimem_all|(one|two)_?shot_?all_?reduce|cross_device_reduce"
+    r"|custom_?all_?reduce|allreduce_fusion|quickreduce"
 )
+_TELLING_CHARACTERS = 4096  # the search is slow, and the rest of a longer name is template arguments
 
 
 def is_communication(kernel_name: str) -> bool:
     """Whether a kernel is from a collectives library, or is a symmetric-memory or custom all-reduce."""
-    return _COMMUNICATION.search(kernel_name) is not None
+    return _COMMUNICATION.search(kernel_name[:_TELLING_CHARACTERS].lower()) is not None
 
 
 def timings_in(table: pa.Table) -> set[str]:

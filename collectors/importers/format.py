@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from optap.collectors.importers import limits
+from optap.collectors.importers.limits import Codes, LimitError
 from optap.errors import OptapError, describe
 from optap.records import Batch
 
@@ -40,9 +42,11 @@ class Format(Protocol):
 class ImportContext:
     """Hands out numbers that are unique in the session, and keeps what the user must be told."""
 
-    def __init__(self, on_bytes_read: Callable[[int], None] = lambda _count: None) -> None:
-        self.on_bytes_read = on_bytes_read
+    def __init__(self, on_bytes_read: Callable[[int], None] = lambda _count: None, file_bytes: int = 0) -> None:
+        self.on_bytes_read, self._file_bytes = on_bytes_read, file_bytes
+        self.path: Path | None = None  # the file that was opened last
         self.warnings: list[str] = []
+        self._warned: set[str] = set()
         self.invalid = 0  # events with impossible times, which go in no frame
         self.checks: tuple[str, ...] = ()  # the sanitizer's checks that the files are good for
         self.truncated = False  # a file was cut off, so the session is unfinished
@@ -53,12 +57,19 @@ class ImportContext:
         self._next_id += count
         return self._next_id - count
 
+    def codes(self, what: str, most: int | None = None) -> Codes[Any]:
+        """For the distinct values that a reader holds on to. `what` names them in a refusal."""
+        return Codes(what, self._file_bytes, most)
+
     def new_device(self) -> int:
+        if self._next_device == limits.MAX_DEVICES:
+            raise LimitError("there are more devices", f"{limits.MAX_DEVICES:,}")
         self._next_device += 1
         return self._next_device - 1
 
     def warn(self, warning: str) -> None:
-        if warning not in self.warnings:
+        if warning not in self._warned:
+            self._warned.add(warning)
             self.warnings.append(warning)
 
     def note_cut(self, path: Path, line: int | None = None) -> None:
@@ -68,6 +79,7 @@ class ImportContext:
     @contextmanager
     def open(self, path: Path) -> Iterator[io.BufferedReader[Any]]:
         """The file's bytes, gunzipped if need be. A gzip that is cut off just ends early, with a warning."""
+        self.path = path
         with io.BufferedReader(_Counted(path, self.on_bytes_read)) as file:
             if file.peek(2)[:2] != b"\x1f\x8b":
                 yield file
@@ -90,15 +102,19 @@ class _Counted(io.FileIO):
 class _Gunzipped(io.RawIOBase):
     def __init__(self, file: IO[bytes], path: Path, context: ImportContext) -> None:
         self._gzip, self._path, self._context = gzip.GzipFile(fileobj=file), path, context
+        self._file, self._unpacked = file, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any, /) -> int:
         try:
-            return self._gzip.readinto1(buffer)
+            count = self._gzip.readinto1(buffer)
         except EOFError:
             self._context.note_cut(self._path)
             return 0
         except (gzip.BadGzipFile, zlib.error) as error:
             raise OptapError(f"{self._path} is a damaged gzip file: {describe(error)}") from None
+        self._unpacked += count
+        limits.check_unpacking(self._unpacked, self._file.tell())
+        return count

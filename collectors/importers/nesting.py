@@ -12,11 +12,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from optap.arrays import Integers, text_array
+from optap.collectors.importers.limits import check_text
 
 Numbers = npt.NDArray[np.integer[Any]]
 
 NONE = -1
 MAX_STACK = 64  # a deeper stack keeps its innermost ops
+
+_MANY_STEPS = 200
 
 
 class Nesting:
@@ -68,9 +71,22 @@ class Nesting:
         """Moves each candidate outwards until it lasts long enough. On `_above` itself, the jumps double."""
         for first in range(0, len(candidates), 1 << 18):  # in blocks, to keep the temporaries small
             rows = first + np.flatnonzero(candidates[first : first + (1 << 18)] != NONE)
+            steps = 0
             while (rows := rows[self._ends[candidates[rows]] < ends[rows]]).size:
+                if (steps := steps + 1) == _MANY_STEPS and candidates is not self._above:
+                    candidates[rows] = self._last_too_short(candidates[rows], ends[rows])
                 candidates[rows] = self._above[candidates[rows]]
                 rows = rows[candidates[rows] != NONE]
+
+    def _last_too_short(self, candidates: Numbers, ends: Integers) -> Numbers:
+        """A binary search among the ancestors, for nesting that is too deep to climb a level at a time."""
+        strides: list[Numbers] = [self._above]
+        while (strides[-1] != NONE).any():
+            strides.append(pick(strides[-1], strides[-1]))
+        for stride in reversed(strides):
+            further = stride[candidates]
+            candidates = np.where((further != NONE) & (self._ends[further] < ends), further, candidates)
+        return candidates
 
     def _indices(self, sorted_positions: Numbers) -> Numbers:
         return pick(self._order, sorted_positions)
@@ -104,21 +120,19 @@ def op_names_and_stacks(
     """
     distinct, rows = np.unique(ops, return_inverse=True)
     # A stack is numbered by the stack inside it and its outermost name, a level at a time. Zero is the empty one.
-    stacks: list[tuple[str, ...]] = [()]
-    numbers = np.zeros(len(distinct), np.int64)
-    climbing = np.flatnonzero(distinct != NONE)
-    current = distinct[climbing]
-    for _ in range(MAX_STACK):
-        if not climbing.size:
-            break
-        pairs, codes = np.unique(numbers[climbing] << 32 | name_codes[current], return_inverse=True)
-        numbers[climbing] = len(stacks) + codes
-        stacks += [(names[pair & 0xFFFFFFFF], *stacks[pair >> 32]) for pair in pairs.tolist()]
-        current = parents[current]
-        climbing, current = climbing[current != NONE], current[current != NONE]
-    used, places = compacted(numbers)
-    chosen = [stacks[number] for number in used]
-    return (
-        text_array(places[rows], [stack[-1] if stack else None for stack in chosen]),
-        text_array(places[rows], [json.dumps(stack, ensure_ascii=False) if stack else None for stack in chosen]),
-    )
+    numbers, count = np.zeros(len(distinct), np.int64), 1
+    levels = [distinct.astype(np.int32)]
+    while (climbing := np.flatnonzero(levels[-1] != NONE)).size and len(levels) <= MAX_STACK:
+        pairs, codes = np.unique(numbers[climbing] << 32 | name_codes[levels[-1][climbing]], return_inverse=True)
+        numbers[climbing], count = count + codes, count + len(pairs)
+        levels.append(pick(parents, levels[-1]).astype(np.int32))
+    _, examples, places = np.unique(numbers, return_index=True, return_inverse=True)
+    innermost: list[str | None] = []
+    stacks: list[str | None] = []
+    size = 0
+    for chain in np.stack([pick(name_codes, level[examples]) for level in levels[:MAX_STACK][::-1]], axis=1):
+        stack = [names[code] for code in chain.tolist() if code != NONE]
+        check_text(size := size + sum(map(len, stack)) + 4 * len(stack), "stacks of ops")
+        innermost.append(stack[-1] if stack else None)
+        stacks.append(json.dumps(stack, ensure_ascii=False) if stack else None)
+    return text_array(places[rows], innermost), text_array(places[rows], stacks)

@@ -16,6 +16,7 @@ from typing import IO
 from optap import text
 from optap.collectors.importers.cells import Rows
 from optap.collectors.importers.format import ImportContext, TraceFile
+from optap.collectors.importers.limits import LimitError, check_blank_lines
 from optap.errors import OptapError, describe
 
 MAX_HEADER_LINE = 100
@@ -60,7 +61,7 @@ class Table:
                 chunk, limit = [], lines.characters + _CHUNK_CHARACTERS
                 for record in records:
                     chunk.append(record)
-                    if lines.characters > limit:
+                    if lines.characters > limit or len(chunk) * len(self.titles) > _CHUNK_CHARACTERS:
                         break
                 if not chunk:
                     return
@@ -71,13 +72,17 @@ class Table:
             itertools.islice(lines, self.header_line, None), delimiter=self.separator, skipinitialspace=True
         )
         width, last, short_lines = len(self.titles), self.header_line, []
+        last_filled = last
         try:
             for cells in reader:
                 first, last = last + 1, lines.count
+                lines.row_began = lines.characters
                 if lines.exhausted and first < last:
                     raise OptapError(f"{self.path}, line {first}: a quotation mark is never closed")
                 if not any(map(str.strip, cells)):
+                    check_blank_lines(last - last_filled)
                     continue
+                last_filled = last
                 if lines.exhausted or (len(cells) < width and lines.unended):
                     context.note_cut(self.path, first)
                 elif enough <= len(cells) < width:
@@ -131,7 +136,7 @@ class _Lines:
 
     def __init__(self, path: Path, stream: IO[str]) -> None:
         self._path, self._stream = path, stream
-        self.count = self.characters = 0
+        self.count = self.characters = self.row_began = 0
         self.unended = False  # the last line has no line end, so it may have been cut
         self.exhausted = False  # a row that arrives after this ended inside quotation marks
 
@@ -141,6 +146,8 @@ class _Lines:
             self.characters += len(line)
             if len(line) > MAX_LINE_CHARACTERS:
                 raise OptapError(f"{self._path}, line {self.count}: longer than {MAX_LINE_CHARACTERS:,} characters")
+            if self.characters - self.row_began > _CHUNK_CHARACTERS:  # quoted cells may hold line breaks
+                raise LimitError(f"the row in line {self.count} is longer", f"{_CHUNK_CHARACTERS:,} characters")
             self.unended = line[-1] not in "\r\n"
             yield line
         self.exhausted = True

@@ -22,6 +22,7 @@ from optap.errors import OptapError
 
 MAX_EVENT_BYTES = 32 << 20  # and as much again for what precedes the events, and for what follows them
 MAX_NESTING = 200
+MAX_CONTAINERS = 4_000_000  # in the same; each takes 30 times the room in memory that it does in the file
 NO_TIME = -(2**63)
 MAX_TIME_NS = 2**62 - 1  # so that a start and a duration add up without overflow
 
@@ -241,6 +242,10 @@ class TraceEvents(Generic[E]):
         # Doubling keeps the rescans of one large event linear.
         more = text.read(max(_READ_BYTES, min(len(self._buffer), MAX_EVENT_BYTES + 1 - len(self._buffer))))
         self._buffer += more
+        if len(self._buffer) > MAX_CONTAINERS and sum(map(self._buffer.count, (b"[", b"{"))) > MAX_CONTAINERS:
+            raise self._error(
+                self._buffer, 0, f"{what} has more lists and objects than the limit of {MAX_CONTAINERS:,}"
+            )
         return bool(more)
 
     def _brackets(self) -> Brackets:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from optap import text
 from optap.collectors.importers.format import HEAD_BYTES, Format, ImportContext, TraceFile
+from optap.collectors.importers.limits import LimitError, RowLimits
 from optap.collectors.importers.runs import NoEventsError
 from optap.errors import OptapError, describe
 from optap.plugins import Harvest
@@ -38,13 +39,16 @@ class TraceImporter:
     def harvests(self) -> Iterator[Harvest]:
         total_bytes = sum(file.path.stat().st_size for _, files in self._claims for file in files)
         with _progress_bar(total_bytes) as advance:
-            context = ImportContext(advance)
-            has_read, without_events = False, []
+            context = ImportContext(advance, total_bytes)
+            has_read, without_events, row_limits = False, [], RowLimits()
             for format, files in self._claims:
                 try:
                     for batch in format.read(sorted(files, key=lambda file: file.path), context) if files else ():
                         has_read = True
+                        row_limits.check(batch)
                         yield Harvest([batch])
+                except LimitError as error:
+                    raise OptapError(f"{context.path}: {error}") from None
                 except NoEventsError as error:
                     without_events.append(error)
         if without_events and not has_read:

@@ -8,12 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 from optap import plugins, text
+from optap.arrays import dictionary_bytes
 from optap.errors import OptapError, describe
 from optap.info import Producer, SessionInfo, Status
 from optap.pipeline.consumer import COMMIT_ROWS, Pending
 from optap.pipeline.plan import new_session_name
 from optap.plugins import Harvest
 from optap.store.manifest import create_session
+
+_COMMIT_BYTES = 32 << 20  # of text: rows with long names fill memory long before they are many
 
 
 def import_traces(paths: Sequence[Path], directory: Path) -> None:
@@ -38,7 +41,7 @@ def store_harvests(harvests: Iterable[Harvest], directory: Path, info: SessionIn
     """Fills and ends a session that was just created. `info` has one producer, whose status takes the outcome."""
     (status,) = (producer.status for producer in info.producers.values())
     with closing(plugins.sinks()[plugins.STORE_SINK](directory)) as store:
-        pending, interrupted = Pending(), False
+        pending, size, interrupted = Pending(), 0, False
         for harvest in harvests:
             status.invalid += harvest.invalid
             status.checks = list(harvest.checks) or status.checks
@@ -46,9 +49,10 @@ def store_harvests(harvests: Iterable[Harvest], directory: Path, info: SessionIn
             interrupted |= harvest.interrupted
             for batch in harvest.batches:
                 pending.add(batch)
-            if pending.rows >= COMMIT_ROWS:
+                size += dictionary_bytes(batch.table)
+            if pending.rows >= COMMIT_ROWS or size >= _COMMIT_BYTES:
                 store.commit(pending.batches(), info)
-                pending = Pending()
+                pending, size = Pending(), 0
         status.state = "interrupted" if interrupted else "finished"
         store.commit(pending.batches(), info)
 

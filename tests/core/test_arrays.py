@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optap.arrays import ARROW_TYPES, factorize, presence, present_values, text_array
+from optap.arrays import ARROW_TYPES, bounded_slices, factorize, presence, present_values, text_array
 
 INTEGERS = st.integers(-(2**63), 2**63 - 1)
 
@@ -41,3 +41,12 @@ def test_a_dictionary_may_have_repeats_and_nulls():
     array = text_array(np.array([2, 1, 0, 3]), ["a", None, "b", "a"], np.array([True, True, False, True]))
     assert array.to_pylist() == ["b", None, None, "a"]
     assert array.dictionary.to_pylist() == ["a", "b"]
+
+
+def test_slices_are_bounded_by_their_text_and_drop_what_they_do_not_use():
+    names = [None, *(f"{number}".ljust(1000) for number in range(100)), "x" * 50_000, "last"]
+    table = pa.table({"name": text_array(np.arange(len(names)), names)})
+    slices = [piece["name"] for piece in bounded_slices(table, most_rows=41, most_bytes=40_000)]
+    assert [name for piece in slices for name in piece.to_pylist()] == names
+    assert [len(piece) for piece in slices] == [41, 40, 21, 1]
+    assert [len(piece.chunk(0).dictionary) for piece in slices] == [40, 40, 21, 1]

@@ -52,3 +52,11 @@ def test_a_deep_stack_keeps_its_innermost_ops():
     names = [str(depth) for depth in range(500)]
     _, stacks = op_names_and_stacks(np.array([499]), np.arange(-1, 499), np.arange(500), names)
     assert json.loads(stacks[0].as_py()) == names[-MAX_STACK:]
+
+
+def test_a_call_finds_its_op_far_above_the_last_that_began():
+    depths = np.arange(100_000)
+    nesting = Nesting(depths * 0, depths, 2 * (len(depths) - depths))
+    as_each_ends = 2 * len(depths) - depths
+    assert (nesting.enclosing(depths * 0, as_each_ends) == depths).all()
+    assert nesting.enclosing(depths[:1], as_each_ends[:1] + 1).tolist() == [NONE]

@@ -15,6 +15,7 @@ from optap.arrays import Integers
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.host_ops import Intervals
+from optap.collectors.importers.limits import MAX_TRACKS, Codes
 from optap.collectors.importers.runs import ABSENT
 from optap.collectors.importers.trace_events import NO_TIME, Chunk, Event, TraceEvents
 
@@ -67,7 +68,8 @@ class Events:
         self.track_names: dict[int, str] = {}
         self.track_ordinals: dict[int, int] = {}
         self._context = context
-        self._codes: dict[str, int] = {}
+        self._codes: Codes[str] = context.codes("names and shapes")
+        self._spellings: Codes[Hashable] = context.codes("threads", MAX_TRACKS)
         self._aliases: dict[Hashable, int] = {}
         self._parts: dict[tuple[str, str], list[Integers]] = defaultdict(list)
         queue: _Details = {"correlation": lambda _, args: _amount(args.correlation_id)}
@@ -145,7 +147,7 @@ class Events:
     def _name_track(self, event: AscendEvent) -> None:
         args = event.args or _NO_ARGUMENTS
         if event.name == "process_name":
-            self.track_names[self._number(event.pid)] = str(args.name)
+            self.track_names[self._number(event.pid)] = str(args.name)[:100]
         elif event.name == "process_labels" and (npu := re.fullmatch(r"NPU ?(\d{1,9})", str(args.labels))):
             self.track_ordinals[self._number(event.pid)] = int(npu[1])
 
@@ -154,15 +156,16 @@ class Events:
         return self._code(event.name.removeprefix("AscendCL@") if event.ph == "X" else None)
 
     def _code(self, text: str | None) -> int:
-        return ABSENT if text is None else self._codes.setdefault(text, len(self._codes))
+        return ABSENT if text is None else self._codes[text]
 
     def _number(self, id: int | str | None) -> int:
         """Old versions spell process and thread ids as text, such as ``Stream 3``."""
         if isinstance(id, int) and 0 <= id < 1 << 53:
             return id
         if id not in self._aliases:
+            code = self._spellings[id]
             digits = re.fullmatch(r"(?:[A-Za-z]+ )?(\d{1,15})", str(id))
-            self._aliases[id] = int(digits[1]) if digits else (1 << 30) + len(self._aliases)
+            self._aliases[id] = int(digits[1]) if digits else (1 << 30) + code
         return self._aliases[id]
 
     def _shapes(self, listed: object) -> int:

@@ -110,9 +110,13 @@ class TaskReader:
 
     def _note_steps(self, steps: Integers, starts: Integers, durations: Integers) -> None:
         valid = possible(starts, durations) & (steps != ABSENT)
-        for step in np.unique(steps[valid]).tolist():
-            rows = valid & (steps == step)
-            first, last = int(starts[rows].min()), int((starts + durations)[rows].max())
+        rows = np.flatnonzero(valid)[np.argsort(steps[valid])]
+        numbers, places = np.unique(steps[rows], return_index=True)
+        firsts, lasts = (
+            np.minimum.reduceat(starts[rows], places),
+            np.maximum.reduceat((starts + durations)[rows], places),
+        )
+        for step, first, last in zip(numbers.tolist(), firsts.tolist(), lasts.tolist(), strict=True):
             known = self._steps.get(step, (first, last))
             self._steps[step] = min(first, known[0]), max(last, known[1])
 

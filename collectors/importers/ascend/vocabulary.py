@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import re
 import unicodedata
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from optap.collectors.importers.cells import Rows
+from optap.collectors.importers.limits import cached_if_short
 
 _ENGINES = {
     **dict.fromkeys(("AI_CORE", "AICORE", "AIC", "CUBE"), "ai_core"),
@@ -53,7 +53,7 @@ def dtypes_json(listed: str) -> str:
     return json.dumps([dtype(name) for name in listed.strip('"').split(";")])
 
 
-@functools.lru_cache(1 << 12)
+@cached_if_short(1 << 12)
 def shapes_json(listed: str, separator: str = ";") -> str | None:
     """``"32,1000;;32"`` is ``[[32, 1000], [], [32]]``. None for text that is not a list of shapes."""
     try:

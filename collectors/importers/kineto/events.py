@@ -5,7 +5,6 @@ This is most of an import's time, so events are read a column at a time, in comp
 
 from __future__ import annotations
 
-import functools
 import re
 import zlib
 from collections import Counter, defaultdict
@@ -19,9 +18,11 @@ import numpy as np
 
 from optap.analysis.costs import values_matter
 from optap.arrays import Flags, Integers
+from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
 from optap.collectors.importers.kineto.sources import is_source
-from optap.collectors.importers.kineto.spool import Codes, Spool
+from optap.collectors.importers.kineto.spool import Spool
+from optap.collectors.importers.limits import MAX_TRACKS, Codes, cached_if_short
 from optap.collectors.importers.nesting import NONE
 from optap.collectors.importers.trace_events import MAX_TIME_NS, NO_TIME, Chunk, Event
 
@@ -29,6 +30,7 @@ KERNEL, COPY, FILL = range(3)
 
 _ABSENT = msgspec.Raw(b"null")
 _ENCODE = msgspec.json.Encoder().encode  # of a Raw, the quickest copy that can be hashed
+_MOST_CATEGORIES = 1000
 _NO_DIMENSIONS = [NONE] * 3
 _CALL_CATEGORY = re.compile(r"(\w+_)?runtime|\w+_driver")
 _TASK_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "memcpy": COPY, "gpu_memset": FILL, "memset": FILL}
@@ -91,7 +93,8 @@ class Collective(NamedTuple):
 class Gathered:
     """Times are still the file's own. Names, threads, inputs and collectives are codes into the tables here."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: ImportContext) -> None:
+        self._context = context
         timed = {"start": "i8", "duration": "i8", "name": "i4"}
         scope = {**timed, "thread": "i4", "finished": "?"}
         links = {"external": "i8", "correlation": "i8"}
@@ -106,18 +109,18 @@ class Gathered:
             start="i8", thread="i4", device="i8", address="i8", change="i8", allocated="i8", reserved="i8"
         )
         self.frames = Spool(**timed, thread="i4")  # Python's, with codes of their own
-        self.frame_names: Codes[str] = Codes()
-        self.frame_threads: Codes[tuple[int, int]] = Codes()
-        self.names: Codes[str] = Codes()
-        self.threads: Codes[tuple[int, int]] = Codes()
-        self.inputs: Codes[bytes] = Codes()  # as spell_inputs takes them
-        self.collectives: Codes[Collective] = Codes()
+        self.frame_names: Codes[str] = context.codes("Python frames")
+        self.frame_threads: Codes[tuple[int, int]] = context.codes("threads", MAX_TRACKS)
+        self.names: Codes[str] = context.codes("names")
+        self.threads: Codes[tuple[int, int]] = context.codes("threads")
+        self.inputs: Codes[bytes] = context.codes("inputs")  # as spell_inputs takes them
+        self.collectives: Codes[Collective] = context.codes("collectives")
         self.task_devices: set[int] = set()
         self.memory_devices: set[int] = set()
         self.unknown_categories: Counter[str] = Counter()
         self.invalid = 0
         self.first_ns, self.last_ns = MAX_TIME_NS, -MAX_TIME_NS  # on the host, where it has events
-        self._spelled_threads: Codes[tuple[Any, Any]] = Codes()
+        self._spelled_threads: Codes[tuple[Any, Any]] = context.codes("threads", MAX_TRACKS)
         self._thread_codes = np.empty(0, np.int32)  # by spelling
         self._values_matter = np.empty(0, np.bool_)  # by name
 
@@ -142,7 +145,7 @@ class Gathered:
             elif event.name == "[memory]":
                 memory.append(event)
             elif event.ph == "B":
-                self.unknown_categories[f"{event.cat} (as begin and end)"] += 1
+                self._leave_out(f"{event.cat} (as begin and end)", 1)
         if memory:
             self._add_memory(chunk, memory)
         for spelled, events in by_category.items():
@@ -159,7 +162,11 @@ class Gathered:
                 events, args, columns = self._scopes(chunk, events)
                 self.calls.append(**columns, **_links(args))
             elif category not in _IGNORED:
-                self.unknown_categories[spelled or "none"] += len(events)
+                self._leave_out(spelled or "none", len(events))
+
+    def _leave_out(self, category: str, events: int) -> None:
+        known, category = self.unknown_categories, category[:40]
+        known[category if category in known or len(known) < _MOST_CATEGORIES else "others"] += events
 
     def _possible(self, events: list[KinetoEvent], possible: Flags) -> tuple[list[KinetoEvent], list[Args]]:
         if not possible.all():
@@ -228,8 +235,8 @@ class Gathered:
             device=devices,
             stream=_or_else(_integers([arg.stream for arg in args]), lambda row: _track_number(events[row].tid)),
             size=_integers([arg.size for arg in args]),
-            grid=_dimensions([arg.grid for arg in args]),
-            block=_dimensions([arg.block for arg in args]),
+            grid=_dimensions([arg.grid for arg in args], self._context.codes("grids")),
+            block=_dimensions([arg.block for arg in args], self._context.codes("blocks")),
         )
 
     def _add_memory(self, chunk: Chunk[KinetoEvent], events: list[KinetoEvent]) -> None:
@@ -270,13 +277,12 @@ def _links(args: list[Args]) -> dict[str, Integers]:
     return {"external": external, "correlation": _integers([arg.correlation for arg in args])}
 
 
-def _dimensions(triples: list[msgspec.Raw]) -> Integers:
-    spellings: Codes[bytes] = Codes()
+def _dimensions(triples: list[msgspec.Raw], spellings: Codes[bytes]) -> Integers:
     codes = spellings.of(list(map(_ENCODE, triples)))
     return np.array(list(map(_triple, spellings)), np.int64).reshape(-1, 3)[codes]
 
 
-@functools.lru_cache(4096)
+@cached_if_short(4096)
 def _triple(spelled: bytes) -> list[int]:
     with suppress(msgspec.DecodeError, RecursionError):
         return list(map(_integer, msgspec.json.decode(spelled, type=tuple[Any, Any, Any])))

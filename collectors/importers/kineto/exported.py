@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap import records
-from optap.arrays import ARROW_TYPES
+from optap.arrays import ARROW_TYPES, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.header import base_ns, member
 from optap.collectors.importers.kineto.ranks import Extent, Ranks
@@ -115,7 +115,8 @@ class _Timeline:
             raise ValueError("its time is missing or negative")
         columns: dict[str, Any] = {"start_ns": starts + self._base_ns, "duration_ns": durations}
         if "name" in frame.schema.names:
-            columns["name"] = [event.name for event in events]
+            names = self._context.codes("names")
+            columns["name"] = text_array(names.of([event.name for event in events]), list(names))
         return self._batch(frame, [event.args for event in events], columns)
 
     def _batch(self, frame: Frame, rows: list[dict[str, Any]], columns: dict[str, Any]) -> Batch:

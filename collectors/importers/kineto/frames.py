@@ -36,7 +36,7 @@ _SIDES = {"H": "host", "M": "host", "D": "device", "A": "device", "P": "peer"}
 
 def read_trace(path: Path, ranks: Ranks, context: ImportContext) -> Iterator[Batch]:
     events = TraceEvents(path, context, KinetoEvent)
-    with closing(Gathered()) as trace:
+    with closing(Gathered(context)) as trace:
         for chunk in events:
             trace.add(chunk)
         if "optap" in events.metadata:
@@ -44,7 +44,7 @@ def read_trace(path: Path, ranks: Ranks, context: ImportContext) -> Iterator[Bat
         context.invalid += trace.invalid
         is_empty = not any(spool.rows for spool in trace.spools)
         if unknown := trace.unknown_categories:
-            categories = ", ".join(repr(category[:40]) for category, _ in unknown.most_common(5))
+            categories = ", ".join(repr(category) for category, _ in unknown.most_common(5))
             if is_empty and not ranks.several_files:
                 raise OptapError(f"{path} is not a PyTorch trace: its events have the categories {categories}")
             context.warn(f"{path}: left out {plural(unknown.total(), 'event')} of unknown categories: {categories}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import re
 from typing import Any, NamedTuple
 
 import msgspec
+
+from optap.collectors.importers.limits import cached_if_short
 
 # Python's name, bytes per element, and the names that compilers and c10::toString give it.
 _DTYPES: list[tuple[str, int, *tuple[str, ...]]] = [
@@ -70,13 +71,13 @@ def _shapes(text: bytes) -> str | None:
     return None if shapes is None else _RESPELLED_SIZE.sub(r"\1\2", json.dumps(shapes))
 
 
-@functools.lru_cache(1024)
+@cached_if_short(1024)
 def _dtypes(text: bytes) -> str | None:
     names = _list(text)
     return None if names is None else json.dumps([_dtype(str(name)) for name in names])
 
 
-@functools.lru_cache(1024)
+@cached_if_short(1024)
 def _values(text: bytes) -> str | None:
     values = _list(text) or []
     return json.dumps([_value(value) for value in values]) if len(values) >= _VALUES_FROM_INPUTS else None
@@ -94,7 +95,7 @@ def element_bytes(type_name: str) -> int | None:
     return 1 if dtype.startswith(("float8", "float4")) else _ELEMENT_BYTES.get(dtype)
 
 
-@functools.lru_cache(256)
+@cached_if_short(256)
 def _dtype(name: str) -> str:
     if name in _NOT_TENSORS:
         return _NOT_TENSORS[name]

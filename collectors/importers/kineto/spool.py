@@ -3,32 +3,15 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Hashable, Iterator
-from itertools import islice
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 Rows = npt.NDArray[np.void]
-Key = TypeVar("Key", bound=Hashable)
 
 _PIECE_ROWS = 1 << 17
-
-
-class Codes(dict[Key, int]):
-    """Numbers keys in the order they first appear."""
-
-    def __missing__(self, key: Key) -> int:
-        self[key] = len(self)
-        return len(self) - 1
-
-    def of(self, keys: list[Key]) -> npt.NDArray[np.int32]:
-        return np.fromiter(map(self.__getitem__, keys), np.int32, len(keys))
-
-    def since(self, code: int) -> list[Key]:
-        """The keys with this code or a later one, in order."""
-        return list(islice(reversed(self), len(self) - code))[::-1]
 
 
 class Spool:

@@ -28,10 +28,11 @@ class KernelRecords:
         ours = [file for file in files if _is_surely_ours(file)]
         if not ours:  # it may be some log that lies beside a trace, or else the user wants to know what is wrong
             try:
-                batches = list(Reader(files[0].path, 0, context).read())
+                for _ in Reader(files[0].path, 0, ImportContext()).read():
+                    pass
             except OptapError as error:
                 raise NoEventsError(str(error)) from None
-            yield from batches
+            yield from Reader(files[0].path, 0, context).read()
         for rank, file in enumerate(ours):
             yield from Reader(file.path, rank, context).read()
         context.checks = CHECKS

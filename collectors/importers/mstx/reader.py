@@ -13,6 +13,7 @@ import msgspec
 
 from optap import text
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.limits import check_blank_lines
 from optap.collectors.importers.mstx.host_calls import HostCalls
 from optap.collectors.importers.mstx.structs import pack, whole_number
 from optap.devices import resolve
@@ -23,7 +24,7 @@ from optap.sanitizer.interfaces import Site
 from optap.sanitizer.recorder import Recorder
 
 _LONGEST_LINE = 1 << 20
-_BATCH_ROWS = 1 << 15
+_BATCH_ROWS, _BATCH_CHARACTERS = 1 << 15, 16 << 20
 _MOST_DEVICES = 4096
 _DEFAULT_CHIP = "Ascend910B2"
 _OPEN = 1  # a device runs one launch at a time
@@ -42,7 +43,7 @@ class Reader:
         self._members: list[set[int]] = []  # the devices of each such group
 
     def read(self) -> Iterator[Batch]:
-        decode = msgspec.json.Decoder().decode
+        decode, last_filled, characters = msgspec.json.Decoder().decode, 0, 0
         with self._context.open(self._path) as stream:
             lines = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "backslashreplace")
             for number, line in enumerate(iter(lambda: lines.readline(_LONGEST_LINE), ""), 1):
@@ -52,11 +53,14 @@ class Reader:
                     if line.lstrip().startswith("["):
                         raise ValueError("give one object on each line, not a JSON array")
                     if not line.isspace():
-                        self._take(decode(line), number)
+                        self._take(decode(line), last_filled := number)
+                    check_blank_lines(number - last_filled)
                 except (ValueError, RecursionError, msgspec.MsgspecError) as error:
                     cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
                     raise OptapError(f"{self._path}, line {number}: {cause}") from None
-                if len(self._recorder) >= _BATCH_ROWS:
+                characters += len(line)
+                if len(self._recorder) >= _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+                    characters = 0
                     yield from self._batches()
         if not self._devices:
             raise OptapError(f"{self._path} holds no kernel records")

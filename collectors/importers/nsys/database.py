@@ -20,12 +20,14 @@ from optap import text
 from optap.arrays import Integers, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.host_ops import BATCH_ROWS
+from optap.collectors.importers.limits import MAX_NAME_CHARACTERS, check_text
 from optap.collectors.importers.runs import ABSENT
 from optap.errors import OptapError, describe
 
 UNNAMED = "(unnamed)"
 
 _MAX_PARAMETERS = 999  # the limit of older SQLite builds
+_CHUNK_BYTES = 16 << 20
 
 
 class Chunk:
@@ -50,6 +52,8 @@ class Chunk:
 class Export:
     def __init__(self, path: Path, connection: sqlite3.Connection, context: ImportContext, is_cut: bool) -> None:
         self.path, self._connection, self._context, self._is_cut = path, connection, context, is_cut
+        self._bytes_read = 0  # of text
+        connection.text_factory = self._decode
         # Views are left out, since one can compute for ever.
         self.tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         self._unreported_bytes = path.stat().st_size
@@ -67,7 +71,7 @@ class Export:
         names = ["rowid", *required.split(), *optional.split()]
         selected = ", ".join(f'"{name}"' if name in present else "NULL" for name in names[1:])
         rows = self._rows(f"SELECT rowid, {selected} FROM {table}")
-        while chunk := list(islice(rows, BATCH_ROWS)):
+        while chunk := self._next_chunk(rows):
             # SQLite does not tell how much it has read. A cell takes some 8 bytes.
             self.report_progress(8 * len(chunk) * len(names))
             yield Chunk(f"{self.path}, table {table}", dict(zip(names, zip(*chunk, strict=True), strict=True)))
@@ -75,10 +79,14 @@ class Export:
     def strings(self, ids: Integers) -> dict[int, str]:
         """Looked up as needed, since with NVTX the table can hold millions."""
         wanted, found = np.unique(ids).tolist() if "StringIds" in self.tables else [], {}
+        began = self._bytes_read
         for first in range(0, len(wanted), _MAX_PARAMETERS):
             some = wanted[first : first + _MAX_PARAMETERS]
             query = f"SELECT id, CAST(value AS TEXT) FROM StringIds WHERE id IN ({','.join('?' * len(some))})"
-            found.update({id: value for id, value in self._rows(query, some) if value})
+            for id, value in self._rows(query, some):
+                check_text(self._bytes_read - began, "names")
+                if value:
+                    found[id] = value
         return found
 
     def names(self, ids: Integers) -> pa.Array:
@@ -91,6 +99,17 @@ class Export:
         self._unreported_bytes -= count
         self._context.on_bytes_read(count)
 
+    def _next_chunk(self, rows: Iterator[Any]) -> list[Any]:
+        chunk: list[Any] = []
+        full = self._bytes_read + _CHUNK_BYTES
+        while len(chunk) < BATCH_ROWS and self._bytes_read < full and (some := list(islice(rows, 64))):
+            chunk += some
+        return chunk
+
+    def _decode(self, raw: bytes) -> str:
+        self._bytes_read += len(raw)
+        return text.from_bytes(raw)
+
     def _rows(self, query: str, parameters: Sequence[int] = ()) -> Iterator[Any]:
         try:
             yield from self._connection.execute(query, parameters)
@@ -101,6 +120,7 @@ class Export:
 
 @contextmanager
 def open_export(path: Path, context: ImportContext) -> Iterator[Export]:
+    context.path = path
     with path.open("rb") as file:
         header = file.read(32).ljust(32, b"\0")
     if not header.startswith(b"SQLite"):
@@ -123,6 +143,8 @@ def open_export(path: Path, context: ImportContext) -> Iterator[Export]:
             yield export
             export.report_progress()
     except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorname", None) == "SQLITE_TOOBIG":
+            raise OptapError(f"{path}: a cell is larger than the limit of {MAX_NAME_CHARACTERS:,} bytes") from None
         state = "is cut off" if is_cut else "is damaged"
         raise OptapError(f"{path} {state} ({text.printable(describe(error))}): export it again") from None
 
@@ -146,5 +168,6 @@ def _connect(path: Path) -> sqlite3.Connection:
     # Immutable: no lock and no journal beside the file, so a read-only folder works too.
     connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)
     connection.text_factory = text.from_bytes
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_NAME_CHARACTERS)
     connection.execute("PRAGMA writable_schema = ON")  # writes nothing; lets a file shorter than it claims be read
     return connection

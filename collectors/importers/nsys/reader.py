@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from optap.arrays import Integers, text_array
 from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, profiler_steps
+from optap.collectors.importers.limits import Codes
 from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export
 from optap.collectors.importers.nsys.hardware import Hardware
 from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, optional, possible
@@ -59,20 +60,22 @@ class Reader:
         yield from self._memory()
 
     def _ranges_and_ops(self) -> Iterator[Batch]:
-        codes: dict[str, int] = {}
+        codes: Codes[str] = self._run.context.codes("op names and shapes")
         parts = [np.empty((len(Intervals._fields) + 2, 0), np.int64)]
         for chunk in self._export.chunks("NVTX_EVENTS", "start end", "eventType text textId globalTid"):
             text_ids, kinds, ends = chunk.integers("textId"), chunk.integers("eventType"), chunk.integers("end")
             rows = np.flatnonzero(np.isin(kinds, _RANGE_EVENTS) | ((kinds == ABSENT) & (ends != ABSENT)))
             registered, texts = self._export.strings(text_ids), chunk.values("text")
-            names = [str(texts[row] or registered.get(text_ids[row], UNNAMED)) for row in rows.tolist()]
+            own: Codes[str] = self._run.context.codes("names")
+            places = own.of([str(texts[row] or registered.get(text_ids[row], UNNAMED)) for row in rows.tolist()])
+            names = text_array(places, list(own))
             starts, durations = (times[rows] for times in self._times(chunk))
             finished = ends[rows] != ABSENT
             durations = np.where(finished, durations, 0)
             pids, tids = (part[rows] for part in _thread(chunk))
             yield from self._run.rows(RANGES, starts, durations, name=names, finished=finished, pid=pids, tid=tids)
 
-            ops = np.array([_torch_op(name, codes) for name in names], np.int64).reshape(-1, 3)
+            ops = np.array([_torch_op(name, codes) for name in own], np.int64).reshape(-1, 3)[places]
             keep = (ops[:, 0] != ABSENT) & finished & possible(starts, durations)
             parts.append(np.stack([ops[:, 0], pids, tids, starts, durations, *ops[:, 1:].T])[:, keep])
         *columns, sequences, shapes = np.concatenate(parts, axis=1)
@@ -188,16 +191,12 @@ class Reader:
         return np.where(times < _EPOCH_FROM_NS, times + self._epoch_ns, times)
 
 
-def _torch_op(name: str, codes: dict[str, int]) -> tuple[int, int, int]:
+def _torch_op(name: str, codes: Codes[str]) -> tuple[int, int, int]:
     """For the op or step that a range stands for: its name's code, its autograd sequence and its shapes' code."""
-
-    def code(text: str) -> int:
-        return codes.setdefault(text, len(codes))
-
     if found := _TORCH_OP.match(name):
         shapes = _SHAPES.search(name)
-        return code(found[1]), int(found[2] or ABSENT), code(shapes[1]) if shapes else ABSENT
-    return code(name) if name.startswith("ProfilerStep#") else ABSENT, ABSENT, ABSENT
+        return codes[found[1]], int(found[2] or ABSENT), codes[shapes[1]] if shapes else ABSENT
+    return codes[name] if name.startswith("ProfilerStep#") else ABSENT, ABSENT, ABSENT
 
 
 def _pids(global_ids: Integers) -> Integers:
