@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+import traceback
 from importlib import import_module
 
 import click
@@ -13,6 +15,12 @@ from optap.errors import OptapError, describe
 
 BAD_INPUT = 2
 _INTERRUPTED = 130
+_NO_MEMORY = "out of memory: give optap more, or take a part of the session with --steps, --ranks or --time"
+# How threads, the loader, Arrow and zstd fail when the address space is full.
+_NO_ROOM = re.compile(
+    "can't start new thread|Failed to launch worker thread|failed to map segment|cannot map zero-fill pages"
+    "|[Cc]annot allocate memory|bad_alloc|not enough memory"
+)
 # Said here rather than taken from each command, so that --help imports none of them.
 _SECTIONS = {
     "Make a session": {
@@ -101,14 +109,30 @@ def main() -> None:
         say(" ".join(error.format_message().split()))
         status = BAD_INPUT
     except OptapError as error:
-        say(str(error))
+        say(_NO_MEMORY if _is_out_of_memory(error) else str(error))
         status = BAD_INPUT
     except BrokenPipeError:  # as in `optap report run1 | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
     except OSError as error:
-        say(f"{error.filename}: {describe(error)}" if error.filename else describe(error))
+        cause = _NO_MEMORY if _is_out_of_memory(error) else describe(error)
+        say(f"{error.filename}: {cause}" if error.filename else cause)
         status = BAD_INPUT
     except click.Abort:
         status = _INTERRUPTED
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # even saying so takes memory
+        say(_NO_MEMORY)
+        status = BAD_INPUT
     sys.exit(status)
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where it was taken for something else, such as a damaged file or a library that cannot be imported."""
+    while error:
+        if isinstance(error, MemoryError) or (not isinstance(error, OptapError) and _NO_ROOM.search(str(error))):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
