@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Report(NamedTuple):
     analyze: Callable[[Session], pd.DataFrame]
     needs: str
-    rows_shown: int | None = None  # in a table, unless --top says otherwise
+    rows_shown: int = 2000  # in a table, unless --top says otherwise
 
 
 REPORTS = {

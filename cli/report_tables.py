@@ -13,6 +13,7 @@ from optap.analysis.memory import EARLIER
 from optap.analysis.shapes import with_shapes
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.cli.tables import ops_for_people
+from optap.records import KERNELS, TRANSFERS
 from optap.session import Session
 from optap.text import format_duration
 
@@ -46,7 +47,9 @@ def remarks(by: str, result: pd.DataFrame, session: Session) -> Iterator[str]:
     elif by == "idle" and result["idle_ns"].any() and result["other_ns"].equals(result["idle_ns"]):
         yield "no gap ends in a task that the host is known to have launched late, so all count as other"
     elif by == "flops" and result["on_device"].any():
-        device_ns = session.op_summary()["self_device_ns"].sum() - session.breakdown()["communication_ns"].sum()
+        tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in session._view.scan(frame, ["duration_ns"]))
+        device_ns = sum(rows["duration_ns"].to_numpy().sum() for rows in tasks)
+        device_ns -= session.breakdown()["communication_ns"].sum()
         share = result["time_ns"][result["on_device"]].sum() / max(1, device_ns)
         yield f"ops with a cost formula take {share:.0%} of the device time outside collectives"
     elif by == "flops":
@@ -86,9 +89,13 @@ def _shapes(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _lines(rows: pd.DataFrame) -> pd.DataFrame:
     places = zip(rows["file"], rows["line"], strict=True)
-    names = [f"{'/'.join(file.split('/')[-2:])}:{line}" if isinstance(file, str) else "(none)" for file, line in places]
+    names = [_place(file, line) if isinstance(file, str) else "(none)" for file, line in places]
     rows = _share(rows.assign(line=names), "self_device_ns" if rows["self_device_ns"].any() else "self_ns")
     return _choose(rows, "line", "ops", "self_device_ns?", "self_ns", "share", "top_op")
+
+
+def _place(file: str, line: int) -> str:
+    return "/".join(file.split("/")[-2:]) + ("" if pd.isna(line) else f":{line}")
 
 
 def _modules(rows: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.csv
 
+from optap.arrays import bounded_slices
 from optap.records import Frame
 from optap.sinks.csv import csv_cell
 
@@ -18,7 +19,7 @@ def write_rows(frame: Frame, tables: Iterable[pa.Table], file: IO[bytes], *, sim
     names = frame.schema.names + ["simulated"] * marked
     file.write(f"{','.join(names)}\n".encode())
     for table in tables:
-        for batch in table.to_batches(1 << 15):
+        for batch in (batch for piece in bounded_slices(table, 1 << 15) for batch in piece.to_batches()):
             mark = [pa.repeat(pa.scalar(True), len(batch))] if marked else []
             safe = pa.RecordBatch.from_arrays([*map(_safe, batch.columns), *mark], names=names)
             pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=False))

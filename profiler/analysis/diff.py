@@ -9,7 +9,9 @@ from optap.analysis.columns import read, warn
 from optap.analysis.estimates import AMOUNTS, KEYS, estimate, paired_variance, read_calls
 from optap.analysis.grouping import ratio
 from optap.analysis.kernel_names import short_names
+from optap.analysis.limits import Limit
 from optap.analysis.steps import read_steps
+from optap.analysis.summaries import KERNEL_NAMES, OP_NAMES
 from optap.analysis.view import View
 from optap.records import DEVICES, KERNELS, OPS
 
@@ -29,10 +31,15 @@ _NOTABLE_DRIFT, _MOST_DRIFT = 1.1, 1.5
 def diff(before: View, after: View) -> pd.DataFrame:
     views = [before, after]
     crosses_vendors = _compare_devices(before, after)
-    op_names = [view.values(OPS, "name") for view in views] if crosses_vendors else []
+    limits = [Limit(views, OP_NAMES, "op names"), Limit(views, KERNEL_NAMES, "kernel names")]
+
+    def with_few_names(view: View) -> View:
+        return limits[1].applied(limits[0].applied(view))
+
+    op_names = [with_few_names(view).values(OPS, "name") for view in views] if crosses_vendors else []
     shared_ops = op_names[0] & op_names[1] if op_names else None
     views, units = _same_amount_of_work(views)
-    calls = [read_calls(view, shared_ops) for view in views]
+    calls = [read_calls(with_few_names(view), shared_ops) for view in views]
     a, b = (_per_unit(estimate(own), count) for own, count in zip(calls, units, strict=True))
     comparable = _measured(a) & _measured(b)
     if crosses_vendors and all(op_names):
@@ -176,4 +183,4 @@ def _with_totals(estimates: pd.DataFrame) -> pd.DataFrame:
 
 
 def _measured(estimates: pd.DataFrame) -> set[tuple[str, str]]:
-    return set(zip(estimates["kind"], estimates["clock"], strict=True))
+    return set(estimates[["kind", "clock"]].drop_duplicates().itertuples(index=False, name=None))

@@ -100,15 +100,14 @@ def distinct(*frames: pd.DataFrame) -> pd.DataFrame:
 
 def matches(texts: pd.Series[Any], test: Callable[[str], object]) -> Flags:
     """Tests each distinct text once. A null matches nothing."""
-    by_code = np.array([*(bool(test(text)) for text in texts.cat.categories), False])
+    by_code = np.array([*(bool(test(text)) for text in texts.cat.categories.tolist()), False])
     found: Flags = by_code[texts.cat.codes.to_numpy()]
     return found
 
 
 def first_known(*texts: pd.Series[Any], default: str | None = None) -> pd.Series[Any]:
     """Per row, the first of several categorical columns that is not null."""
-    known = {name for column in texts for name in column.cat.categories.tolist()}
-    categories = pd.Index(sorted(known if default is None else {*known, default}), dtype=str)
+    categories = _categories_of(texts, *([] if default is None else [default]))
     codes = np.full(len(texts[0]), -1 if default is None else categories.get_loc(default))
     for column in reversed(texts):
         recoded = pick(categories.get_indexer(column.cat.categories), column.cat.codes)
@@ -119,10 +118,7 @@ def first_known(*texts: pd.Series[Any], default: str | None = None) -> pd.Series
 def stack(*frames: pd.DataFrame) -> pd.DataFrame:
     """Like pd.concat, but text stays categorical when the frames have different categories."""
     texts = [name for name, dtype in frames[0].dtypes.items() if isinstance(dtype, pd.CategoricalDtype)]
-    dtypes = {
-        name: pd.CategoricalDtype(pd.Index(sorted({*(t for it in frames for t in it[name].cat.categories)}), dtype=str))
-        for name in texts
-    }
+    dtypes = {name: pd.CategoricalDtype(_categories_of([frame[name] for frame in frames])) for name in texts}
     recoded = [
         frame.assign(**{str(name): frame[name].cat.set_categories(dtype.categories) for name, dtype in dtypes.items()})
         for frame in frames
@@ -138,6 +134,10 @@ def ratio(amounts: npt.ArrayLike, per: npt.ArrayLike) -> npt.NDArray[np.float64]
 
 def largest_first(summary: pd.DataFrame, weight: npt.ArrayLike) -> pd.DataFrame:
     return summary.take(np.argsort(-np.asarray(weight), kind="stable")).reset_index(drop=True)
+
+
+def _categories_of(columns: Sequence[pd.Series[Any]], *more: str) -> pd.Index[str]:
+    return pd.Index(sorted(set(more).union(*(column.cat.categories.tolist() for column in columns))), dtype=str)
 
 
 def _comparable(column: pd.Series[Any]) -> npt.NDArray[Any]:

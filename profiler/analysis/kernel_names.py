@@ -64,6 +64,8 @@ def short_name(name: str) -> str:
 
 def _split_signature(text: str) -> tuple[str, str]:
     """A C++ function's own name and its template arguments, or nothing if the text is not one."""
+    if "(" not in text and "::" not in text and not text.startswith("void "):  # spares a look at each character
+        return "", ""
     outside, arguments = "", ""
     angles = parentheses = opened_at = 0
     for position, character in enumerate(text):

@@ -11,6 +11,7 @@ from optap.analysis.columns import MISSING, read, warn
 from optap.analysis.grouping import largest_first, locate, pick
 from optap.analysis.intervals import bounds
 from optap.analysis.kernel_names import with_short_names
+from optap.analysis.limits import limited
 from optap.analysis.pieces import Stretch, over_stretches
 from optap.analysis.totals import Totals
 from optap.analysis.view import Rows, View
@@ -53,6 +54,7 @@ def _look_up(rows: Rows, frame: Frame, ids: Integers) -> tuple[Flags, Integers]:
 
 
 def launch_summary(view: View) -> pd.DataFrame:
+    view = limited(view, {KERNELS: ["name"]}, "kernel names")
     totals = over_stretches(view, [RUNTIME_CALLS], _launch_totals, operator.add, {KERNELS: "call"}).frame()
     if early := int(totals["early"].sum()):
         warn(f"{plural(early, 'kernel')} began before the launch, so the clocks disagree; those delays count as 0")

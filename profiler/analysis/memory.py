@@ -29,13 +29,14 @@ from optap.analysis.grouping import (
     stack,
     sum_by,
 )
+from optap.analysis.limits import heaviest
 from optap.analysis.narrowing import LATEST
 from optap.analysis.op_tree import OpTree
 from optap.analysis.pieces import over_runs, stretches
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.view import Rows, View, having
 from optap.analysis.windows import Windows
-from optap.arrays import Flags, Integers
+from optap.arrays import Flags
 from optap.records import MEMORY
 
 EARLIER = "(before the first sample)"
@@ -45,6 +46,7 @@ _ALLOCATOR = ["device", "pid", "allocator"]
 _POOL = [*_ALLOCATOR, "sampled"]
 # These allocate for whichever op called them.
 _ALLOCATING_OP = re.compile(r"aten::(empty|new_empty|resize_|zeros|ones|full|clone|contiguous|_to_copy|to$)")
+_MOST_CALLERS = 16  # each costs a pass over the ops
 
 
 def memory_timeline(view: View) -> pd.DataFrame:
@@ -147,7 +149,7 @@ def _held_at(peaks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
 
 
 def _by_holder(view: View, peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
-    held = held.assign(peak=locate_rows(peaks[_ALLOCATOR], held), name=_holder_names(view, held["op"].to_numpy()))
+    held = held.assign(peak=locate_rows(peaks[_ALLOCATOR], held), name=_holder_names(view, held))
     rest = peaks.assign(peak=peaks.index, name=pd.Categorical([EARLIER] * len(peaks)), has_blocks=False)
     rest["bytes"] = rest["level"] - sum_by(held["peak"], held["bytes"], len(peaks))
     columns = ["peak", "name", "bytes", "has_blocks"]
@@ -162,19 +164,20 @@ def _by_holder(view: View, peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFr
     return holders.sort_values(["peak", "bytes"], ascending=[True, False], ignore_index=True)
 
 
-def _holder_names(view: View, op_ids: Integers) -> pd.Series[Any]:
+def _holder_names(view: View, held: pd.DataFrame) -> pd.Series[Any]:
     """Reads only these ops, and the callers of those that allocate for another."""
-    wanted = np.unique(op_ids)
-    while True:
+    wanted = np.unique(held["op"])
+    for _ in range(_MOST_CALLERS):
         tree = OpTree(having(view, "id", wanted))
         names = tree.ops["name"]
         for_caller = matches(names, _ALLOCATING_OP.match)
         if not len(further := np.setdiff1d(tree.ops["parent"][for_caller], np.r_[wanted, MISSING])):
             break
         wanted = np.r_[wanted, further]
-    ops = tree.locate(op_ids)
+    ops = tree.locate(held["op"])
     callers, outermost = (pick(tree.nearest(chosen), ops) for chosen in (~for_caller, tree.parents < 0))
-    return first_known(pick_text(names, callers), pick_text(names, outermost), default=UNATTRIBUTED)
+    holders = heaviest(pick_text(names, np.where(callers >= 0, callers, outermost)), held["bytes"], "holders")
+    return first_known(holders, default=UNATTRIBUTED)
 
 
 def _with_levels(events: pd.DataFrame) -> pd.DataFrame:

@@ -11,6 +11,8 @@ from optap.analysis.view import Rows
 from optap.arrays import Flags, Integers
 from optap.records import OPS
 
+_MOST_ANCESTORS = 1000  # as deep as Python recurses; each costs a pass over the ops
+
 
 class OpTree:
     def __init__(self, view: Rows, *columns: str) -> None:
@@ -34,14 +36,11 @@ class OpTree:
         return chosen & (pick(self.nearest(chosen), self.parents) < 0)
 
     def with_descendants(self, values: npt.ArrayLike) -> Integers:
-        totals = np.array(values, np.int64)
-        at = np.flatnonzero(totals)
-        rising = totals[at]
-        while len(at):
-            has_parent = self.parents[at] >= 0
-            at, merged = np.unique(self.parents[at[has_parent]], return_inverse=True)
-            rising = sum_by(merged, rising[has_parent], len(at))
-            totals[at] += rising
+        """Each round doubles the generations that a total covers, so depth costs only its logarithm."""
+        totals, ancestors = np.array(values, np.int64), self.parents
+        while (ancestors >= 0).any():
+            totals += sum_by(ancestors, totals, len(self))
+            ancestors = pick(ancestors, ancestors)
         return totals
 
     def inside_own_kind(self, kinds: Integers, asked: Flags) -> Flags:
@@ -49,7 +48,9 @@ class OpTree:
         inside = np.zeros(len(self), np.bool_)
         ops = np.flatnonzero(asked)
         ancestors = self.parents[ops]
-        while len(ops):
+        for _ in range(_MOST_ANCESTORS):
+            if not len(ops):
+                break
             ops, ancestors = ops[ancestors >= 0], ancestors[ancestors >= 0]
             same = kinds[ancestors] == kinds[ops]
             inside[ops[same]] = True

@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from optap.analysis.columns import read, read_tasks
-from optap.analysis.grouping import Groups, distinct, largest_first, locate_rows, matches, pick_text
+from optap.analysis.grouping import Groups, distinct, largest_first, locate_rows
 from optap.analysis.launches import with_launches
+from optap.analysis.limits import limited
 from optap.analysis.narrowing import PROCESS, THREAD, unnumbered
 from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_runs, over_stretches
 from optap.analysis.totals import Totals
-from optap.analysis.view import AUTOGRAD, Rows, View
-from optap.arrays import Integers
+from optap.analysis.view import AUTOGRAD, Rewritten, Rows, View
+from optap.arrays import Integers, respelled
 from optap.records import KERNELS, RANGES, TRANSFERS
 
 
@@ -26,6 +28,9 @@ class _Found(NamedTuple):
 
 
 def range_summary(view: View) -> pd.DataFrame:
+    names = {RANGES: ["name"]}
+    view = limited(Rewritten(view, names, _without_serial_numbers), names, "range names")
+    view = Rewritten(view, {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}, _only_whether_backward)
     annotated = over_runs(view, [RANGES], _threads_with_ranges, distinct)
 
     def search(launching: pd.DataFrame) -> _Found:
@@ -37,6 +42,14 @@ def range_summary(view: View) -> pd.DataFrame:
         found = search(found.launching)
     summary = found.totals.frame()[["name", "calls", "total_ns", "p50_ns", "p99_ns", "kernels", "device_ns"]]
     return largest_first(summary, summary["total_ns"])
+
+
+def _without_serial_numbers(ranges: pa.Table) -> dict[str, pa.Array]:
+    return {"name": respelled(ranges["name"], unnumbered)}
+
+
+def _only_whether_backward(tasks: pa.Table) -> dict[str, pa.Array]:
+    return {"op_stack": respelled(tasks["op_stack"], lambda stack: AUTOGRAD if AUTOGRAD in stack else None)}
 
 
 def _threads_with_ranges(rows: Rows) -> pd.DataFrame:
@@ -54,7 +67,7 @@ def _found_in(annotated: pd.DataFrame, launching: pd.DataFrame, stretch: Stretch
     # The backward pass runs on threads of its own, for the thread that opened the range and now waits.
     threads = Groups(tasks, THREAD)
     has_no_ranges = (locate_rows(annotated, threads.keys) < 0)[threads.codes]
-    for_others = matches(tasks["op_stack"], lambda stack: AUTOGRAD in stack) | has_no_ranges
+    for_others = tasks["op_stack"].notna().to_numpy() | has_no_ranges
     launched = _launched_inside(ranges, tasks[~for_others], THREAD)
     # A thread that launches nothing, such as a data loader's, did not ask for that work.
     launching = distinct(launching, threads.keys)
@@ -71,9 +84,7 @@ def _merged(first: _Found, second: _Found) -> _Found:
 
 
 def _read_ranges(rows: Rows) -> pd.DataFrame:
-    ranges = read(rows, RANGES, "name", "start_ns", "duration_ns", "finished", *THREAD, only="finished")
-    names = ranges["name"].cat
-    return ranges.assign(name=pick_text(pd.Series([*map(unnumbered, names.categories)], dtype="category"), names.codes))
+    return read(rows, RANGES, "name", "start_ns", "duration_ns", "finished", *THREAD, only="finished")
 
 
 def _launched_inside(ranges: pd.DataFrame, tasks: pd.DataFrame, scope: list[str]) -> Integers:

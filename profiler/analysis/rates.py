@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from optap.analysis.columns import MISSING, read, read_tasks, warn
 from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, has_formula, op_cost
 from optap.analysis.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
 from optap.analysis.intervals import bounds
 from optap.analysis.kernel_costs import kernel_cost
+from optap.analysis.limits import limited, replaced_unless
 from optap.analysis.op_tree import OpTree
 from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
-from optap.analysis.view import Filtered, Rows, View, named
+from optap.analysis.view import Filtered, Rewritten, Rows, View, named
 from optap.arrays import Flags
 from optap.records import KERNELS, OPS
 from optap.text import plural
@@ -33,6 +35,9 @@ class _Costed(NamedTuple):
 
 
 def flop_summary(view: View) -> pd.DataFrame:
+    keys = {OPS: ["name", *_OP_INPUTS], KERNELS: _KERNEL_INPUTS}
+    view = Rewritten(view, {OPS: keys[OPS]}, _only_formulas)
+    view = limited(view, keys, "shapes", dict.fromkeys([*_OP_INPUTS, *_KERNEL_INPUTS]))
     sums, malformed = over_stretches(view, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
     for noun, count in (+malformed).items():
         warn(f"left out {plural(count, noun)} with malformed shapes")
@@ -44,6 +49,12 @@ def flop_summary(view: View) -> pd.DataFrame:
         flops_per_byte=ratio(sums["flops"], sums["bytes"]),
     )
     return summary.sort_values(["on_device", "time_ns"], ascending=False, kind="stable", ignore_index=True)
+
+
+def _only_formulas(ops: pa.Table) -> dict[str, pa.Array]:
+    """Other ops must not count against the limit on shapes."""
+    keep = named(ops, has_formula)
+    return {name: replaced_unless(keep, ops[name], "" if name == "name" else None) for name in ops.column_names}
 
 
 def _costed_in(stretch: Stretch) -> _Costed:

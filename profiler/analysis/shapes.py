@@ -9,9 +9,10 @@ import pandas as pd
 
 from optap.analysis.columns import read, read_tasks
 from optap.analysis.grouping import first_known, largest_first, sum_by
+from optap.analysis.limits import limited
 from optap.analysis.op_tree import OpTree
 from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_runs, over_stretches
-from optap.analysis.summaries import UNATTRIBUTED
+from optap.analysis.summaries import OP_NAMES, UNATTRIBUTED
 from optap.analysis.totals import Totals
 from optap.analysis.view import Rows, View
 from optap.records import KERNELS, OPS, TRANSFERS
@@ -24,6 +25,10 @@ _SUMS = ["tasks", "self_ns", "device_ns", "self_device_ns"]
 
 
 def shape_summary(view: View) -> pd.DataFrame:
+    view = limited(view, OP_NAMES, "op names")
+    view = limited(view, {OPS: _KEYS}, "shapes", dict.fromkeys(_INPUTS))
+    view = limited(view, {KERNELS: ["op_type"]}, "kernel types")
+    view = limited(view, {KERNELS: ["op_type", *_INPUTS]}, "kernel shapes", dict.fromkeys(_INPUTS))
     # Whether a task's op was stored shows only in that op's stretch. So all count as loose, until their op claims them.
     totals = over_runs(view, [OPS, KERNELS, TRANSFERS], _count, operator.add)
     if view.snapshot.rows(KERNELS) or view.snapshot.rows(TRANSFERS):

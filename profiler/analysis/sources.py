@@ -10,12 +10,14 @@ import pandas as pd
 
 from optap.analysis.columns import MISSING, optional, read, read_tasks
 from optap.analysis.grouping import Groups, largest_first, locate, pick_text, sum_by
+from optap.analysis.limits import limited
 from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
 from optap.analysis.totals import Totals
 from optap.analysis.view import View
 from optap.records import OPS
 
 _SUMS = ["ops", "self_ns", "self_device_ns"]
+_MOST_LEVELS = 64
 
 
 def line_summary(view: View) -> pd.DataFrame:
@@ -46,11 +48,13 @@ def _outer_paths(path: object) -> list[str | None]:
     """The path itself comes first."""
     if not isinstance(path, str):
         return [None]
-    return [path.rsplit(".", levels)[0] for levels in range(path.count(".") + 1)]
+    outermost = path.split(".", _MOST_LEVELS)[:-1]
+    return [path, *(".".join(outermost[:level]) for level in range(len(outermost), 0, -1))]
 
 
 def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
     """Empty if no op has a source. Otherwise those without one share a row."""
+    view = limited(view, {OPS: [*keys, "name"]}, f"pairs of {keys[-1]} and op")
     by_op = over_stretches(view, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
     by_op = by_op if by_op[keys[0]].notna().any() else by_op[:0]
     sources = Groups(by_op, keys)

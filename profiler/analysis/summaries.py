@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import copy
-import functools
-import json
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar, Self
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.kernel_names import short_name, with_short_names
+from optap.analysis.limits import Keys, Limit, limited
 from optap.analysis.pieces import over_runs
 from optap.analysis.tally import OTHER_NAMES, Tally
-from optap.analysis.view import Rows, View
-from optap.arrays import text_array
+from optap.analysis.view import Rewritten, Rows, View
+from optap.arrays import presence, text_array
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame
 
 UNATTRIBUTED = "(unattributed)"
+OP_NAMES: Keys = {OPS: ["name"], KERNELS: ["op_name"], TRANSFERS: ["op_name"]}
+KERNEL_NAMES: Keys = {KERNELS: ["name"]}
 
 _DEVICE_COLUMNS = ["duration_ns", "op_name", "op_stack"]
+_STACKS_AT_ONCE = 1 << 15
 
 
 class OpSummary:
@@ -32,6 +37,12 @@ class OpSummary:
         KERNELS: _DEVICE_COLUMNS,
         TRANSFERS: _DEVICE_COLUMNS,
     }
+
+    @staticmethod
+    def within_limits(view: View) -> View:
+        limit = Limit([view], OP_NAMES, "op names")
+        stacks = {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}
+        return Rewritten(limit.applied(view), stacks, partial(_limited_stacks, limit)) if limit.is_reached else view
 
     def __init__(self, max_names: int | None = None) -> None:
         self._max_names = max_names
@@ -75,13 +86,17 @@ class OpSummary:
 class KernelSummary:
     reads: ClassVar[dict[Frame, list[str]]] = {KERNELS: ["name", "duration_ns"]}
 
+    @staticmethod
+    def within_limits(view: View) -> View:
+        return limited(view, KERNEL_NAMES, "kernel names")
+
     def __init__(self, max_names: int | None = None) -> None:
         self._tally = Tally(max_names=max_names)
 
     def add(self, batch: Batch) -> None:
         if batch.frame is KERNELS:
             for rows in batch.table.select(self.reads[KERNELS]).combine_chunks().to_batches():
-                self._tally.add(self._names(rows), rows["duration_ns"].to_numpy())
+                self._tally.add(rows["name"], rows["duration_ns"].to_numpy())
 
     def __add__(self, other: Self) -> Self:
         merged = copy.copy(self)
@@ -94,26 +109,25 @@ class KernelSummary:
         columns = ["calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns"]
         return with_short_names(_ranked(summary[columns], summary["total_ns"]))
 
-    def _names(self, rows: pa.RecordBatch) -> pa.DictionaryArray:
-        return rows["name"]
-
 
 class KernelTypeSummary(KernelSummary):
     """Kernels of one `op_type` together. Those without one go by their short name."""
 
-    reads: ClassVar[dict[Frame, list[str]]] = {KERNELS: ["name", "op_type", "duration_ns"]}
-
-    def _names(self, rows: pa.RecordBatch) -> pa.DictionaryArray:
-        names, types = rows["name"], rows["op_type"]
-        texts = [*map(short_name, names.dictionary.to_pylist()), *types.dictionary.to_pylist()]
-        type_codes = types.indices.fill_null(-1).to_numpy()
-        return text_array(np.where(type_codes < 0, names.indices, type_codes + len(names.dictionary)), texts)
+    @staticmethod
+    def within_limits(view: View) -> View:
+        return limited(
+            Rewritten(view, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"]), KERNEL_NAMES, "kernel types"
+        )
 
 
 class CallSummary(KernelSummary):
     """Runtime calls that returned."""
 
     reads: ClassVar[dict[Frame, list[str]]] = {RUNTIME_CALLS: ["name", "duration_ns", "finished"]}
+
+    @staticmethod
+    def within_limits(view: View) -> View:
+        return limited(view, {RUNTIME_CALLS: ["name"]}, "names of runtime calls")
 
     def add(self, batch: Batch) -> None:
         for rows in batch.table.filter(batch.table["finished"]).combine_chunks().to_batches():
@@ -124,8 +138,8 @@ class CallSummary(KernelSummary):
 
 
 def summarize(kind: type[OpSummary | KernelSummary], view: View) -> pd.DataFrame:
-    work = functools.partial(_summary_of, kind)
-    summary: OpSummary | KernelSummary = over_runs(view, list(kind.reads), work, operator.add)
+    work = partial(_summary_of, kind)
+    summary: OpSummary | KernelSummary = over_runs(kind.within_limits(view), list(kind.reads), work, operator.add)
     return summary.frame()
 
 
@@ -135,6 +149,25 @@ def _summary_of(kind: type[OpSummary | KernelSummary], rows: Rows) -> OpSummary 
         for table in rows.scan(frame, columns):
             summary.add(Batch(frame, table))
     return summary
+
+
+def _named_by_type(kernels: pa.Table) -> dict[str, pa.Array]:
+    names, types = (column.combine_chunks() for column in kernels.columns)
+    texts = [*map(short_name, names.dictionary.to_pylist()), *types.dictionary.to_pylist()]
+    type_codes = types.indices.fill_null(-1).to_numpy()
+    return {"name": text_array(np.where(type_codes < 0, names.indices, type_codes + len(names.dictionary)), texts)}
+
+
+def _limited_stacks(limit: Limit, tasks: pa.Table) -> dict[str, pa.Array]:
+    column = tasks["op_stack"].combine_chunks()
+    spelled: list[str] = []
+    for first in range(0, len(column.dictionary), _STACKS_AT_ONCE):
+        stacks = [*map(_names_in, column.dictionary.slice(first, _STACKS_AT_ONCE).to_pylist())]
+        names = pa.chunked_array([pa.array(itertools.chain(*stacks), pa.string()).dictionary_encode()])
+        kept = iter(limit.keeps([names]).tolist())
+        for stack in stacks:
+            spelled.append(msgspec.json.encode([name if next(kept) else OTHER_NAMES for name in stack]).decode())
+    return {"op_stack": text_array(column.indices.fill_null(0).to_numpy(), spelled, presence(column))}
 
 
 def _by_origin(table: pa.Table) -> Iterator[tuple[str, list[str], int]]:
@@ -147,8 +180,8 @@ def _by_origin(table: pa.Table) -> Iterator[tuple[str, list[str], int]]:
 
 def _names_in(stack: str | None) -> list[str]:
     try:
-        names = json.loads(stack or "[]")
-    except (ValueError, RecursionError):
+        names = msgspec.json.decode(stack or "[]")
+    except (msgspec.DecodeError, RecursionError):
         return []
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,7 +26,7 @@ from optap.analysis.narrowing import (
     shared_bounds,
     unnumbered,
 )
-from optap.arrays import Flags, Integers
+from optap.arrays import Flags, Integers, trimmed
 from optap.records import (
     DEVICES,
     FRAMES,
@@ -64,7 +64,7 @@ class Filtered:
 
     def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]:
         for table in self.rows.scan(frame, list(dict.fromkeys([*columns, *self.by]))):
-            yield table.select(columns).filter(self.keeps(table))
+            yield trimmed(table.select(columns).filter(self.keeps(table)))
 
 
 def having(rows: Rows, column: str, ids: npt.ArrayLike) -> Rows:
@@ -158,7 +158,7 @@ class View:
         for known in self._runs.get(frame.name, [asked]):
             both = range(max(asked.start, known.start), min(asked.stop, known.stop))
             for table in self.snapshot.scan(frame, needed, lambda it: wanted(it) and it.starts_within(bounds), both):
-                yield table.select(columns).filter(self._keeps(frame, table))
+                yield trimmed(table.select(columns).filter(self._keeps(frame, table)))
 
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
         keep = self.narrowing.keeps(table)
@@ -243,6 +243,38 @@ class View:
             backward |= places_in(outermost.filter(is_backward), THREAD)
             anything_else |= places_in(outermost.filter(~is_backward), THREAD)
         return backward - anything_else
+
+
+class Rewritten(View):
+    """A view whose scans give other values in some columns. Narrow before rewriting: a part of it is a plain view."""
+
+    def __init__(
+        self,
+        view: View,
+        columns: Mapping[Frame, Sequence[str]],
+        rewrite: Callable[[pa.Table], Mapping[str, pa.Array]],
+        changing: Iterable[str] | None = None,
+    ) -> None:
+        """`rewrite` gets a frame's `columns`, and returns those of them that are `changing`: by default, all."""
+        super().__init__(view.snapshot, view.narrowing)
+        self._view, self._columns, self._rewrite = view, columns, rewrite
+        self._changing = {name for names in columns.values() for name in names} if changing is None else set(changing)
+
+    def scan(
+        self,
+        frame: Frame,
+        columns: Sequence[str] | None = None,
+        wanted: Callable[[Part], bool] = lambda _part: True,
+        run: range | None = None,
+    ) -> Iterator[pa.Table]:
+        columns, inputs = list(columns or frame.schema.names), self._columns.get(frame, ())
+        if not self._changing.intersection(columns, inputs):
+            yield from self._view.scan(frame, columns, wanted, run)
+            return
+        for table in self._view.scan(frame, list(dict.fromkeys([*columns, *inputs])), wanted, run):
+            changed = self._rewrite(table.select(inputs))
+            arrays = [changed.get(name, table[name]) for name in columns]
+            yield pa.Table.from_arrays(arrays, schema=table.select(columns).schema)
 
 
 def named(table: pa.Table, test: Callable[[str], object]) -> Flags:

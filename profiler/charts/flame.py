@@ -12,7 +12,9 @@ import pandas as pd
 from optap.analysis.columns import read_tasks
 from optap.analysis.grouping import Groups, pick, sum_by
 from optap.analysis.kernel_names import short_name
+from optap.analysis.limits import limited
 from optap.analysis.op_tree import OpTree
+from optap.analysis.summaries import KERNEL_NAMES
 from optap.analysis.view import View
 from optap.arrays import Integers
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, MOST_DRAWN, NEUTRAL, Label, Slices, colour_of
@@ -70,6 +72,7 @@ def flame(subject: Subject, clock: Clock) -> Chart:
 
 
 def _call_tree(view: View, clock: Clock) -> _Node:
+    view = limited(limited(view, {OPS: ["name"]}, "op names"), KERNEL_NAMES, "kernel names")
     tree = OpTree(view, "self_ns", "finished")
     nodes = [_Node(f"all {clock} time" if clock == "device" else "all host time in ops", NEUTRAL)]
     places = _place_ops(tree, nodes)

@@ -26,6 +26,7 @@ from optap.text import compact_shapes, format_bytes, plural
 MOST_EVENTS = 150_000
 
 _MOST_RANKS, _MOST_LANES, _DEEPEST = 8, 64, 8
+_MOST_TRACKS = 512
 _TIMES = ["start_ns", "duration_ns"]
 
 
@@ -42,7 +43,8 @@ class _Track(NamedTuple):
 def timeline(subject: Subject) -> Chart:
     view, notes = _small_enough(subject)
     labels: list[Label] = []
-    tracks = sorted([*_host_tracks(view, labels), *_device_tracks(subject, view, labels)], key=lambda it: it.rank)
+    tracks = [*_host_tracks(view, labels, notes), *_device_tracks(subject, view, labels, notes)]
+    tracks.sort(key=lambda track: track.rank)
     if not tracks:
         raise NothingToShow("There are no events.")
     tracks, deepest = _fitted(tracks, notes)
@@ -107,7 +109,7 @@ def _fitted(tracks: list[_Track], notes: list[str]) -> tuple[list[_Track], int]:
     return [tracks[position] for position in sorted(busiest)], 1
 
 
-def _host_tracks(view: View, labels: list[Label]) -> Iterator[_Track]:
+def _host_tracks(view: View, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
     steps = read(view, STEPS, "step", *_TIMES, *PROCESS).assign(tid=MISSING)
     steps["label"] = _labelled(labels, steps, ["step"], lambda step: Label(f"step {step}", "", NEUTRAL))
     kinds = {"steps": steps}
@@ -119,7 +121,7 @@ def _host_tracks(view: View, labels: list[Label]) -> Iterator[_Track]:
         rows[[*THREAD, *_TIMES, "label"]].assign(kind=order) for order, rows in enumerate(kinds.values())
     )
     threads = events[events["tid"] != MISSING].groupby("rank_id")["tid"].nunique()
-    for (rank, pid, tid, order), rows in _groups(events, [*THREAD, "kind"]):
+    for (rank, pid, tid, order), rows in _groups(events, [*THREAD, "kind"], notes):
         name = list(kinds)[order]
         if tid == MISSING:
             name += f" · pid {pid}" * (steps["pid"][steps["rank_id"] == rank].nunique() > 1)
@@ -133,11 +135,11 @@ def _host_label(name: str, finished: bool, shapes: object = None) -> Label:
     return Label(name, ", ".join(filter(None, details)), colour_of(name))
 
 
-def _device_tracks(subject: Subject, view: View, labels: list[Label]) -> Iterator[_Track]:
+def _device_tracks(subject: Subject, view: View, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
     keys = ["name", "op_name", "bytes", "communication"]
     tasks = read_tasks(view, *keys, *_TIMES, "device", "stream", "rank_id")
     tasks["label"] = _labelled(labels, tasks, [*keys, "is_kernel"], _task_label)
-    for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"]):
+    for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"], notes):
         name = subject.device_label(device, with_rank=False).removeprefix("NVIDIA ").removeprefix("AMD Instinct ")
         yield _Track(rank, name + f" · stream {stream}" * (stream >= 0), _nested(rows), on_host=False)
 
@@ -159,7 +161,12 @@ def _labelled(labels: list[Label], rows: pd.DataFrame, keys: list[str], label: A
     return before + groups.codes
 
 
-def _groups(rows: pd.DataFrame, keys: list[str]) -> Iterator[tuple[Any, pd.DataFrame]]:
+def _groups(rows: pd.DataFrame, keys: list[str], notes: list[str]) -> Iterator[tuple[Any, pd.DataFrame]]:
+    """A track takes milliseconds to lay out, so those that stand no chance of being shown go first."""
+    tracks = Groups(rows, keys)
+    if len(tracks) > _MOST_TRACKS:
+        notes.append(f"Left out: the {len(tracks) - _MOST_TRACKS:,} threads or streams with least time in them.")
+        rows = rows[np.isin(tracks.codes, np.argsort(-tracks.sum(rows["duration_ns"]), kind="stable")[:_MOST_TRACKS])]
     return iter(rows.groupby(keys))
 
 

@@ -20,7 +20,7 @@ from optap.analysis.narrowing import PROCESS, THREAD
 from optap.analysis.pieces import stretches
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
-from optap.arrays import Integers, text_array
+from optap.arrays import Integers, bounded_slices, text_array
 from optap.records import DEVICES, FRAMES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
 from optap.sinks.perfetto.tracks import Tracks
@@ -123,8 +123,8 @@ class _Timeline:
             places = np.array(place(pa.concat_tables(outlines)))
             for frame in frames:
                 for table in stretch.own.scan(frame, frame.schema.names):
-                    for first in range(0, table.num_rows, _PIECE_ROWS):
-                        rows = table.slice(first, _PIECE_ROWS).unify_dictionaries().combine_chunks()
+                    for piece in bounded_slices(table, _PIECE_ROWS):
+                        rows = piece.unify_dictionaries().combine_chunks()
                         (pids, tids), places = np.split(places, [rows.num_rows], axis=1)
                         yield frame, rows, self._where(rows, pids, tids)
 

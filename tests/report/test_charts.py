@@ -124,6 +124,15 @@ def test_a_long_run_is_aggregated_and_says_so(tmp_path, monkeypatch):
     assert plot.activity().data[0].z.mean() == pytest.approx(0.6, abs=0.01)
 
 
+def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
+    build = Build(tmp_path / "session")
+    for tid in range(1, 601):
+        build.op("op", 0, tid, tid=tid)
+    chart = timeline.timeline(subject.Subject(build.load()._view))
+    assert "Left out: the 88 threads or streams with least time in them." in chart.notes
+    assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(537, 601))
+
+
 @pytest.mark.parametrize("piece_rows", [10**6, 100])
 def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, piece_rows):
     monkeypatch.setattr(memory, "_SLICES", 10)
