@@ -13,7 +13,7 @@ from optap.cli.messages import say
 from optap.cli.output import check_output
 from optap.cli.page import check_destination, page_options, titles, write_page
 from optap.errors import OptapError
-from optap.text import plural
+from optap.text import format_duration, plural
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from optap.session import Session
 
 _REGRESSION = 1
-_ROWS_SHOWN = 40
+_ROWS_SHOWN, _RANGES_SHOWN = 40, 6
 
 
 @click.command()
@@ -31,11 +31,11 @@ _ROWS_SHOWN = 40
     "--fail-above",
     type=click.FloatRange(min=0),
     metavar="PERCENT",
-    help="Exit with 1 if an op, a kernel or the total is slower in B beyond its own spread, and by more than this.",
+    help="Exit with 1 if B's step, or work that matters to it, is slower by more than this, or the step may be.",
 )
 @page_options
 def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path | None) -> int:
-    """Show what is new, gone, slower or faster in session B than in A.
+    """Show whether session B's step is slower or faster than A's, and what accounts for it.
 
     \b
     optap diff before after
@@ -43,6 +43,7 @@ def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path |
     optap diff before after --format html -o diff.html
     """
     from optap.analysis.caveats import caveats_of, warnings_noted
+    from optap.analysis.step_diff import LEADING
     from optap.cli.tables import emit
     from optap.session import load
 
@@ -74,6 +75,8 @@ def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path |
         say(remark)
     if fail_above is not None and not regression and _is_incomplete(sessions[1]):
         raise OptapError(f"{b} is incomplete, so it cannot be shown to be no slower")
+    if fail_above is not None and not regression and changes["kind"].iloc[0] not in LEADING:
+        raise OptapError(f"with no step or length to compare, {b} cannot be shown to be no slower")
     return _REGRESSION if regression else 0
 
 
@@ -85,31 +88,51 @@ def _remarks(names: list[str], sessions: list[Session], changes: pd.DataFrame, f
     for name, session in zip(names, sessions, strict=True):
         if _is_incomplete(session):
             yield f"{name} is unfinished or has dropped records, so its figures may be too low"
-    if format in ("table", "html") and (changes["change"] == "same").all():
-        yield "nothing changed beyond its own spread" if len(changes) else "there are no ops or kernels to compare"
+    if format not in ("table", "html"):
+        return
+    if changes.empty:
+        yield "there are no ops or kernels to compare"
+    elif (first := changes.iloc[0])["kind"] == "step":
+        yield f"times and calls are per step, from {first['a_calls']:,.0f} in A and {first['b_calls']:,.0f} in B"
+    elif first["kind"] == "run":
+        yield "without steps in both, (step) is the whole run, from its first record to its last"
+    if len(changes) and (changes["change"] == "same").all():
+        yield "no change is larger than the run-to-run noise"
     if unclear := int((changes["change"] == "unclear").sum()):
-        yield f"{plural(unclear, 'row')} changed a lot, but in times too noisy to judge; --fail-above passes those"
+        yield f"{plural(unclear, 'row')} changed a lot, but in times too few or too noisy to judge"
 
 
 def _regression(changes: pd.DataFrame, fail_above: float) -> Iterator[str]:
-    from optap.analysis.diff import regressions
+    from optap.analysis.gate import regressions
+    from optap.analysis.step_diff import LEADING
 
-    if len(found := regressions(changes, fail_above)):
+    found = regressions(changes, fail_above)
+    for step in found[found["kind"].isin(LEADING)].to_dict("records"):
+        times = f"{format_duration(step['a_ns'])} to {format_duration(step['b_ns'])}, {step['percent']:+,.1f}%"
+        doubt = ", and noise leaves it unclear whether that is real: record more steps, or on a quieter machine"
+        suffix = doubt if step["change"] == "unclear" else ""
+        yield f"the {step['kind']} went from {times}, which is above {fail_above:g}%{suffix}"
+    if len(found := found[~found["kind"].isin(LEADING)]):
         own = found[found["kind"] != "total"]
         worst = (own if len(own) else found).nlargest(1, "delta_ns").iloc[0]
         yield (
             f"{plural(len(found), 'regression')} above {fail_above:g}%; the largest is {worst['short_name'][:200]}, "
-            f"{worst['percent']:+.0f}% on the {worst['clock']}"
+            f"from {format_duration(worst['a_ns'])} to {format_duration(worst['b_ns'])} on the {worst['clock']}"
         )
 
 
 def _for_people(changes: pd.DataFrame) -> pd.DataFrame:
-    is_total = changes["kind"] == "total"
-    shown = changes[(changes["change"] != "same") | is_total]
+    kinds, sizes = changes["kind"].astype(str), changes["delta_ns"].abs()
+    longest_ranges = changes.loc[kinds == "range", "a_ns"].nlargest(_RANGES_SHOWN).index
+    always = ~kinds.isin(["range", "op", "kernel"]) | changes.index.isin(longest_ranges)
     # The largest changes of every kind come before the cut.
-    shown = shown.loc[shown["delta_ns"].abs().mask(is_total, 2**62).sort_values(ascending=False, kind="stable").index]
-    shown = shown.reindex([*shown.index[:_ROWS_SHOWN].sort_values(), *shown.index[_ROWS_SHOWN:]])
-    time = shown["clock"].astype(str).mask(shown["kind"] == "kernel", "kernel")
-    table = shown.assign(name=shown["short_name"], time=time)
-    calls = [] if table.loc[~is_total, "a_calls"].equals(table.loc[~is_total, "b_calls"]) else ["a_calls", "b_calls"]
+    order = sizes.mask(always, 2**62)[always | (changes["change"] != "same")].sort_values(
+        ascending=False, kind="stable"
+    )
+    shown = changes.loc[[*order.index[:_ROWS_SHOWN].sort_values(), *order.index[_ROWS_SHOWN:]]]
+    clocks = changes["clock"].astype(str)
+    time = clocks.mask(kinds.isin(["step", "run", "kernel"]), kinds).mask(kinds == "range", "range, " + clocks)
+    table = shown.assign(name=shown["short_name"], time=time[shown.index])
+    work = table[table["kind"].isin(["op", "kernel"])]
+    calls = [] if work["a_calls"].equals(work["b_calls"]) else ["a_calls", "b_calls"]
     return table[["name", "time", "change", "a_ns", "b_ns", "percent", "delta_ns", *calls]]

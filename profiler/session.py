@@ -227,7 +227,7 @@ class Session:
         return check_session(self._view, checks).frame()
 
     def diff(self, other: Session) -> pd.DataFrame:
-        """A row per op and kernel: whether it is new, gone, slower, faster or the same in `other`."""
+        """The step, then its ranges, ops and kernels: whether each is new, gone, slower or faster in `other`."""
         changes = self._marked(diff(self._view, other._view))
         changes.attrs["simulated"] |= bool(other.devices["simulated"].any())
         return changes

@@ -6,31 +6,52 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.columns import read, warn
-from optap.analysis.estimates import AMOUNTS, KEYS, estimate, paired_variance, read_calls
+from optap.analysis.estimates import AMOUNTS, KEYS, Calls, estimate, paired_variance, read_calls
 from optap.analysis.grouping import ratio
+from optap.analysis.host_noise import blamed_on_scheduler, host_drift
 from optap.analysis.kernel_names import short_names
 from optap.analysis.limits import Limit
-from optap.analysis.steps import read_steps
-from optap.analysis.summaries import KERNEL_NAMES, OP_NAMES
+from optap.analysis.step_diff import LEADING, Row, outside_row, outside_steps_rows, range_rows, step_row
+from optap.analysis.step_noise import Change, compare
+from optap.analysis.step_times import Run, comparable_runs
+from optap.analysis.summaries import KERNEL_NAMES, OP_NAMES, UNATTRIBUTED
 from optap.analysis.view import View
+from optap.analysis.windows import Windows
 from optap.records import DEVICES, KERNELS, OPS
 
 TOTAL = "(total)"
 
+_SECTIONS = [*LEADING, "range", "outside", "rest", "total", "op", "kernel"]
 # A smaller change, as a share of all time on its clock, is not worth anyone's attention.
 _NOTABLE_SHARE = {"device": 0.001, "host": 0.01}
 _STANDARD_ERRORS = 3
 _GLARING = 1.5
 _MORE_WORK = {"calls": 1.5, "time": 1.25}
-_LEAST_TIME_SLICE_NS, _STALL_FACTOR = 500_000, 3
-_STEPS_TO_SPARE_THE_FIRST = 3
-_OPS_THAT_SHOW_DRIFT = 10
-_NOTABLE_DRIFT, _MOST_DRIFT = 1.1, 1.5
+_ACCOUNTS_FOR, _OWN_CHANGE = 0.1, 1.05
+_HARDLY_ATTRIBUTED = 0.1
 
 
 def diff(before: View, after: View) -> pd.DataFrame:
-    views = [before, after]
     crosses_vendors = _compare_devices(before, after)
+    runs = comparable_runs([before, after])
+    calls = _read_calls(runs, crosses_vendors)
+    rows = _ops_and_kernels(runs, calls, crosses_vendors)
+    drift = host_drift(rows)
+    rows["change"] = _verdicts(rows, drift)
+    if not all(len(run.steps) for run in runs):
+        return _result(rows)
+    if not runs[0].has_steps and (Windows(before) or Windows(after)):
+        warn("a run that paused and has no steps has no length to compare")
+        return _result(rows)
+    step = compare(runs[0].times, runs[1].times)
+    for side, run, own, mean in zip(("a_ns", "b_ns"), runs, calls, (step.a, step.b), strict=True):
+        rows[side] = _with_host_times(rows, side, run.per_step(own["op", "host"], mean.kept))
+    rows = _after(_parts(runs, calls, step, rows, drift), rows)
+    return _result(_after([step_row(runs, step, rows, drift)], rows), drift)
+
+
+def _read_calls(runs: list[Run], crosses_vendors: bool) -> list[Calls]:
+    views = [run.whole for run in runs]
     limits = [Limit(views, OP_NAMES, "op names"), Limit(views, KERNEL_NAMES, "kernel names")]
 
     def with_few_names(view: View) -> View:
@@ -38,28 +59,56 @@ def diff(before: View, after: View) -> pd.DataFrame:
 
     op_names = [with_few_names(view).values(OPS, "name") for view in views] if crosses_vendors else []
     shared_ops = op_names[0] & op_names[1] if op_names else None
-    views, units = _same_amount_of_work(views)
-    calls = [read_calls(with_few_names(view), shared_ops) for view in views]
-    a, b = (_per_unit(estimate(own), count) for own, count in zip(calls, units, strict=True))
+    return [read_calls(with_few_names(run.view), shared_ops) for run in runs]
+
+
+def _ops_and_kernels(runs: list[Run], calls: list[Calls], crosses_vendors: bool) -> pd.DataFrame:
+    """A row per KEYS that both runs can tell of, with each side's AMOUNTS per step."""
+    units = [max(1, len(run.steps)) for run in runs]
+    a, b = (_with_totals(_per_unit(estimate(own), count)) for own, count in zip(calls, units, strict=True))
     comparable = _measured(a) & _measured(b)
-    if crosses_vendors and all(op_names):
-        comparable.discard(("kernel", "device"))
     for clock in sorted({clock for _, clock in _measured(a) | _measured(b)} - {clock for _, clock in comparable}):
         warn(f"only one of the two has {clock} times, so those are not compared")
+    if crosses_vendors and ("op", "host") in comparable:
+        comparable.discard(("kernel", "device"))
+    if ("op", "device") in comparable and _names_its_ops(a) != _names_its_ops(b):
+        warn("only one of the two says which ops launched its kernels, so ops are not compared on the device")
+        comparable.discard(("op", "device"))
 
-    sides = [_with_totals(side).set_index(KEYS).astype(np.float64) for side in (a, b)]
-    rows = sides[0].add_suffix("_a").join(sides[1].add_suffix("_b"), how="outer")
-    rows = rows.fillna(0).reset_index()
-    paired = paired_variance(*calls) if units[0] == units[1] else None
-    rows["variance"] = _variance_of_change(rows, paired)
-    of_ops = rows["kind"].replace("total", "op")
-    rows = rows[pd.MultiIndex.from_arrays([of_ops, rows["clock"]]).isin(list(comparable))]
-    return _result(rows)
+    sides = [side.set_index(KEYS).astype(np.float64) for side in (a, b)]
+    rows = sides[0].add_suffix("_a").join(sides[1].add_suffix("_b"), how="outer").fillna(0).reset_index()
+    rows["variance"] = _variance_of_change(
+        rows, paired_variance(calls[0], calls[1], units[0]) if units[0] == units[1] else None
+    )
+    rows = rows[pd.MultiIndex.from_frame(rows[["kind", "clock"]]).isin(list(comparable))]
+    return rows.assign(a_ns=rows["time_a"], b_ns=rows["time_b"])
 
 
-def regressions(changes: pd.DataFrame, above_percent: float) -> pd.DataFrame:
-    """New and gone rows count through their total, so a kernel that was only renamed is no regression."""
-    return changes[(changes["change"] == "slower") & (changes["percent"] > above_percent)]
+def _names_its_ops(estimates: pd.DataFrame) -> bool:
+    ops = estimates[(estimates["kind"] == "op") & (estimates["clock"] == "device")]
+    return bool(ops.loc[ops["name"] != UNATTRIBUTED, "time"].sum() > _HARDLY_ATTRIBUTED * ops["time"].sum())
+
+
+def _with_host_times(rows: pd.DataFrame, side: str, times: pd.Series[float]) -> pd.Series[float]:
+    """Ops are judged by their typical calls, but all their calls account for the step."""
+    own = rows["name"].map(times).astype(np.float64).fillna(rows[side]).mask(rows["kind"] == "total", times.sum())
+    return own.where(rows["clock"] == "host", rows[side])
+
+
+def _parts(runs: list[Run], calls: list[Calls], step: Change, rows: pd.DataFrame, drift: float) -> list[Row]:
+    total = rows[(rows["kind"] == "total") & (rows["clock"] == "device")]
+    spread = total["time_a"] - total["low_a"] + total["time_b"] - total["low_b"]
+    noise = (spread + _STANDARD_ERRORS * np.sqrt(total["variance"])) / total["time_a"].clip(lower=1)
+    parts = [*range_rows(runs, step, drift, float(noise.iloc[0]) if len(noise) else None)]
+    # Where ops were not recorded or were narrowed away, their time would pass for time outside them.
+    alike = calls[0]["op", "host"].empty == calls[1]["op", "host"].empty
+    if len(rows) and alike and not any(run.whole.narrowing.ranges for run in runs):
+        parts.append(outside_row(runs, step, drift))
+    return [*parts, *outside_steps_rows(runs, step)]
+
+
+def _after(first: list[Row], rows: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame([*first, *rows.to_dict("records")]) if first else rows
 
 
 def _variance_of_change(rows: pd.DataFrame, paired: pd.DataFrame | None) -> pd.Series[float]:
@@ -70,38 +119,58 @@ def _variance_of_change(rows: pd.DataFrame, paired: pd.DataFrame | None) -> pd.S
     return variance.where(rows["kind"] != "total", of_all_ops)
 
 
-def _result(rows: pd.DataFrame) -> pd.DataFrame:
-    a_ns, b_ns = (rows[name].round().astype(np.int64) for name in ("time_a", "time_b"))
-    totals = rows[rows["kind"] == "total"].set_index("clock")
-    threshold = totals[["time_a", "time_b"]].min(axis=1) * pd.Series(_NOTABLE_SHARE)
-    notable = (b_ns - a_ns).abs() >= rows["clock"].map(threshold).astype(np.float64)
-    drift = np.where(rows["clock"] == "host", _host_drift(rows), 1)
-    chance = _STANDARD_ERRORS * np.sqrt(rows["variance"])
-    slower = rows["low_b"] - chance > rows["high_a"] * np.maximum(drift, 1)
-    faster = rows["high_b"] + chance < rows["low_a"] * np.minimum(drift, 1)
+def _verdicts(rows: pd.DataFrame, drift: float) -> np.ndarray:
+    drifts = np.where(rows["clock"] == "host", drift, 1)
+    chance, notable = _STANDARD_ERRORS * np.sqrt(rows["variance"]), _is_notable(rows)
+    slower = rows["low_b"] - chance > rows["high_a"] * np.maximum(drifts, 1)
+    faster = rows["high_b"] + chance < rows["low_a"] * np.minimum(drifts, 1)
     verdicts = {
         "new": rows["calls_a"] == 0,
         "gone": rows["calls_b"] == 0,
-        "unclear": notable & (slower | faster) & _blamed_on_scheduler(rows),
+        "unclear": notable & (slower | faster) & blamed_on_scheduler(rows),
         "slower": notable & (slower | _called_more(rows, "b", "a")),
         "faster": notable & (faster | _called_more(rows, "a", "b")),
     }
-    # Collectives wait for other ranks, so their spread can hide even a glaring change. That is not "same".
-    glaring = notable & (rows["clock"] == "device") & (np.maximum(a_ns, b_ns) > _GLARING * np.minimum(a_ns, b_ns))
-    otherwise = np.where(glaring, "unclear", "same")
+    return np.select(list(verdicts.values()), list(verdicts), "same")
+
+
+def _is_notable(rows: pd.DataFrame) -> pd.Series[bool]:
+    totals = rows[rows["kind"].isin(["total", *LEADING])]
+    all_ns = totals[["a_ns", "b_ns"]].min(axis=1).groupby(totals["clock"]).max()
+    least_ns = rows["clock"].map(all_ns * pd.Series(_NOTABLE_SHARE)).astype(np.float64)
+    return (rows["b_ns"] - rows["a_ns"]).abs() >= least_ns.clip(lower=1)
+
+
+def _beside_the_step(rows: pd.DataFrame, drift: float) -> pd.Series[str]:
+    """A row that accounts for a change in the step shares its verdict, and no other glaring change is `same`."""
+    change, delta_ns, is_step = rows["change"], rows["b_ns"] - rows["a_ns"], rows["kind"].isin(LEADING)
+    notable, moved = _is_notable(rows), change.isin(["slower", "faster"])
+    change = change.mask(moved & ~is_step & ~(notable & ((delta_ns > 0) == (change == "slower"))), "same")
+    is_open = (change == "same") & notable & ~is_step
+    shorter_ns, longer_ns = np.minimum(rows["a_ns"], rows["b_ns"]), np.maximum(rows["a_ns"], rows["b_ns"])
+    change = change.mask(is_open & (longer_ns > _GLARING * shorter_ns), "unclear")
+    for verdict, step_delta_ns in zip(change[is_step & (change != "same")], delta_ns[is_step], strict=False):
+        machine = np.where(rows["clock"] == "host", max(1, drift if step_delta_ns > 0 else 1 / drift), 1)
+        accounts = (delta_ns / step_delta_ns >= _ACCOUNTS_FOR) & (longer_ns > _OWN_CHANGE * shorter_ns)
+        change = change.mask(is_open & accounts, "unclear")
+        change = change.mask(is_open & accounts & (longer_ns > _OWN_CHANGE * machine * shorter_ns), verdict)
+    return change
+
+
+def _result(rows: pd.DataFrame, drift: float = 1) -> pd.DataFrame:
+    a_ns, b_ns = (rows[name].round().astype(np.int64) for name in ("a_ns", "b_ns"))
     short = short_names(rows.loc[rows["kind"] == "kernel", "name"])
     result = rows[["name", "kind", "clock"]].assign(
-        change=np.select(list(verdicts.values()), list(verdicts), otherwise),
+        change=_beside_the_step(rows, drift),
         a_ns=a_ns,
         b_ns=b_ns,
         delta_ns=b_ns - a_ns,
         percent=100 * ratio(b_ns - a_ns, a_ns),
-        a_calls=rows["calls_a"],
-        b_calls=rows["calls_b"],
+        a_calls=rows["calls_a"].astype(np.float64),
+        b_calls=rows["calls_b"].astype(np.float64),
         short_name=rows["name"].map(short).where(rows["kind"] == "kernel", rows["name"]),
     )
-    section = result["kind"].map({"total": 0, "op": 1, "kernel": 2})
-    order = np.lexsort((-result["delta_ns"].abs(), result["clock"] == "host", section))
+    order = np.lexsort((-result["delta_ns"].abs(), result["clock"] == "host", result["kind"].map(_SECTIONS.index)))
     texts = dict.fromkeys(["name", "kind", "clock", "change", "short_name"], "category")
     return result.take(order).reset_index(drop=True).astype(texts)
 
@@ -111,35 +180,6 @@ def _called_more(rows: pd.DataFrame, more: str, fewer: str) -> pd.Series[bool]:
     grew = [rows[f"{amount}_{more}"] >= factor * rows[f"{amount}_{fewer}"] for amount, factor in _MORE_WORK.items()]
     same_shapes = (rows["kind"] != "total") & (rows["inputs_a"] == rows["inputs_b"])
     return same_shapes & grew[0] & grew[1] & (rows[f"calls_{more}"] - rows[f"calls_{fewer}"] >= 1)
-
-
-def _host_drift(rows: pd.DataFrame) -> float:
-    """When most ops' host time changes alike, a busier machine is a likelier cause than the code."""
-    ops = rows[(rows["kind"] == "op") & (rows["clock"] == "host") & (rows["time_a"] > 0) & (rows["time_b"] > 0)]
-    if len(ops) < _OPS_THAT_SHOW_DRIFT:
-        return 1
-    drift = float(((ops["time_b"] / ops["calls_b"]) / (ops["time_a"] / ops["calls_a"])).median())
-    if max(drift, 1 / drift) > _NOTABLE_DRIFT:
-        warn(f"the median op's host time changed by {drift - 1:+.0%}; up to {_MOST_DRIFT}x is put down to the machine")
-    return float(np.clip(drift, 1 / _MOST_DRIFT, _MOST_DRIFT))
-
-
-def _blamed_on_scheduler(rows: pd.DataFrame) -> pd.Series[bool]:
-    """A thread pool that shares its cores waits a time slice in every parallel call, the fastest too.
-
-    That shows as several ops with unchanged inputs, each slower by its own large factor.
-    """
-    on_host = rows["clock"] == "host"
-    unchanged = on_host & (rows["kind"] == "op") & (rows["calls_a"] > 0) & (rows["inputs_a"] == rows["inputs_b"])
-    unchanged &= (rows["calls_b"] - rows["calls_a"]).abs() <= (_NOTABLE_DRIFT - 1) * rows["calls_a"]
-    ops = rows[unchanged & (rows["low_a"] > 0) & (rows["low_b"] > 0)]  # a few brief calls have no lower bound
-    a, b = ops["time_a"] / ops["calls_a"], ops["time_b"] / ops["calls_b"]
-    for slow, fast in ((a, b), (b, a)):
-        factors = (slow / fast.clip(lower=1))[(slow - fast > _LEAST_TIME_SLICE_NS) & (slow > _STALL_FACTOR * fast)]
-        if len(factors) > 1 and factors.max() > _NOTABLE_DRIFT * factors.min():
-            warn("one run was stalled, as on a busy machine, so the host times of unchanged ops are not judged")
-            return unchanged | (on_host & (rows["kind"] == "total"))
-    return pd.Series(False, index=rows.index)
 
 
 def _compare_devices(before: View, after: View) -> bool:
@@ -160,17 +200,6 @@ def _devices_used(view: View) -> set[tuple[str, str]]:
         (row["vendor"], "simulated " * row["simulated"] + row["vendor" if row["name"] in ("", "unknown") else "name"])
         for row in (used if len(used) else devices).to_dict("records")
     }
-
-
-def _same_amount_of_work(views: list[View]) -> tuple[list[View], list[int]]:
-    """Runs of unequal length are compared per step, leaving out the first, which holds the warm-up."""
-    steps = [read_steps(view)["step"] for view in views]
-    if len(steps[0]) == len(steps[1]) or not all(map(len, steps)):
-        return views, [1, 1]
-    warn(f"the runs have {len(steps[0]):,} and {len(steps[1]):,} steps over all ranks, so times and calls are per step")
-    if all(numbers.nunique() >= _STEPS_TO_SPARE_THE_FIRST for numbers in steps):
-        steps = [numbers[numbers > numbers.min()] for numbers in steps]
-    return [view.in_steps(numbers.unique()) for view, numbers in zip(views, steps, strict=True)], [*map(len, steps)]
 
 
 def _per_unit(estimates: pd.DataFrame, units: int) -> pd.DataFrame:

@@ -41,7 +41,7 @@ Calls = dict[tuple[str, str], pd.DataFrame]
 
 def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
     """Each call's time, by kind and clock. An op that is not among `shared_ops` is charged to a caller that is."""
-    tree = OpTree(view, "input_shapes", *_ORDER, "self_ns", "finished")
+    tree = OpTree(view, "input_shapes", *_ORDER, "pid", "self_ns", "finished")
     ops = tree.ops
     owners = np.arange(len(tree))
     if shared_ops is not None:
@@ -64,14 +64,14 @@ def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
     blocked_ns = sum_by(tree.locate(syncs["op"]), syncs["duration_ns"], len(tree))
     host_ns = sum_by(owners, np.maximum(ops["self_ns"] - blocked_ns, 0) * ops["finished"], len(tree))
     device_ns = sum_by(launchers, tasks["duration_ns"], len(tree))
-    each_op = ops[["name", *_ORDER]].assign(variant=op_variants)
+    each_op = ops[["name", *_ORDER, "pid"]].assign(variant=op_variants)
     on_device = each_op.assign(duration_ns=device_ns, noisy=sum_by(launchers, tasks["noisy"], len(tree)) > 0)
     loose = tasks[launchers < 0]
     loose = loose.assign(name=first_known(loose["op_name"], loose["op_type"], default=UNATTRIBUTED))
     columns = ["name", *_ORDER, "variant", "duration_ns", "noisy"]
     return {
         ("op", "host"): each_op.assign(duration_ns=host_ns, noisy=True)[ops["finished"] & (owners == ops.index)],
-        ("op", "device"): stack(on_device[device_ns > 0], loose[columns]),
+        ("op", "device"): stack(on_device.loc[device_ns > 0, columns], loose[columns]),
         ("kernel", "device"): tasks[columns],
     }
 
@@ -81,8 +81,8 @@ def estimate(calls: Calls) -> pd.DataFrame:
     return pd.concat([_by_name(rows, clock).assign(kind=kind, clock=clock) for (kind, clock), rows in calls.items()])
 
 
-def paired_variance(before: Calls, after: Calls) -> pd.DataFrame:
-    """The variance of the change in each sum on a device, for names with as many calls in both runs.
+def paired_variance(before: Calls, after: Calls, steps: int) -> pd.DataFrame:
+    """The variance of the change in each time per step on a device, for names with as many calls in both runs.
 
     Calls of one variant may still differ in size. Set against its counterpart, each shows only its noise.
     """
@@ -99,7 +99,7 @@ def paired_variance(before: Calls, after: Calls) -> pd.DataFrame:
         durations, codes = calls["duration_ns"].to_numpy(), names.codes[first]
         scale = np.nan_to_num(ratio(names.sum(durations * is_after), names.sum(durations * ~is_after)))
         squares = np.bincount(codes, (durations[second] - scale[codes] * durations[first]) ** 2, len(names))
-        variance = squares * count / np.maximum(count - 1, 1)
+        variance = squares * count / np.maximum(count - 1, 1) / steps**2
         results.append(names.keys.astype(str).assign(kind=kind, clock="device", paired_variance=variance)[even])
     return pd.concat(results)
 

@@ -165,7 +165,7 @@ def changes(diff: pd.DataFrame, clock: Clock) -> Chart:
     of_ops = (rows["kind"] == "op") & (rows["name"] != UNATTRIBUTED)
     rows = rows[(rows["kind"] == ("op" if of_ops.any() else "kernel")) & (rows["change"] != "same")]
     if rows.empty:
-        raise NothingToShow(f"No {clock} time changed beyond its own spread.")
+        raise NothingToShow(f"No op or kernel changed on the {clock} by more than the noise.")
     top = rows.loc[rows["delta_ns"].abs().nlargest(_TOP).index]
     figures, hovers = [], []
     for row in top.to_dict("records"):

@@ -18,6 +18,15 @@ from optap.sinks.html.tables import Table
 from optap.text import format_duration, sentence
 
 _TONES = {"slower": "bad", "faster": "good"}
+_TILES = {
+    ("step", "host"): "Step",
+    ("run", "host"): "Whole run",
+    ("outside", "host"): "Time outside ops",
+    ("rest", "host"): "Work outside steps",
+    ("total", "device"): "Device time",
+    ("total", "host"): "Host time in ops",
+}
+_WORK = ["op", "kernel"]
 
 
 def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.DataFrame, remarks: Sequence[str]) -> str:
@@ -32,18 +41,21 @@ def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.Dat
             for side, name, subject in zip("AB", names, subjects, strict=True)
         ),
         banner([remark if remark.startswith(tuple(names)) else sentence(remark) for remark in remarks]),
-        tag("dl", _tiles(changes, steps), class_="tiles"),
+        tag("dl", _tiles(changes), class_="tiles"),
     )
     charts = {
         "On the device": lambda: bars.changes(changes, "device"),
         "On the host": lambda: bars.changes(changes, "host"),
     }
+    work, parts = changes[changes["kind"].isin(_WORK)], changes[~changes["kind"].isin(_WORK)]
+    work = work.loc[work["delta_ns"].abs().sort_values(ascending=False, kind="stable").index]
     tables = {
-        "Changed": lambda: _table(changes[changes["change"] != "same"], "Nothing changed."),
-        "All": lambda: _table(changes, "There are no ops or kernels to compare."),
+        "Changed": lambda: _table(work[work["change"] != "same"], "No op or kernel changed."),
+        "All": lambda: _table(work, "There are no ops or kernels to compare."),
     }
-    hint = "A row is slower or faster only when the two runs' spreads do not meet. An op's time is its self time."
+    hint = "A row is slower or faster beyond its noise, or if it accounts for the step's change. Ops show self time."
     sections = [
+        Section("Step and ranges").add({"": lambda: _table(parts, "There is nothing to compare.")}),
         Section("Largest changes").add(charts),
         Section("Ops and kernels", hint, "Search ops and kernels").add(tables, as_tabs=True),
     ]
@@ -52,15 +64,12 @@ def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.Dat
     return page(f"{title} · optap", header, sections)
 
 
-def _tiles(changes: pd.DataFrame, steps: dict[str, pd.DataFrame]) -> Iterator[Markup]:
-    for row in changes[changes["kind"] == "total"].to_dict("records"):
-        name = "Device time" if row["clock"] == "device" else "Host time in ops"
+def _tiles(changes: pd.DataFrame) -> Iterator[Markup]:
+    for row in changes[changes["kind"].isin([kind for kind, _ in _TILES])].to_dict("records"):
         times = f"{format_duration(row['a_ns'])} → {format_duration(row['b_ns'])}, {row['change']}"
+        name = _TILES[row["kind"], row["clock"]]
         yield tile(name, _percent(row["a_ns"], row["b_ns"]), times, _TONES.get(row["change"], ""))
-    if all(len(rows) for rows in steps.values()):
-        a_ns, b_ns = (int(rows["duration_ns"].median()) for rows in steps.values())
-        yield tile("Median step", _percent(a_ns, b_ns), f"{format_duration(a_ns)} → {format_duration(b_ns)}")
-    counts = changes.loc[changes["kind"] != "total", "change"].astype(str).value_counts()
+    counts = changes.loc[changes["kind"].isin(_WORK), "change"].astype(str).value_counts()
     for change, beside in (("slower", "new"), ("faster", "gone")):
         count = counts.get(change, 0)
         yield tile(f"Rows {change}", f"{count:,}", f"{counts.get(beside, 0):,} {beside}", _TONES[change] * bool(count))
@@ -73,5 +82,4 @@ def _percent(a_ns: int, b_ns: int) -> str:
 def _table(rows: pd.DataFrame, if_empty: str) -> Table:
     if rows.empty:
         raise NothingToShow(if_empty)
-    rows = rows.loc[rows["delta_ns"].abs().sort_values(ascending=False, kind="stable").index]
     return Table(rows, "name kind clock change a_ns b_ns delta_ns percent a_calls b_calls", bars="delta_ns")

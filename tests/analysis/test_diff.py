@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import optap
 from analysis.building import Build
-from optap.analysis.diff import regressions
+from optap.analysis.gate import regressions
 from optap.cli.diff import diff
 from support import cli
 
@@ -34,6 +34,7 @@ def on_host(directory, micros, stalled=0.0, seed=0):
     for name, typical in micros.items():
         for _ in range(50):
             build.op(name, 0, int(typical * US * random.normal(1, 0.05)) + 20_000 * US * (random.random() < stalled))
+    build.range("run", 0, 1_000_000 * US)  # so that ops alone are judged
     return build
 
 
@@ -50,13 +51,12 @@ def test_new_gone_slower_and_faster(tmp_path):
     changes = on_device(tmp_path / "a", BASE).load().diff(on_device(tmp_path / "b", CHANGED, seed=1).load())
     assert changed(changes, "op") == {"mm": "slower", "add": "faster", "cast": "gone", "sort": "new"}
     assert changed(changes, "kernel") == {"gemm": "slower", "plus": "faster", "convert": "gone", "radix": "new"}
-    assert set(regressions(changes, 10)["name"]) == {"(total)", "mm", "gemm"}
+    assert set(regressions(changes, 10)["name"]) == {"(step)", "(total)", "mm", "gemm"}
     assert regressions(changes, 40).empty
 
 
 def test_a_longer_run_of_the_same_code_is_the_same_per_step(tmp_path):
-    with pytest.warns(optap.OptapWarning, match="per step"):
-        changes = on_device(tmp_path / "a", BASE).load().diff(on_device(tmp_path / "b", BASE, steps=25, seed=1).load())
+    changes = on_device(tmp_path / "a", BASE).load().diff(on_device(tmp_path / "b", BASE, steps=25, seed=1).load())
     assert set(changes["change"]) == {"same"} and set(changes.query("kind == 'kernel'")["b_calls"]) == {1}
 
 
@@ -79,9 +79,10 @@ def test_a_busy_host_is_no_regression_but_a_slower_op_on_it_is(tmp_path):
     micros = {f"op{number}": 100 for number in range(12)}
     busy = {name: 1.4 * typical for name, typical in micros.items()}
     quiet = on_host(tmp_path / "a", micros).load()
-    assert set(quiet.diff(on_host(tmp_path / "b", busy, stalled=0.4).load())["change"]) == {"same"}
+    changes = quiet.diff(on_host(tmp_path / "b", busy, stalled=0.4).load())
+    assert set(changed(changes, "op", "host").values()) == {"unclear"} and regressions(changes, 0).empty
     slower = on_host(tmp_path / "c", {**busy, "op3": 280}, stalled=0.4).load()
-    assert changed(quiet.diff(slower), "op", "host") == {"op3": "slower"}
+    assert list(quiet.diff(slower).query("kind == 'op' and change == 'slower'")["name"]) == ["op3"]
 
 
 def test_a_host_so_busy_that_an_op_never_ran_undisturbed_is_no_regression(tmp_path):
@@ -121,7 +122,7 @@ def test_time_blocked_in_a_sync_is_not_the_hosts(tmp_path):
     for build, blocked in ((a, 1000), (b, 900_000)):
         for _ in range(10):
             build.call("cudaStreamSynchronize", 0, blocked, op=build.op("item", 0, blocked + 500))
-    assert set(a.load().diff(b.load())["delta_ns"]) == {0}
+    assert set(a.load().diff(b.load()).query("kind != 'run'")["delta_ns"]) == {0}
 
 
 def test_the_gate(tmp_path):
@@ -153,6 +154,7 @@ def test_a_glaring_change_in_noisy_collectives_is_unclear_and_shows_true_sums(tm
     def collectives(directory, factor):
         build = Build(directory)
         build.device()
+        build.range("run", 0, 1_000_000 * US)
         for micros in (1000, 2000, 5000, 9000, 80_000, 3000):
             build.kernel("ncclAllReduce", 0, micros * US * factor, communication=True)
         return build.load()

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import optap
-from optap.analysis.diff import regressions
+from optap.analysis.gate import regressions
 from support import sample
 
 BERTS = ["h100_bert_small", "mi300_bert_small"]

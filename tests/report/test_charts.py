@@ -109,7 +109,7 @@ def test_ranks_show_who_waited_for_whom(session):
 
 def test_a_diff_shows_the_change(session, tmp_path):
     figure = session.plot.diff(training(tmp_path / "after", matmul_us=900).load())
-    assert figure.layout.yaxis.ticktext == ("+4.80 ms · slower",)
+    assert figure.layout.yaxis.ticktext == ("+600 us · slower",)
 
 
 def test_a_long_run_is_aggregated_and_says_so(tmp_path, monkeypatch):

@@ -115,8 +115,8 @@ def test_the_diff_page_has_the_verdict_and_the_gate_still_fails(tmp_path):
     assert run("diff", a, b, "--format", "html", "--fail-above", "10", "-o", tmp_path / "diff.html") == 1
     said = sections((tmp_path / "diff.html").read_text())
     assert said["header"].startswith("before → after")
-    assert "regressions above 10%" in said["header"] and "Device time +109.1% 4.40 ms → 9.20 ms" in said["header"]
-    assert "gemm kernel device slower 2.40 ms 7.20 ms +4.80 ms +200%" in said["ops-and-kernels"]
+    assert "regressions above 10%" in said["header"] and "Device time +109.1% 550 us → 1.15 ms" in said["header"]
+    assert "gemm kernel device slower 300 us 900 us +600 us +200%" in said["ops-and-kernels"]
 
 
 @pytest.mark.slow

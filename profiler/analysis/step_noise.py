@@ -1,0 +1,102 @@
+"""Whether two series of times, one value per step, differ by more than their own noise."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from optap.arrays import Integers
+
+_LARGE = 0.09  # so that a change of 10% that was measured a little low is still not `same`
+_LARGE_ON_ANY_MACHINE, _BESIDE_THE_MACHINE = 0.15, 0.05
+_LARGE_IN_A_RUN = 0.2  # a whole run holds its start-up, which varies more than steps do
+_MOSTLY = 0.75
+_BETWEEN_RUNS = 0.03  # memory layout and clock speed last a whole run, so its steps cannot show them
+_CLEAR_FACTOR, _PREEMPTION_NS = 1.5, 20_000_000  # for a single time, which has no spread
+_STEPS_TO_TRIM = 5
+_BATCHES = 10
+_STALL_NS = 100_000_000
+_LARGE_IN_STALLS = {1: 0.25, 0: 1.0}  # by how many of the slowest steps are left out
+# Student's t at 99%, by degrees of freedom.
+_T_99 = (31.82, 6.96, 4.54, 3.75, 3.36, 3.14, 3.0, 2.9, 2.82, 2.76, 2.72, 2.68, 2.65, 2.62, 2.6)
+
+
+class Mean(NamedTuple):
+    """Of a series without some of its fastest and slowest values."""
+
+    kept: Integers  # positions in the series
+    ns: float
+    variance: float
+    freedom: int
+
+    @classmethod
+    def of(cls, times: Integers, cut: int) -> Mean:
+        cut = cut if len(times) >= _STEPS_TO_TRIM else 0
+        kept = np.argsort(times, kind="stable")[cut : len(times) - cut]
+        share, batches = len(kept) / len(times), min(len(times), _BATCHES)
+        # Yuen's variance of a trimmed mean. Noise comes in spells, so neighbouring steps count as one sample.
+        winsorized = np.clip(times, times[kept[0]], times[kept[-1]])
+        means = [batch.mean() for batch in np.array_split(winsorized, batches)]
+        variance = float(np.var(means, ddof=1)) / batches / share**2 if batches > 1 else math.inf
+        return cls(kept, float(times[kept].mean()), variance, min(batches, len(kept)) - 1)
+
+
+class Change(NamedTuple):
+    a: Mean
+    b: Mean
+    has_slow_steps: bool = False  # they tell another story than the typical ones, so the means include them
+
+    @property
+    def delta_ns(self) -> float:
+        return self.b.ns - self.a.ns
+
+    @property
+    def noise_ns(self) -> float:
+        """The largest change that two runs of the same code would plausibly show."""
+        if math.isinf(variance := self.a.variance + self.b.variance):
+            return max(self._of_shorter(_CLEAR_FACTOR - 1), _PREEMPTION_NS)
+        spread = sum(side.variance**2 / side.freedom for side in (self.a, self.b))
+        freedom = min(max(1, round(variance**2 / spread)), len(_T_99)) if spread else 1  # Welch's
+        return self._of_shorter(_BETWEEN_RUNS) + _T_99[freedom - 1] * math.sqrt(variance)
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.delta_ns) > self.noise_ns
+
+    def exceeds(self, share: float) -> bool:
+        return abs(self.delta_ns) > self._of_shorter(share)
+
+    def verdict(self, *, machine_ns: float = 0, known_ns: float = 0, is_whole_run: bool = False) -> str:
+        """`machine_ns` is the change that the machine may have caused, and `known_ns` the change known to be real."""
+        sign = math.copysign(1, self.delta_ns)
+        own_ns = abs(self.delta_ns) - max(0, sign * machine_ns)
+        is_known = own_ns > self._of_shorter(_BETWEEN_RUNS) and sign * known_ns >= _MOSTLY * own_ns
+        if is_known or own_ns > self.noise_ns:
+            return "slower" if sign > 0 else "faster"
+        if is_whole_run:
+            is_large = self.exceeds(_LARGE_IN_A_RUN if abs(self.delta_ns) > _PREEMPTION_NS else _CLEAR_FACTOR - 1)
+            return "unclear" if is_large else "same"
+        is_large = self.exceeds(_LARGE if own_ns > self._of_shorter(_BESIDE_THE_MACHINE) else _LARGE_ON_ANY_MACHINE)
+        # A faster machine, or luck, may hide work that was added.
+        room_ns = self.delta_ns - min(0, machine_ns) + self.noise_ns
+        is_hidden = self._of_shorter(_BESIDE_THE_MACHINE) < known_ns < room_ns
+        return "unclear" if is_large or is_hidden else "same"
+
+    def _of_shorter(self, share: float) -> float:
+        return share * min(self.a.ns, self.b.ns)
+
+
+def compare(a: Integers, b: Integers) -> Change:
+    """By the middle half of the steps, which a busy machine disturbs least, unless the slow steps changed too."""
+    typical = Change(Mean.of(a, len(a) // 4), Mean.of(b, len(b) // 4))
+    wider = {cut: Change(Mean.of(a, cut), Mean.of(b, cut), True) for cut in _LARGE_IN_STALLS}
+    most = wider[1]
+    if abs(most.delta_ns - typical.delta_ns) > most.noise_ns or (most.is_clear and not typical.is_clear):
+        return most
+    for cut, change in wider.items():
+        in_stalls_ns = abs(change.delta_ns - typical.delta_ns) * min(len(a), len(b))
+        if not typical.is_clear and change.exceeds(_LARGE_IN_STALLS[cut]) and in_stalls_ns > _STALL_NS:
+            return change
+    return typical

@@ -1,0 +1,170 @@
+"""The steps by which two runs are compared, and the time in each: in all, in ranges, and outside ops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from optap.analysis.columns import read, read_tasks, warn
+from optap.analysis.grouping import Groups, matches, stack, sum_by
+from optap.analysis.idle import read_syncs
+from optap.analysis.intervals import Intervals, bounds
+from optap.analysis.narrowing import EARLIEST, LATEST, PROCESS, unnumbered
+from optap.analysis.steps import read_steps, step_of, step_of_tasks
+from optap.analysis.view import View
+from optap.arrays import Integers
+from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+
+_TIMES = ["start_ns", "duration_ns", *PROCESS]
+_STEPS_TO_SPARE_THE_FIRST = 3
+_STILL_WARMING_UP = 1.25  # times the median step
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One side of a comparison. Without steps, each rank's whole run stands for one."""
+
+    whole: View
+    steps: pd.DataFrame  # of every process, with `time_ns`
+    has_steps: bool = True
+
+    @cached_property
+    def view(self) -> View:
+        return self.whole.in_steps(self.steps["step"].unique()) if self.has_steps else self.whole
+
+    @cached_property
+    def slowest(self) -> pd.DataFrame:
+        """The steps of the process that sets the pace. One with few steps, such as an evaluator, does not."""
+        times = self.steps.groupby(PROCESS)["time_ns"]
+        counts = times.transform("size")
+        pace = times.transform("median").where(2 * counts >= counts.max())
+        processes = times.ngroup().to_numpy()
+        return self.steps[processes == processes[pace.argmax()]] if len(self.steps) else self.steps
+
+    @property
+    def times(self) -> Integers:
+        return self.slowest["time_ns"].to_numpy(np.int64)
+
+    def by_number(self, values: Integers) -> Integers:
+        """From a value for each of `steps`, the mean over processes for each of `slowest`."""
+        means = pd.Series(values).groupby(self.steps["step"].to_numpy()).mean()
+        return means.loc[self.slowest["step"].to_numpy()].to_numpy(np.int64)
+
+    def per_step(self, calls: pd.DataFrame, kept: Integers) -> pd.Series[float]:
+        """The mean time of each name in some of `slowest`, and in the other processes' steps of those numbers."""
+        chosen = self.steps["step"].isin(self.slowest["step"].iloc[kept]).to_numpy()
+        if self.has_steps:
+            calls = calls[np.append(chosen, False)[step_of(self.steps, calls, calls["start_ns"])]]
+        sums = calls.groupby("name", observed=True)["duration_ns"].sum()
+        return sums.set_axis(sums.index.astype(str)) / max(1, chosen.sum())
+
+    def covered(self, rows: pd.DataFrame, by: list[str] = PROCESS) -> Integers:
+        """How much of each of `steps` these rows cover."""
+        (starts, ends), covered = bounds(self.steps), np.zeros(len(self.steps), np.int64)
+        places = self.steps.groupby(by).indices
+        for place, positions in rows.groupby(by).indices.items():
+            if (own := places.get(place)) is not None:
+                covered[own] = Intervals.of(rows.take(np.asarray(positions))).within(starts[own], ends[own])
+        return covered
+
+    def outside_ops(self) -> Integers:
+        """Less the waits for a device. In a run that has no ops, tasks stand for them."""
+        if len(ops := read(self.whole, OPS, *_TIMES)):
+            covered = self.covered(stack(ops, read_syncs(self.whole, *_TIMES)[_TIMES]))
+        else:
+            covered = self.covered(read_tasks(self.whole, *_TIMES), ["rank_id"])
+        return self.by_number(self.steps["duration_ns"].to_numpy() - covered)
+
+    def outside_steps_ns(self) -> int:
+        """The time in ops and tasks that came after the warm-up and in no step, as in a final evaluation."""
+        steps, ops = read_steps(self.whole), read(self.whole, OPS, *_TIMES)
+        tasks = read_tasks(self.whole, *_TIMES, "op", "call")
+        ops = ops[step_of(steps, ops, ops["start_ns"]) < 0]
+        work = stack(ops, tasks.loc[step_of_tasks(self.whole, steps, tasks) < 0, _TIMES])
+        work = work[work["start_ns"] >= work["rank_id"].map(self.steps.groupby("rank_id")["start_ns"].min())]
+        return max((Intervals.of(own).total_ns for _, own in work.groupby("rank_id")), default=0)
+
+    @cached_property
+    def ranges(self) -> pd.DataFrame:
+        """Those that were open in a compared step, without the profiler's own marks of steps."""
+        ranges = read(self.whole, RANGES, "name", *_TIMES)
+        ranges = ranges[Intervals.of(self.steps).within(*bounds(ranges)) > 0]
+        ranges = ranges[~matches(ranges["name"], lambda name: unnumbered(name) == "ProfilerStep")]
+        return ranges.assign(name=ranges["name"].map(unnumbered).astype(str))
+
+
+def comparable_runs(views: Iterable[View]) -> list[Run]:
+    """By their steps after the warm-up, if both have steps, and otherwise whole."""
+    runs = [Run(view, _timed_steps(view)) for view in views]
+    if not all(len(run.steps) for run in runs):
+        if any(len(run.steps) for run in runs):
+            warn("only one of the two has steps, so the whole runs are compared")
+        return [Run(run.whole, _whole_run(run.whole), has_steps=False) for run in runs]
+    sources = [" and ".join(sorted(run.whole.values(STEPS, "source"))) for run in runs]
+    if sources[0] != sources[1]:
+        warn(f"the steps have different sources, {sources[0]} against {sources[1]}, and may not hold the same work")
+    if all(map(_begins_cold, runs)) and min(len(run.times) for run in runs) == 1:
+        warn("a run has only its first step, so the first steps are compared, with their warm-up")
+        return [Run(run.whole, run.steps[run.steps["step"] == 0].reset_index(drop=True)) for run in runs]
+    # As many on both sides, so that runs of one program are compared by the same steps.
+    warm_up = max(map(_warm_up, runs))
+    return [_without_first(run, min(warm_up, _most_to_spare(run))) for run in runs]
+
+
+def _begins_cold(run: Run) -> bool:
+    """Another profiler's steps are recorded after a warm-up."""
+    return bool(run.slowest["step"].iloc[0] == 0) and run.whole.values(STEPS, "source") != {"profiler"}
+
+
+def _most_to_spare(run: Run) -> int:
+    count = len(run.times)
+    return count // 2 if count >= _STEPS_TO_SPARE_THE_FIRST or _begins_cold(run) else 0
+
+
+def _warm_up(run: Run) -> int:
+    """The first step, and those right after it that are slow, as while a model compiles."""
+    times, most = run.times, _most_to_spare(run)
+    is_slow = times[1:most] > _STILL_WARMING_UP * np.median(times[most:])
+    return min(most, 1 + int(np.cumprod(is_slow).sum()))
+
+
+def _without_first(run: Run, count: int) -> Run:
+    return Run(run.whole, run.steps[run.steps["step"] >= run.slowest["step"].iloc[count]].reset_index(drop=True))
+
+
+def _timed_steps(view: View) -> pd.DataFrame:
+    """A step lasts until its device work is done, or a host that runs ahead would hide a slower device."""
+    steps = read_steps(view)
+    if steps.empty:
+        return steps.assign(time_ns=steps["duration_ns"])
+    tasks = read_tasks(view, *_TIMES, "op", "call")
+    (starts, ends), (task_starts, task_ends) = bounds(steps), bounds(tasks)
+    positions = step_of_tasks(view, steps, tasks)
+    first, last = np.full(len(steps) + 1, LATEST), np.full(len(steps) + 1, EARLIEST)
+    np.minimum.at(first, positions, task_starts)
+    np.maximum.at(last, positions, task_ends)
+    processes = Groups(steps, PROCESS).codes
+    done = np.maximum(pd.Series(last[:-1]).groupby(processes).cummax().to_numpy(), ends)
+    own = pd.DataFrame({"step": steps["step"], "done": done, "overrun": done - ends})
+    before = own.groupby(processes).shift(fill_value=-2)
+    # The device may begin a step with work left over. If the step before is unknown, the first task tells how much.
+    left_over = np.where(
+        before["step"] == own["step"] - 1,
+        np.clip(before["done"] - starts, 0, before["overrun"]),
+        np.clip(np.minimum(first[:-1], done) - starts, 0, own["overrun"]),
+    )
+    return steps.assign(time_ns=np.maximum(done - starts - left_over, 0))
+
+
+def _whole_run(view: View) -> pd.DataFrame:
+    """From each rank's first record to its last, under the process that has most records."""
+    rows = stack(*(read(view, frame, *_TIMES) for frame in (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, RANGES)))
+    (starts, ends), ranks, processes = bounds(rows), Groups(rows, ["rank_id"]), Groups(rows, PROCESS)
+    records = sum_by(processes.codes, 1, len(processes))[processes.codes]
+    length_ns = ranks.max(ends) - ranks.min(starts)
+    pids = rows["pid"].to_numpy()[ranks.last_by(records)]
+    return ranks.keys.assign(step=0, pid=pids, start_ns=ranks.min(starts), duration_ns=length_ns, time_ns=length_ns)
