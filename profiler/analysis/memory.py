@@ -36,7 +36,7 @@ from optap.analysis.pieces import over_runs, stretches
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.view import Rows, View, having
 from optap.analysis.windows import Windows
-from optap.arrays import Flags
+from optap.arrays import Flags, Integers
 from optap.records import MEMORY
 
 EARLIER = "(before the first sample)"
@@ -190,6 +190,10 @@ def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
     follows_alloc = (places[order[:-1]] == places[order[1:]]) & is_alloc[earlier]
     paired = follows_alloc & is_free[later]
     allocs, frees = earlier[paired], later[paired]
+    open_blocks = is_alloc.copy()
+    open_blocks[allocs] = False
+    by_size = _paired_by_size(events, open_blocks, is_free & (events["address"] == MISSING).to_numpy())
+    allocs, frees = np.r_[allocs, by_size[0]], np.r_[frees, by_size[1]]
     # A free need not say how large its block was, or from which allocator.
     described_by = np.arange(len(events))
     described_by[frees] = allocs
@@ -211,6 +215,19 @@ def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
     held = events["change"].groupby([pools, events["window"].to_numpy()]).cumsum()
     levels = np.where(events["sampled"], events["bytes"], held)
     return events.assign(pool=pools, level=levels)
+
+
+def _paired_by_size(events: pd.DataFrame, is_alloc: Flags, is_free: Flags) -> tuple[Integers, Integers]:
+    """The blocks and their frees, where a free has no address: it ends the latest open block of its size."""
+    rows = np.flatnonzero((is_alloc | is_free) & (events["bytes"] != MISSING) & is_free.any())
+    stacks = Groups(events.take(rows), [*_ALLOCATOR, "bytes", "window"]).codes
+    pushes = is_alloc[rows]
+    # A block and its free are neighbours among the events at one height of their stack.
+    heights = pd.Series(np.where(pushes, 1, -1)).groupby(stacks).cumsum().to_numpy() + ~pushes
+    order = np.lexsort((heights, stacks))
+    earlier, later = order[:-1], order[1:]
+    paired = pushes[earlier] & (stacks[earlier] == stacks[later]) & (heights[earlier] == heights[later])
+    return rows[earlier[paired]], rows[later[paired]]
 
 
 def _lasting_rises(samples: pd.DataFrame) -> pd.DataFrame:

@@ -74,3 +74,13 @@ def test_processes_that_share_a_device_do_not_share_addresses(build):
     build.memory("alloc", 1, address=1, bytes=20, pid=2)
     build.memory("free", 2, address=1)
     assert rows(build.load().memory_summary(), "pid", "last_bytes") == [(1, 0), (2, 20)]
+
+
+def test_a_free_without_an_address_ends_the_latest_block_of_its_size(build):
+    build.memory("free", 1, bytes=100)  # allocated before the recording
+    for at, (name, size) in enumerate([("kept", 100), ("freed", 100), (None, 100), (None, 30), ("last", 150)], 1):
+        op = name and build.op(name, 10 * at, 10 * at + 5)
+        build.memory("alloc" if name else "free", 10 * at + 1, bytes=size, op=op)
+    session = build.load()
+    assert list(session.memory_timeline()["bytes"]) == [100, 200, 100, 250]
+    assert rows(session.memory_holders(), "name", "bytes") == [("last", 150), ("kept", 100)]
