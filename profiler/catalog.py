@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
-import os
 import re
-import tomllib
 from collections.abc import Iterable
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -17,6 +15,7 @@ import msgspec
 
 from optap.devices import Identity, resolve
 from optap.errors import OptapError, describe
+from optap.user_files import own_file, own_path, read_toml
 
 CATALOG_VARIABLE = "OPTAP_DEVICES"
 
@@ -94,14 +93,12 @@ _WIDER = {"float4": "float8", "float8": "float16", "int8": "float16", "bfloat16"
 
 def own_catalog() -> Path:
     """The user's additions. The file need not exist."""
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))  # noqa: PTH111 - never raises
-    return Path(os.environ.get(CATALOG_VARIABLE) or config / "optap/devices.toml")
+    return own_path("devices.toml", CATALOG_VARIABLE)
 
 
 def catalog() -> dict[str, DeviceModel]:
     models = dict(_shipped())
-    own = own_catalog()
-    if os.environ.get(CATALOG_VARIABLE) or os.path.exists(own):  # noqa: PTH110 - never raises
+    if own := own_file("devices.toml", CATALOG_VARIABLE):
         _extend(models, own)
     return models
 
@@ -139,13 +136,6 @@ def suggest(name: str, known: Iterable[str]) -> str | None:
         return holding[0] if len(holding) == 1 else f"one of {_some(holding)}"
     close = difflib.get_close_matches(name.lower(), spellings, 1)
     return spellings[close[0]] if close else None
-
-
-def read_toml(path: Path | Traversable) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise OptapError(f"cannot read {path}: {describe(error)}") from None
 
 
 def _some(names: list[str], most: int = 8) -> str:

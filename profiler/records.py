@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -58,18 +57,6 @@ class Batch(NamedTuple):
 
     frame: Frame
     table: pa.Table
-
-
-_COMMUNICATION = re.compile(
-    r"nccl|rccl|hccl|hcom_|mscclkernel|symm_?mem|multimem_all|(one|two)_?shot_?all_?reduce|cross_device_reduce"
-    r"|custom_?all_?reduce|allreduce_fusion|quickreduce"
-)
-_TELLING_CHARACTERS = 4096  # the search is slow, and the rest of a longer name is template arguments
-
-
-def is_communication(kernel_name: str) -> bool:
-    """Whether a kernel is from a collectives library, or is a symmetric-memory or custom all-reduce."""
-    return _COMMUNICATION.search(kernel_name[:_TELLING_CHARACTERS].lower()) is not None
 
 
 def timings_in(table: pa.Table) -> set[str]:

@@ -13,9 +13,10 @@ import pyarrow as pa
 from optap.arrays import Flags, Integers, int_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.nesting import NONE
+from optap.communication import is_communication
 from optap.devices import resolve
 from optap.errors import OptapError
-from optap.records import DEVICES, Batch, Frame, is_communication
+from optap.records import DEVICES, Batch, Frame
 from optap.text import plural
 
 UNKNOWN = "unknown"

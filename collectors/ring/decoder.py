@@ -20,8 +20,9 @@ from optap.collectors.ring.mstx import KernelReports
 from optap.collectors.ring.random_tasks import random_columns
 from optap.collectors.ring.reader import Records, gather
 from optap.collectors.ring.texts import Texts
+from optap.communication import is_communication
 from optap.plugins import Harvest
-from optap.records import Batch, is_communication
+from optap.records import Batch
 
 # Mapped device clocks are not perfect, so only times well outside the session are impossible.
 _CLOCK_SLACK_NS = 10**9

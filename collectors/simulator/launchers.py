@@ -18,8 +18,8 @@ import pandas as pd
 
 from optap.analysis.columns import MISSING
 from optap.analysis.grouping import Groups, locate, matches, pick
-from optap.catalog import read_toml
 from optap.collectors.simulator.costing import CostModel, Kernel
+from optap.user_files import read_toml
 
 INPUTS = ["name", "input_shapes", "input_dtypes", "input_values"]
 OP_COLUMNS = ["id", "parent", *INPUTS, "start_ns", "duration_ns", "self_ns", "finished", "rank_id", "pid"]

@@ -13,8 +13,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from optap.catalog import choose, read_toml, suggest
+from optap.catalog import choose, suggest
 from optap.errors import OptapError, describe
+from optap.user_files import read_toml
 
 SHIPPED = ("transformer", "decode", "cnn")
 MOST_RANKS, MOST_STEPS = 4096, 10**9

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from optap.communication import is_communication
 from optap.pipeline.pulse_rows import Places, Work, clipped, equals, groups, place_of_max
-from optap.records import DEVICES, KERNELS, OPS, RANGES, STEPS, TRANSFERS, Batch, Frame, is_communication
+from optap.records import DEVICES, KERNELS, OPS, RANGES, STEPS, TRANSFERS, Batch, Frame
 from optap.vitals import RECENT_STEPS, Life, Process, RankVitals
 
 # Runtime calls are no sign of progress: NCCL's watchdog keeps polling in a job that hangs.

@@ -15,6 +15,7 @@ from optap.collectors.importers.ascend.timeline import NO_STREAM, Timeline
 from optap.collectors.importers.cells import Rows
 from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, possible
 from optap.collectors.importers.tables import Table
+from optap.communication import is_communication
 from optap.records import KERNELS, STEPS, Batch
 
 _UNITS = ("us", "ns", "ms")
@@ -69,11 +70,14 @@ class TaskReader:
         self.ordinals.update(np.unique(ordinals).tolist())
         names = rows.names(rows.first_of(*_NAMES))
         engines = [vocabulary.engine(core) for core in rows.texts(rows.first_of("tasktype", "acceleratorcore"))]
-        communication = communicates(names) | (np.array(engines) == "link")
+        op_types = rows.texts(rows.first_of("optype", "type"))
+        # In a graph, a task is named after its node.
+        by_type = np.array([is_communication(op_type or "") for op_type in op_types], np.bool_)
+        communication = communicates(names) | by_type | (np.array(engines) == "link")
         streams = rows.integers("streamid", ABSENT)
         return {
             "name": names,
-            "op_type": rows.texts(rows.first_of("optype", "type")),
+            "op_type": op_types,
             "device": self._run.devices(self._timeline.pid, ordinals),
             "stream": np.where(streams != ABSENT, streams, np.where(communication, NO_STREAM, 0)),
             "engine": engines,

@@ -10,7 +10,7 @@ from optap.arrays import Flags, Integers
 from optap.collectors.importers.kineto.events import KERNEL, Gathered
 from optap.collectors.importers.kineto.spool import Rows
 from optap.collectors.importers.nesting import NONE, Nesting, Numbers, pick
-from optap.records import is_communication
+from optap.communication import is_communication
 
 
 class _Lookup:
@@ -56,7 +56,9 @@ class Links:
             self.call_ops[where][elsewhere] = self._named_ops(rows[elsewhere])
         correlations, self.call_threads = trace.calls.columns("correlation", "thread")
         self._by_correlation = _Lookup(correlations)
-        self._communicates = np.array([is_communication(name) for name in trace.names], np.bool_)
+        names, used = list(trace.names), np.unique(trace.tasks.columns("name")[0])
+        self._communicates = np.zeros(len(names), np.bool_)
+        self._communicates[used] = [is_communication(names[code]) for code in used.tolist()]
 
     def processes_share_correlations(self) -> bool:
         return self._by_correlation.differ(np.array([pid for pid, _ in self._trace.threads])[self.call_threads])
