@@ -30,6 +30,7 @@ class Choice(NamedTuple):
 
     def load(self, path: Path) -> Session:
         """Refuses an option that matches nothing, since an empty result would look like an answer."""
+        from optap.cli.caveats import saying_warnings
         from optap.session import load
 
         whole = load(path)
@@ -37,7 +38,8 @@ class Choice(NamedTuple):
             if wanted is not None and (known := _instead(whole, option, wanted)):
                 asked = "nothing in the time" if option == "time" else f"none of the {option}"
                 raise OptapError(f"the session has {asked} asked for: {known}")
-        return whole.narrow(**self._asdict())
+        with saying_warnings():
+            return whole.narrow(**self._asdict())
 
 
 def narrowing_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,6 +98,7 @@ def _instead(whole: Session, option: str, wanted: Any) -> str | None:
     """What the session has, if none of it is wanted."""
     from optap.analysis.extent import extent_of
     from optap.analysis.narrowing import unnumbered
+    from optap.analysis.range_names import nearest
     from optap.records import DEVICES, RANGES, STEPS
     from optap.text import format_duration
 
@@ -111,5 +114,6 @@ def _instead(whole: Session, option: str, wanted: Any) -> str | None:
         return None
     if names:
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-        return f"it has {', '.join(repr(name[:60]) for name in names[:_NAMES_SHOWN])}{more}"
+        listed = ", ".join(repr(name[:60]) for name in names[:_NAMES_SHOWN])
+        return f"it has {listed}{more}; the nearest to {wanted[0][:60]!r} is {nearest(wanted[0], names)!r}"
     return f"its {option} run from {min(known)} to {max(known)}" if known else f"it has no {option}"

@@ -21,6 +21,7 @@ from optap.analysis.launches import launch_summary
 from optap.analysis.memory import memory_holders, memory_summary, memory_timeline
 from optap.analysis.narrowing import Names, Narrowing, Numbers, Seconds
 from optap.analysis.pieces import over_steps
+from optap.analysis.range_names import warn_of_unknown_ranges
 from optap.analysis.ranges import range_summary
 from optap.analysis.ranks import collective_summary, rank_summary
 from optap.analysis.rates import flop_summary
@@ -142,9 +143,12 @@ class Session:
         time: Seconds = None,
         ranges: Names = None,
     ) -> Session:
-        """The part of this session that meets all that is given, as in `load`. No rows are read yet."""
+        """The part of this session that meets all that is given, as in `load`. Warns of a range that it lacks."""
         origin_ns = 0 if time is None else self._view.origin_ns
-        return _opened(self._view.within(Narrowing.asked(origin_ns, steps, ranks, devices, time, ranges)))
+        narrowing = Narrowing.asked(origin_ns, steps, ranks, devices, time, ranges)
+        for names in narrowing.ranges:
+            warn_of_unknown_ranges(self._view, names)
+        return _opened(self._view.within(narrowing))
 
     def op_summary(self, *, by_shape: bool = False) -> pd.DataFrame:
         """A row per op name, or per name and inputs, costliest first by self time on host and device together."""

@@ -8,7 +8,7 @@ from analysis.building import EPOCH
 from optap.analysis.extent import excerpt, extent_of
 from optap.analysis.narrowing import Narrowing
 from optap.cli.main import optap as commands
-from support import sample
+from support import cli, sample
 
 MS = 1_000_000
 
@@ -123,3 +123,27 @@ def test_an_excerpt_is_whole_steps_from_the_middle_or_else_a_stretch_of_time(tra
     assert excerpt(view, extent, 20) == Narrowing(steps=(1,))
     first, last = excerpt(view, extent, 6).span
     assert EPOCH + 100 * MS < first < last < EPOCH + 200 * MS
+
+
+@pytest.mark.parametrize(
+    ("asked", "meant"), [("fwd", "forward"), ("Backward", "backward"), ("all_red", "nccl:all_reduce")]
+)
+def test_a_range_that_does_not_exist_is_warned_of_with_the_nearest(training, asked, meant):
+    with pytest.warns(optap.OptapWarning, match=f"no range named '{asked}': the nearest is '{meant}'") as caught:
+        assert training.load().narrow(ranges=asked).ops.empty
+    assert caught[0].filename == __file__
+    assert f"the nearest to '{asked}' is '{meant}'" in cli("report", training.save(), "--range", asked).stderr
+
+
+def test_one_unknown_range_among_several_is_warned_of_too(training):
+    done = cli("report", training.save(), "--range", "forward", "--range", "bakward")
+    assert (
+        done.returncode == 0
+        and "optap: the session has no range named 'bakward': the nearest is 'backward'" in done.stderr
+    )
+
+
+def test_a_session_without_ranges_says_so(build):
+    build.op("mm", 0, 1)
+    with pytest.warns(optap.OptapWarning, match="it has no ranges"):
+        build.load(ranges="backward")
