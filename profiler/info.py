@@ -70,6 +70,7 @@ class Producer(msgspec.Struct, kw_only=True):
     id_blocks: dict[int, Count] = {}  # the producer's numbering to the session's, as is devices
     devices: dict[int, Count] = {}
     rows: Count = 0  # in the packets up to `sequence`
+    unwritten: Count = 0  # those of the session's that are known to be among them
     clock: Clock | None = None  # the latest estimate
     shift_ns: int = 0  # what has been added to its times
 

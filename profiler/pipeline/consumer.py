@@ -98,6 +98,10 @@ class Consumer:
         return self._storage.totals
 
     @property
+    def stored_rows(self) -> dict[str, int]:
+        return self._storage.sink.stored_rows
+
+    @property
     def held_bytes(self) -> int:
         return self._storage.sink.held_bytes
 
@@ -134,6 +138,13 @@ class Consumer:
     def received(self, producer: str) -> int:
         known = self.info.producers.get(producer)
         return known.sequence if known else 0
+
+    def unwritten(self, producer: str) -> int:
+        """Of its rows. Files that were lost and commits that failed may have held anyone's, so those count for each."""
+        if not self.info.unwritten or (own := self.info.producers.get(producer)) is None:
+            return 0
+        of_others = sum(each.unwritten for each in self.info.producers.values() if each is not own)
+        return max(0, min(self.info.unwritten - of_others, own.rows))
 
     def refusal(self, producer: str) -> str | None:
         if len(self.info.producers) >= MAX_PRODUCERS and producer not in self.info.producers:
@@ -237,8 +248,10 @@ class Consumer:
         self.info.rejected_packets += 1
         self.warn(f"rejected: {error}")
 
-    def _count_unwritten(self, rows: int) -> None:
+    def _count_unwritten(self, rows: int, producer: Producer | None = None) -> None:
         self.info.unwritten = min(self.info.unwritten + rows, MAX_COUNT)
+        if producer:
+            producer.unwritten = min(producer.unwritten + rows, MAX_COUNT)
 
     def _hear(self, probe: Probe) -> None:
         known = self.info.producers.get(probe.producer)
@@ -253,7 +266,7 @@ class Consumer:
         if probe.skip and probe.skip.through > self.received(probe.producer):
             self.warn("records that a daemon once acknowledged are not in this store, and are counted as dropped")
             producer = self._advance(probe.producer, probe.skip.through)
-            self._count_unwritten(max(0, probe.skip.rows - producer.rows))
+            self._count_unwritten(max(0, probe.skip.rows - producer.rows), producer)
             producer.rows = max(producer.rows, probe.skip.rows)
 
     def _take(self, packet: Packet, size: int) -> None:
@@ -273,10 +286,10 @@ class Consumer:
                 self.pending.add(Batch(content.frame, table))
                 self.pending.bytes += size  # for its texts
             except PacketError as error:
-                self._count_unwritten(packet.rows)
+                self._count_unwritten(packet.rows, producer)
                 self._reject(error)
         else:
-            self._count_unwritten(packet.rows)
+            self._count_unwritten(packet.rows, producer)
         producer.rows = min(producer.rows + packet.rows, MAX_COUNT)
         self.info.skipped += packet.skipped
         if packet.unknown:

@@ -148,6 +148,7 @@ class Intake:
 
     def _answer(self, producer: str, echo: Probe | None) -> None:
         consumer = self.consumer
+        dropped, known = consumer.unwritten(producer), consumer.info.producers.get(producer)
         ack = Ack(
             stored=consumer.stored_sequences.get(producer, 0),
             received=consumer.received(producer),
@@ -155,5 +156,7 @@ class Intake:
             error=consumer.error or consumer.refusal(producer),
             members=len(consumer.info.producers),
             folder=self._folder,
+            dropped=dropped,
+            rows=consumer.stored_rows if dropped or (known and known.status.dropped) else None,
         )
         self._answers.owe(self._topics.acks(producer), ack)

@@ -36,7 +36,7 @@ _MAX_TROUBLES = 4
 
 @dataclass
 class Outcome:
-    status: Status
+    status: Status  # its `dropped` includes what a daemon dropped
     totals: Totals
     consumer: Consumer | None  # None when storing was left to a daemon
     delivered: bool = True  # false when that daemon did not acknowledge everything
@@ -84,7 +84,11 @@ async def _leave_to_daemon(
     delivered = await _publish(producer, publisher, ending, gives_up, warn)
     if not delivered:
         await _leave_in_spool(producer, backlog, spool, warn)
-    return Outcome(producer.status, totals, None, delivered, publisher.last_ack.folder, publisher.last_ack.members)
+    ack = publisher.last_ack
+    producer.status.dropped += ack.dropped  # only now: in a status that is sent, the session would count them twice
+    if delivered and ack.rows is not None:
+        totals.rows = {name: ack.rows.get(name, 0) for name in totals.rows}
+    return Outcome(producer.status, totals, None, delivered, ack.folder, ack.members)
 
 
 async def _store(plan: Plan, producer: Producer, consumer: Consumer, address: BrokerAddress, ending: Ending) -> None:

@@ -21,6 +21,10 @@ class StoreSink(Sink, Protocol):
     @property
     def held_bytes(self) -> int: ...
 
+    @property
+    def stored_rows(self) -> dict[str, int]:
+        """By frame."""
+
     def keep_to(self, room: Room) -> None:
         """From now on, rows that do not fit raise NoRoomError. Devices and the manifest are always written."""
 

@@ -95,6 +95,8 @@ class Ack(msgspec.Struct, tag="ack", tag_field="kind", kw_only=True):
     window: Count = 0  # how many bytes the producer may have in flight, if the consumer has others to serve
     members: Count = 1  # how many producers the session has
     folder: str = ""
+    dropped: Count = 0  # of this producer's records, by the consumer
+    rows: dict[str, Count] | None = None  # what the session holds by frame, once anything has been dropped
 
 
 class _Head(msgspec.Struct):

@@ -60,6 +60,10 @@ class ParquetSink:
                     self._keep_devices(table)
 
     @property
+    def stored_rows(self) -> dict[str, int]:
+        return {name: _rows(parts) for name, parts in self._parts.items()}
+
+    @property
     def held_bytes(self) -> int:
         parts = [part for parts in self._parts.values() for part in parts] + (self._merge.run if self._merge else [])
         return self._reserved + sum(map(_disk_bytes, parts))

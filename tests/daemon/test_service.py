@@ -119,6 +119,17 @@ async def test_a_job_goes_on_when_its_session_is_deleted_and_the_loss_is_counted
     assert len(session.ops) >= 1500 and session.ops["id"].is_unique and len(session.devices) == 1
     assert len(session.ops) + session.integrity.dropped in (job.made, job.made + 1)  # the device, if it was lost too
     assert session.integrity.finished
+    assert (job.outcome.status.dropped, job.outcome.totals.rows["ops"]) == (session.integrity.dropped, len(session.ops))
+
+
+async def test_only_the_run_whose_rows_a_daemon_dropped_is_told_so(tmp_path):
+    async with serving(tmp_path) as daemon, Job(daemon.address, "job", tmp_path, rank=1) as other:
+        await other.make(1)
+        async with Job(daemon.address, "job", tmp_path) as job:
+            job.add(ops(-7, 5))  # ids that no daemon takes
+            await job.make(1)
+    assert optap.load(daemon.store / "job").integrity.dropped == 5
+    assert (job.outcome.status.dropped, other.outcome.status.dropped) == (5, 0)
 
 
 @pytest.mark.parametrize("script", ["rm -r job/*", "rm -r job/ops job/devices", "find job -mindepth 1 -delete"])
@@ -131,6 +142,7 @@ async def test_a_job_goes_on_when_its_session_is_cleared(tmp_path, script):
     session = optap.load(daemon.store / "job")
     assert len(session.ops) == 1500 and len(session.devices) == 1 and session.integrity.finished
     assert session.integrity.dropped in (2000, 2001)  # the device, if it had to be sent again
+    assert (job.outcome.status.dropped, job.outcome.totals.rows["ops"]) == (session.integrity.dropped, 1500)
 
 
 async def test_a_store_leaves_room_on_its_disk_and_runs_keep_the_rest_until_there_is_more(tmp_path, monkeypatch):
