@@ -10,10 +10,11 @@ from optap.cli.messages import say
 from optap.cli.narrowing import Choice, narrowing_options
 from optap.cli.options import table_options
 from optap.cli.output import check_output
+from optap.cli.session_argument import SessionPath
 
 
 @click.command()
-@click.argument("session", type=click.Path(path_type=Path, readable=False))
+@click.argument("session", type=SessionPath())
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show the first N findings.")
 @narrowing_options
 @table_options

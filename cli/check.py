@@ -8,10 +8,11 @@ import click
 
 from optap.cli.options import table_options
 from optap.cli.output import check_output
+from optap.cli.session_argument import SessionPath
 
 
 @click.command()
-@click.argument("session", type=click.Path(path_type=Path, readable=False))
+@click.argument("session", type=SessionPath())
 @click.option("--checks", metavar="NAMES", help="Checks or parts of them, with commas. no-NAME leaves one out.")
 @table_options
 def check(session: Path, checks: str | None, format: str, output: Path | None) -> int:

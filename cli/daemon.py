@@ -88,4 +88,4 @@ async def _serve(daemon: Daemon) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, daemon.stop)
-    await daemon.run()
+    await daemon.run(findable=True)

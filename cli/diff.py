@@ -12,6 +12,7 @@ import click
 from optap.cli.messages import say
 from optap.cli.output import check_output
 from optap.cli.page import check_destination, page_options, titles, write_page
+from optap.cli.session_argument import SessionPath
 from optap.errors import OptapError
 from optap.text import format_duration, plural
 
@@ -25,8 +26,8 @@ _ROWS_SHOWN, _RANGES_SHOWN = 40, 6
 
 
 @click.command()
-@click.argument("a", type=click.Path(path_type=Path, readable=False))
-@click.argument("b", type=click.Path(path_type=Path, readable=False))
+@click.argument("a", type=SessionPath())
+@click.argument("b", type=SessionPath())
 @click.option(
     "--fail-above",
     type=click.FloatRange(min=0),

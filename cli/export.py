@@ -13,6 +13,7 @@ import click
 
 from optap.cli.narrowing import Choice, narrowing_options
 from optap.cli.output import check_output
+from optap.cli.session_argument import SessionPath
 from optap.errors import OptapError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("session", type=click.Path(path_type=Path, readable=False))
+@click.argument("session", type=SessionPath())
 @click.option("--format", type=click.Choice(["perfetto", "csv"]), default="perfetto", show_default=True)
 @click.option(
     "-o",

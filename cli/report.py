@@ -12,6 +12,7 @@ from optap.cli.messages import say
 from optap.cli.narrowing import Choice, narrowing_options
 from optap.cli.output import check_output
 from optap.cli.page import check_destination, page_options, titles, write_page
+from optap.cli.session_argument import SessionPath
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +50,7 @@ REPORTS = {
 
 
 @click.command()
-@click.argument("session", type=click.Path(path_type=Path, readable=False))
+@click.argument("session", type=SessionPath())
 @click.option(
     "--by",
     type=click.Choice(list(REPORTS)),

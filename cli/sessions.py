@@ -28,7 +28,7 @@ _COMMAND_SHOWN = 40
 @click.option("--store", type=click.Path(path_type=Path), metavar="DIR", help="The same as DIR, as `daemon` spells it.")
 @table_options
 def sessions(folder: Path | None, store: Path | None, format: str, output: Path | None) -> None:
-    """List the sessions in DIR, or in the daemon's default store, newest first.
+    """List the sessions in DIR, or in the running daemon's store, newest first.
 
     \b
     optap sessions
@@ -37,21 +37,22 @@ def sessions(folder: Path | None, store: Path | None, format: str, output: Path 
     import pandas as pd
 
     from optap.cli.tables import emit
+    from optap.daemon.finding import running_stores
     from optap.daemon.inventory import inspect, session_folders
     from optap.daemon.settings import default_store
     from optap.store.manifest import MANIFEST
 
     given = folder or store
-    store = given or default_store()
-    if (store / MANIFEST).is_file():
-        raise OptapError(f"{store} is a session, and a store is a folder of them: see optap report")
-    found = [inspect(*each) for each in session_folders(store)] if given or store.exists() else []
+    if given and (given / MANIFEST).is_file():
+        raise OptapError(f"{given} is a session, and a store is a folder of them: see optap report")
+    stores = [given] if given else running_stores() or [default_store()]
+    found = [inspect(*each) for path in stores if given or path.exists() for each in session_folders(path)]
     rows = [_row(session, for_people=format == "table") for session in sorted(found, key=_started, reverse=True)]
     frame = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_COUNTS, "int64"))
     if rows or format != "table":
         emit(frame.drop(columns="path") if format == "table" else frame, format, output)
     if format == "table":
-        say(f"{'they are' if rows else 'there are no sessions'} in {store}")
+        say(f"{'they are' if rows else 'there are no sessions'} in {' and '.join(map(str, stores))}")
 
 
 def _started(session: StoredSession) -> float:
@@ -65,7 +66,7 @@ def _row(session: StoredSession, *, for_people: bool) -> dict[str, object]:
     command = shlex.join(next((status.command for status in statuses if status.command), []))
     return {
         "name": valid(session.directory.name),
-        "state": session.info.outcome if session.info and session.info.has_ended else session.state(time.time()),
+        "state": session.state(time.time()),
         "started": f"{started:%Y-%m-%d %H:%M}" if for_people else started.isoformat(timespec="seconds"),
         "duration_ns": max(0, span[1] - span[0]),
         "hosts": len({status.host for status in statuses if status.host}),

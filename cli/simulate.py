@@ -12,6 +12,7 @@ import click
 
 from optap.cli.messages import say
 from optap.cli.options import make_plan, recording_options
+from optap.cli.session_argument import find_session
 from optap.cli.tuning import tune_own_process
 from optap.errors import OptapError
 from optap.pipeline.plan import Ending, Plan
@@ -62,13 +63,14 @@ def simulate(
     from optap.collectors.simulator.feeds import Feed, PacedFeed
     from optap.collectors.simulator.retarget import own_device, retarget
     from optap.collectors.simulator.simulation import Simulation
-    from optap.collectors.simulator.workloads import find_workload, is_workload
+    from optap.collectors.simulator.workloads import SHIPPED, find_workload, is_workload
     from optap.session import load
 
     model = find_device(device) if device is not None else None
     plan = make_plan(["optap", *sys.argv[1:]], output, broker, drain_timeout)
     ending, completes = Ending(), True
-    if is_workload(what):
+    stored = None if what.lower() in SHIPPED else find_session(what)
+    if not stored and is_workload(what):
         chosen = {"device": device, "ranks": ranks, "steps": steps}
         workload = msgspec.structs.replace(
             find_workload(what), **{key: value for key, value in chosen.items() if value}
@@ -82,7 +84,7 @@ def simulate(
     elif ranks or steps or paced:
         raise OptapError(f"--ranks, --steps and --paced are for workloads, and {what} is not one")
     else:
-        view = load(what)._view
+        view = load(stored or what)._view
         model = model or own_device(view)
         reason = "" if model else ", since it names no device of the catalog: choose one with --device"
         model = model or find_device("H100")

@@ -10,13 +10,14 @@ from pathlib import Path
 import click
 
 from optap.bus.address import BrokerAddress
+from optap.cli.session_argument import SessionPath
 from optap.errors import OptapError
 
 _LISTEN_S = 2.0  # a status of every job, even of a paused one
 
 
 @click.command()
-@click.argument("folder", required=False, type=click.Path(path_type=Path, readable=False), metavar="[DIR]")
+@click.argument("folder", required=False, type=SessionPath(), metavar="[DIR]")
 @click.option("--broker", metavar="URL", help="The broker to listen on.  [default: OPTAP_BROKER, or else local]")
 @click.option("--session", metavar="NAME", help="Show only this one of its jobs.")
 @click.option("--once", is_flag=True, help="Print the view and exit, as when stdout is no terminal.")
@@ -44,6 +45,7 @@ def top(
     if folder and (broker or session):
         raise OptapError("--broker and --session choose among live jobs: give either them or a folder")
     from optap.cli.top_view import follow, print_once
+    from optap.daemon.inventory import stored_commands
     from optap.monitor.boards import Board, BusBoard, FolderBoard
 
     board: Board
@@ -53,7 +55,7 @@ def top(
         else:
             url = broker or os.environ.get("OPTAP_BROKER") or "local"
             address = BrokerAddress.parse(url)
-            board, source = BusBoard(address, hang_after, session), url
+            board, source = BusBoard(address, hang_after, session, stored_commands), url
             try:
                 stack.enter_context(board.listener)
             except OptapError as error:

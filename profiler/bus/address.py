@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from optap.errors import OptapError, describe
 
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
-_SYSTEM_SOCKET = Path("/run/optap/broker.sock")  # where the systemd unit's daemon listens
+SYSTEM_SOCKET = Path("/run/optap/broker.sock")  # where the systemd unit's daemon listens
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class BrokerAddress:
     def parse(cls, url: str) -> BrokerAddress:
         if url == "local":
             own = local_socket()
-            uses_system = not os.path.lexists(own) and os.path.lexists(_SYSTEM_SOCKET.parent)
-            return cls("unix", str(_SYSTEM_SOCKET if uses_system else own))
+            uses_system = not os.path.lexists(own) and os.path.lexists(SYSTEM_SOCKET.parent)
+            return cls("unix", str(SYSTEM_SOCKET if uses_system else own))
         try:
             parts = urlsplit(url)
             port = parts.port

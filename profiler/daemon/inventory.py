@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from optap.daemon.finding import stored_session
 from optap.daemon.store import is_daemons
 from optap.errors import OptapError
 from optap.info import SessionInfo, Status
@@ -38,7 +39,7 @@ class StoredSession:
                 return "silent"
             diagnosed = diagnose_stored(self.info).state
             return diagnosed if diagnosed in ("paused", "slow", "hung", "silent") else "running"
-        return "finished" if self.info.finished else "interrupted"
+        return self.info.outcome
 
 
 def session_folders(store: Path) -> Iterator[tuple[Path, float]]:
@@ -55,6 +56,14 @@ def inspect(directory: Path, written: float) -> StoredSession:
         manifest = read_manifest(directory)
         info, records = manifest.session, sum(part.rows for parts in manifest.parts.values() for part in parts)
     return StoredSession(directory, info, written, records, _size(directory), is_daemons(directory))
+
+
+def stored_commands(session: str) -> dict[str, list[str]]:
+    """By producer, if a daemon on this host stores the session."""
+    with suppress(OptapError, RuntimeError):
+        if directory := stored_session(session):
+            return {name: each.status.command for name, each in read_manifest(directory).session.producers.items()}
+    return {}
 
 
 def _size(directory: Path) -> int:

@@ -14,6 +14,7 @@ import aiomqtt
 from optap import plugins
 from optap.bus.address import Topics
 from optap.bus.client import RefusedError, stay_connected, subscribe, whole_messages
+from optap.daemon.finding import announce
 from optap.daemon.health import Health
 from optap.daemon.retention import Retention
 from optap.daemon.sessions import OpenSession, OpenSessions
@@ -59,8 +60,11 @@ class Daemon:
     def stop(self) -> None:
         self._stopping.set()
 
-    async def run(self) -> None:
-        """Returns after `stop`, once all that it has taken in is stored and acknowledged."""
+    async def run(self, *, findable: bool = False) -> None:
+        """Returns after `stop`, once all that it has taken in is stored and acknowledged.
+
+        If `findable`, commands on this host look for sessions in its store.
+        """
         settings = self._settings
         prepare_store(self.store, private=settings.store.path is None and not settings.listen.group)
         with ExitStack() as stack:
@@ -69,6 +73,11 @@ class Daemon:
             else:
                 embedded = EmbeddedBroker(settings.listen, stack)
                 self.address, urls = embedded.address, embedded.urls
+            try:
+                if findable:
+                    announce(settings, stack)
+            except (OSError, RuntimeError) as error:  # the latter, if the user has no home
+                self._say(f"other commands will need the path of the store, as it cannot be noted: {describe(error)}")
             self._greeting = f"storing sessions in {self.store}; jobs report with --broker {' or '.join(urls)}"
             sinks = [SideSink(*named, self.health.missed_records) for named in self._openers.items()]
             for sink in sinks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -26,6 +27,7 @@ MAX_ENTRIES = 1 << 14  # producers, ranks and devices, of all jobs together
 _KINDS_COUNTED = {frame.packet_kind for frame in COST_COLUMNS}
 _ENDED_SHOWN_NS, _SILENT_SHOWN_NS = 120 * 10**9, 3600 * 10**9
 _EVICTABLE_NS = 10 * 10**9
+_LOOK_UP_AGAIN_NS = 10 * 10**9
 _DECODING_SHARE, _DECODING_BURST_S = 0.5, 0.5  # of one core
 _FOLDER_ROWS = 1 << 20  # for each frame and look
 
@@ -43,7 +45,15 @@ class Board(Protocol):
 class BusBoard:
     """Always reads statuses. Reads rows for as long as that takes under half a core, and beyond that samples them."""
 
-    def __init__(self, address: BrokerAddress, hang_after_s: float, session: str | None = None) -> None:
+    def __init__(
+        self,
+        address: BrokerAddress,
+        hang_after_s: float,
+        session: str | None = None,
+        commands_of: Callable[[str], Mapping[str, list[str]]] = lambda _session: {},
+    ) -> None:
+        """A command is sent once. `commands_of` gives a session's by producer, for a job that began earlier."""
+        self._commands_of = commands_of
         self.listener = Listener(address, self._hear, session)
         self._hang_after_s = hang_after_s
         self._lock = threading.Lock()
@@ -56,6 +66,7 @@ class BusBoard:
     def pictures(self) -> list[Picture]:
         self.listener.check()
         now = time.monotonic_ns()
+        self._look_up_commands(now)
         with self._lock:
             for job in list(self._jobs.values()):
                 kept_ns = _ENDED_SHOWN_NS if job.is_over else _SILENT_SHOWN_NS
@@ -74,6 +85,15 @@ class BusBoard:
 
     def has_news(self) -> bool:
         return False  # packets come all the time
+
+    def _look_up_commands(self, now: int) -> None:
+        with self._lock:
+            jobs = [job for job in self._jobs.values() if job.lacks_command]
+        for job in jobs:
+            if job.looked_up_at is None or now - job.looked_up_at > _LOOK_UP_AGAIN_NS:
+                job.looked_up_at, commands = now, self._commands_of(job.session)  # without the lock, as it reads a file
+                with self._lock:
+                    job.learn_commands(commands)
 
     def _picture(self, job: Job) -> Picture:
         picture = job.picture(self._hang_after_s)

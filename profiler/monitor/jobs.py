@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -102,6 +102,7 @@ class Job:
         self.unwritten = 0
         self.heard_at = self._first_heard_at = time.monotonic_ns()
         self.probed_at: int | None = None
+        self.looked_up_at: int | None = None  # when its command was last sought
         self.skipped_at: int | None = None  # when rows last went uncounted
         self._voices: dict[str, _Voice] = {}
 
@@ -121,7 +122,7 @@ class Job:
         trimmed = msgspec.structs.replace(
             status,
             host=clipped(status.host),
-            command=[clipped(word) for word in status.command[:_MOST_WORDS]],
+            command=_first_words(status.command),
             warnings=[clipped(warning) for warning in status.warnings[-_MOST_WARNINGS:]],
             stuck={},
         )
@@ -132,6 +133,14 @@ class Job:
         if not voice.counts or voice.counts[-1][0] != status.vitals.at_ns:
             voice.counts.append((status.vitals.at_ns, status.vitals.records))
         self._voices[producer] = voice
+
+    @property
+    def lacks_command(self) -> bool:
+        return bool(self._voices) and not any(voice.status.command for voice in self._voices.values())
+
+    def learn_commands(self, by_producer: Mapping[str, list[str]]) -> None:
+        for producer, voice in self._voices.items():
+            voice.status.command = voice.status.command or _first_words(by_producer.get(producer, []))
 
     def picture(self, hang_after_s: float) -> Picture:
         now, voices = time.monotonic_ns(), list(self._voices.values())
@@ -173,6 +182,10 @@ class Job:
         keeps_asking = self.probed_at is not None and now - self.probed_at < SILENT_AFTER_NS
         never_spoke = not self._voices and self.heard_at - self._first_heard_at > _HANDSHAKE_NS
         return keeps_asking and (never_spoke or bool(diagnosis.silent_ns))
+
+
+def _first_words(command: list[str]) -> list[str]:
+    return [clipped(word) for word in command[:_MOST_WORDS]]
 
 
 def _badness(exit_status: int | None) -> int:

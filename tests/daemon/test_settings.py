@@ -82,7 +82,7 @@ def test_addresses_to_listen_on(address, expected):
 def test_local_is_the_users_own_daemon_or_else_the_systems(tmp_path, monkeypatch):
     own, system = tmp_path / "optap/broker.sock", tmp_path / "system/broker.sock"
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    monkeypatch.setattr("optap.bus.address._SYSTEM_SOCKET", system)
+    monkeypatch.setattr("optap.bus.address.SYSTEM_SOCKET", system)
     for appears, expected in [(tmp_path / "other/file", own), (system, system), (own, own)]:
         appears.parent.mkdir()
         appears.touch()

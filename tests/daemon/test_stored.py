@@ -86,6 +86,12 @@ def test_a_session_that_the_daemon_moved_aside_is_still_its_own(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2 and sweep(tmp_path, max_age_days=1)[0] == ["job"]
 
 
+def test_a_session_that_the_user_renamed_is_never_removed(tmp_path):
+    add_session(tmp_path, "job", 9)
+    (tmp_path / "job").rename(tmp_path / "keep")
+    assert sweep(tmp_path, max_age_days=1, max_size_gib=1e-6) == (["keep"], [])
+
+
 def test_size_removes_the_oldest_first_and_never_a_live_session(tmp_path):
     add_session(tmp_path, "live", 0.03, "running")
     for name, days in {"a": 0.02, "b": 0.01, "c": 0}.items():
