@@ -39,6 +39,7 @@ class Status(msgspec.Struct, kw_only=True):
     dropped: Count = 0
     invalid: Count = 0
     unrecorded: Count = 0  # processes that ran PyTorch or a device runtime unseen; the warnings name them
+    world_size: Count = 0  # how many ranks the job has, recorded or not; zero if unknown
     checks: list[str] = []  # the sanitizer's checks that it records for
     warnings: list[str] = []
     stuck: dict[str, list[dict[str, int | bool | str | None]]] = {}  # by frame: rows that have been open for long
@@ -114,6 +115,10 @@ class SessionInfo(msgspec.Struct, kw_only=True):
     @property
     def unrecorded(self) -> int:
         return sum(status.unrecorded for status in self._statuses)
+
+    @property
+    def world_size(self) -> int:
+        return max((status.world_size for status in self._statuses), default=0)
 
     @property
     def dropped(self) -> int:

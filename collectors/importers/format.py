@@ -20,6 +20,10 @@ from optap.records import Batch
 HEAD_BYTES = 1 << 16
 
 
+class NoEventsError(OptapError):
+    """A file has no events that can be read. The message names the file to give instead."""
+
+
 @dataclass(frozen=True)
 class TraceFile:
     path: Path
@@ -50,6 +54,8 @@ class ImportContext:
         self.invalid = 0  # events with impossible times, which go in no frame
         self.checks: tuple[str, ...] = ()  # the sanitizer's checks that the files are good for
         self.truncated = False  # a file was cut off, so the session is unfinished
+        self.world_size = 0  # how many ranks the job had, if a file says
+        self.unread: list[OptapError] = []  # why files gave nothing: an error if all did, and otherwise warnings
         self._next_id, self._next_device = 1, 0
 
     def reserve_ids(self, count: int) -> int:

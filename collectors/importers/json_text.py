@@ -20,6 +20,19 @@ _UP_TO_FLAW = re.compile(
     re.DOTALL,
 )
 _IN_STRING = re.compile(rb"(%b)|[\\\x00-\x1f]" % _SOUND_ESCAPE)
+# PyTorch writes texts as they are, quotes included. One then ends before its event's pid, or else with its line.
+_EVENT_NAME = re.compile(rb'("cat": ?"\w*",\s*"name": ?")((?:[^"\n]++|"(?!(?:ph|cat|ts|pid)": ?))*?)(",\s*"pid":)')
+_LINE_OF_TEXT = re.compile(
+    rb'((?:^[ \t]*+"(?!(?:ph|cat|pid|tid|ts|dur|id|s)")[^"\n]*+"|\],\s*+"traceName"): ?")'
+    rb'(.*)("[ \t]*+[,}]?[ \t\r]*+\n)',
+    re.MULTILINE,
+)
+_EVENT_KEY = re.compile(rb'"(?:ph|cat|pid|tid|ts|dur)"\s*:')
+_SOUND_TOKENS = re.compile(
+    rb'(?:"(?:[^"\\]++|\\.)*+"(?=\s*+(?:[]:,}]|\Z))|[][{}:,\s\d.eE+-]++|true|false|null|%b)*+' % _NOT_FINITE
+)
+_KEY_END = re.compile(rb'"\s*:')
+_BARE = re.compile(rb'(\\.)|["\\]')
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _IS_MARK = bytes(byte in b'"[]{}' for byte in range(256))
@@ -65,6 +78,23 @@ def brackets(text: bytes) -> Brackets:
     steps = _STEPS[np.frombuffer(plain, np.uint8)[positions]]
     outside = (steps != 0) & ~np.logical_xor.accumulate(steps == 0)
     return Brackets(positions[outside], np.cumsum(steps[outside], dtype=np.int64))
+
+
+def escape_quotes(text: bytes) -> bytes:
+    """Escapes the bare quotes inside texts, as far as those are complete. Sound JSON stays as it is."""
+    return _LINE_OF_TEXT.sub(_line_escaped, _EVENT_NAME.sub(_escaped, text))
+
+
+def _line_escaped(found: re.Match[bytes]) -> bytes:
+    """A line with several of an event's members is damaged in some other way."""
+    return found[0] if _EVENT_KEY.search(found[2]) else _escaped(found)
+
+
+def _escaped(found: re.Match[bytes]) -> bytes:
+    before, inside, after = found.groups()
+    escaped = _BARE.sub(lambda part: part[1] or b"\\" + part[0], inside)
+    is_several_members = _KEY_END.search(inside) and _SOUND_TOKENS.fullmatch(b'"%b"' % inside)
+    return found[0] if is_several_members else before + escaped + after
 
 
 def mend(text: bytes) -> bytes:

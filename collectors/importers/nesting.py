@@ -20,12 +20,14 @@ NONE = -1
 MAX_STACK = 64  # a deeper stack keeps its innermost ops
 
 _MANY_STEPS = 200
+_ROUNDING_NS = 1000
 
 
 class Nesting:
     """Intervals are known by their index. A thread is any number, the same for intervals that may nest.
 
     A parent is the innermost interval that wholly contains another. Of two equal ones, the first contains the second.
+    Profilers round starts and durations apart, so one that is mostly inside another may outlast it by a microsecond.
     """
 
     def __init__(self, threads: Numbers, starts: Integers, durations: Integers) -> None:
@@ -38,7 +40,7 @@ class Nesting:
         self._bounds = np.concatenate([[0], np.cumsum(counts)])
         self._above = np.arange(-1, len(starts) - 1, dtype=np.int32)  # parents, in sorted order
         self._above[self._bounds[:-1]] = NONE
-        self._climb(self._above, self._ends)
+        self._climb(self._above, self._ends - _slack(durations)[self._order])
 
     @functools.cached_property
     def parents(self) -> Numbers:
@@ -64,7 +66,7 @@ class Nesting:
                 low, high = self._bounds[index : index + 2]
                 begun = np.searchsorted(self._starts[low:high], starts[rows], "right")
                 found[rows] = np.where(begun > 0, low + begun - 1, NONE)
-        self._climb(found, starts + durations)
+        self._climb(found, starts + durations - _slack(durations))
         return self._indices(found)
 
     def _climb(self, candidates: Numbers, ends: Integers) -> None:
@@ -90,6 +92,11 @@ class Nesting:
 
     def _indices(self, sorted_positions: Numbers) -> Numbers:
         return pick(self._order, sorted_positions)
+
+
+def _slack(durations: Integers | int) -> Integers:
+    """Less than half of each. One that is shorter than the rounding was not rounded so."""
+    return np.where(durations > _ROUNDING_NS, np.minimum(_ROUNDING_NS, (durations - 1) // 2), 0)
 
 
 def pick(values: Numbers, indices: Numbers) -> Numbers:

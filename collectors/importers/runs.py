@@ -15,7 +15,6 @@ from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.nesting import NONE
 from optap.communication import is_communication
 from optap.devices import resolve
-from optap.errors import OptapError
 from optap.records import DEVICES, Batch, Frame
 from optap.text import plural
 
@@ -23,11 +22,8 @@ UNKNOWN = "unknown"
 ABSENT = NONE
 RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_=]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 
+_MS_NS, _HOUR_NS = 10**6, 3600 * 10**9
 _VENDORS = {"cuda": "nvidia", "hip": "amd", "ascend": "huawei"}
-
-
-class NoEventsError(OptapError):
-    """None of a format's files has events that can be read. The message names the file to give instead."""
 
 
 class DeviceFacts(NamedTuple):
@@ -119,6 +115,19 @@ class Lookup:
 def possible(starts: Integers, durations: Integers) -> Flags:
     flags: Flags = (starts >= 0) & (durations >= 0)
     return flags
+
+
+def unset_times(starts: Integers, durations: Integers, others: Integers) -> Flags:
+    """Which events are at time 0 only because they were never timed, to judge by the starts of `others`.
+
+    A trace may also count from its first event, so the rest must lie far from 0.
+    """
+    timed = others[others > 0]
+    if not len(timed):
+        return np.zeros(len(starts), np.bool_)
+    first, last = int(timed.min()), int(timed.max())
+    unset: Flags = (starts <= 0) & ((first > _HOUR_NS) | ((durations == 0) & (first > max(last - first, _MS_NS))))
+    return unset
 
 
 def optional(values: Integers) -> pa.Array:

@@ -16,8 +16,8 @@ import msgspec
 import numpy as np
 
 from optap.arrays import Flags, Integers
-from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.json_text import Brackets, Utf8, brackets, mend
+from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
+from optap.collectors.importers.json_text import Brackets, Utf8, brackets, escape_quotes, mend
 from optap.errors import OptapError
 
 MAX_EVENT_BYTES = 32 << 20  # and as much again for what precedes the events, and for what follows them
@@ -144,6 +144,8 @@ class TraceEvents(Generic[E]):
             if self._buffer.lstrip().startswith(b"["):
                 self._consume(self._buffer.index(b"["))
                 return False
+            before, *rest = self._buffer.partition(b'"traceEvents"')
+            self._buffer = b"".join((escape_quotes(before), *rest))
             found = self._brackets()
             for key in _EVENTS_KEY.finditer(self._buffer):
                 index = np.searchsorted(found.positions, key.end() - 1)
@@ -153,12 +155,12 @@ class TraceEvents(Generic[E]):
                     self._consume(key.end() - 1)
                     return True
         self._check_unfinished()
-        raise OptapError(f'{self._path} ends before any "traceEvents" list: it is cut off, or is not a trace')
+        raise NoEventsError(f'{self._path} ends before any "traceEvents" list: it is cut off, or is not a trace')
 
     def _read_events(self, text: Utf8) -> Generator[Chunk[E], None, bool]:
         """Returns whether the list ended. The buffer always starts with its opening bracket."""
         while True:
-            if chunk := self._take_by_guess():
+            if chunk := self._take_by_guess() or (self._escape_quotes() and self._take_by_guess()):
                 yield chunk
                 chunk.events.clear()  # the next ones then reuse their memory, and miss the cache less
             else:
@@ -168,8 +170,10 @@ class TraceEvents(Generic[E]):
                     return True
                 if (ends := positions[depths == 1][1:]).size and self._buffer[ends[-1] + 1 :].strip():
                     yield self._take(int(ends[-1]) + 1)
-            if not self._fill(text, "an event") and not (self._brackets().depths == 0).any():
-                break
+            if not self._fill(text, "an event"):
+                self._escape_quotes()
+                if not (self._brackets().depths == 0).any():
+                    break
         positions, depths = self._brackets()
         if (ends := positions[depths == 1][1:]).size:
             yield self._take(int(ends[-1]) + 1)
@@ -183,7 +187,7 @@ class TraceEvents(Generic[E]):
         if not is_object:
             self._decode(self._decoder, self._buffer)
             return
-        whole = self._buffer
+        whole = self._buffer = escape_quotes(self._buffer + b"\n")[:-1]
         if not (self._brackets().depths == 0).any():
             self._note_cut()
             whole = _whole_members(self._buffer)
@@ -199,6 +203,11 @@ class TraceEvents(Generic[E]):
             with suppress(msgspec.DecodeError, RecursionError):
                 return self._chunk(self._decoder.decode(array), array)
         return None
+
+    def _escape_quotes(self) -> bool:
+        """Returns whether there were any. Until then, they hide the brackets that follow."""
+        size, self._buffer = len(self._buffer), escape_quotes(self._buffer)
+        return len(self._buffer) > size
 
     def _take(self, end: int) -> Chunk[E]:
         array = self._array(end)

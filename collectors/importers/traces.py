@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
 
 from optap import text
-from optap.collectors.importers.format import HEAD_BYTES, Format, ImportContext, TraceFile
+from optap.collectors.importers.audit import Audit
+from optap.collectors.importers.format import HEAD_BYTES, Format, ImportContext, NoEventsError, TraceFile
 from optap.collectors.importers.limits import LimitError, RowLimits
-from optap.collectors.importers.runs import NoEventsError
 from optap.errors import OptapError, describe
 from optap.plugins import Harvest
+from optap.records import Batch
 
 _PROGRESS_FROM_BYTES = 8 << 20
 _KNOWN = "a PyTorch, Ascend, rocprof or Nsight Systems trace"
@@ -21,40 +23,60 @@ _KNOWN = "a PyTorch, Ascend, rocprof or Nsight Systems trace"
 
 class TraceImporter:
     def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
         folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/importer.py"))
         formats: list[Format] = [import_module(f"{__package__}.{folder}.importer").FORMAT for folder in folders]
         self._claims: list[tuple[Format, list[TraceFile]]] = [(format, []) for format in formats]
+        self._unclaimed: list[tuple[Path, bool]] = []  # and whether it is empty
         seen: dict[Path, bool] = {}  # a file named twice counts once
         for path in paths:
             files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
             for file in files:
                 if file.resolve() not in seen:
                     seen[file.resolve()] = self._claim(file)
-            if not any(seen[file.resolve()] for file in files):
+            # One of several files, as from a shell's pattern, may be a rank's that was never written.
+            is_lost = len(paths) > 1 and (path, True) in self._unclaimed
+            if not (is_lost or any(seen[file.resolve()] for file in files)):
                 relation = (
                     "is not an optap session, and does not hold" if path.is_dir() else "is not an optap session or"
                 )
                 raise OptapError(f"{path} {relation} {_KNOWN}")
+        if not any(seen.values()):
+            raise OptapError(f"{paths[0]} is empty, and so are the other files")
 
     def harvests(self) -> Iterator[Harvest]:
         total_bytes = sum(file.path.stat().st_size for _, files in self._claims for file in files)
         with _progress_bar(total_bytes) as advance:
             context = ImportContext(advance, total_bytes)
-            has_read, without_events, row_limits = False, [], RowLimits()
+            has_read, row_limits = False, RowLimits()
             for format, files in self._claims:
                 try:
-                    for batch in format.read(sorted(files, key=lambda file: file.path), context) if files else ():
+                    for batch in _audited(format, files, context, row_limits) if files else ():
                         has_read = True
-                        row_limits.check(batch)
                         yield Harvest([batch])
                 except LimitError as error:
                     raise OptapError(f"{context.path}: {error}") from None
                 except NoEventsError as error:
-                    without_events.append(error)
-        if without_events and not has_read:
-            raise without_events[0]
-        warnings = [text.valid(str(warning)) for warning in (*context.warnings, *without_events)]
-        yield Harvest(invalid=context.invalid, warnings=warnings, checks=context.checks, interrupted=context.truncated)
+                    context.unread.append(error)
+        if context.unread and not has_read:
+            raise context.unread[0]
+        yield Harvest(
+            invalid=context.invalid,
+            warnings=[text.valid(str(warning)) for warning in (*context.warnings, *context.unread, *self._lost())],
+            checks=context.checks,
+            interrupted=context.truncated,
+            world_size=context.world_size,
+        )
+
+    def _lost(self) -> Iterator[str]:
+        """The files that were meant to be traces, to judge by their names, as when a rank died before writing."""
+        read = [file.path for _, files in self._claims for file in files]
+        shapes, kinds = set(map(_name_shape, read)), set(map(_kind, read))
+        for path, is_empty in self._unclaimed:
+            if is_empty and (_kind(path) in kinds or path in self._paths):
+                yield f"{path} is empty, so what it should hold is missing"
+            elif _name_shape(path) in shapes:
+                yield f"{path} is left out: it is named like the traces beside it, but is damaged or no trace"
 
     def _claim(self, path: Path) -> bool:
         try:
@@ -71,7 +93,25 @@ class TraceImporter:
                 if not any(_is_gzipped_copy(file, other) for other in files):
                     files.append(file)
                 return True
+        self._unclaimed.append((path, not file.head.strip(b"\0 \t\r\n")))
         return False
+
+
+def _audited(format: Format, files: list[TraceFile], context: ImportContext, limits: RowLimits) -> Iterator[Batch]:
+    with closing(Audit(context)) as audit:
+        for batch in format.read(sorted(files, key=lambda file: file.path), context):
+            limits.check(batch)
+            if not audit.holds_back(batch):
+                yield batch
+        yield from audit.released()
+
+
+def _name_shape(path: Path) -> str:
+    return re.sub(r"\d+", "0", path.name.removesuffix(".gz"))
+
+
+def _kind(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).suffix
 
 
 def _is_gzipped_copy(a: TraceFile, b: TraceFile) -> bool:

@@ -45,6 +45,7 @@ def store_harvests(harvests: Iterable[Harvest], directory: Path, info: SessionIn
         for harvest in harvests:
             status.invalid += harvest.invalid
             status.checks = list(harvest.checks) or status.checks
+            status.world_size = max(status.world_size, harvest.world_size)
             status.warnings += harvest.warnings
             interrupted |= harvest.interrupted
             for batch in harvest.batches:

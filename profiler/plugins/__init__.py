@@ -51,6 +51,7 @@ class Harvest:
     notices: list[str] = field(default_factory=list)  # only shown
     checks: tuple[str, ...] = ()  # the sanitizer's checks that the records are kept for
     interrupted: bool = False  # a process died in the middle of its work
+    world_size: int = 0  # how many ranks the job has, recorded or not; zero if unknown
     silence: str | None = None  # why it found nothing; a warning, unless another source found something
 
 

@@ -77,6 +77,7 @@ class _Timeline:
                 "version": VERSION,
                 "last_id": last_id,
                 "ranks": sorted(ranks),
+                "world_size": info.world_size,
                 "finished": info.finished,
                 "dropped": info.dropped,
                 "invalid": info.invalid,

@@ -74,6 +74,17 @@ def test_flaws_that_profilers_write(read):
     assert trace.names == ["a\\xff\x01\n", "C:\\Users\\ud800: nan,]"] and not trace.context.warnings
 
 
+QUOTED = ['prompt "hello"', '5" disk', '"]}', 'a", "b', '{"name": "b", "c": ["d"]}', '"', "plain"]
+
+
+@pytest.mark.parametrize("gap", [" ", "\n  "], ids=["old layout", "a member to a line"])
+def test_bare_quotes_in_names(read, gap):
+    events = [f'{{"ph": "X",{gap}"cat": "cpu_op",{gap}"name": "{name}",{gap}"pid": 1,{gap}"ts": 2}}' for name in QUOTED]
+    trace = read('{\n "note": "5" disk",\n "traceEvents": [' + ",\n".join(events) + '],"traceName": "a"b.json" }')
+    assert trace.names == QUOTED and not trace.context.warnings
+    assert [json.loads(bytes(value)) for value in trace.metadata.values()] == ['5" disk', 'a"b.json']
+
+
 @pytest.mark.parametrize(
     ("flawed", "cause"),
     [

@@ -16,7 +16,7 @@ from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.host_ops import Intervals
 from optap.collectors.importers.limits import MAX_TRACKS, Codes
-from optap.collectors.importers.runs import ABSENT
+from optap.collectors.importers.runs import ABSENT, unset_times
 from optap.collectors.importers.trace_events import NO_TIME, Chunk, Event, TraceEvents
 
 HARDWARE = "Ascend Hardware"
@@ -70,6 +70,7 @@ class Events:
         self._context = context
         self._codes: Codes[str] = context.codes("names and shapes")
         self._spellings: Codes[Hashable] = context.codes("threads", MAX_TRACKS)
+        self._latest_ns = 0
         self._aliases: dict[Hashable, int] = {}
         self._parts: dict[tuple[str, str], list[Integers]] = defaultdict(list)
         queue: _Details = {"correlation": lambda _, args: _amount(args.correlation_id)}
@@ -116,7 +117,8 @@ class Events:
                 valid = starts != NO_TIME
             else:
                 starts, durations, valid = chunk.intervals(events)
-                valid &= starts >= 0
+                valid &= (starts >= 0) & ~unset_times(starts, durations, np.r_[starts, self._latest_ns])
+                self._latest_ns = int(starts.max(initial=self._latest_ns))
                 self._context.invalid += int(np.count_nonzero(~valid))
             columns: dict[str, Any] = {
                 "names": [self._name(event) for event in events],

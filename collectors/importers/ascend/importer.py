@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.runs import NoEventsError
+from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
 from optap.collectors.importers.tables import find_table
 from optap.collectors.importers.trace_events import head_text
 from optap.records import Batch

@@ -5,11 +5,13 @@ This is most of an import's time, so events are read a column at a time, in comp
 
 from __future__ import annotations
 
+import copy
 import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ from optap.arrays import Flags, Integers
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
 from optap.collectors.importers.kineto.sources import is_source
-from optap.collectors.importers.kineto.spool import Spool
+from optap.collectors.importers.kineto.spool import Rows, Spool
 from optap.collectors.importers.limits import MAX_TRACKS, Codes, cached_if_short
 from optap.collectors.importers.nesting import NONE
 from optap.collectors.importers.trace_events import MAX_TIME_NS, NO_TIME, Chunk, Event
@@ -34,9 +36,11 @@ _MOST_CATEGORIES = 1000
 _NO_DIMENSIONS = [NONE] * 3
 _CALL_CATEGORY = re.compile(r"(\w+_)?runtime|\w+_driver")
 _TASK_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "memcpy": COPY, "gpu_memset": FILL, "memset": FILL}
+_OLD_AUTOGRAD_TRACK = "CPU functions"  # whose ops have no category
+_LOADING = ("Lazy Function Loading", "Runtime Triggered Module Loading")
 # These repeat what other events say, or are the profiler's own.
 _IGNORED = {
-    *("gpu_user_annotation", "python", "trace", "overhead", "external_correlation"),
+    *("gpu_user_annotation", "python", "trace", "external_correlation"),
     *("cuda_sync", "cuda_event", "cuda_profiler_range", "xpu_sync"),
 }
 
@@ -75,6 +79,9 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     change: Any = _named("Bytes", 0)
     allocated: Any = _named("Total Allocated")
     reserved: Any = _named("Total Reserved")
+    title: Any = _named("name", None)  # of a track
+    rank: Any = None  # TraceLens adds these two when it merges ranks
+    pid_raw: Any = None
 
 
 _NO_ARGS = Args()
@@ -90,12 +97,19 @@ class Collective(NamedTuple):
     is_point_to_point: bool
 
 
+class Outline(NamedTuple):
+    first_ns: int
+    last_ns: int
+    pid: int  # of the first thread
+    tid: int
+
+
 class Gathered:
     """Times are still the file's own. Names, threads, inputs and collectives are codes into the tables here."""
 
     def __init__(self, context: ImportContext) -> None:
         self._context = context
-        timed = {"start": "i8", "duration": "i8", "name": "i4"}
+        timed = {"start": "i8", "duration": "i8", "name": "i4", "process": "i4"}
         scope = {**timed, "thread": "i4", "finished": "?"}
         links = {"external": "i8", "correlation": "i8"}
         collective = {"collective": "i4", "sequence": "i8"}
@@ -105,9 +119,9 @@ class Gathered:
         self.tasks = Spool(
             **timed, **links, **collective, kind="i1", device="i8", stream="i8", size="i8", grid="3i8", block="3i8"
         )
-        self.memory = Spool(
-            start="i8", thread="i4", device="i8", address="i8", change="i8", allocated="i8", reserved="i8"
-        )
+        levels = dict.fromkeys(("device", "address", "change", "allocated", "reserved"), "i8")
+        self.memory = Spool(start="i8", duration="i1", process="i4", thread="i4", **levels)
+        self.loads = Spool(**timed)  # of kernels, on no thread
         self.frames = Spool(**timed, thread="i4")  # Python's, with codes of their own
         self.frame_names: Codes[str] = context.codes("Python frames")
         self.frame_threads: Codes[tuple[int, int]] = context.codes("threads", MAX_TRACKS)
@@ -115,11 +129,11 @@ class Gathered:
         self.threads: Codes[tuple[int, int]] = context.codes("threads")
         self.inputs: Codes[bytes] = context.codes("inputs")  # as spell_inputs takes them
         self.collectives: Codes[Collective] = context.codes("collectives")
-        self.task_devices: set[int] = set()
-        self.memory_devices: set[int] = set()
+        self.processes: Codes[int | str | None] = context.codes("pids", MAX_TRACKS)  # as spelled, devices' included
+        self.process_titles: dict[int | str | None, str] = {}
+        self.process_ranks: dict[int, int] = {}
         self.unknown_categories: Counter[str] = Counter()
         self.invalid = 0
-        self.first_ns, self.last_ns = MAX_TIME_NS, -MAX_TIME_NS  # on the host, where it has events
         self._spelled_threads: Codes[tuple[Any, Any]] = context.codes("threads", MAX_TRACKS)
         self._thread_codes = np.empty(0, np.int32)  # by spelling
         self._values_matter = np.empty(0, np.bool_)  # by name
@@ -128,12 +142,46 @@ class Gathered:
     def spools(self) -> list[Spool]:
         return [self.ops, self.calls, self.ranges, self.tasks, self.memory]
 
+    @property
+    def all_spools(self) -> dict[str, Spool]:
+        return {name: spool for name, spool in vars(self).items() if isinstance(spool, Spool)}
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(spool.rows for spool in self.spools)
+
+    @cached_property
+    def outline(self) -> Outline:
+        """Of the host's events, or else of the tasks. Ask only once the rows are final."""
+        on_host = [spool for spool in self.spools if spool.rows and spool is not self.tasks]
+        first_ns, last_ns, thread = MAX_TIME_NS, -MAX_TIME_NS, len(self.threads)
+        for _, rows in (piece for spool in on_host or [self.tasks] for piece in spool.pieces()):
+            first_ns, last_ns = min(first_ns, int(rows["start"].min())), max(last_ns, int(rows["start"].max()))
+            thread = min(thread, int(rows["thread"].min())) if on_host else thread
+        return Outline(first_ns, last_ns, *(list(self.threads)[thread] if on_host else (0, 0)))
+
+    def process_numbers(self) -> Integers:
+        return np.array(list(map(_track_number, self.processes)), np.int64)
+
+    def only(self, holds: Callable[[Rows], Flags]) -> Gathered:
+        """Some of the rows, with the same tables."""
+        part = copy.copy(self)
+        vars(part).pop("outline", None)
+        vars(part).update({name: spool.only(holds) for name, spool in self.all_spools.items()})
+        return part
+
+    def drop(self, is_invalid: Callable[[Rows], Flags]) -> None:
+        kept = self.only(lambda rows: ~is_invalid(rows))
+        self.invalid += sum(all.rows - some.rows for all, some in zip(self.spools, kept.spools, strict=True))
+        self.close()
+        vars(self).update(kept.all_spools)
+
     def call_names(self) -> list[str]:
         names = list(self.names)
         return [names[code] for code in np.unique(self.calls.columns("name")[0]).tolist()]
 
     def close(self) -> None:
-        for spool in (*self.spools, self.frames):
+        for spool in self.all_spools.values():
             spool.close()
 
     def add(self, chunk: Chunk[KinetoEvent]) -> None:
@@ -144,10 +192,15 @@ class Gathered:
                 by_category[event.cat].append(event)
             elif event.name == "[memory]":
                 memory.append(event)
+            elif event.name == "process_name" and event.args and len(self.process_titles) < MAX_TRACKS:
+                self.process_titles[event.pid] = str(event.args.title)[:200]
             elif event.ph == "B":
                 self._leave_out(f"{event.cat} (as begin and end)", 1)
         if memory:
             self._add_memory(chunk, memory)
+        if uncategorized := by_category.pop(None, None):
+            for event in uncategorized:
+                by_category["cpu_op" if event.pid == _OLD_AUTOGRAD_TRACK else None].append(event)
         for spelled, events in by_category.items():
             category = (spelled or "").lower()
             if category in ("cpu_op", "operator"):
@@ -156,6 +209,8 @@ class Gathered:
                 self.ranges.append(**self._scopes(chunk, events)[2])
             elif category == "python_function":
                 self._add_frames(chunk, events)
+            elif category == "overhead":  # the rest of it is the profiler's own
+                self.loads.append(**self._timed(chunk, [event for event in events if event.name in _LOADING])[2])
             elif category in _TASK_KINDS:
                 self._add_tasks(_TASK_KINDS[category], *self._timed(chunk, events))
             elif _CALL_CATEGORY.fullmatch(category):
@@ -180,19 +235,25 @@ class Gathered:
         starts, durations, possible = chunk.intervals(events)
         events, args = self._possible(events, possible)
         names = self.names.of([event.name for event in events])
-        return events, args, {"start": starts[possible], "duration": durations[possible], "name": names}
+        columns = {"start": starts[possible], "duration": durations[possible], "name": names}
+        return events, args, {**columns, "process": self._processes(events)}
+
+    def _processes(self, events: list[KinetoEvent]) -> Any:
+        known = len(self.processes)
+        codes = self.processes.of([event.pid for event in events])
+        if len(self.processes) > known:
+            for code, row in zip(*np.unique(codes, return_index=True), strict=True):
+                args = events[row].args or _NO_ARGS
+                if args.pid_raw is not None and 0 <= (rank := _integer(args.rank)) < 2**31:
+                    self.process_ranks[int(code)] = rank
+        return codes
 
     def _scopes(
         self, chunk: Chunk[KinetoEvent], events: list[KinetoEvent]
     ) -> tuple[list[KinetoEvent], list[Args], dict[str, Any]]:
         events, args, columns = self._timed(chunk, events)
-        self._note_times(columns["start"])
         finished = np.frombuffer(bytes([arg.finished is not False for arg in args]), np.bool_)
         return events, args, {**columns, "thread": self._threads(events), "finished": finished}
-
-    def _note_times(self, starts: Integers) -> None:
-        self.first_ns = int(starts.min(initial=self.first_ns))
-        self.last_ns = int(starts.max(initial=self.last_ns))
 
     def _threads(self, events: list[KinetoEvent]) -> Any:
         """Old traces spell one thread both as a number and as a string."""
@@ -222,11 +283,11 @@ class Gathered:
             events = list(compress(events, possible))
             names = self.frame_names.of([event.name for event in events])
             threads = self.frame_threads.of([_thread(event.pid, event.tid) for event in events])
-            self.frames.append(start=starts[possible], duration=durations[possible], name=names, thread=threads)
+            times = {"start": starts[possible], "duration": durations[possible]}
+            self.frames.append(**times, name=names, thread=threads, process=self._processes(events))
 
     def _add_tasks(self, kind: int, events: list[KinetoEvent], args: list[Args], columns: dict[str, Any]) -> None:
         devices = _or_else(_integers([arg.device for arg in args]), lambda row: _track_number(events[row].pid))
-        self.task_devices.update(devices.tolist())
         self.tasks.append(
             **columns,
             **_links(args),
@@ -243,12 +304,12 @@ class Gathered:
         starts = chunk.starts(events)
         events, args = self._possible(events, starts != NO_TIME)
         starts = starts[starts != NO_TIME]
-        self._note_times(starts)
         on_device = _integers([arg.device_type for arg in args]) > 0
         devices = np.where(on_device, _integers([arg.device_id for arg in args]), NONE)
-        self.memory_devices.update(devices[devices >= 0].tolist())
         self.memory.append(
             start=starts,
+            duration=0,
+            process=self._processes(events),
             thread=self._threads(events),
             device=devices,
             address=_integers([arg.address for arg in args]),
@@ -316,8 +377,8 @@ def _thread(pid: int | str | None, tid: int | str | None) -> tuple[int, int]:
 
 
 def _track_number(track: int | str | None) -> int:
-    """From 7, "7" or "stream 7". A track with only a name gets a number that stays the same."""
+    """From 7, "7", "stream 7" or "[TP00] 7". A track with only a name gets a number that stays the same."""
     if not isinstance(track, str):
         return _integer(track or 0)
-    found = re.fullmatch(r"(?:stream |thread |GPU )?(-?[0-9]{1,19})(?: .*)?", track)
+    found = re.fullmatch(r"(?:\[[^]]*\] )?(?:stream |thread |GPU )?(-?[0-9]{1,19})(?: .*)?", track)
     return _integer(int(found[1])) if found else zlib.crc32(track.encode()) >> 1

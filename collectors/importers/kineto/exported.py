@@ -46,6 +46,7 @@ class _Summary(msgspec.Struct):
     version: int = _VERSION
     last_id: Annotated[int, msgspec.Meta(ge=0, lt=_ID_LIMIT)] = 0
     ranks: list[int] = []
+    world_size: Count = 0
     finished: bool = True
     dropped: Count = 0
     invalid: Count = 0
@@ -78,6 +79,7 @@ class _Timeline:
         if self._id_shift + summary.last_id >= _ID_LIMIT:
             raise OptapError(f"{path} has more ids than fit in one session with the files before it")
         context.truncated |= not summary.finished
+        context.world_size = max(context.world_size, summary.world_size)
         context.invalid += summary.invalid
         for warning in summary.warnings:
             context.warn(warning)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,71 +13,39 @@ import pyarrow as pa
 from optap import records
 from optap.arrays import int_array, text_array
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered, KinetoEvent
+from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered
 from optap.collectors.importers.kineto.header import CPU, Header
 from optap.collectors.importers.kineto.inputs import spell_inputs, with_empty_inputs
 from optap.collectors.importers.kineto.links import Collectives, Links
-from optap.collectors.importers.kineto.ranks import Extent, Ranks
+from optap.collectors.importers.kineto.ranks import Ranks, extent_of
 from optap.collectors.importers.kineto.sources import Sources
 from optap.collectors.importers.kineto.spool import Rows
 from optap.collectors.importers.kineto.steps import optimizer_steps, profiler_steps
-from optap.collectors.importers.nesting import NONE, Numbers, compacted, op_names_and_stacks, pick, pick_texts
-from optap.collectors.importers.trace_events import MAX_TIME_NS, TraceEvents
-from optap.errors import OptapError
+from optap.collectors.importers.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick, pick_texts
 from optap.records import Batch
-from optap.text import plural
 
-_YEAR_2001_NS = 10**18
-_HOUR_NS = 3600 * 10**9
 _COPY = re.compile(r"\b([HDAPSM])(?:to|2)([HDAPSM])\b|Copy(Host|Device)To(Host|Device)")
 _SIDES = {"H": "host", "M": "host", "D": "device", "A": "device", "P": "peer"}
 
 
-def read_trace(path: Path, ranks: Ranks, context: ImportContext) -> Iterator[Batch]:
-    events = TraceEvents(path, context, KinetoEvent)
-    with closing(Gathered(context)) as trace:
-        for chunk in events:
-            trace.add(chunk)
-        if "optap" in events.metadata:
-            raise OptapError(f'{path} was exported by optap, but its "optap" member no longer comes first')
-        context.invalid += trace.invalid
-        is_empty = not any(spool.rows for spool in trace.spools)
-        if unknown := trace.unknown_categories:
-            categories = ", ".join(repr(category) for category, _ in unknown.most_common(5))
-            if is_empty and not ranks.several_files:
-                raise OptapError(f"{path} is not a PyTorch trace: its events have the categories {categories}")
-            context.warn(f"{path}: left out {plural(unknown.total(), 'event')} of unknown categories: {categories}")
-        if is_empty:
-            context.warn(f"{path} holds no ops, calls or device work")
-            return
-        yield from _Frames(path, trace, Header(path, events.metadata, trace.call_names()), ranks, context).batches()
-
-
-class _Frames:
-    def __init__(self, path: Path, trace: Gathered, header: Header, ranks: Ranks, context: ImportContext) -> None:
+class Frames:
+    def __init__(
+        self, path: Path, trace: Gathered, header: Header, rank: int | None, ranks: Ranks, context: ImportContext
+    ) -> None:
         self._trace, self._header, self._context = trace, header, context
         self._names = list(trace.names)
         self._pids, self._tids = np.array(list(trace.threads), np.int64).reshape(-1, 2).T
-        self._pid = int(self._pids[0]) if trace.threads else 0
-        first_ns, last_ns = trace.first_ns, trace.last_ns
-        if not trace.threads:
-            (starts,) = trace.tasks.columns("start")
-            first_ns, last_ns = int(starts.min()), int(starts.max())
-        # Tools that rewrite a trace may make its times absolute and still keep the base.
-        self._base_ns = 0 if first_ns >= _YEAR_2001_NS else header.base_ns
-        self._zero_is_unset = (first_ns if trace.threads else last_ns) > _HOUR_NS
+        self._pid = trace.outline.pid
+        extent = extent_of(path, trace, header)
+        self._base_ns = extent.first_ns - trace.outline.first_ns
         self._steps = profiler_steps(trace)
-        numbers = frozenset(step.number for step in self._steps)
-        extent = Extent(path, header.host, self._pid, first_ns + self._base_ns, last_ns + self._base_ns, numbers)
-        if extent.last_ns > MAX_TIME_NS:
-            raise OptapError(f'{path}: its times and "baseTimeNanoseconds" add up to beyond the year 2116')
-        self._rank = ranks.admit(extent, header.rank, header.world_size)
-        self._ordinals = header.ordinals(trace.task_devices, trace.memory_devices)
+        self._rank = ranks.admit(extent, rank, header.world_size)
+        task_devices, memory_devices = (np.unique(spool.columns("device")[0]) for spool in (trace.tasks, trace.memory))
+        self._memory_devices = set(memory_devices[memory_devices >= 0].tolist())
+        self._ordinals = header.ordinals(set(task_devices.tolist()), self._memory_devices)
         self._first_op = context.reserve_ids(trace.ops.rows)
         self._first_call = context.reserve_ids(trace.calls.rows)
         self._links = Links(trace)
-        if self._links.processes_share_correlations():
-            raise OptapError(f"{path} merges processes whose correlation ids clash: import the traces it was made from")
 
     def batches(self) -> Iterator[Batch]:
         yield from self._devices()
@@ -88,12 +55,13 @@ class _Frames:
             yield records.RUNTIME_CALLS.batch(len(rows), id=ids, op=_ids(ops, self._first_op), **self._scopes(rows))
         for _, rows in self._trace.ranges.pieces():
             yield records.RANGES.batch(len(rows), **self._scopes(rows))
+        yield from self._loads()
         yield from self._tasks()
         yield from self._memory()
         yield self._step_rows()
 
     def _devices(self) -> Iterator[Batch]:
-        for ordinal in [NONE, *sorted({*self._ordinals.values(), *self._trace.memory_devices})]:
+        for ordinal in [NONE, *sorted({*self._ordinals.values(), *self._memory_devices})]:
             if ordinal in self._rank.devices:
                 continue
             self._rank.devices[ordinal] = self._context.new_device()
@@ -145,15 +113,29 @@ class _Frames:
                 **self._scopes(rows),
             )
 
+    def _loads(self) -> Iterator[Batch]:
+        """Each is a range on the thread of the call that it held up."""
+        if not self._trace.loads.rows:
+            return
+        threads, starts, durations = self._trace.calls.columns("thread", "start", "duration")
+        calls = Nesting(np.zeros_like(threads), starts, durations)
+        for _, rows in self._trace.loads.pieces():
+            callers = pick(threads, calls.enclosing(np.zeros(len(rows), np.int32), rows["start"], rows["duration"]))
+            yield records.RANGES.batch(
+                len(rows),
+                name=pick_texts(rows["name"], self._names),
+                finished=True,
+                pid=self._pid,
+                tid=np.append(self._tids, self._trace.outline.tid)[callers],
+                **self._timed(rows),
+            )
+
     def _tasks(self) -> Iterator[Batch]:
         collectives = Collectives(self._trace, self._links, self._rank.collectives)
         groups = [entry.group for entry in self._trace.collectives]
         sizes = np.array([entry.size for entry in self._trace.collectives], np.int64)
         (op_names,) = self._trace.ops.columns("name")
         for _, tasks in self._trace.tasks.pieces():
-            if self._zero_is_unset:  # what the device's library gives a task that it could not time
-                self._context.invalid += int(np.count_nonzero(tasks["start"] == 0))
-                tasks = tasks[tasks["start"] != 0]
             kernels, transfers = tasks[tasks["kind"] == KERNEL], tasks[tasks["kind"] != KERNEL]
             ops, columns = self._device_work(kernels, op_names)
             codes, sequences = collectives.of(kernels, ops)

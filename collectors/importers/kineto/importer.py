@@ -14,9 +14,10 @@ _CATEGORY = re.compile(
     r'"cat"\s*:\s*"(cpu_op|user_annotation|python_function|cuda_runtime|kernel|gpu_memcpy|Operator|Runtime|Kernel)"'
 )
 _MEMBER = re.compile(r'"(deviceProperties|distributedInfo|baseTimeNanoseconds)"\s*:|"traceEvents"\s*:\s*\[\s*\]')
+_OLD_AUTOGRAD = re.compile(r'"pid"\s*:\s*"CPU functions"')
 _WEAK_SIGN = re.compile(r'"schemaVersion"|"process_labels"|"PyTorch Profiler"')
 _ASCEND = re.compile(r'"profilingType"\s*:|"Ascend Hardware"')
-_EXPORTED = re.compile(r'"optap"\s*:\s*\{\s*"(version|devices)"')  # as written, or with its keys sorted
+EXPORTED = re.compile(r'"optap"\s*:\s*\{\s*"(version|devices)"')  # as written, or with its keys sorted
 
 
 class Kineto:
@@ -24,20 +25,15 @@ class Kineto:
         if not file.head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith((b"{", b"[")):
             return False
         head = head_text(file)
-        if _MEMBER.search(head) or _EXPORTED.search(head):
+        if _MEMBER.search(head) or EXPORTED.search(head) or _OLD_AUTOGRAD.search(head):
             return True
         is_likely = _CATEGORY.search(head) or ('"traceEvents"' in head and _WEAK_SIGN.search(head))
         return bool(is_likely) and not _ASCEND.search(head)
 
     def read(self, files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
-        from optap.collectors.importers.kineto.exported import read_exported
-        from optap.collectors.importers.kineto.frames import read_trace
-        from optap.collectors.importers.kineto.ranks import Ranks
+        from optap.collectors.importers.kineto.reader import Reader
 
-        ranks = Ranks(context, several_files=len(files) > 1)
-        for file in files:
-            read = read_exported if _EXPORTED.search(head_text(file)) else read_trace
-            yield from read(file.path, ranks, context)
+        return Reader(files, context).batches()
 
 
 FORMAT = Kineto()

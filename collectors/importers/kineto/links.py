@@ -26,11 +26,6 @@ class _Lookup:
         places = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
         return np.where((self._keys[places] == keys) & (keys > 0), self._order[places], NONE)
 
-    def differ(self, values: Numbers) -> bool:
-        """Whether any rows share a key but not a value."""
-        repeats = np.flatnonzero((self._keys[1:] == self._keys[:-1]) & (self._keys[1:] > 0))
-        return bool((values[self._order[repeats]] != values[self._order[repeats + 1]]).any())
-
 
 class Links:
     """Ops and calls are known by their row in the spool, or NONE."""
@@ -59,9 +54,6 @@ class Links:
         names, used = list(trace.names), np.unique(trace.tasks.columns("name")[0])
         self._communicates = np.zeros(len(names), np.bool_)
         self._communicates[used] = [is_communication(names[code]) for code in used.tolist()]
-
-    def processes_share_correlations(self) -> bool:
-        return self._by_correlation.differ(np.array([pid for pid, _ in self._trace.threads])[self.call_threads])
 
     def origins(self, tasks: Rows) -> tuple[Numbers, Numbers]:
         """The call and the op of each. A graph launch is the call of many, and some have none in the trace."""

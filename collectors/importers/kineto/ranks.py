@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.kineto.events import Gathered
+from optap.collectors.importers.kineto.header import Header
+from optap.collectors.importers.kineto.steps import profiler_steps
 from optap.collectors.importers.runs import RANK_IN_NAME
+from optap.collectors.importers.trace_events import MAX_TIME_NS
 from optap.errors import OptapError
+
+_YEAR_2001_NS = 10**18
+_TP_IN_NAME = re.compile(r"(?<![A-Za-z])TP-([0-9]{1,9})(?![0-9])")  # SGLang's
 
 
 @dataclass(frozen=True)
@@ -21,14 +29,33 @@ class Extent:
     first_ns: int = 0
     last_ns: int = 0
     steps: frozenset[int] = frozenset()
+    has_tasks: bool = False
+
+    def overlaps(self, other: Extent) -> bool:
+        return self.first_ns <= other.last_ns and other.first_ns <= self.last_ns
 
     def conflict(self, other: Extent) -> str | None:
         """A profiler on a schedule writes a file per cycle, and those belong together."""
         if self.pid is None or (self.host, self.pid) != (other.host, other.pid):
             return "are not known to be from one process"
-        if self.first_ns <= other.last_ns and other.first_ns <= self.last_ns:
+        if self.overlaps(other):
             return "cover the same time"
         return "hold the same steps" if self.steps & other.steps else None
+
+
+def extent_of(path: Path, trace: Gathered, header: Header) -> Extent:
+    first_ns, last_ns, pid, _ = trace.outline
+    # Tools that rewrite a trace may make its times absolute and still keep the base.
+    base_ns = 0 if first_ns >= _YEAR_2001_NS else header.base_ns
+    if last_ns + base_ns > MAX_TIME_NS:
+        raise OptapError(f'{path}: its times and "baseTimeNanoseconds" add up to beyond the year 2116')
+    steps = frozenset(step.number for step in profiler_steps(trace))
+    return Extent(path, header.host, pid, first_ns + base_ns, last_ns + base_ns, steps, trace.tasks.rows > 0)
+
+
+def rank_in_name(path: Path) -> int | None:
+    found = RANK_IN_NAME.search(path.name) or _TP_IN_NAME.search(path.name) or RANK_IN_NAME.search(path.parent.name)
+    return int(found[1]) if found else None
 
 
 @dataclass
@@ -67,11 +94,27 @@ class Ranks:
                     f"{path} and {extent.path} are from different runs, of {size} and {world_size} ranks: "
                     "import them separately"
                 )
+            self._context.world_size = max(self._context.world_size, min(size, 2**31))
         return rank
 
+    def has(self, extent: Extent, number: int | None) -> bool:
+        """Whether another file had this part of a merged one. With no rank to go by, its pid tells."""
+        return any(
+            other.path != extent.path and other.overlaps(extent)
+            for rank in self._ranks.values()
+            for other in rank.extents
+            if (other.pid == extent.pid if number is None else rank.number == number)
+        )
+
+    def is_bystander(self, extent: Extent) -> bool:
+        """For a trace with no rank and no tasks: whether it is of a process beside those that do the work."""
+        others = [other for rank in self._ranks.values() for other in rank.extents]
+        has_workers = any(other.has_tasks or other.path not in self._unranked for other in others)
+        return has_workers and all((other.host, other.pid) != (extent.host, extent.pid) for other in others)
+
     def _unstated(self, path: Path) -> int:
-        if self.several_files and (found := RANK_IN_NAME.search(path.name) or RANK_IN_NAME.search(path.parent.name)):
+        if self.several_files and (named := rank_in_name(path)) is not None:
             self._context.warn("traces that state no rank were given the rank in their file's or folder's name")
-            return int(found[1])
+            return named
         self._unranked.add(path)
         return 0

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+from optap.arrays import Flags
 
 Rows = npt.NDArray[np.void]
 
@@ -18,6 +20,7 @@ class Spool:
     """Rows of integers. The latest are in memory, and any others in a temporary file. Append all before reading any."""
 
     def __init__(self, **types: str) -> None:
+        self._types = types
         self._type = np.dtype(list(types.items()))
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._latest = np.empty(_PIECE_ROWS, self._type)
@@ -48,6 +51,13 @@ class Spool:
             for name, column in zip(names, columns, strict=True):
                 column[where] = rows[name]
         return columns
+
+    def only(self, holds: Callable[[Rows], Flags]) -> Spool:
+        kept = Spool(**self._types)
+        for _, rows in self.pieces():
+            chosen = rows[holds(rows)]
+            kept.append(**{name: chosen[name] for name in self._types})
+        return kept
 
     def close(self) -> None:
         self._file.close()

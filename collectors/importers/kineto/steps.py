@@ -26,7 +26,7 @@ def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:
     steps: list[Step] = []
     names = [code for name, code in trace.names.items() if name.startswith("Optimizer.step#")]
     for pid, start, end, _ in _scopes(trace, names):
-        number, begin = first_number, trace.first_ns
+        number, begin = first_number, trace.outline.first_ns
         if steps and steps[-1].pid == pid:
             number, begin = steps[-1].number + 1, steps[-1].start_ns + steps[-1].duration_ns
         if start >= begin:  # or else it is inside an optimizer that wraps it

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.runs import NoEventsError, Run, assign_ranks
+from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
+from optap.collectors.importers.runs import Run, assign_ranks
 from optap.records import Batch
 
 _SQLITE = b"SQLite format 3\0"

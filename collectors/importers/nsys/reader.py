@@ -28,6 +28,7 @@ _DIRECTIONS = {
     **dict.fromkeys((10, 13), "peer_to_peer"),
     9: "host_to_host",
 }
+_LOADING = {"FUNCTION_LOADING": "Lazy Function Loading", "MODULE_LOADING": "Runtime Triggered Module Loading"}
 _ALLOCATORS = {2: "device", 3: "array", 4: "managed"}
 _EPOCH_FROM_NS = 10**18  # times are this large only if nsys export has normalized them
 
@@ -53,6 +54,7 @@ class Reader:
         if not any(table.startswith(_CUPTI) or table == "NVTX_EVENTS" for table in self._export.tables):
             self._run.context.warn(f"{self._export.path} has no CUDA or NVTX events: profile with --trace=cuda,nvtx")
         yield from self._ranges_and_ops()
+        yield from self._loads()
         yield from self._calls()
         yield from self._kernels()
         yield from self._graphs()
@@ -85,6 +87,22 @@ class Reader:
         yield from profiler_steps(self._run, texts_by_code, intervals.take(~is_op))
         self._ops = HostOps(self._run, texts_by_code, intervals.take(is_op))
         yield from self._ops.batches(sequences[is_op], {"input_shapes": shapes[is_op]})
+
+    def _loads(self) -> Iterator[Batch]:
+        """The loading of kernels, as ranges. The rest of the overhead is the profiler's own."""
+        kinds = {
+            kind: name
+            for chunk in self._export.chunks("ENUM_CUPTI_OVERHEAD_TYPE", "", "id name")
+            for kind, symbol in zip(chunk.values("id"), chunk.values("name"), strict=True)
+            for ending, name in _LOADING.items()
+            if str(symbol).endswith(ending)
+        }
+        for chunk in self._export.chunks(f"{_CUPTI}OVERHEAD", "", "start end overheadType globalTid") if kinds else ():
+            types = chunk.integers("overheadType")
+            rows = np.flatnonzero(np.isin(types, list(kinds)))
+            starts, durations, pids, tids = (column[rows] for column in (*self._times(chunk), *_thread(chunk)))
+            names = [kinds[kind] for kind in types[rows].tolist()]
+            yield from self._run.rows(RANGES, starts, durations, name=names, finished=True, pid=pids, tid=tids)
 
     def _calls(self) -> Iterator[Batch]:
         for table in (f"{_CUPTI}RUNTIME", f"{_CUPTI}DRIVER"):

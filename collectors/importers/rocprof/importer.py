@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.runs import NoEventsError, Run, assign_ranks
+from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
+from optap.collectors.importers.runs import Run, assign_ranks
 from optap.collectors.importers.tables import Table, find_table
 from optap.records import Batch
 

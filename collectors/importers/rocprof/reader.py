@@ -11,7 +11,17 @@ import pyarrow as pa
 
 from optap.arrays import Integers
 from optap.collectors.importers.cells import Rows
-from optap.collectors.importers.runs import ABSENT, UNKNOWN, DeviceFacts, Lookup, Run, communicates, optional, possible
+from optap.collectors.importers.runs import (
+    ABSENT,
+    UNKNOWN,
+    DeviceFacts,
+    Lookup,
+    Run,
+    communicates,
+    optional,
+    possible,
+    unset_times,
+)
 from optap.collectors.importers.tables import Table
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
 
@@ -125,7 +135,8 @@ class Reader:
 
     def _times(self, rows: Rows) -> tuple[Integers, Integers]:
         starts, ends = (rows.moments(rows.first_of(*keys), "ns") for keys in (_STARTS, _ENDS))
-        return starts, np.where(ends == 0, -1, ends - starts)  # zero is a time that was never collected
+        # Zero is a time that was never collected.
+        return starts, np.where((ends == 0) | unset_times(starts, np.zeros_like(starts), ends), -1, ends - starts)
 
 
 def _direction(cell: str) -> str | None:
