@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from optap.advice import arithmetic, communication, copies, cores, fallback, overhead, stalls, waiting
+from optap.advice import arithmetic, communication, copies, cores, fallback, loading, overhead, stalls, waiting
 from optap.advice.findings import Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
 from optap.advice.scope import Scope, choose_scope, last_stored
@@ -18,8 +18,9 @@ from optap.advice.timeline import Timeline
 from optap.advice.work import Work
 from optap.advice.workers import find_workers, spread
 from optap.analysis.columns import MISSING, optional
+from optap.analysis.ranks import missing_ranks
 from optap.analysis.view import View
-from optap.text import plural
+from optap.text import plural, sentence
 
 _PROJECTED = "That counts the simulated kernels in place of the CPU's time in ops."
 
@@ -49,6 +50,7 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     scope = choose_scope(last_stored(view, 2 * effort.events) if effort.only_last_stored else view, effort.events)
     workers = find_workers(scope)
     ranks = communication.summarize_ranks(scope.view, workers)
+    missing = missing_ranks(view, ranks["rank_id"]) if len(ranks) else None
     chosen = spread(workers, ranks, effort.timelines)
     examined = [worker.rank for worker in chosen]
     waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
@@ -61,14 +63,18 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
         is_projected |= timeline.is_projected
     claims = _one_for_all_ranks(claims, examined)
     simulated = any(worker.device is not None and worker.device["simulated"] for worker in workers)
-    for finding, rank, saving_ns in communication.stragglers(ranks):
+    for finding, rank, saving_ns in communication.stragglers(ranks, missing):
         if saving_ns >= finding.least_share * length_ns > 0:
             claims.append(_Claim(finding, rank, min(saving_ns, length_ns), length_ns, simulated))
     for finding, rank, is_simulated in memory_growth(last_stored(view, effort.events // 4)):
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
     advice.attrs = {
-        "scope": sentences(_describe(scope, length_ns, examined, len(workers)), is_projected and _PROJECTED),
+        "scope": sentences(
+            _describe(scope, length_ns, examined, len(workers)),
+            missing and sentence(missing),
+            is_projected and _PROJECTED,
+        ),
         "steps": len(scope.steps),
         "examined_ns": length_ns,
     }
@@ -78,6 +84,7 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
 def _findings(timeline: Timeline, waited_ns: int | None) -> Iterator[Finding]:
     """In the order in which they get to claim time: a known cause before a symptom."""
     yield from waiting.recompilation(timeline)
+    yield from loading.kernel_loading(timeline)
     yield from waiting.data_wait(timeline)
     yield from waiting.host_sync(timeline)
     yield from overhead.scalar_reads(timeline)

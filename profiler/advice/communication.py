@@ -20,10 +20,11 @@ from optap.analysis.ranks import rank_summary
 from optap.analysis.view import View
 from optap.errors import OptapWarning
 from optap.records import KERNELS, OPS
-from optap.text import format_bytes, plural
+from optap.text import format_bytes, plural, sentence
 
 _SERIAL = re.compile(r"_+(\d+_\d+(_\d+)?)?$")  # as in hcom_allReduce__868_0_1
-_EXCHANGE = re.compile(r"send|recv|receive|all_?to_?all", re.IGNORECASE)  # which DDP's options do not affect
+_EXCHANGE = re.compile(r"send|recv|receive|all_?(to|2)_?all|a2a", re.IGNORECASE)  # which DDP's options do not affect
+_EXPERTS = re.compile(r"dispatch|combine|notify|moe", re.IGNORECASE)
 _SMALL_MESSAGE_BYTES = 1 << 20
 _LEAST_MESSAGES = 10
 _SLOWER_THAN_PEERS = 1.05
@@ -49,6 +50,11 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None) -> Iterator
     are_small = len(sizes) >= _LEAST_MESSAGES * max(1, len(timeline.steps)) and sizes.mean() < _SMALL_MESSAGE_BYTES
     if has_outlier:
         remedy = "Load all ranks together to see whether one arrives late. If none does, send less or overlap it."
+    elif _EXPERTS.search(kernel_label(costliest[0][0])):
+        remedy = (
+            "Split the batch in two, so that one half's experts compute while the other's tokens travel. Or send "
+            "less: dispatch in FP8, balance the experts' load, or route each token to fewer nodes."
+        )
     elif _EXCHANGE.search(costliest[0][0]):
         remedy = (
             "Start the exchange earlier (async_op=True) and compute something else before waiting for it, or send "
@@ -106,30 +112,34 @@ def summarize_ranks(view: View, workers: list[Worker]) -> pd.DataFrame:
     return ranks
 
 
-def stragglers(ranks: pd.DataFrame) -> Iterator[tuple[Finding, int, int]]:
-    """From the rank summary: each finding, its rank and its saving."""
+def stragglers(ranks: pd.DataFrame, missing: str | None) -> Iterator[tuple[Finding, int, int]]:
+    """From the rank summary: each finding, its rank and its saving. `missing` names the ranks not compared."""
     if len(ranks) < 2:
         return
     # A wait that compute covers costs nothing.
     ranks = ranks.assign(lost_ns=ranks["wait_ns"].clip(upper=ranks["communication_ns"] - ranks["overlap_ns"]))
     late = ranks[ranks["straggler"]]
     if len(late):
-        yield _slowest(late, ranks[~ranks["straggler"]])
+        yield _slowest(late, ranks[~ranks["straggler"]], missing)
     elif ranks["matched"].any() and ranks["lost_ns"].any():
         worst = ranks.iloc[ranks["lost_ns"].argmax()]
         finding = Finding(
             "straggler",
             "The ranks take turns to keep each other waiting",
             f"Over all collectives, each of {len(ranks):,} ranks waited about {took(ranks['wait_ns'].mean())} for the "
-            "last to arrive. No one rank is to blame.",
-            "Even out the work of each step: batch samples of like length, and have all ranks collect garbage, log "
-            "and save in the same steps.",
+            "last to arrive. "
+            + (f"{sentence(missing)} All may be waiting for one of those." if missing else "No one rank is to blame."),
+            sentences(
+                missing and "Load all ranks together to see whether one of the others is late. If none is:",
+                "Even out the work of each step: batch samples of like length, and have all ranks collect garbage, "
+                "log and save in the same steps.",
+            ),
             least_share=0.05,
         )
         yield finding, int(worst["rank_id"]), int(ranks["lost_ns"].mean())
 
 
-def _slowest(late: pd.DataFrame, peers: pd.DataFrame) -> tuple[Finding, int, int]:
+def _slowest(late: pd.DataFrame, peers: pd.DataFrame, missing: str | None) -> tuple[Finding, int, int]:
     cost = next((name for name in ("compute_ns", "op_ns") if late[name].all() and peers[name].all()), "step_p50_ns")
     worst = late.sort_values(["caused_wait_ns", cost]).iloc[-1]
     own_ns, usual_ns = int(worst[cost]), int(peers[cost].median())
@@ -152,6 +162,7 @@ def _slowest(late: pd.DataFrame, peers: pd.DataFrame) -> tuple[Finding, int, int
             if works_longer
             else f"Its {what} took no longer than theirs, so the delay is elsewhere on its host.",
             others and f"Also late: rank {listed(others[:8])}.",
+            missing and f"{sentence(missing)} One of those may be later still.",
         ),
         "Check that it has no more data than the others. If not, look at what else runs on its "
         f"{'device' if cost == 'compute_ns' else 'host'}, and at the clocks and temperature there."

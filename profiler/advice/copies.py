@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import pandas as pd
@@ -16,6 +17,7 @@ from optap.text import format_bytes
 
 _SMALL_BYTES = 64 << 10  # a copy of this size takes about as long to move as to set up
 _LEAST_SMALL, _LEAST_SMALL_A_STEP = 20, 5
+_DDP_COPY = re.compile("copy_bucket_to_grad")
 _WHERE = {
     "host_to_device": "to the device",
     "device_to_host": "to the host",
@@ -34,29 +36,30 @@ def small_copies(timeline: Timeline) -> Iterator[Finding]:
     # The copy behind .item() is host_sync's.
     reads_scalar = (timeline.op_names(copies["op"]) == "aten::_local_scalar_dense").to_numpy()
     small = copies[copies["bytes"].between(0, _SMALL_BYTES - 1) & ~reads_scalar]
-    for direction, own in small.groupby("name", observed=True):
+    ops = timeline.called_op(small["op"])
+    callers = first_known(timeline.op_names(pick(timeline.tree.parents, ops)), timeline.op_names(ops))
+    small = small.assign(called=ops, caller=callers.array, from_ddp=matches(callers, _DDP_COPY.search))
+    for (direction, from_ddp), own in small.groupby(["name", "from_ddp"], observed=True):
         if len(own) < max(_LEAST_SMALL, _LEAST_SMALL_A_STEP * len(timeline.steps)):
             continue
         gaps = timeline.late_launches
         gaps = gaps[gaps["task"].isin(own.index) & (gaps["lost_ns"] < LONG_GAP_NS)]
         waiting = both(Intervals.of(gaps), timeline.held_up_by_host())
-        ops = timeline.called_op(own["op"])
-        callers = first_known(timeline.op_names(pick(timeline.tree.parents, ops)), timeline.op_names(ops))
-        from_ddp = matches(callers, lambda name: "copy_bucket_to_grad" in name).mean() > 0.3
+        ops = own["called"].to_numpy()
         yield Finding(
             "small_copies",
-            f"Many small copies {_WHERE[str(direction)]}",
+            f"Many small copies {'of gradients ' if from_ddp else ''}{_WHERE[str(direction)]}",
             sentences(
                 f"{len(own):,} copies, with a median size of {format_bytes(int(own['bytes'].median()))}, took "
                 f"{took(own['duration_ns'].sum())}, and the device waited {took(waiting.total_ns)} for the host to "
                 "issue them.",
-                (ops >= 0).any() and f"They came from {commonest(callers)}.",
+                (ops >= 0).any() and f"They came from {commonest(own['caller'])}.",
             ),
             "Pass gradient_as_bucket_view=True to DistributedDataParallel, which then does not copy gradients back."
             if from_ddp
             else _GATHER.get(str(direction), "Keep the pieces in one buffer and copy that, or use views of it."),
             either(waiting, _exposed(timeline, own)),
-            str(direction),
+            f"{direction}{' of gradients' if from_ddp else ''}",
             timeline.source(ops),
         )
 

@@ -35,6 +35,7 @@ _REWRITES = {
 }
 _ANY_REWRITE = "Replace it with an equivalent that runs on the AI cores, move it out of the loop, or try a later CANN."
 _MOST_FALLBACKS = 10
+_TASKS_NAMED, _LONGEST_TASK = 8, 200
 _INPUTS = ["input_shapes", "input_dtypes"]
 
 
@@ -66,6 +67,7 @@ def ai_cpu_fallback(timeline: Timeline) -> Iterator[Finding]:
             f"{label(cause.kind)} falls back to the AI CPU{cause.blamed and f' because of {cause.blamed}'}",
             sentences(
                 f"{plural(len(own), 'task')} took {took(own['duration_ns'].sum())} on the device's Arm cores.",
+                _named(own),
                 alone.total_ns < own["duration_ns"].sum() and f"For {took(alone.total_ns)}, no other kernel ran.",
                 len(callers) and f"The caller is {label(callers.mode()[0])}.",
                 cause.blamed and f"The AI cores have no {cause.blamed} version of it.",
@@ -77,6 +79,14 @@ def ai_cpu_fallback(timeline: Timeline) -> Iterator[Finding]:
             timeline.source(ops, own["duration_ns"]),
             least_share=0,
         )
+
+
+def _named(tasks: pd.DataFrame) -> str:
+    """As the profile has them, so that they can be looked up."""
+    totals = tasks.groupby("name", observed=True)["duration_ns"].sum().sort_values(ascending=False, kind="stable")
+    names = [f"{str(name)[:_LONGEST_TASK]} ({took(ns)})" for name, ns in totals.head(_TASKS_NAMED).items()]
+    more = [f"{len(totals) - _TASKS_NAMED:,} more"] * (len(totals) > _TASKS_NAMED)
+    return f"{'They are' if len(tasks) > 1 else 'It is'} {listed(names + more)}."
 
 
 def _cause(task: dict[Any, Any], family: str) -> _Cause:

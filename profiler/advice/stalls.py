@@ -10,9 +10,9 @@ import pandas as pd
 
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
 from optap.advice.overhead import LONG_GAP_NS
-from optap.advice.stretches import either, without
+from optap.advice.stretches import both, either, without
 from optap.advice.timeline import Timeline
-from optap.analysis.grouping import pick
+from optap.analysis.grouping import matches, pick
 from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.narrowing import unnumbered
 from optap.arrays import Integers
@@ -22,11 +22,28 @@ _LIKE_LENGTH = 10  # times as long, at most
 _LONGER_THAN_SCHEDULING_NS = 250_000_000
 _MOST_PAUSES = 20_000
 _PLACES_SHOWN = 3
-_KNOWN_PLACES = {
-    r"in aten::(un)?flatten_dense_tensors": "That is DistributedDataParallel sending the model's buffers to every rank "
-    "before each forward pass. Pass broadcast_buffers=False, unless the ranks must share them.",
-    r"in \w*(Malloc|MemAlloc|HostAlloc|Free)": "Allocate once and reuse the buffers. In PyTorch, keep shapes the same "
-    "from step to step, and keep empty_cache() out of the loop.",
+_FLATTENING = re.compile(r"aten::(un)?flatten_dense_tensors")
+_BROADCAST = re.compile(r"[bB]roadcast(?!_t)|DistributedDataParallel")
+_ALLOCATING = re.compile(r"\w*(Malloc|MemAlloc|HostAlloc|Free)")
+_REMEDIES = {
+    "buffers": "That is DistributedDataParallel sending the model's buffers to every rank before each forward pass. "
+    "Pass broadcast_buffers=False, unless the ranks must share them.",
+    "allocation": "Allocate once and reuse the buffers. In PyTorch, keep shapes the same from step to step, and keep "
+    "empty_cache() out of the loop.",
+    "call": "The time is inside the device's runtime. Look for a first use that loads or compiles code, for another "
+    "thread that holds the runtime's lock, and for the profiler's own cost.",
+    "op": "Check whether those ops run on CPU tensors, or go through long lists of tensors. Move that work to the "
+    "device, or out of the loop.",
+    "python": "See what runs there with a Python profiler such as py-spy, or mark the suspects with optap.range. Move "
+    "loading, logging and checkpoints to another thread or process, or do them less often.",
+    "native": "See what the host runs there with a CPU profiler, and queue device work before it rather than after.",
+    "unrecorded": "Record the host as well, as optap run does, to see what it was doing.",
+}
+_BUSY_WITH = {
+    "buffers": "packs buffers to broadcast",
+    "allocation": "allocates or frees memory",
+    "call": "is in the runtime",
+    "op": "is busy in ops",
 }
 
 
@@ -49,26 +66,36 @@ def host_stall(timeline: Timeline) -> Iterator[Finding]:
         is_habit = at_place.transform("size") * 2 >= len(timeline.steps)
         is_large = at_place.transform("sum") >= 0.05 * timeline.length_ns
         pauses = pauses[is_large & (is_habit | (pauses["duration_ns"] > _LONGER_THAN_SCHEDULING_NS))]
-    if pauses.empty:
-        return
+    # A remedy claims only the pauses that it would remove.
+    for cause, own in pauses.groupby("cause"):
+        yield _finding(timeline, str(cause), own)
+
+
+def _finding(timeline: Timeline, cause: str, pauses: pd.DataFrame) -> Finding:
     totals = pauses.groupby("place")["duration_ns"].sum().nlargest(_PLACES_SHOWN)
     totals = totals[totals >= totals.iloc[0] // 5]
     longest = pauses.drop_duplicates("place").set_index("place")["middle_ns"]
     places = [f"{took(ns)} {place}{_range_at(timeline, longest[place])}" for place, ns in totals.items()]
     worst = pauses[pauses["place"] == totals.index[0]]
     sees_host = len(timeline.ops) or len(timeline.calls)
-    yield Finding(
+    stretches = Intervals.of(pauses)
+    if cause in ("buffers", "allocation"):
+        rows, pattern = (timeline.ops, _FLATTENING) if cause == "buffers" else (timeline.calls, _ALLOCATING)
+        stretches = both(stretches, Intervals.of(rows[matches(rows["name"], pattern.match)]))
+    busy = f"while the host {_BUSY_WITH.get(cause, 'is busy')}"
+    return Finding(
         "host_stall",
         f"Time passes outside any op, {totals.index[0]}"
         if timeline.on_cpu
-        else f"The device sits idle {'while the host is busy' if sees_host else 'for long stretches'}",
+        else f"The device sits idle {busy if sees_host else 'for long stretches'}",
         sentences(
             f"{plural(len(pauses), 'pause')} of 1 ms or more took {took(pauses['duration_ns'].sum())}: "
             f"{'; '.join(places)}.",
             not sees_host and "A busy host is the usual cause, but this session has no record of the host.",
         ),
-        _remedy(timeline, str(totals.index[0])),
-        Intervals.of(pauses),
+        _REMEDIES[cause],
+        stretches,
+        cause,
         source=timeline.source(worst["op"], worst["duration_ns"]),
         least_share=0.05 if timeline.on_device and sees_host and len(timeline.steps) else 0.1,
     )
@@ -81,26 +108,8 @@ def _repeated(pauses: pd.DataFrame) -> pd.DataFrame:
     return pauses[pauses["duration_ns"] <= _LIKE_LENGTH * pauses["place"].map(third_ns)]
 
 
-def _remedy(timeline: Timeline, place: str) -> str:
-    if not (len(timeline.ops) or len(timeline.calls)):
-        return "Record the host as well, as optap run does, to see what it was doing."
-    if known := next((remedy for pattern, remedy in _KNOWN_PLACES.items() if re.match(pattern, place)), None):
-        return known
-    if not len(timeline.ops):
-        return "See what the host runs there with a CPU profiler, and queue device work before it rather than after."
-    if place.startswith("in "):
-        return (
-            "Check whether those ops run on CPU tensors, or go through long lists of tensors. Move that work to the "
-            "device, or out of the loop."
-        )
-    return (
-        "See what runs there with a Python profiler such as py-spy, or mark the suspects with optap.range. Move "
-        "loading, logging and checkpoints to another thread or process, or do them less often."
-    )
-
-
 def _with_places(timeline: Timeline, pauses: pd.DataFrame) -> pd.DataFrame:
-    """Adds `place`, in words, and the `op` that was running or came next."""
+    """Adds `place`, in words, its `cause`, and the `op` that was running or came next."""
     starts, ends = bounds(pauses)
     middles = starts + (ends - starts) // 2
     ops, calls, tasks = timeline.top_ops, timeline.calls, timeline.tasks
@@ -120,7 +129,20 @@ def _with_places(timeline: Timeline, pauses: pd.DataFrame) -> pd.DataFrame:
             return f"{'outside ops, ' if timeline.on_device else ''}before {label(op_names[next_op[at]])}"
         return f"before {kernel_label(task_names[next_task[at]])}" if next_task[at] >= 0 else "after the last op"
 
+    # Other libraries flatten tensors too.
+    broadcasts = any(matches(rows["name"], _BROADCAST.search).any() for rows in (timeline.ops, timeline.ranges, tasks))
+
+    def cause(at: int) -> str:
+        if in_call[at] >= 0:
+            return "allocation" if _ALLOCATING.match(call_names[in_call[at]]) else "call"
+        if in_op[at] >= 0 and broadcasts and _FLATTENING.match(op_names[in_op[at]]):
+            return "buffers"
+        if in_op[at] >= 0 or among_ops[at]:
+            return "op"
+        return "python" if len(ops) else "native" if len(calls) else "unrecorded"
+
     return pauses.assign(
+        cause=[cause(at) for at in range(len(pauses))],
         place=[place(at) for at in range(len(pauses))],
         op=pick(ops.index, np.where(in_op >= 0, in_op, next_op)),
         middle_ns=middles,

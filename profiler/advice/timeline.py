@@ -68,6 +68,10 @@ class Timeline:
     def on_device(self) -> bool:
         return self.device is not None
 
+    @property
+    def begins_with_run(self) -> bool:
+        return self._scope.begins_with_run
+
     @cached_property
     def on_cpu(self) -> bool:
         """Neither this nor `on_device` holds for a process whose device work was launched and not timed."""
@@ -167,7 +171,7 @@ class Timeline:
         `lost_ns` is the part of it that is examined.
         """
         gaps = self.busy.gaps()
-        if len(self.steps) and self._scope.begins_with_run and len(self.tasks):
+        if len(self.steps) and self.begins_with_run and len(self.tasks):
             gaps = Intervals(np.r_[self.steps["start_ns"].iloc[0], gaps.starts], self.busy.starts)
         tasks = np.searchsorted(self.tasks["start_ns"].to_numpy(), gaps.ends)
         if self.knows_launches:

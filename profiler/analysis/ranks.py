@@ -6,6 +6,9 @@ rest waited for the difference. Only durations are compared: the hosts' clocks n
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import pairwise
+
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
@@ -14,18 +17,46 @@ from optap.analysis.breakdown import TIMES, breakdown
 from optap.analysis.columns import MISSING, optional, read, warn
 from optap.analysis.grouping import Groups, first_known, largest_first, locate, pick, ratio, sum_by
 from optap.analysis.kernel_names import with_short_names
+from optap.analysis.narrowing import Narrowing
 from optap.analysis.pieces import over_runs
 from optap.analysis.steps import read_steps, step_of_tasks
 from optap.analysis.view import Rows, View
 from optap.analysis.windows import Windows
 from optap.arrays import Flags, Integers
-from optap.records import KERNELS, OPS
+from optap.records import DEVICES, KERNELS, OPS
 from optap.text import plural
 
 # A straggler costs each other rank at least this share of the run, and this many times what the others cause.
 _STRAGGLER_SHARE = 0.05
 _STRAGGLER_FACTOR = 2
 _SLOWER_THAN_PEERS = 1.1
+_RUNS_NAMED = 12
+
+
+def missing_ranks(view: View, present: Iterable[int]) -> str | None:
+    """Names the job's ranks that are not among these. Where its size is unknown, those below the highest."""
+    ranks = sorted({rank for rank in map(int, present) if rank >= 0})
+    if not ranks:
+        return None
+    stated = view.snapshot.info.world_size
+    size = max(stated, ranks[-1] + 1)
+    gaps = [(low + 1, high - 1) for low, high in pairwise([-1, *ranks, size]) if high - low > 1]
+    if not gaps:
+        return None
+    runs = [f"{first}-{last}" if first < last else str(first) for first, last in gaps]
+    listed = ", ".join(runs[:_RUNS_NAMED] + ["..."] * (len(runs) > _RUNS_NAMED))
+    which = f"rank {listed} is" if size - len(ranks) == 1 else f"ranks {listed} are"
+    return f"this has {len(ranks):,} of {'' if size == stated else 'at least '}{size:,} ranks: {which} missing"
+
+
+def _noting_missing_ranks(view: View, result: pd.DataFrame, present: Iterable[int]) -> pd.DataFrame:
+    """Ranks that the caller has narrowed away are no news."""
+    if view.narrowing != Narrowing():
+        present = {*present, *View(view.snapshot, Narrowing()).values(DEVICES, "rank_id")}
+    result.attrs["missing_ranks"] = missing = missing_ranks(view, present) if len(result) else None
+    if missing:
+        warn(f"{missing}, so waits are only those among the ranks here")
+    return result
 
 
 def rank_summary(view: View) -> pd.DataFrame:
@@ -50,7 +81,8 @@ def rank_summary(view: View) -> pd.DataFrame:
         caused_wait_ns=per_rank(calls, calls["caused_ns"]),
         clock_skew_ns=_clock_skews(calls).reindex(ranks, fill_value=0).to_numpy(np.int64),
     )
-    return summary.assign(straggler=_stragglers(summary, per_rank(calls, calls["caused_each_ns"])))
+    summary["straggler"] = _stragglers(summary, per_rank(calls, calls["caused_each_ns"]))
+    return _noting_missing_ranks(view, summary, ranks)
 
 
 def _clock_skews(calls: pd.DataFrame) -> pd.Series[float]:
@@ -86,7 +118,8 @@ def collective_summary(view: View) -> pd.DataFrame:
         bytes=optional(total_bytes, groups.sum(sized) > 0),
         gb_per_s=ratio(total_bytes, groups.sum((calls["duration_ns"] - calls["wait_ns"]) * sized)),
     )
-    return with_short_names(largest_first(summary, summary["total_ns"]))
+    summary = with_short_names(largest_first(summary, summary["total_ns"]))
+    return _noting_missing_ranks(view, summary, view.values(DEVICES, "rank_id") | {*calls["rank_id"].unique()})
 
 
 def _collective_calls(view: View, steps: pd.DataFrame) -> pd.DataFrame:
