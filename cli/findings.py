@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from optap.analysis.device_names import device_names
 from optap.cli.messages import say
 from optap.sanitizer import PARTS
 from optap.sanitizer.checks import check_session
@@ -22,11 +23,7 @@ _SHOWN_AFTER_A_RUN = 20
 
 def write_report(session: Session, verdict: Verdict, file: IO[str], limit: int | None = None) -> None:
     devices = session.devices.query("vendor != 'unknown' and family != 'cpu'")
-    names = {}
-    if len(devices) > 1:
-        several_ranks = devices["rank_id"].nunique() > 1
-        for device, ordinal, rank in devices[["device", "ordinal", "rank_id"]].to_numpy().tolist():
-            names[device] = f"device {ordinal}{f' of rank {rank}' if several_ranks else ''}"
+    names = device_names(devices.to_dict("records")) if len(devices) > 1 else {}
     producers = session._view.snapshot.info.producers.values()
     recorded_ns = max((producer.status.collected_until_ns for producer in producers), default=0)
     write_findings(verdict.findings[:limit], file, device_names=names, recorded_ns=recorded_ns)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from optap.cli.messages import say
 from optap.errors import OptapError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _MOMENT = r"(?:([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) ?(s|ms|us)?)?"
 class Choice(NamedTuple):
     steps: tuple[int, ...] | None
     ranks: tuple[int, ...] | None
-    devices: tuple[int, ...] | None
+    devices: tuple[int | str, ...] | None  # numbers of the `device` column, or names such as GPU 0
     time: tuple[float | None, float | None] | None
     ranges: tuple[str, ...] | None
 
@@ -34,12 +35,13 @@ class Choice(NamedTuple):
         from optap.session import load
 
         whole = load(path)
-        for option, wanted in self._asdict().items():
+        chosen = self._asdict() | {"devices": self.devices and _device_numbers(whole, self.devices)}
+        for option, wanted in chosen.items():
             if wanted is not None and (known := _instead(whole, option, wanted)):
                 asked = "nothing in the time" if option == "time" else f"none of the {option}"
                 raise OptapError(f"the session has {asked} asked for: {known}")
         with saying_warnings():
-            return whole.narrow(**self._asdict())
+            return whole.narrow(**chosen)
 
 
 def narrowing_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +49,7 @@ def narrowing_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @click.option("--steps", callback=_numbers, metavar="LIST", help="Only these steps, such as 3,10-12.")
     @click.option("--ranks", callback=_numbers, metavar="LIST", help="Only these ranks.")
-    @click.option("--devices", callback=_numbers, metavar="LIST", help="Only these devices.")
+    @click.option("--devices", callback=_devices, metavar="LIST", help="Only these devices, such as gpu0-3 or cpu.")
     @click.option(
         "--time", callback=_stretch, metavar="FROM-TO", help="Only this time after the first record: 1.5-2s, 300ms-."
     )
@@ -79,6 +81,41 @@ def _numbers(_context: click.Context, _option: click.Parameter, given: str | Non
         if len(numbers) + len(span) > _MAX_NUMBERS:
             raise click.BadParameter(f"it lists more than {_MAX_NUMBERS:,} numbers")
         numbers += span
+    return tuple(numbers)
+
+
+def _devices(context: click.Context, option: click.Parameter, given: str | None) -> tuple[int | str, ...] | None:
+    if given is None:
+        return None
+    devices: list[int | str] = []
+    for item in given.lower().split(","):
+        if item.strip() == "cpu":
+            devices.append("cpu")
+        elif found := re.fullmatch(r"(gpu|cuda|npu|opencl|device)[ :]?(.+)", item.strip()):
+            devices += (f"{found[1].replace('cuda', 'gpu')} {it}" for it in _numbers(context, option, found[2]) or ())
+        else:
+            devices += _numbers(context, option, item) or ()
+        if len(devices) > _MAX_NUMBERS:
+            raise click.BadParameter(f"it lists more than {_MAX_NUMBERS:,} numbers")
+    return tuple(devices)
+
+
+def _device_numbers(whole: Session, wanted: tuple[int | str, ...]) -> tuple[int, ...]:
+    """Says what a bare number stands for, if it could be taken for the program's own."""
+    from optap.analysis.device_names import device_name, device_names
+
+    rows, asked = whole.devices.to_dict("records"), set(wanted)
+    names = device_names(rows)
+    for row in rows:
+        if row["device"] in asked and (row["runtime"] == "host" or row["device"] != row["ordinal"]):
+            meaning = f"--devices {row['device']} is {names[row['device']]}"
+            say(f"{meaning}: for the program's own numbers, write gpu0 or npu0")
+            break
+    numbers = [it for it in wanted if isinstance(it, int)]
+    numbers += [row["device"] for row in rows if device_name(row).lower() in asked]
+    if not numbers:
+        known = ", ".join(list(dict.fromkeys(map(device_name, rows)))[:_NAMES_SHOWN]) or "no devices"
+        raise OptapError(f"the session has none of the devices asked for: it has {known}")
     return tuple(numbers)
 
 

@@ -98,7 +98,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
 
 def _write_rows(session: Session, by: str | None, top: int | None, format: str, output: Path | None) -> None:
     from optap.analysis.breakdown import runs_on_cpu
-    from optap.cli.report_tables import for_people, remarks
+    from optap.cli.report_tables import for_people, remarks, with_device_names
     from optap.cli.tables import emit, has_ops
 
     result = REPORTS[by or "op"].analyze(session)
@@ -107,7 +107,7 @@ def _write_rows(session: Session, by: str | None, top: int | None, format: str, 
     by = by or "op"
     if format == "table":
         table = for_people(by, result, on_cpu=runs_on_cpu(session.devices))
-        emit(table, format, output, limit=top or REPORTS[by].rows_shown)
+        emit(with_device_names(table, session), format, output, limit=top or REPORTS[by].rows_shown)
         for remark in remarks(by, result, session) if len(result) else [f"there are no {REPORTS[by].needs}"]:
             say(remark)
     else:

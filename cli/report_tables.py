@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
+from optap.analysis.device_names import device_names, product_name
 from optap.analysis.grouping import ratio
 from optap.analysis.memory import EARLIER
 from optap.analysis.shapes import with_shapes
-from optap.analysis.summaries import UNATTRIBUTED
+from optap.analysis.summaries import UNATTRIBUTED, tells_engines
 from optap.cli.tables import ops_for_people
 from optap.records import KERNELS, TRANSFERS
 from optap.session import Session
@@ -33,11 +34,21 @@ def for_people(by: str, result: pd.DataFrame, *, on_cpu: bool = False) -> pd.Dat
     return _TABLES[by](result.assign(**dict.fromkeys(_MISLEADING_ON_CPU.get(by, []), 0)) if on_cpu else result)
 
 
+def with_device_names(table: pd.DataFrame, session: Session) -> pd.DataFrame:
+    if "device" not in table:
+        return table
+    names = device_names(session.devices.to_dict("records"))
+    return table.assign(device=[names.get(device, "unknown") for device in table["device"]])
+
+
 def remarks(by: str, result: pd.DataFrame, session: Session) -> Iterator[str]:
     """What a reader would otherwise misread or miss. The result is not empty."""
     if "device" in result and result["device"].nunique() <= _DEVICES_NAMED:
-        for row in session.devices[session.devices["device"].isin(result["device"])].to_dict("records"):
-            yield f"device {row['device']}: {row['name'] or row['vendor']}, rank {row['rank_id']}"
+        devices = session.devices.to_dict("records")
+        names = device_names(devices)
+        for row in devices:
+            if (result["device"] == row["device"]).any() and (row["runtime"] != "host" or row["name"] != "cpu"):
+                yield f"{names[row['device']]}: {product_name(row)}"
     if by == "shape" and result["input_shapes"].isna().all():
         yield "no shapes were recorded"
     elif by == "op" and (result["name"] == UNATTRIBUTED).all():
@@ -106,7 +117,8 @@ def _modules(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _kernels(rows: pd.DataFrame) -> pd.DataFrame:
     times = ["mean_ns", "p50_ns", "p99_ns", "min_ns", "max_ns"]
-    return _choose(_share(rows, "total_ns"), "name", "calls", "total_ns", "share", *times, name="short_name")
+    engine = ["engine"] * tells_engines(rows)
+    return _choose(_share(rows, "total_ns"), "name", *engine, "calls", "total_ns", "share", *times, name="short_name")
 
 
 def _calls(rows: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import copy
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import ClassVar, Self
 
@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from optap.analysis.kernel_names import short_name, with_short_names
 from optap.analysis.limits import Keys, Limit, limited
@@ -84,29 +85,42 @@ class OpSummary:
 
 
 class KernelSummary:
-    reads: ClassVar[dict[Frame, list[str]]] = {KERNELS: ["name", "duration_ns"]}
+    reads: ClassVar[dict[Frame, list[str]]] = {KERNELS: ["name", "duration_ns", "engine"]}
 
     @staticmethod
     def within_limits(view: View) -> View:
         return limited(view, KERNEL_NAMES, "kernel names")
 
     def __init__(self, max_names: int | None = None) -> None:
-        self._tally = Tally(max_names=max_names)
+        self._tally, self._max_names = Tally(max_names=max_names), max_names
+        self._engines: dict[str, frozenset[str]] = {}
 
     def add(self, batch: Batch) -> None:
         if batch.frame is KERNELS:
             for rows in batch.table.select(self.reads[KERNELS]).combine_chunks().to_batches():
                 self._tally.add(rows["name"], rows["duration_ns"].to_numpy())
+                self._note_engines(_engines_by_name(rows))
+
+    def _note_engines(self, found: Iterable[tuple[str, frozenset[str]]]) -> None:
+        for name, engines in found:
+            if name in self._engines:
+                self._engines[name] |= engines
+            elif self._max_names is None or len(self._engines) < self._max_names:
+                self._engines[name] = engines
 
     def __add__(self, other: Self) -> Self:
         merged = copy.copy(self)
         merged._tally = self._tally + other._tally
+        merged._engines = self._engines.copy()
+        merged._note_engines(other._engines.items())
         return merged
 
     def frame(self) -> pd.DataFrame:
         summary = self._tally.frame()
         summary["mean_ns"] = summary["total_ns"] // summary["calls"]
-        columns = ["calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns"]
+        engines = [", ".join(sorted(self._engines.get(name, ["unknown"]))) for name in summary.index]
+        summary["engine"] = pd.Categorical(engines, pd.Index(sorted(set(engines)), dtype=str))
+        columns = ["calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns", "engine"]
         return with_short_names(_ranked(summary[columns], summary["total_ns"]))
 
 
@@ -134,7 +148,7 @@ class CallSummary(KernelSummary):
             self._tally.add(rows["name"], rows["duration_ns"].to_numpy())
 
     def frame(self) -> pd.DataFrame:
-        return super().frame().drop(columns="short_name")
+        return super().frame().drop(columns=["engine", "short_name"])
 
 
 def summarize(kind: type[OpSummary | KernelSummary], view: View) -> pd.DataFrame:
@@ -149,6 +163,14 @@ def _summary_of(kind: type[OpSummary | KernelSummary], rows: Rows) -> OpSummary 
         for table in rows.scan(frame, columns):
             summary.add(Batch(frame, table))
     return summary
+
+
+def _engines_by_name(kernels: pa.RecordBatch) -> Iterator[tuple[str, frozenset[str]]]:
+    names, engines = kernels["name"], kernels["engine"]
+    for engine in engines.indices.unique():
+        own = frozenset([engines.dictionary[engine.as_py()].as_py()])
+        codes = names.indices.filter(pc.equal(engines.indices, engine)).unique()
+        yield from ((name, own) for name in names.dictionary.take(codes).to_pylist())
 
 
 def _named_by_type(kernels: pa.Table) -> dict[str, pa.Array]:
@@ -184,6 +206,11 @@ def _names_in(stack: str | None) -> list[str]:
     except (msgspec.DecodeError, RecursionError):
         return []
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def tells_engines(kernels: pd.DataFrame) -> bool:
+    """Whether a table of kernels should show that column. A GPU has only one."""
+    return "engine" in kernels and not kernels["engine"].isin(["gpu", "unknown"]).all()
 
 
 def _ranked(summary: pd.DataFrame, weight: pd.Series[int]) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
 from optap.analysis.columns import read
+from optap.analysis.device_names import Device, device_names
 from optap.analysis.extent import EVENT_FRAMES, Extent, excerpt, extent_of
 from optap.analysis.narrowing import LATEST, PROCESS, Narrowing
 from optap.analysis.summaries import UNATTRIBUTED, KernelSummary, KernelTypeSummary, OpSummary, summarize
@@ -39,7 +40,7 @@ class Subject:
     @cached_property
     def devices(self) -> pd.DataFrame:
         columns = ["device", "ordinal", "name", "vendor", "runtime", "simulated", "memory_bytes", "rank_id", "pid"]
-        return read(self.view, DEVICES, *columns)
+        return read(self.view, DEVICES, *columns, "host")
 
     @cached_property
     def simulated(self) -> bool:
@@ -84,7 +85,8 @@ class Subject:
         return self._results[analysis, view], notes
 
     def device_label(self, device: Any, *, with_rank: bool = True) -> str:
-        rank, name = self._device_names.get(device, (None, f"device {device}"))
+        """Such as "rank 1 · GPU 1 · H100"."""
+        rank, name = self._device_names.get(device, (None, "unknown device"))
         return f"rank {rank} · {name}" if with_rank and self._has_ranks and rank is not None else name
 
     @cached_property
@@ -93,35 +95,36 @@ class Subject:
 
     @cached_property
     def _device_names(self) -> dict[int, tuple[int, str]]:
-        names = {
-            row["device"]: (
-                row["rank_id"],
-                f"device {row['device']}" if row["name"] in ("", "unknown") else row["name"],
-            )
-            for row in self.devices.to_dict("records")
-        }
-        alike = pd.Series(list(names.values()), dtype=object).duplicated(keep=False)
-        return {
-            device: (rank, f"{name} #{device}" if is_alike else name)
-            for (device, (rank, name)), is_alike in zip(names.items(), alike, strict=True)
-        }
+        rows = self.devices.to_dict("records")
+        names = device_names(rows, with_rank=False)
+        has_one = [row["ordinal"] for row in rows if row["runtime"] != "host"] == [0]  # whose number says nothing
+
+        def label(row: Device) -> str:
+            if row["runtime"] == "host" or row["name"] in ("", "unknown"):
+                return names[row["device"]]
+            model = str(row["name"]).removeprefix("NVIDIA ").removeprefix("AMD Instinct ")
+            return model if has_one else f"{names[row['device']]} · {model}"
+
+        return {row["device"]: (row["rank_id"], label(row)) for row in rows}
 
     @cached_property
     def _excerpt(self) -> Portion:
         narrowing = excerpt(self.view, self.extent, MOST_ROWS_HELD)
-        note = (
-            f"From {describe(narrowing, self.view.origin_ns)} only, of a run of {plural(self.extent.events, 'event')}."
-        )
+        note = f"From {describe(narrowing, self.view)} only, of a run of {plural(self.extent.events, 'event')}."
         return Portion(self.view.within(narrowing).located(EVENT_FRAMES), (note,))
 
 
-def describe(narrowing: Narrowing, origin_ns: int) -> str:
+def describe(narrowing: Narrowing, view: View) -> str:
     """Such as "steps 10-12, rank 0". Empty for a whole session."""
-    chosen = {"step": narrowing.steps, "rank": narrowing.ranks, "device": narrowing.devices}
+    chosen = {"step": narrowing.steps, "rank": narrowing.ranks}
     parts = [f"{noun}{'s' * (len(it) != 1)} {listed(it)}" for noun, it in chosen.items() if it is not None]
+    if narrowing.devices is not None:
+        names = device_names(View(view.snapshot, Narrowing()).table(DEVICES).to_pylist())
+        known = [names[device] for device in narrowing.devices if device in names]
+        parts += known[:_RUNS_LISTED] + ["…"] * (len(known) > _RUNS_LISTED) or ["no device"]
     parts += [f"range {' or '.join(names)}" for names in narrowing.ranges]
     if narrowing.span:
-        first, last = narrowing.span
+        (first, last), origin_ns = narrowing.span, view.origin_ns
         length = "the time" if last >= LATEST - 1 else f"the {format_duration(max(0, last + 1 - first))}"
         parts.append(
             f"{length} after {format_duration(first - origin_ns)}" if first > origin_ns else f"{length} from the start"

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from optap.analysis.caveats import losses
+from optap.analysis.device_names import product_name
 from optap.analysis.extent import EVENT_FRAMES
 from optap.analysis.narrowing import Narrowing
 from optap.analysis.summaries import UNATTRIBUTED
@@ -35,15 +36,11 @@ def hardware(subject: Subject) -> str:
     devices = subject.devices
     accelerators = devices[devices["runtime"] != "host"]
     counts = Counter(
-        "simulated " * row["simulated"] + clipped(_product(row["name"], row["vendor"]), 60)
+        "simulated " * row["simulated"] + clipped(product_name(row), 60)
         for row in (accelerators if len(accelerators) else devices.drop_duplicates("name")).to_dict("records")
     )
     names = [f"{count:,} \N{MULTIPLICATION SIGN} " * (count > 1) + name for name, count in counts.most_common()]
     return ", ".join(names[:_MOST_LISTED] + ["…"] * (len(names) > _MOST_LISTED))
-
-
-def _product(name: str, vendor: str) -> str:
-    return f"{vendor} device" if name in ("", "unknown") else name
 
 
 def losses_of(info: SessionInfo) -> list[str]:
@@ -58,7 +55,7 @@ def summary_html(view: View) -> Markup:
     rows = subject.extent.rows if is_small else stored
     facts = {
         "Command": command_of(info),
-        "Narrowed to": is_narrowed and clipped(describe(view.narrowing, view.origin_ns), 200),
+        "Narrowed to": is_narrowed and clipped(describe(view.narrowing, view), 200),
         "Devices": hardware(subject),
         "Length": is_small and _length(subject),
         "Before narrowing" if is_narrowed and not is_small else "Records": count_rows(rows) or "none",

@@ -94,7 +94,7 @@ def _small_enough(subject: Subject) -> tuple[View, list[str]]:
         notes.append(f"Shows ranks {listed(shown)} of {len(ranks):,}. Narrow by rank to see others.")
     if (narrowing := excerpt(view, extent, MOST_EVENTS)) != Narrowing():
         view = view.within(narrowing).located(EVENT_FRAMES)
-        shown_part, events = describe(narrowing, subject.view.origin_ns), plural(extent.events, "event")
+        shown_part, events = describe(narrowing, subject.view), plural(extent.events, "event")
         notes.append(f"Shows {shown_part} only, of a run of {events}. Narrow by step or time to see another part.")
     return view, notes
 
@@ -140,7 +140,7 @@ def _device_tracks(subject: Subject, view: View, labels: list[Label], notes: lis
     tasks = read_tasks(view, *keys, *_TIMES, "device", "stream", "rank_id")
     tasks["label"] = _labelled(labels, tasks, [*keys, "is_kernel"], _task_label)
     for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"], notes):
-        name = subject.device_label(device, with_rank=False).removeprefix("NVIDIA ").removeprefix("AMD Instinct ")
+        name = subject.device_label(device, with_rank=False)
         yield _Track(rank, name + f" · stream {stream}" * (stream >= 0), _nested(rows), on_host=False)
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import pandas as pd
 
 from optap.analysis.columns import read
+from optap.analysis.device_names import device_name
 from optap.analysis.grouping import Groups, first_known, largest_first, locate, pick_text, ratio
 from optap.analysis.kernel_names import with_short_names
 from optap.analysis.launches import launch_summary
@@ -17,7 +18,7 @@ from optap.analysis.ranks import collective_summary, rank_summary
 from optap.analysis.shapes import shape_summary, with_shapes
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
-from optap.analysis.summaries import UNATTRIBUTED, CallSummary, summarize
+from optap.analysis.summaries import UNATTRIBUTED, CallSummary, summarize, tells_engines
 from optap.analysis.transfers import transfer_summary
 from optap.analysis.view import View
 from optap.charts.bars import TIMED_FRAMES
@@ -69,7 +70,8 @@ class Listings:
             raise NothingToShow("There are no kernels.")
         rows, notes = self._subject.analyze(_kernels_by_shape, *TIMED_FRAMES)
         table = _of_kernels(_needing_shapes(rows), "name op_name shapes dtype")
-        return Table(table.rows, "name op_name shapes dtype calls total_ns share p50_ns p99_ns", notes, table.bars)
+        columns = f"name {'engine ' * tells_engines(rows)}op_name shapes dtype calls total_ns share p50_ns p99_ns"
+        return Table(table.rows, columns, notes, table.bars)
 
     def launches(self) -> Table:
         if not self._subject.rows(RUNTIME_CALLS):
@@ -124,7 +126,8 @@ class Listings:
     def devices(self) -> Table:
         rows = _needed(self._subject.view.table(DEVICES).to_pandas(integer_object_nulls=False), "devices")
         rows = rows.rename(columns={"name": "product"}).astype({"cores": "Int64", "memory_bytes": "Int64"})
-        columns = "device product simulated vendor arch runtime cores memory_bytes host rank_id pid"
+        rows["on"] = list(map(device_name, rows.to_dict("records")))
+        columns = "on product simulated vendor arch runtime cores memory_bytes host rank_id pid"
         return Table(rows.sort_values("device"), columns)
 
     def _analyze(self, analysis: Callable[[View], pd.DataFrame], what: str) -> tuple[pd.DataFrame, Sequence[str]]:
@@ -169,15 +172,15 @@ def _of_ops(rows: pd.DataFrame, keys: str, notes: Sequence[str] = ()) -> Table:
 
 def _of_kernels(rows: pd.DataFrame, keys: str) -> Table:
     share = ratio(_needed(rows, "kernels")["total_ns"], rows["total_ns"].sum())
-    return Table(rows.assign(share=share), f"{keys} {_KERNEL_TIMES}", bars="total_ns")
+    return Table(rows.assign(share=share), f"{keys} {'engine ' * tells_engines(rows)}{_KERNEL_TIMES}", bars="total_ns")
 
 
 def _kernels_by_shape(view: View) -> pd.DataFrame:
     """A kernel that does not give its own inputs takes those of the op that launched it."""
-    kernels = read(view, KERNELS, "name", "op", "op_name", *_INPUTS, "duration_ns")
+    kernels = read(view, KERNELS, "name", "engine", "op", "op_name", *_INPUTS, "duration_ns")
     ops = read(view, OPS, "id", *_INPUTS)
     launchers = locate(ops["id"], kernels["op"])
     kernels = kernels.assign(**{name: first_known(kernels[name], pick_text(ops[name], launchers)) for name in _INPUTS})
-    groups = Groups(kernels, ["name", "op_name", *_INPUTS])
+    groups = Groups(kernels, ["name", "engine", "op_name", *_INPUTS])
     summary = groups.keys.join(groups.tally(kernels["duration_ns"]))
     return with_short_names(largest_first(summary, summary["total_ns"]))

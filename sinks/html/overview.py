@@ -46,7 +46,7 @@ def about(subject: Subject) -> Markup:
     started = datetime.datetime.fromtimestamp(started_ns / 1e9, datetime.UTC)
     command = command_of(info)
     facts = [
-        view.narrowing != Narrowing() and tag("b", f"Only {clipped(describe(view.narrowing, view.origin_ns), 200)}"),
+        view.narrowing != Narrowing() and tag("b", f"Only {clipped(describe(view.narrowing, view), 200)}"),
         hardware(subject),
         command and tag("code", command),
         command and started_ns and f"{started:%Y-%m-%d %H:%M} UTC",

@@ -25,6 +25,7 @@ _HEADINGS = {
     "p50_ns": ("p50", "The median call, within 1%"),
     "p99_ns": ("p99", "The 99th percentile of calls, within 1%"),
     "op_name": ("launched by", None),
+    "on": ("device", None),
     "rank_id": ("rank", None),
     "op_ns": ("in ops", "Time on the host inside ops"),
     "busy_ns": ("device busy", "While a kernel or transfer that the step launched was running"),

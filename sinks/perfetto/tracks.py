@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from optap.analysis.device_names import device_names
 from optap.analysis.intervals import bounds
 from optap.arrays import Integers
 from optap.sinks.perfetto.lanes import Lanes
@@ -25,6 +26,7 @@ class Tracks:
 
     def __init__(self, devices: list[dict[str, Any]]) -> None:
         self._devices = {row["device"]: row for row in devices}
+        self._device_names = device_names(devices, with_rank=False)
         self._numbers: dict[Hashable, int] = {}
         self._taken: set[tuple[int | None, int]] = set()
         self._lanes: dict[tuple[int, str], Lanes] = defaultdict(Lanes)
@@ -68,7 +70,8 @@ class Tracks:
 
     def _device(self, device: int) -> int:
         row = self._devices.get(device, {"rank_id": 0, "name": "unknown", "simulated": False})
-        name = f"rank {row['rank_id']}, device {device}: {row['name']}{' (simulated)' * row['simulated']}"
+        known_as = self._device_names.get(device, f"device {device}")
+        name = f"rank {row['rank_id']}, {known_as}: {row['name']}{' (simulated)' * row['simulated']}"
         return self._track(None, name, device % _STRIDE + _STRIDE, order=2 * row["rank_id"] + 1)
 
     def _in_lanes(self, process: int, name: str, wanted: int, rows: pa.Table, chosen: Integers) -> Integers:

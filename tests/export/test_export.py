@@ -176,7 +176,7 @@ def test_every_csv_of_a_simulation_says_so(tmp_path):
 def test_nothing_is_overwritten_or_left_behind(traces, tmp_path, format):
     before = (traces / "0.json").read_bytes()
     for taken in (traces, traces / "0.json"):
-        with pytest.raises(OptapError, match="already exists"):
+        with pytest.raises(OptapError, match=r"already exists|is a file of the input"):
             export(traces, "--format", format, "-o", taken)
     with pytest.raises(OptapError, match="its steps run from 1 to 2"):
         export(traces, "--format", format, "--steps", 5, "-o", tmp_path / "out")
