@@ -10,7 +10,7 @@ import pandas as pd
 from optap.analysis.breakdown import runs_on_cpu
 from optap.analysis.device_names import device_names, product_name
 from optap.analysis.grouping import ratio
-from optap.analysis.memory import EARLIER
+from optap.analysis.memory import EARLIER, SMALL_OR_EARLIER
 from optap.analysis.shapes import with_shapes
 from optap.analysis.summaries import UNATTRIBUTED, tells_engines
 from optap.cli.tables import ops_for_people
@@ -65,7 +65,7 @@ def remarks(by: str, result: pd.DataFrame, session: Session) -> Iterator[str]:
         yield f"ops with a cost formula take {share:.0%} of the device time outside collectives"
     elif by == "flops":
         yield "rates are by time on the host"
-    elif by == "memory-holder" and result["blocks"][result["name"] != EARLIER].isna().any():
+    elif by == "memory-holder" and result["blocks"][~result["name"].isin([EARLIER, SMALL_OR_EARLIER])].isna().any():
         yield "for a sampled allocator, a holder is the op in which usage rose and stayed up until the peak"
     elif by == "rank":
         for row in result[result["straggler"]].to_dict("records"):
@@ -180,7 +180,7 @@ def _pool(rows: pd.DataFrame) -> list[str]:
 
 
 def _memory(rows: pd.DataFrame) -> pd.DataFrame:
-    columns = [*_pool(rows), "peak_bytes", "last_bytes", "reserved_bytes?", "top_holder"]
+    columns = [*_pool(rows), "peak_bytes", "last_bytes", "reserved_bytes?", "peak_op", "top_holder"]
     return _choose(rows, *columns, reserved_bytes="peak_reserved_bytes")
 
 

@@ -143,6 +143,7 @@ OPS = Frame(
         _text("file", True),
         _optional("line"),
         _text("module", True),
+        Column("repeated", "bool", True),
         _FINISHED,
         *_THREAD,
     ),
@@ -227,7 +228,7 @@ MEMORY_CALLS = Frame(
 )
 RANGES = Frame("ranges", "ranges", (_NAME, *_TIMES, _FINISHED, *_THREAD))
 WINDOWS = Frame("windows", "windows", (*_TIMES, *_PROCESS))
-STEPS = Frame("steps", "steps", (Column("step", climbs=True), *_TIMES, _text("source"), *_PROCESS))
+STEPS = Frame("steps", "steps", (Column("step", climbs=True), *_TIMES, _text("source"), *_PROCESS, _optional("tid")))
 _OPERAND = ("address", "size", "bits", "block_stride", "repeat_stride")
 MSTX = Frame(
     "mstx",
@@ -265,6 +266,6 @@ FRAMES = {
 
 
 def step_priorities(sources: pa.Array | pa.ChunkedArray) -> Integers:
-    """Only a process's steps of the highest priority count: its own, or else the optimizer's, or else tokens."""
+    """Only a process's steps of the highest priority count: its own, the optimizer's, tokens, and last batches."""
     names = np.asarray(sources.cast(pa.string()))
-    return np.select([names == "explicit", names == "decoding"], [2, 0], 1)
+    return np.select([names == "explicit", names == "decoding", names == "loader"], [3, 1, 0], 2)

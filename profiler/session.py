@@ -25,6 +25,7 @@ from optap.analysis.range_names import warn_of_unknown_ranges
 from optap.analysis.ranges import range_summary
 from optap.analysis.ranks import collective_summary, rank_summary
 from optap.analysis.rates import flop_summary
+from optap.analysis.repeats import repeated_in
 from optap.analysis.shapes import shape_summary
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
@@ -323,7 +324,9 @@ def to_pandas(frame: Frame, table: pa.Table) -> pd.DataFrame:
         table = table.sort_by(order)
     columns = {}
     for column in frame.columns:
-        if column.type == "text":
+        if column.name == "repeated":  # a live view may bring rows that were stored without it
+            columns[column.name] = pd.Series(repeated_in(table), copy=True)
+        elif column.type == "text":
             columns[column.name] = _tidy(table[column.name].to_pandas())
         else:
             nullable = {pa.int64(): pd.Int64Dtype()}.get if column.nullable else None

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Integers
+from optap.analysis.repeats import outermost_alike
+from optap.arrays import Integers, bool_array
 from optap.collectors.importers.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick_texts
 from optap.collectors.importers.runs import ABSENT, Run, optional
 from optap.records import OPS, STEPS, Batch
@@ -51,11 +52,15 @@ class HostOps:
                 name=pick_texts(ops.names, self._texts),
                 self_ns=self_ns[rows],
                 autograd_sequence=optional(sequences[rows]),
+                repeated=self._repeated(np.arange(len(ops.starts)) + rows.start),
                 finished=True,
                 pid=ops.pids,
                 tid=ops.tids,
                 **{name: pick_texts(codes[rows], self._texts) for name, codes in text_columns.items()},
             )
+
+    def _repeated(self, ops: Integers) -> pa.Array:
+        return bool_array(outermost_alike(ops, self._nesting.parents, self._ops.names) != ops)
 
     def around(self, pids: Integers, tids: Integers, starts: Integers, durations: Integers | int = 0) -> Integers:
         return self._nesting.enclosing(_threads(pids, tids), starts, durations).astype(np.int64)

@@ -1,5 +1,10 @@
-/* Steps, and the sample of the host's heap that goes with them. */
+/* Steps, the events that they are inferred from, and the sample of the host's heap that goes with them. */
+#define _GNU_SOURCE
+#include "step.h"
+
 #include <malloc.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "recorder.h"
 
@@ -15,9 +20,10 @@ static int64_t thread_cpu_ns(void) {
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static void sample_heap(struct recorder *recorder, int64_t now) {
-    if (now < LOAD(recorder->next_heap_sample_ns)) return;
-    int64_t before_ns = thread_cpu_ns();
+void optap_sample_heap(void) {
+    struct recorder *recorder = recording_recorder();
+    if (!recorder) return;
+    int64_t now = optap_now(), before_ns = thread_cpu_ns();
     struct mallinfo2 heap = mallinfo2();
     STORE(recorder->next_heap_sample_ns, now + (thread_cpu_ns() - before_ns) * HEAP_SAMPLE_SHARE);
     optap_record_memory_sample(OPTAP_HOST, "malloc", (int64_t)(heap.uordblks + heap.hblkhd),
@@ -25,16 +31,18 @@ static void sample_heap(struct recorder *recorder, int64_t now) {
 }
 
 #else
-#define sample_heap(recorder, now)
+void optap_sample_heap(void) {}
 #endif
+
+static void sample_heap_if_due(struct recorder *recorder, uint32_t window) {
+    if (!is_paused(window) && optap_now() >= LOAD(recorder->next_heap_sample_ns)) optap_sample_heap();
+}
 
 void optap_step(enum optap_step_source source) {
     struct recorder *recorder = current_recorder();
     if (!recorder) return;
-    if (source != OPTAP_STEP_SOURCE_EXPLICIT && LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
-    if (source == OPTAP_STEP_SOURCE_DECODING && LOAD(recorder->next_step[OPTAP_STEP_SOURCE_OPTIMIZER])) return;
     uint32_t window = current_window(recorder->control);
-    if (!is_paused(window)) sample_heap(recorder, optap_now());
+    sample_heap_if_due(recorder, window);
     int64_t now = optap_now();
     int64_t start_ns = __atomic_exchange_n(&recorder->step_start_ns[source], now, __ATOMIC_RELAXED);
     struct optap_scope_record step = {
@@ -46,4 +54,25 @@ void optap_step(enum optap_step_source source) {
     if (__atomic_exchange_n(&recorder->step_window[source], window, __ATOMIC_RELAXED) != window || is_paused(window))
         return;
     if (!optap_append(recorder, OPTAP_STEP, ORDINARY, &step, sizeof step)) count_dropped(recorder);
+}
+
+void optap_note_loop(enum optap_loop_event event, uint64_t subject, enum optap_loop_work work) {
+    struct recorder *recorder = current_recorder();
+    if (!recorder || LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
+    int64_t *lost_events = &recorder->next_step[OPTAP_STEP_SOURCE_OPTIMIZER];
+    uint32_t window = current_window(recorder->control);
+    if (event != OPTAP_LOOP_OPTIMIZER_GONE && event != OPTAP_LOOP_LOADER_GONE) sample_heap_if_due(recorder, window);
+    struct optap_scope_record record = {
+        .id = subject,
+        .parent = (uint64_t)recorder->step_start_ns[OPTAP_STEP_SOURCE_OPTIMIZER], /* the process's first record */
+        .start_ns = optap_now(),
+        .children_ns = LOAD(*lost_events) << 32 | window, /* a step is whole if its two ends agree in this */
+        .value = work,
+        .name = (uint32_t)syscall(SYS_gettid),
+        .detail = event,
+    };
+    /* Like a text, since the steps after a lost event have the wrong numbers. */
+    if (optap_append(recorder, OPTAP_STEP, DEFINITION, &record, sizeof record)) return;
+    FETCH_ADD(*lost_events, 1);
+    count_dropped(recorder);
 }

@@ -19,6 +19,7 @@ from optap.collectors.ring.memory_calls import MemoryCalls
 from optap.collectors.ring.mstx import KernelReports
 from optap.collectors.ring.random_tasks import random_columns
 from optap.collectors.ring.reader import Records, gather
+from optap.collectors.ring.steps import SOURCES, Loop, is_loop_event
 from optap.collectors.ring.texts import Texts
 from optap.communication import is_communication
 from optap.plugins import Harvest
@@ -36,6 +37,7 @@ class Decoder:
         self._devices = ProcessDevices(host, rank, pid)
         self.reports = KernelReports(self.texts, self._devices, epoch_offset_ns)
         self._memory_calls = MemoryCalls(self.texts, epoch_offset_ns)
+        self._loop = Loop()
         self._process = {"rank_id": rank, "pid": pid}
         self._earliest_ns = max(1, earliest_ns - _CLOCK_SLACK_NS)
         self._epoch_offset_ns = epoch_offset_ns
@@ -65,7 +67,10 @@ class Decoder:
             elif kind in (Kind.OP, Kind.RANGE, Kind.CALL, Kind.STEP):
                 rows = slots if len(firsts) == len(slots) else _take_slots(slots, firsts)
                 rows = _keep(rows, self._possible(rows["scope"], latest_ns), harvest)
-                harvest.batches.append(self._scopes(kind, rows, finished))
+                if kind == Kind.STEP:
+                    harvest.batches += self._steps(rows["scope"])
+                else:
+                    harvest.batches.append(self._scopes(kind, rows, finished))
             else:
                 rows = gather(slots, firsts, _DEVICE_LAYOUTS[kind])
                 rows = _keep(rows, self._possible(rows, latest_ns), harvest)
@@ -90,12 +95,23 @@ class Decoder:
             **self._process,
         }
 
+    def _steps(self, rows: Records) -> list[Batch]:
+        is_event = is_loop_event(rows)
+        batches = self._inferred_steps(self._loop.follow(rows[is_event]))
+        if len(rows := rows[~is_event]):
+            source = _choice(rows["detail"], layout.STEP_SOURCES)
+            batches.append(records.STEPS.batch(len(rows), step=rows["value"], source=source, **self._timed(rows)))
+        return batches
+
+    def _inferred_steps(self, steps: Records) -> list[Batch]:
+        if not len(steps):
+            return []
+        columns = {"step": steps["step"], "source": _choice(steps["source"], SOURCES), "tid": _id(steps["tid"])}
+        return [records.STEPS.batch(len(steps), **columns, **self._timed(steps))]
+
     def _scopes(self, kind: int, slots: Records, finished: bool) -> Batch:
         rows = slots["scope"]
         columns = self._timed(rows)
-        if kind == Kind.STEP:
-            source = _choice(rows["detail"], layout.STEP_SOURCES)
-            return records.STEPS.batch(len(rows), step=rows["value"], source=source, **columns)
         columns |= {"name": self.texts.names(rows["name"]), "tid": slots["tid"], "finished": finished}
         if kind == Kind.RANGE:
             return records.RANGES.batch(len(rows), **columns)
@@ -104,12 +120,15 @@ class Decoder:
             return records.RUNTIME_CALLS.batch(
                 len(rows), id=rows["id"], op=_id(rows["parent"]), status=status, **columns
             )
+        # An op inside another of its name has its sequence number, or the -1 for none, taken from -3.
+        repeated = rows["value"] < -1
         return records.OPS.batch(
             len(rows),
             id=rows["id"],
             parent=_id(rows["parent"]),
             self_ns=np.maximum(rows["duration_ns"] - rows["children_ns"], 0),
-            autograd_sequence=_amount(rows["value"]),
+            autograd_sequence=_amount(np.where(repeated, -3 - rows["value"], rows["value"])),
+            repeated=bool_array(repeated),
             **self.texts.inputs(rows["detail"]),
             **columns,
         )
@@ -177,7 +196,7 @@ class Decoder:
             event=_choice(rows["event"], layout.MEMORY_EVENTS),
             address=int_array(rows["address"], ~is_sample),
             bytes=_amount(rows["bytes"]),
-            reserved_bytes=int_array(rows["reserved_bytes"], is_sample),
+            reserved_bytes=int_array(rows["reserved_bytes"], is_sample & (rows["reserved_bytes"] >= 0)),
             allocator=self.texts.optionals(rows["allocator"]),
             start_ns=rows["start_ns"] + self._epoch_offset_ns,
             duration_ns=0,

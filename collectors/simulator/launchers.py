@@ -17,6 +17,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.analysis.columns import MISSING
+from optap.analysis.costs import odd_tensors
 from optap.analysis.grouping import Groups, locate, matches, pick
 from optap.collectors.simulator.costing import CostModel, Kernel
 from optap.user_files import read_toml
@@ -81,7 +82,9 @@ class Launchers:
         """The ops that are now known to launch, with their `stack` and their `kernels`, or None for no cost model."""
         costs = cost_each(ops, self._model)
         modelled = pd.notna(costs)
-        chosen = (modelled | matches(ops["name"], would_launch)) & ops["finished"].to_numpy()
+        # These hand their work to ops on plain tensors, or have none.
+        is_idle = matches(ops["input_dtypes"], lambda dtypes: odd_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
+        chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle)) & ops["finished"].to_numpy()
         names = ops["name"].astype(object).to_numpy()
         quoted = np.array([json.dumps(name, ensure_ascii=False) for name in ops["name"].cat.categories], object)
         quoted = quoted[ops["name"].cat.codes.to_numpy()]

@@ -11,7 +11,17 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from optap.analysis.costs import WRAPPERS, Arguments, Cost, Tensor, dtype_bytes, has_formula, op_cost, total_bytes
+from optap.analysis.costs import (
+    WRAPPERS,
+    Arguments,
+    Cost,
+    Tensor,
+    dtype_bytes,
+    has_formula,
+    odd_tensors,
+    op_cost,
+    total_bytes,
+)
 from optap.collectors.simulator.work import (
     MASKED_KEYS,
     NORMALIZING,
@@ -36,6 +46,8 @@ _NARROWEST_DENSE = 3  # a convolution with groups of fewer channels cannot use t
 
 def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> Work | None:
     """None if the op has no formula, or its inputs do not settle the work. Raises MalformedInputs."""
+    if odd_tensors(dtypes):
+        return None
     base = name.removeprefix("aten::").removesuffix("_")
     if formula := _FORMULAS.get(base):
         arguments = Arguments(shapes, dtypes, values)

@@ -100,6 +100,7 @@ class RowMaker:
             id=self._ids(lanes, ops),
             name=text_array(codes, self._names),
             self_ns=times["duration_ns"],
+            repeated=False,
             finished=finished,
             tid=times["pid"],
             **{f"input_{part}": text_array(codes, texts) for part, texts in inputs},

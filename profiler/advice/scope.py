@@ -86,5 +86,5 @@ def choose_scope(view: View, most_events: int) -> Scope:
 def _end_of_warm_up(view: View) -> int:
     """A live run's first step holds the imports, the building of the model and every lazy initialization."""
     steps = read(view, STEPS, "step", "start_ns", "duration_ns", "source")
-    first = steps[(steps["step"] == 0) & steps["source"].isin(["optimizer", "decoding", "explicit"])]
+    first = steps[(steps["step"] == 0) & steps["source"].isin(["optimizer", "decoding", "loader", "explicit"])]
     return int(bounds(first)[1].min()) if 0 < len(first) < len(steps) else EARLIEST

@@ -32,6 +32,8 @@ class Work:
             self.rows, groups = _of_kernels(timeline)
         else:
             ops = timeline.ops[timeline.ops["name"].isin(_CPU_OPS) & timeline.on_cpu]
+            is_product = timeline.tree.ops.index.isin(ops.index)
+            ops = ops[timeline.tree.with_descendants(is_product)[ops.index] == 1]  # the innermost does the work
             codes, groups = _costed(ops, ops["duration_ns"], of_ops=True)
             self.rows = ops.assign(op=ops.index, group=codes)
             # The fastest call, since a host's scheduler can make any of them slow.
@@ -73,7 +75,8 @@ def _costed(rows: pd.DataFrame, time_ns: pd.Series[int], of_ops: bool) -> tuple[
     costs: dict[int, Cost] = {}
     for code, *texts in costliest.astype(object).where(costliest.notna(), None).itertuples():
         with suppress(MalformedInputs):
-            if cost := (op_cost if of_ops else kernel_cost)(*texts):
+            # A roofline is no standard for a sparse product.
+            if (cost := (op_cost if of_ops else kernel_cost)(*texts)) and cost.kind != "sparse":
                 costs[code] = cost
     kept = np.array(list(costs), np.int64)
     table = pd.DataFrame(costs.values(), columns=list(Cost._fields)).astype({"flops": float, "bytes": float})

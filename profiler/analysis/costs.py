@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-Kind = Literal["matmul", "convolution", "attention", "elementwise"]
+Kind = Literal["matmul", "convolution", "attention", "elementwise", "sparse"]
 Shape = Sequence[int]
 
 
@@ -36,6 +36,15 @@ class Tensor(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.elements * dtype_bytes(self.dtype)
+
+
+_ODD_TENSOR = re.compile(r"\b(Meta|Sparse|Nested|Batched|Wrapped)\b")
+_SPARSE = re.compile(r"Sparse\[(\w+), (\d{1,18})\]")
+
+
+def odd_tensors(dtypes: str) -> set[str]:
+    """The kinds of tensor among an op's `input_dtypes` whose shape does not tell the work done on them."""
+    return set(_ODD_TENSOR.findall(dtypes))
 
 
 class MalformedInputs(ValueError):
@@ -73,6 +82,13 @@ class Arguments:
             raise ValueError("a size is unknown")
         return tensors
 
+    def stored_at(self, position: int) -> tuple[Tensor, int | None]:
+        """A tensor, and if it is sparse, how many values it stores."""
+        if sparse := _SPARSE.fullmatch(self._dtypes[position] or ""):
+            shape: Any = self._shapes[position]
+            return Tensor(shape, sparse[1]), int(sparse[2])
+        return self[position], None
+
     def lists(self) -> list[list[Tensor]]:
         return [self.tensors_at(at) for at, dtype in enumerate(self._dtypes) if (dtype or "").startswith("TensorList[")]
 
@@ -104,11 +120,19 @@ def op_cost(name: str, shapes: str | None, dtypes: str | None, values: str | Non
     if formula is None or shapes is None or dtypes is None:
         return None
     arguments = Arguments(shapes, dtypes, values)
-    return settled(lambda: formula(arguments))
+    if not (kinds := odd_tensors(dtypes)):
+        return settled(lambda: formula(arguments))
+    left_at = _SPARSE_PRODUCTS.get(name.removesuffix("_"))
+    return settled(lambda: _sparse_product(arguments, left_at)) if kinds == {"Sparse"} and left_at is not None else None
 
 
 def has_formula(name: str) -> bool:
     return _formula(name) is not None
+
+
+def is_product(name: str) -> bool:
+    """Whether it multiplies matrices, as convolutions and attention do too."""
+    return name.removeprefix("aten::").removesuffix("_") in _FORMULAS or name == "aten::_sparse_sparse_matmul"
 
 
 def settled(compute: Callable[[], Cost]) -> Cost | None:
@@ -136,6 +160,18 @@ def _matmul(arguments: Arguments, left_at: int = 0, bias_at: int | None = None, 
     # Products of 8-bit operands come out wider: int32, or as a rule a 16-bit float.
     output_width = 4 if left.dtype == "int8" else max(2, dtype_bytes(left.dtype))
     return Cost("matmul", left.dtype, 2 * outputs * inner, total_bytes([left, right, *bias]) + outputs * output_width)
+
+
+def _sparse_product(arguments: Arguments, left_at: int) -> Cost:
+    """Each stored value meets a row or a column of the dense operand."""
+    (left, left_values), (right, right_values) = arguments.stored_at(left_at), arguments.stored_at(left_at + 1)
+    *batch, rows, _ = left.shape
+    columns = right.shape[-1] if len(right.shape) > 1 else 1
+    values, dense, width = (left_values, right, columns) if right_values is None else (right_values, left, rows)
+    if values is None or None not in (left_values, right_values):
+        raise ValueError("the work depends on where the values are")
+    elements = values + min(dense.elements, values * width) + math.prod(batch) * rows * columns
+    return Cost("sparse", left.dtype, 2 * values * width, elements * dtype_bytes(left.dtype))
 
 
 def _convolution(arguments: Arguments) -> Cost:
@@ -249,6 +285,12 @@ _FORMULAS: dict[str, Formula] = {
     **_attentions("_scaled_dot_product_fused_attention_overrideable", 5, 13),
     **_attentions("_flash_attention_forward", 8, 11, heads_last=True),
     **_attentions("_efficient_attention_forward", 9, 14, heads_last=True),
+}
+
+# Where the left operand is.
+_SPARSE_PRODUCTS = {
+    **dict.fromkeys(["aten::mm", "aten::bmm", "aten::mv"], 0),
+    **dict.fromkeys(["aten::addmm", "aten::baddbmm", "aten::addmv"], 1),
 }
 
 

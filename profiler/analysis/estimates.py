@@ -43,10 +43,10 @@ def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
     """Each call's time, by kind and clock. An op that is not among `shared_ops` is charged to a caller that is."""
     tree = OpTree(view, "input_shapes", *_ORDER, "pid", "self_ns", "finished")
     ops = tree.ops
-    owners = np.arange(len(tree))
+    owners = tree.calls()
     if shared_ops is not None:
         shared = tree.nearest(matches(ops["name"], shared_ops.__contains__))
-        owners = np.where(shared >= 0, shared, owners)
+        owners = owners[np.where(shared >= 0, shared, np.arange(len(tree)))]
     op_variants = _hashes(ops[["input_shapes"]])
 
     likeness = ["name", "input_shapes", "grid_x", "grid_y", "grid_z", "bytes"]

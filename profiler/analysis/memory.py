@@ -40,12 +40,14 @@ from optap.arrays import Flags, Integers
 from optap.records import MEMORY
 
 EARLIER = "(before the first sample)"
+SMALL_OR_EARLIER = "(small or earlier blocks)"
 
 _COLUMNS = ["event", "address", "bytes", "reserved_bytes", "allocator", "start_ns", "op", "device", "rank_id", "pid"]
 _ALLOCATOR = ["device", "pid", "allocator"]
 _POOL = [*_ALLOCATOR, "sampled"]
 # These allocate for whichever op called them.
 _ALLOCATING_OP = re.compile(r"aten::(empty|new_empty|resize_|zeros|ones|full|clone|contiguous|_to_copy|to$)")
+_LARGE_BLOCK_BYTES = 64 << 10  # the PyTorch probe names no smaller block
 _MOST_CALLERS = 16  # each costs a pass over the ops
 
 
@@ -78,6 +80,7 @@ def summary_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
         last_bytes=peaks["last_bytes"],
         peak_reserved_bytes=optional(peaks["reserved_bytes"]),
         top_holder=pick_text(top["name"], locate(top["peak"], peaks.index)),
+        peak_op=peaks["peak_op"],
     )
     return summary, holders.drop(columns="peak")
 
@@ -120,12 +123,17 @@ def _peaks_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks: list[pd.DataFrame] = []  # a row for each pool so far
     held: list[pd.DataFrame] = []  # at those peaks
     for events in _followed(view):
-        shown = events.loc[events["shown"], [*_POOL, "level", "start_ns", "reserved_bytes", "window"]]
+        shown = events.loc[
+            events["shown"], [*_POOL, "level", "start_ns", "reserved_bytes", "window", "op", "has_blocks"]
+        ]
         highest = _highest(stack(*peaks, shown.assign(last_bytes=shown["level"], position=shown.index)))
         risen = highest[highest["position"] != MISSING]
         unchanged = (rows[locate_rows(risen[_ALLOCATOR], rows) < 0] for rows in held)
         peaks, held = [highest.assign(position=MISSING)], [stack(*unchanged, _held_at(risen, events))]
-    return peaks[0], _by_holder(view.at_any_time(), peaks[0], held[0])
+    # Named together, in one search of the ops.
+    names = _holder_names(view.at_any_time(), stack(held[0], peaks[0].assign(bytes=peaks[0]["level"])[held[0].columns]))
+    held_by, peak_ops = names.array[: len(held[0])], names.array[len(held[0]) :]
+    return peaks[0].assign(peak_op=peak_ops), _by_holder(peaks[0], held[0].assign(name=held_by))
 
 
 def _highest(levels: pd.DataFrame) -> pd.DataFrame:
@@ -148,9 +156,11 @@ def _held_at(peaks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
     return held.loc[held["bytes"] > 0, [*_ALLOCATOR, "op", "bytes", "has_blocks"]]
 
 
-def _by_holder(view: View, peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
-    held = held.assign(peak=locate_rows(peaks[_ALLOCATOR], held), name=_holder_names(view, held))
-    rest = peaks.assign(peak=peaks.index, name=pd.Categorical([EARLIER] * len(peaks)), has_blocks=False)
+def _by_holder(peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
+    held = held.assign(peak=locate_rows(peaks[_ALLOCATOR], held))
+    names_small_blocks = sum_by(held["peak"], held["bytes"] < _LARGE_BLOCK_BYTES, len(peaks)) > 0
+    rest_names = pd.Categorical(np.where(peaks["has_blocks"] & ~names_small_blocks, SMALL_OR_EARLIER, EARLIER))
+    rest = peaks.assign(peak=peaks.index, name=rest_names, has_blocks=False)
     rest["bytes"] = rest["level"] - sum_by(held["peak"], held["bytes"], len(peaks))
     columns = ["peak", "name", "bytes", "has_blocks"]
     held = stack(held[columns], rest.loc[rest["bytes"] > 0, columns])
@@ -184,7 +194,9 @@ def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
     """Adds `pool`, its `level` after each event, and where each block is freed. Drops frees of unseen blocks."""
     is_alloc, is_free = ((events["event"] == name).to_numpy() for name in ("alloc", "free"))
     addressed = np.flatnonzero((is_alloc | is_free) & (events["address"] != MISSING))
-    places = Groups(events.take(addressed), ["device", "pid", "address", "window"]).codes
+    # PyTorch's first block in a segment has the address that the runtime gave that segment.
+    blocks = events.take(addressed).assign(is_inner=lambda rows: rows["allocator"] == "pytorch")
+    places = Groups(blocks, ["device", "pid", "address", "window", "is_inner"]).codes
     order = np.argsort(places, kind="stable")
     earlier, later = addressed[order[:-1]], addressed[order[1:]]
     follows_alloc = (places[order[:-1]] == places[order[1:]]) & is_alloc[earlier]

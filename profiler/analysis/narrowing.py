@@ -104,13 +104,19 @@ class _Windows:
 
 
 class StepWindows(_Windows):
-    """When the chosen steps ran. A process with no steps, such as a loader worker, follows its rank's."""
+    """When the chosen steps ran. A process with no steps, such as a loader worker, follows its rank's.
+
+    A thread that has steps of its own is in no other's.
+    """
 
     def __init__(self, chosen: pa.Table, all_steps: pa.Table) -> None:
         super().__init__(chosen)
         self._stepping = places_in(all_steps, PROCESS)
+        self._threads, self._tids = places_in(all_steps, THREAD), chosen["tid"].fill_null(-1).to_numpy()
 
     def _counting_for(self, place: Place) -> Flags:
+        if place in self._threads:
+            return np.asarray(super()._counting_for(place) & (self._tids == place[2]))
         return super()._counting_for(place) if place[:2] in self._stepping else self._ranks == place[0]
 
 

@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from optap.analysis.columns import read
 from optap.analysis.grouping import locate, pick, sum_by
+from optap.analysis.repeats import outermost_alike
 from optap.analysis.view import Rows
 from optap.arrays import Flags, Integers
 from optap.records import OPS
@@ -43,19 +44,9 @@ class OpTree:
             ancestors = pick(ancestors, ancestors)
         return totals
 
-    def inside_own_kind(self, kinds: Integers, asked: Flags) -> Flags:
-        """Which of the asked ops have an ancestor of the same kind."""
-        inside = np.zeros(len(self), np.bool_)
-        ops = np.flatnonzero(asked)
-        ancestors = self.parents[ops]
-        for _ in range(_MOST_ANCESTORS):
-            if not len(ops):
-                break
-            ops, ancestors = ops[ancestors >= 0], ancestors[ancestors >= 0]
-            same = kinds[ancestors] == kinds[ops]
-            inside[ops[same]] = True
-            ops, ancestors = ops[~same], self.parents[ancestors[~same]]
-        return inside
+    def calls(self) -> Integers:
+        """For each op, the call that it is part of: the outermost op of its name around it, or else itself."""
+        return outermost_alike(np.arange(len(self)), self.parents, self.ops["name"].cat.codes.to_numpy())
 
 
 def _follow(parents: Integers, stops: Flags) -> Integers:

@@ -11,13 +11,14 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.columns import MISSING, read, read_tasks, warn
-from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, has_formula, op_cost
+from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, has_formula, is_product, odd_tensors, op_cost
 from optap.analysis.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
 from optap.analysis.intervals import bounds
 from optap.analysis.kernel_costs import kernel_cost
 from optap.analysis.limits import limited, replaced_unless
 from optap.analysis.op_tree import OpTree
 from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
+from optap.analysis.repeats import ancestors_of
 from optap.analysis.view import Filtered, Rewritten, Rows, View, named
 from optap.arrays import Flags
 from optap.records import KERNELS, OPS
@@ -26,21 +27,26 @@ from optap.text import plural
 _OP_INPUTS = ["input_shapes", "input_dtypes", "input_values"]
 _KERNEL_INPUTS = ["op_type", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
 _KEYS = ["name", "input_shapes", "kind", "dtype", "on_device"]
+_ON_SPARSE_TENSORS = frozenset({"aten::_nnz", "aten::sparse_dim", "aten::_sparse_addmm"})
 _AMOUNTS = ["calls", "time_ns", "flops", "bytes"]
 
 
 class _Costed(NamedTuple):
     sums: pd.DataFrame
     malformed: Counter[str]  # ops and kernels left out
+    unknown: Counter[str]  # calls left out, by op
 
 
 def flop_summary(view: View) -> pd.DataFrame:
     keys = {OPS: ["name", *_OP_INPUTS], KERNELS: _KERNEL_INPUTS}
     view = Rewritten(view, {OPS: keys[OPS]}, _only_formulas)
     view = limited(view, keys, "shapes", dict.fromkeys([*_OP_INPUTS, *_KERNEL_INPUTS]))
-    sums, malformed = over_stretches(view, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
+    sums, malformed, unknown = over_stretches(view, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
     for noun, count in (+malformed).items():
         warn(f"left out {plural(count, noun)} with malformed shapes")
+    if unknown:
+        calls = ", ".join(f"{plural(count, 'call')} of {name}" for name, count in sorted(unknown.items()))
+        warn(f"left out {calls}: on sparse, nested or wrapped tensors, their work is unknown")
     if view.narrowing.devices is not None:  # the other devices' ops are still here, without their kernels
         sums = sums[sums["on_device"]]
     summary = sums.assign(
@@ -53,7 +59,7 @@ def flop_summary(view: View) -> pd.DataFrame:
 
 def _only_formulas(ops: pa.Table) -> dict[str, pa.Array]:
     """Other ops must not count against the limit on shapes."""
-    keep = named(ops, has_formula)
+    keep = named(ops, lambda name: has_formula(name) or is_product(name) or name in _ON_SPARSE_TENSORS)
     return {name: replaced_unless(keep, ops[name], "" if name == "name" else None) for name in ops.column_names}
 
 
@@ -63,14 +69,15 @@ def _costed_in(stretch: Stretch) -> _Costed:
     tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
     device_ns = tree.with_descendants(sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree)))
     ops = ops.assign(calls=1, on_device=device_ns > 0, time_ns=np.where(device_ns > 0, device_ns, ops["duration_ns"]))
-    own, counted = stretch.owns(ops["start_ns"]), _counted_once(tree, ops)
+    own, (counted, unknown) = stretch.owns(ops["start_ns"]), _counted_once(tree, ops)
 
     of_uncounted_ops = _read_kernels(stretch.having("op", ops["id"][own & (tree.nearest(counted) < 0)]))
     kernels = _with_costs(stack(of_uncounted_ops, _kernels_with_no_op(stretch)), _KERNEL_INPUTS, kernel_cost)
     kernels = kernels.assign(name=kernels["op_type"], calls=1, on_device=True, time_ns=kernels["duration_ns"])
 
     sums = _added(ops.loc[own & counted, _KEYS + _AMOUNTS], kernels.loc[kernels["kind"].notna(), _KEYS + _AMOUNTS])
-    return _Costed(sums, Counter(op=int(ops["malformed"][own].sum()), kernel=int(kernels["malformed"].sum())))
+    malformed = Counter(op=int(ops["malformed"][own].sum()), kernel=int(kernels["malformed"].sum()))
+    return _Costed(sums, malformed, Counter(ops["name"][own & unknown].tolist()))
 
 
 def _widened(stretch: Stretch) -> Stretch:
@@ -91,7 +98,7 @@ def _kernels_with_no_op(stretch: Stretch) -> pd.DataFrame:
 
 
 def _merged(first: _Costed, second: _Costed) -> _Costed:
-    return _Costed(_added(first.sums, second.sums), first.malformed + second.malformed)
+    return _Costed(_added(first.sums, second.sums), first.malformed + second.malformed, first.unknown + second.unknown)
 
 
 def _added(*parts: pd.DataFrame) -> pd.DataFrame:
@@ -102,12 +109,32 @@ def _added(*parts: pd.DataFrame) -> pd.DataFrame:
     return groups.keys.assign(calls=groups.sum(rows["calls"]), time_ns=groups.sum(rows["time_ns"]), **work)
 
 
-def _counted_once(tree: OpTree, ops: pd.DataFrame) -> Flags:
-    """An op's formula covers all that it calls. A wrapper's is used only where nothing inside it did the work."""
-    costed = (ops["kind"].notna() & ops["finished"]).to_numpy()
-    does_work = costed & (ops["kind"] != "elementwise").to_numpy()
-    delegates = matches(ops["name"], WRAPPERS.__contains__) & (tree.with_descendants(does_work) > does_work)
-    return tree.outermost(costed & ~delegates)
+def _counted_once(tree: OpTree, ops: pd.DataFrame) -> tuple[Flags, Flags]:
+    """The ops whose cost counts, and the products whose work is unknown. An op's formula covers all that it calls."""
+    names, kinds, finished = ops["name"], ops["kind"], ops["finished"].to_numpy()
+    # PyTorch's own traces do not say that a tensor is sparse, but the ops inside a product do.
+    seems_sparse = tree.with_descendants(matches(names, _ON_SPARSE_TENSORS.__contains__)) > 0
+    costed = kinds.notna().to_numpy() & finished & (~seems_sparse | (kinds == "sparse").to_numpy())
+    does_work = costed & (kinds != "elementwise").to_numpy()
+    work_inside = tree.with_descendants(does_work) > does_work
+    delegates = (matches(names, WRAPPERS.__contains__) & work_inside) | _handing_on(tree, ops, costed, does_work)
+    counted = tree.outermost(costed & ~delegates)
+
+    is_odd = seems_sparse | matches(ops["input_dtypes"], lambda dtypes: bool(odd_tensors(dtypes)))
+    on_meta = matches(ops["input_dtypes"], lambda dtypes: "Meta" in odd_tensors(dtypes))
+    unsettled = matches(names, is_product) & finished & is_odd & ~work_inside & (tree.nearest(costed) < 0)
+    return counted, tree.outermost(unsettled) & (tree.with_descendants(on_meta) == 0)
+
+
+def _handing_on(tree: OpTree, ops: pd.DataFrame, costed: Flags, does_work: Flags) -> Flags:
+    """Ops whose inputs are not those of the work: autocast calls them again, and vmap calls an op on the batch."""
+    handing_on, inner = np.zeros(len(tree), np.bool_), np.flatnonzero(costed)
+    names, flops = ops["name"].cat.codes.to_numpy(), ops["flops"].to_numpy()
+    for places, outer in ancestors_of(inner, tree.parents):
+        own = inner[places]
+        is_same, is_larger = names[own] == names[outer], flops[own] > flops[outer]
+        handing_on[outer[np.where(does_work[own], is_same | is_larger, is_same & is_larger)]] = True
+    return handing_on
 
 
 def _with_costs(rows: pd.DataFrame, inputs: list[str], formula: Callable[..., Cost | None]) -> pd.DataFrame:

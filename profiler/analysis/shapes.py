@@ -31,12 +31,11 @@ def shape_summary(view: View) -> pd.DataFrame:
     view = limited(view, {KERNELS: ["op_type", *_INPUTS]}, "kernel shapes", dict.fromkeys(_INPUTS))
     # Whether a task's op was stored shows only in that op's stretch. So all count as loose, until their op claims them.
     totals = over_runs(view, [OPS, KERNELS, TRANSFERS], _count, operator.add)
-    if view.snapshot.rows(KERNELS) or view.snapshot.rows(TRANSFERS):
-        totals += over_stretches(view, [OPS], _claim_tasks, operator.add, TASKS_BY_OP)
+    totals += over_stretches(view, [OPS], _claim, operator.add, TASKS_BY_OP)
     summary = totals.frame()
     summary["calls"] += summary["tasks"]
     summary = summary[[*_KEYS, "calls", "total_ns", *_SUMS[1:], "p50_ns", "p99_ns"]]
-    summary = summary[(summary["calls"] > 0) | (summary["device_ns"] > 0)]
+    summary = summary[(summary["calls"] > 0) | (summary["self_ns"] > 0) | (summary["device_ns"] > 0)]
     return largest_first(summary, summary["self_ns"] + summary["self_device_ns"])
 
 
@@ -44,28 +43,30 @@ def with_shapes(rows: pd.DataFrame) -> pd.DataFrame:
     """Adds `shapes`, and the first `dtype` of the inputs, as people write them."""
     rows = rows.assign(shapes=rows["input_shapes"].astype(object).map(compact_shapes))
     if "input_dtypes" in rows:
-        rows["dtype"] = rows["input_dtypes"].astype("string").str.extract(r'"(?:TensorList\[)?([a-z]\w*)', expand=False)
+        rows["dtype"] = rows["input_dtypes"].astype("string").str.extract(r'"(?:\w+\[)*([a-z]\w*)', expand=False)
     return rows
 
 
 def _count(rows: Rows) -> Totals:
     totals = Totals(_KEYS, _SUMS)
-    ops = read(rows, OPS, *_KEYS, "duration_ns", "self_ns", "finished", only="finished")
+    ops = read(rows, OPS, *_KEYS, "duration_ns", "self_ns", "finished", "repeated", only="finished")
+    ops = ops[~ops["repeated"]]
     totals.add(ops, ops["duration_ns"], self_ns=ops["self_ns"])
     _add_loose(totals, read_tasks(rows, *_TASK_COLUMNS), 1)
     return totals
 
 
-def _claim_tasks(stretch: Stretch) -> Totals:
-    tree = OpTree(stretch, *_INPUTS, "start_ns")
-    own = tree.ops["id"][stretch.owns(tree.ops["start_ns"])]  # the earlier ones are here only as ancestors
-    tasks = read_tasks(stretch.having("op", own), *_TASK_COLUMNS)
+def _claim(stretch: Stretch) -> Totals:
+    """Gives each call its tasks, and the self time of its repeats, whose inputs may have been cast or unwrapped."""
+    tree = OpTree(stretch, *_INPUTS, "start_ns", "self_ns", "finished", "repeated")
+    ops, calls = tree.ops, tree.calls()
+    own = stretch.owns(ops["start_ns"])  # the earlier ones are here only as ancestors
+    tasks = read_tasks(stretch.having("op", ops["id"][own]), *_TASK_COLUMNS)
     self_device_ns = sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree))
-    device_ns = tree.with_descendants(self_device_ns)
+    device_ns = tree.with_descendants(self_device_ns) * (calls == np.arange(len(tree)))
+    self_ns = ops["self_ns"] * (own & ops["finished"] & ops["repeated"])
     totals = Totals(_KEYS, _SUMS)
-    kinds = totals.codes(tree.ops)
-    device_ns[tree.inside_own_kind(kinds, device_ns > 0)] = 0
-    totals.add_sums(kinds, device_ns=device_ns, self_device_ns=self_device_ns)
+    totals.add_sums(totals.codes(ops)[calls], self_ns=self_ns, device_ns=device_ns, self_device_ns=self_device_ns)
     _add_loose(totals, tasks, -1)
     return totals
 

@@ -64,12 +64,13 @@ def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
 
 
 def _totals(keys: list[str], stretch: Stretch) -> Totals:
-    ops = read(stretch.own, OPS, *keys, "id", "name", "self_ns", "finished")
+    ops = read(stretch.own, OPS, *keys, "id", "name", "self_ns", "finished", "repeated")
     if "line" in keys:  # totals are kept under texts
         ops = ops.assign(line=ops["line"].astype("category").cat.rename_categories(str))
     tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
     device_ns = sum_by(locate(ops["id"], tasks["op"]), tasks["duration_ns"], len(ops))
     totals = Totals([*keys, "name"], _SUMS)
     finished = ops["finished"].to_numpy()
-    totals.add_sums(totals.codes(ops), ops=finished, self_ns=ops["self_ns"] * finished, self_device_ns=device_ns)
+    calls = finished & ~ops["repeated"].to_numpy()
+    totals.add_sums(totals.codes(ops), ops=calls, self_ns=ops["self_ns"] * finished, self_device_ns=device_ns)
     return totals

@@ -8,11 +8,11 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.analysis.columns import read, read_tasks
+from optap.analysis.columns import MISSING, read, read_tasks
 from optap.analysis.grouping import Groups, locate_rows, pick, sum_by
 from optap.analysis.intervals import bounds
-from optap.analysis.launches import launch_moments
-from optap.analysis.narrowing import PROCESS
+from optap.analysis.launches import with_launches
+from optap.analysis.narrowing import PROCESS, THREAD
 from optap.analysis.view import View
 from optap.arrays import Integers
 from optap.records import OPS, STEPS
@@ -20,7 +20,7 @@ from optap.records import OPS, STEPS
 
 def step_summary(view: View) -> pd.DataFrame:
     steps = read_steps(view.at_any_time())  # so that a row's step does not depend on which others were chosen
-    ops = read(view, OPS, "start_ns", "self_ns", "finished", *PROCESS)
+    ops = read(view, OPS, "start_ns", "self_ns", "finished", "repeated", *THREAD)
     ops = ops[ops["finished"]]
     op_steps = step_of(steps, ops, ops["start_ns"])
     tasks = read_tasks(view, "device", "start_ns", "duration_ns", "communication", "op", "call", *PROCESS)
@@ -33,8 +33,8 @@ def step_summary(view: View) -> pd.DataFrame:
     kernels = tasks[tasks["is_kernel"]]
     compute_ns = union_ns(kernels[~kernels["communication"]])
     communication_ns = union_ns(kernels[kernels["communication"]])
-    summary = steps.assign(
-        ops=sum_by(op_steps, 1, len(steps)),
+    summary = steps.drop(columns="tid").assign(
+        ops=sum_by(op_steps, ~ops["repeated"], len(steps)),
         op_ns=sum_by(op_steps, ops["self_ns"], len(steps)),
         kernels=sum_by(kernels["step"], 1, len(steps)),
         busy_ns=union_ns(tasks),
@@ -46,18 +46,22 @@ def step_summary(view: View) -> pd.DataFrame:
 
 
 def read_steps(view: View) -> pd.DataFrame:
-    steps = read(view, STEPS, "step", *PROCESS, "start_ns", "duration_ns")
+    steps = read(view, STEPS, "step", *THREAD, "start_ns", "duration_ns")
     return steps.sort_values(["step", *PROCESS, "start_ns"], ignore_index=True)
 
 
 def step_of_tasks(view: View, steps: pd.DataFrame, tasks: pd.DataFrame) -> Integers:
-    return step_of(steps, tasks, launch_moments(view, tasks)) if len(steps) else np.full(len(tasks), -1)
+    if not len(steps):
+        return np.full(len(tasks), -1)
+    launches = with_launches(view, tasks)
+    return step_of(steps, launches, np.where(launches["launched"], launches["launch_start_ns"], tasks["start_ns"]))
 
 
 def step_of(steps: pd.DataFrame, rows: pd.DataFrame, moments: npt.ArrayLike) -> Integers:
     """The position in `steps` of each row's step, or -1.
 
     A process with no steps follows the others of its rank: of those that were in a step, the one with the lowest pid.
+    A thread that has steps of its own is in no other's.
     """
     starts, ends = bounds(steps)
     by_process: dict[object, list[Integers]] = {}
@@ -67,10 +71,26 @@ def step_of(steps: pd.DataFrame, rows: pd.DataFrame, moments: npt.ArrayLike) -> 
         by_process[key] = [own["position"].to_numpy()]
         by_rank[key[0]] += by_process[key]
     found, times = np.full(len(rows), -1), np.asarray(moments)
+
+    def place(members: Integers, positions: Integers) -> None:
+        # Threads' steps overlap, so the last to begin need not be the last to end.
+        own_ends = ends[positions]
+        reaches_furthest = np.where(own_ends == np.maximum.accumulate(own_ends), np.arange(len(positions)), 0)
+        longest = positions[np.maximum.accumulate(reaches_furthest)]
+        last_begun = np.searchsorted(starts[positions], times[members], "right") - 1
+        for candidates in (pick(longest, last_begun), pick(positions, last_begun)):
+            inside = (candidates >= 0) & (times[members] < ends[candidates])
+            found[members[inside]] = candidates[inside]
+
     for process, indices in rows.groupby(PROCESS).indices.items():
         members = np.asarray(indices)
         for positions in reversed(by_process.get(process) or by_rank[rows["rank_id"].iat[members[0]]]):
-            last_begun = pick(positions, np.searchsorted(starts[positions], times[members], "right") - 1)
-            inside = (last_begun >= 0) & (times[members] < ends[last_begun])
-            found[members[inside]] = last_begun[inside]
+            place(members, positions)
+    of_threads = in_order[in_order["tid"] != MISSING]
+    if len(of_threads) and "tid" in rows:
+        by_thread, positions = rows.groupby(THREAD).indices, of_threads["position"].to_numpy()
+        for thread, steps_of_thread in of_threads.groupby(THREAD).indices.items():
+            members = np.asarray(by_thread.get(thread, []), np.int64)
+            found[members] = -1
+            place(members, positions[steps_of_thread])
     return found

@@ -19,9 +19,10 @@ import pyarrow.compute as pc
 from optap.analysis.kernel_names import short_name, with_short_names
 from optap.analysis.limits import Keys, Limit, limited
 from optap.analysis.pieces import over_runs
+from optap.analysis.repeats import repeated_in
 from optap.analysis.tally import OTHER_NAMES, Tally
 from optap.analysis.view import Rewritten, Rows, View
-from optap.arrays import presence, text_array
+from optap.arrays import bool_array, presence, raw_values, text_array
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame
 
 UNATTRIBUTED = "(unattributed)"
@@ -34,7 +35,7 @@ _STACKS_AT_ONCE = 1 << 15
 
 class OpSummary:
     reads: ClassVar[dict[Frame, list[str]]] = {
-        OPS: ["name", "duration_ns", "self_ns", "finished"],
+        OPS: ["name", "duration_ns", "self_ns", "finished", "repeated"],
         KERNELS: _DEVICE_COLUMNS,
         TRANSFERS: _DEVICE_COLUMNS,
     }
@@ -53,14 +54,20 @@ class OpSummary:
 
     def add(self, batch: Batch) -> None:
         if batch.frame is OPS:
-            for rows in batch.table.select(self.reads[OPS]).combine_chunks().to_batches():
+            ops = batch.table.select(self.reads[OPS][:-1]).append_column("call", bool_array(~repeated_in(batch.table)))
+            for rows in ops.combine_chunks().to_batches():
                 # An op that never ended has no duration to speak of.
                 ended = rows if rows["finished"].true_count == len(rows) else rows.filter(rows["finished"])
-                self._host.add(ended["name"], ended["duration_ns"].to_numpy(), self_ns=ended["self_ns"].to_numpy())
+                sums = {"self_ns": ended["self_ns"].to_numpy()}
+                durations = ended["duration_ns"].to_numpy()
+                if ended["call"].false_count:
+                    sums["calls"] = raw_values(ended["call"]).astype(np.int64)
+                    durations = durations * sums["calls"]
+                self._host.add(ended["name"], durations, **sums)
         elif batch.frame in self.reads:
             for op_name, stack, duration_ns in _by_origin(batch.table):
                 self._add_device_time(self._self_device_ns, op_name, duration_ns)
-                for name in stack:
+                for name in dict.fromkeys(stack):
                     self._add_device_time(self._device_ns, name, duration_ns)
 
     def __add__(self, other: Self) -> Self:

@@ -33,6 +33,7 @@ class Tally:
         self._merge_at = _MERGE_ROWS
 
     def add(self, names: pa.DictionaryArray, durations: Integers, **sums: Integers) -> None:
+        """A row whose `calls` is 0 adds only to the other sums, and its duration should be 0."""
         if len(durations) == 0:
             return
         codes = np.array([self._code(name) for name in names.dictionary.to_pylist()], np.int64)
@@ -66,7 +67,8 @@ class Tally:
         for percent in (50, 99):
             nearest_rank = -(-result["calls"] * percent // 100)
             bucket = np.searchsorted(calls_so_far, calls_before + nearest_rank)
-            result[f"p{percent}_ns"] = buckets["total_ns"][bucket] // buckets["calls"][bucket]
+            mean_ns = buckets["total_ns"][bucket] // np.maximum(buckets["calls"][bucket], 1)
+            result[f"p{percent}_ns"] = np.where(result["calls"] > 0, mean_ns, 0)
         names = list(self._codes)
         return pd.DataFrame(result, index=[names[code] for code in codes], columns=columns)
 

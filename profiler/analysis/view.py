@@ -26,6 +26,7 @@ from optap.analysis.narrowing import (
     shared_bounds,
     unnumbered,
 )
+from optap.analysis.repeats import marked, unmarked_repeats
 from optap.arrays import Flags, Integers, trimmed
 from optap.records import (
     DEVICES,
@@ -148,7 +149,15 @@ class View:
         columns = list(columns or frame.schema.names)
         if frame is STEPS:
             yield self._chosen_steps.select(columns)
-            return
+        elif "repeated" in columns and (repeats := unmarked_repeats(self.snapshot)) is not None:
+            for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), wanted, run):
+                yield marked(table, repeats).select(columns)
+        else:
+            yield from self._scan(frame, columns, wanted, run)
+
+    def _scan(
+        self, frame: Frame, columns: list[str], wanted: Callable[[Part], bool], run: range | None
+    ) -> Iterator[pa.Table]:
         if self.narrowing == Narrowing():
             yield from self.snapshot.scan(frame, columns, wanted, run)
             return

@@ -176,7 +176,7 @@ class FolderBoard:
             job.hear(name, producer.status, tail.silences.heard_at(name))
         for frame, cost in COST_COLUMNS.items():
             skipped = tail.skip(frame, _FOLDER_ROWS)
-            wanted = {"name", "start_ns", "duration_ns", "finished", cost}
+            wanted = {"name", "start_ns", "duration_ns", "finished", "id", "parent", "repeated", cost}
             if tables := list(tail.unread(frame, [name for name in frame.schema.names if name in wanted])):
                 job.heard_at = time.monotonic_ns()
                 if self._add_recent(frame, pa.concat_tables(tables)) and skipped:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap.analysis.kernel_names import short_name
+from optap.analysis.repeats import repeated_in
 from optap.analysis.tally import OTHER_NAMES
 from optap.arrays import raw_values
 from optap.pipeline.pulse_rows import clipped
@@ -41,10 +42,11 @@ class Costs:
     def add_rows(self, frame: Frame, table: pa.Table) -> None:
         for rows in table.to_batches():
             codes, times = rows["name"].indices.to_numpy(), rows[COST_COLUMNS[frame]].to_numpy()
+            is_call = ~repeated_in(pa.Table.from_batches([rows])) if frame is OPS else np.ones(len(rows), np.bool_)
             if frame is OPS and rows["finished"].false_count:
-                codes, times = (each[raw_values(rows["finished"])] for each in (codes, times))
-            calls, sums = np.bincount(codes), np.bincount(codes, times)
-            used = np.flatnonzero(calls)
+                codes, times, is_call = (each[raw_values(rows["finished"])] for each in (codes, times, is_call))
+            calls, sums = np.bincount(codes, is_call), np.bincount(codes, times)
+            used = np.flatnonzero(calls + sums)
             used = used[np.argsort(-sums[used], kind="stable")]  # the costliest get the places that are left
             named, rest = used[: 2 * self._limit], used[2 * self._limit :]
             for code, name in zip(named, rows["name"].dictionary.take(named).to_pylist(), strict=True):

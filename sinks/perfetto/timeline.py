@@ -100,7 +100,7 @@ class _Timeline:
             # Other tools find steps by this name, and must find each once.
             marked = np.isin(rows["rank_id"].to_numpy(), list(self._ranks_with_step_ranges))
             prefixes = pa.array(np.where(marked, '"Step ', '"ProfilerStep#').tolist(), pa.large_string())
-            where = self._where(rows, *tracks.beside_threads("steps", rows))
+            where = self._where(rows, *tracks.beside_threads("steps", rows.drop_columns("tid")))
             yield _slices(rows, '"step"', joined(prefixes, value(rows["step"]), '"'), where)
         if (rows := Windows(self._view).since(self._origin_ns)).num_rows:
             where = self._where(rows, *tracks.beside_threads("recording; paused in between", rows))

@@ -23,6 +23,13 @@ class Plain:
             task["launch"] = self.by_id.get(task.get("call")) or self.by_id.get(task.get("op"))
             task["asked_ns"] = (task["launch"] or task)["start_ns"]
 
+    def outermost_by_name(self, op):
+        """Among the op and those around it."""
+        found = {}
+        while op:
+            found[op["name"]], op = op, self.by_id.get(op["parent"])
+        return found
+
     def window(self, row, moment):
         starts = sorted(it["start_ns"] for it in self.rows["windows"] if it["rank_id"] == row["rank_id"])
         return sum(start <= moment for start in starts[1:])
@@ -85,7 +92,8 @@ def test_steps(plain):
         rank, during = step["rank_id"], moments([step])
         ops = [op for op in plain.rows["ops"] if op["rank_id"] == rank and op["start_ns"] in during and op["finished"]]
         tasks = [task for task in plain.tasks if task["rank_id"] == rank and task["asked_ns"] in during]
-        expected.append((len(ops), sum(op["self_ns"] for op in ops), len(moments(tasks)), *device_times(tasks)))
+        calls = [op for op in ops if plain.outermost_by_name(op)[op["name"]] is op]
+        expected.append((len(calls), sum(op["self_ns"] for op in ops), len(moments(tasks)), *device_times(tasks)))
     columns = ["ops", "op_ns", "busy_ns", "compute_ns", "communication_ns", "overlap_ns"]
     assert rows(plain.session.step_summary(), *columns) == expected
 
@@ -116,10 +124,8 @@ def test_launches(plain):
 def test_device_time_by_shape(plain):
     device_ns = Counter()
     for task in plain.tasks:
-        op, chain = plain.by_id.get(task.get("op")), set()
-        while op:
-            chain.add((op["name"], op["input_shapes"]))
-            op = plain.by_id.get(op["parent"])
+        calls = plain.outermost_by_name(plain.by_id.get(task.get("op")))
+        chain = {(name, op["input_shapes"]) for name, op in calls.items()}
         loose = task.get("op_name") or task.get("op_type") or "(unattributed)", task.get("input_shapes")
         device_ns.update(dict.fromkeys(chain or [loose], task["duration_ns"]))
     found = rows(plain.session.op_summary(by_shape=True), "name", "input_shapes", "device_ns")

@@ -20,7 +20,9 @@ def test_allocations_give_a_level_a_peak_and_its_holders(build):
     allocate(build)
     session = build.load()
     assert list(session.memory_timeline()["bytes"]) == [100, 170, 100, 350, 400, 300, 301]
-    assert rows(session.memory_summary()) == [(0, 1, "device", False, 400, EPOCH + 111, 301, None, "aten::mm")]
+    assert rows(session.memory_summary()) == [
+        (0, 1, "device", False, 400, EPOCH + 111, 301, None, "aten::mm", "aten::mm")
+    ]
     assert rows(session.memory_holders(), "name", "bytes", "share", "blocks") == [
         ("aten::mm", 300, 0.75, 2),
         ("embedding", 100, 0.25, 1),
@@ -84,3 +86,12 @@ def test_a_free_without_an_address_ends_the_latest_block_of_its_size(build):
     session = build.load()
     assert list(session.memory_timeline()["bytes"]) == [100, 200, 100, 250]
     assert rows(session.memory_holders(), "name", "bytes") == [("last", 150), ("kept", 100)]
+
+
+def test_a_tensor_at_the_start_of_a_runtimes_block_is_a_block_of_its_own(build):
+    build.memory("alloc", 0, address=8, bytes=1000, allocator="device")
+    build.memory("alloc", 1, address=8, bytes=100, allocator="pytorch")
+    build.memory("free", 2, address=8, bytes=100, allocator="pytorch")
+    build.memory("free", 3, address=8)
+    found = rows(build.load().memory_summary(), "allocator", "peak_bytes", "last_bytes")
+    assert found == [("device", 1000, 0), ("pytorch", 100, 0)]

@@ -19,7 +19,7 @@ def test_shapes_split_an_ops_host_and_device_time(build):
     summary = build.load().op_summary(by_shape=True)
     assert rows(summary, "name", "input_shapes", "calls", "total_ns", "self_ns", "device_ns", "self_device_ns") == [
         ("mm", LARGE, 1, 500, 500, 103, 103),
-        ("linear", SMALL, 2, 180, 70, 7, 0),
+        ("linear", SMALL, 1, 100, 70, 7, 0),
         ("mm", SMALL, 1, 30, 30, 7, 7),
         ("MatMul", LARGE, 1, 0, 0, 20, 20),
         ("(unattributed)", None, 0, 0, 0, 1, 1),

@@ -1,4 +1,4 @@
-// Stands in for an accelerator's PyTorch backend: an allocator with statistics, and a kernel launch.
+// Stands in for an accelerator's PyTorch backend: an allocator that keeps statistics or reports its blocks, and a kernel launch.
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/FakeGuardImpl.h>
 
@@ -26,10 +26,18 @@ c10::impl::FakeGuardImpl<c10::DeviceType::PrivateUse1> guard;
 }  // namespace
 
 extern "C" void hold(int64_t allocated, int64_t reserved) {
-    allocator.stats.allocated_bytes[0].current = allocated;
+    auto& bytes = allocator.stats.allocated_bytes[0];
+    bytes.current = allocated;
+    bytes.peak = std::max(bytes.peak, allocated);
     allocator.stats.reserved_bytes[0].current = reserved;
     c10::SetAllocator(c10::DeviceType::PrivateUse1, &allocator);
     c10::impl::DeviceGuardImplRegistrar(c10::DeviceType::PrivateUse1, &guard);
+}
+
+// As CUDA's allocator does, for every block.
+extern "C" void report(void* block, int64_t change) {
+    static int64_t allocated;
+    c10::reportMemoryUsageToProfiler(block, change, allocated += change, 1 << 30, {c10::DeviceType::PrivateUse1, 0});
 }
 
 extern "C" void launch() {

@@ -36,5 +36,5 @@ def test_it_is_whole_and_every_analysis_reads_it():
     assert session.integrity.finished and not session.integrity.dropped
     empty = {name for name, report in REPORTS.items() if report.analyze(session).empty}
     assert empty == {"collective"}
-    assert session.op_summary()["calls"].sum() == ROWS["ops"]
+    assert session.op_summary()["calls"].sum() == ROWS["ops"] - 2  # two are inside an op of their own name
     assert session.check()[["kind", "line"]].values.tolist() == [["raw_race", 12]]

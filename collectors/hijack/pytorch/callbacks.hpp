@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "list_lock.hpp"
+#include "memory.hpp"
 #include "optap.h"
 
 namespace optap {
@@ -44,12 +45,14 @@ class Callbacks {
         std::lock_guard hold(lock_);
         for (at::CallbackHandle* handle : {&ops_, &ranges_})
             if (*handle && list_lock_.works()) at::removeCallback(std::exchange(*handle, 0));
+        Memory::enable(false);
     }
 
   private:
     static void enable_ops(bool enabled) {
         std::lock_guard hold(lock_);
         if (ops_ && list_lock_.works()) (enabled ? at::reenableCallback : at::disableCallback)(ops_);
+        if (ops_) Memory::enable(enabled);
     }
 
     static void forget() {

@@ -1,27 +1,36 @@
-"""Gives Transformers' `generate` its steps. Sampling, beam search and assisted decoding all end a round alike."""
+"""Gives Transformers' `generate` its steps. Sampling, beam search and assisted decoding all begin and end alike."""
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 
-from .patching import Undo, load_core, wrap
-
-_DECODING_STEP = 2  # OPTAP_STEP_SOURCE_DECODING
+from . import loop
+from .patching import Undo, wrap
 
 
 def end_steps_at_tokens(stopping_criteria: ModuleType) -> Undo:
-    """A step ends when the loop has asked whether to stop."""
-    end_step, is_compiling = load_core().optap_step, getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
-    if is_compiling is None:
+    """A call begins by choosing its mode, before any encoder runs. A step ends when it has asked whether to stop."""
+    is_traced = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
+    if is_traced is None:
         return lambda: None
 
-    def ask_then_end_step(ask: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        answer = ask(*arguments, **keywords)
-        if not is_compiling():  # torch.compile cannot trace a foreign call
-            end_step(_DECODING_STEP)
-        return answer
+    def then_note(event: int) -> Callable[..., Any]:
+        def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+            answer = function(*arguments, **keywords)
+            if not is_traced() and loop.probe:  # torch.compile cannot trace a foreign call
+                loop.probe.optap_torch_note_loop(event, 0)
+            return answer
 
-    return wrap(getattr(stopping_criteria, "StoppingCriteriaList", None), "__call__", ask_then_end_step)
+        return call
+
+    undo = ExitStack()
+    undo.callback(wrap(getattr(stopping_criteria, "StoppingCriteriaList", None), "__call__", then_note(loop.TOKEN)))
+    with suppress(ImportError, AttributeError):
+        configuration = importlib.import_module("transformers.generation.configuration_utils").GenerationConfig
+        undo.callback(wrap(configuration, "get_generation_mode", then_note(loop.REQUEST)))
+    return undo.close

@@ -12,6 +12,7 @@
 #include <string>
 
 #include "optap.h"
+#include "tensor_kinds.hpp"
 
 namespace optap {
 
@@ -41,12 +42,12 @@ inline std::string dtype_name(c10::ScalarType type) {
     return name;
 }
 
-enum class Input { Other, Scalar, ScalarList, Tensor, TensorList };
+enum class Input { Other, Scalar, ScalarList, Tensor, TensorList, MetaDevice };
 
 inline Input classify(const c10::IValue& value) {
     if (value.isTensor()) return value.toTensor().defined() ? Input::Tensor : Input::Other;
     if (value.isScalar()) return Input::Scalar;
-    if (!value.isList()) return Input::Other;
+    if (!value.isList()) return value.isDevice() && value.toDevice().is_meta() ? Input::MetaDevice : Input::Other;
     auto items = value.toListRef();
     if (items.empty() || items[0].isScalar()) return Input::ScalarList;
     bool holds_tensor = std::any_of(items.begin(), items.end(), [](const auto& item) { return item.isTensor(); });
@@ -57,7 +58,7 @@ inline uint64_t hash_tensor(uint64_t hash, const at::Tensor& tensor) {
     c10::IntArrayRef sizes = plain_sizes(tensor);
     hash = optap_hash_step(hash, sizes.size() << 16 | static_cast<uint64_t>(tensor.scalar_type()) << 8 | 0xff);
     for (int64_t size : sizes) hash = optap_hash_step(hash, size);
-    return hash;
+    return C10_LIKELY(is_plain(tensor)) ? hash : hash_kind(hash, tensor);
 }
 
 inline uint64_t hash_shapes(c10::ArrayRef<const c10::IValue> inputs) {
@@ -94,13 +95,18 @@ inline std::string spell_shape(const c10::IValue& value, bool with_lists) {
 
 inline std::string spell_dtype(const c10::IValue& value) {
     switch (classify(value)) {
-        case Input::Tensor: return dtype_name(value.toTensor().scalar_type());
+        case Input::Tensor: return spell_kind(value.toTensor(), dtype_name(value.toTensor().scalar_type()));
+        case Input::MetaDevice: return "Meta";
         case Input::Scalar: return "Scalar";
         case Input::ScalarList: return "ScalarList";
-        case Input::TensorList:
-            for (const c10::IValue& item : value.toListRef())
-                if (classify(item) == Input::Tensor) return "TensorList[" + spell_dtype(item) + "]";
-            return "TensorList";
+        case Input::TensorList: {
+            const c10::IValue* shown = nullptr;  // the first that is not plain, or else the first
+            for (const c10::IValue& item : value.toListRef()) {
+                if (classify(item) != Input::Tensor) continue;
+                if (!shown || (is_plain(shown->toTensor()) && !is_plain(item.toTensor()))) shown = &item;
+            }
+            return shown ? "TensorList[" + spell_dtype(*shown) + "]" : "TensorList";
+        }
         default: return "";
     }
 }

@@ -11,6 +11,7 @@ from types import ModuleType
 from ...probe.compiler import CORE_VARIABLE, BuildError, build_library
 from ...probe.messages import leave_message, was_left
 from .kineto import yield_cupti_on_demand
+from .loop import follow_loop
 from .patching import Undo
 from .rank import follow_default_group
 from .stacks import STACKS_VARIABLE, generated_code_folder, read_frames
@@ -27,7 +28,9 @@ def start_probe(torch: ModuleType) -> Undo:
         return lambda: None
     undo = ExitStack()
     try:
-        probe = ctypes.CDLL(str(build_probe(torch, os.environ[CORE_VARIABLE])))
+        library = str(build_probe(torch, os.environ[CORE_VARIABLE]))
+        probe = ctypes.CDLL(library)
+        undo.callback(follow_loop(torch, library))
         undo.callback(follow_default_group())
         undo.callback(note_loader_workers())
         undo.callback(yield_cupti_on_demand(torch))
@@ -61,6 +64,7 @@ def build_probe(torch: ModuleType, core: str) -> Path:
     if not (root / "include/ATen/record_function.h").exists():
         raise BuildError(f"{root / 'include'} lacks PyTorch's C++ headers")
     library = (root / "lib/libtorch_cpu.so").stat()
+    here = Path(__file__).parent
     flags = [
         "-std=c++20" if release >= (2, 12) else "-std=c++17",
         "-DNDEBUG",  # or RecordFunction's layout differs from the released library's
@@ -68,13 +72,14 @@ def build_probe(torch: ModuleType, core: str) -> Path:
         f"-DOPTAP_TORCH_IS_ROCM={int(bool(getattr(torch.version, 'hip', None)))}",
         *("-isystem", str(root / "include")),
         core,
+        str(build_library("redirect", [here / "redirect.c", here.parent / "interpose/tables.c"])),
         f"-L{root / 'lib'}",
         *("-ltorch_cpu", "-lc10", "-ldl"),
     ]
     notice = f"building the probe for PyTorch {torch.__version__}; this takes about 15 s, once"
     return build_library(
         "pytorch",
-        [Path(__file__).with_name("probe.cpp")],
+        [here / "probe.cpp"],
         flags,
         depends_on=f"{torch.__version__} {torch.version.git_version} {library.st_size}",
         before_compiling=lambda: leave_message("notice", notice),

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from optap import records
-from optap.arrays import int_array, text_array
+from optap.analysis.repeats import outermost_alike
+from optap.arrays import bool_array, int_array, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered
 from optap.collectors.importers.kineto.header import CPU, Header
@@ -97,18 +98,21 @@ class Frames:
     def _ops(self) -> Iterator[Batch]:
         keys = with_empty_inputs(list(self._trace.inputs))
         sources = Sources(self._trace, self._links.parents) if self._trace.frames.rows and keys else None
+        (names,) = self._trace.ops.columns("name")
         for where, rows in self._trace.ops.pieces():
+            ops = np.arange(where.start, where.stop)
             used, codes = compacted(rows["inputs"])
             shapes, dtypes, values = zip(*(spell_inputs(keys[code]) for code in used), strict=True)
             yield records.OPS.batch(
                 len(rows),
-                id=np.arange(where.start, where.stop) + self._first_op,
+                id=ops + self._first_op,
                 parent=_ids(self._links.parents[where], self._first_op),
                 self_ns=self._links.self_ns[where],
                 input_shapes=text_array(codes, shapes),
                 input_dtypes=text_array(codes, dtypes),
                 input_values=text_array(codes, values),
                 autograd_sequence=_amounts(rows["autograd_sequence"]),
+                repeated=bool_array(outermost_alike(ops, self._links.parents, names) != ops),
                 **(sources.columns(where) if sources else {}),
                 **self._scopes(rows),
             )

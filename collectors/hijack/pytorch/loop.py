@@ -1,0 +1,111 @@
+"""Tells the probe what the program's optimizers and data loaders do, from which the collector works out its steps."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import CodeType, ModuleType
+from typing import Any
+
+from .patching import Undo, wrap
+
+# enum optap_loop_event
+_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE, REQUEST, TOKEN = range(18, 24)
+
+probe: ctypes.CDLL | None = None  # while it is on
+step_hook_code: CodeType | None = None
+
+
+def follow_loop(torch: ModuleType, library: str) -> Undo:
+    global probe
+    probe = ctypes.PyDLL(library)  # its calls are shorter than giving up the GIL
+    probe.optap_torch_note_loop.argtypes = [ctypes.c_int, ctypes.c_uint64]
+    probe.optap_torch_note_stepped.argtypes = [ctypes.c_uint64]
+    probe.optap_torch_describe_region.argtypes = [ctypes.c_char_p, ctypes.c_uint64, ctypes.c_bool]
+    probe.optap_torch_begin_compiling.restype = ctypes.c_void_p
+    probe.optap_torch_end_compiling.argtypes = [ctypes.c_void_p]
+    undo = ExitStack()
+    undo.callback(globals().update, probe=None)
+    undo.callback(_follow_optimizers(probe, torch.compiler.is_dynamo_compiling))
+    undo.callback(_follow_loaders(probe, torch.compiler.is_dynamo_compiling))
+    return undo.close
+
+
+class _Watched:
+    """The ids of live objects. An id is soon another object's, so each one's end is reported."""
+
+    def __init__(self, when_gone: Callable[[int], None]) -> None:
+        self.references: dict[int, weakref.ref[Any]] = {}
+        self._when_gone = when_gone
+
+    def add(self, subject: object) -> None:
+        if (key := id(subject)) not in self.references:
+            self.references[key] = weakref.ref(subject, lambda _: self._remove(key))
+
+    def _remove(self, key: int) -> None:
+        self.references.pop(key, None)
+        self._when_gone(key)
+
+
+def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
+    global step_hook_code
+    module, note_stepped = sys.modules["torch.optim.optimizer"], probe.optap_torch_note_stepped
+    knows_all = "torch._dynamo" not in sys.modules  # which making an optimizer imports
+
+    def count() -> None:
+        """A step with one optimizer can be stored at once. With several, only the next shows that it was complete."""
+        probe.optap_torch_note_alone(knows_all and len(optimizers.references) == 1)
+
+    def note_gone(key: int = 0) -> None:
+        probe.optap_torch_note_loop(_OPTIMIZER_GONE, key)
+        count()
+
+    def note_made(patch: Callable[[Any], None], optimizer: Any) -> None:
+        if not is_traced():
+            optimizers.add(optimizer)
+            count()
+        patch(optimizer)
+
+    def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
+        if not is_traced():  # torch.compile cannot trace a foreign call: see compiling.py
+            note_stepped(id(optimizer))
+
+    optimizers, undo = _Watched(note_gone), ExitStack()
+    step_hook_code = after_step.__code__
+    count()
+    undo.callback(optimizers.references.clear)
+    undo.callback(note_gone)
+    undo.callback(atexit.unregister, atexit.register(note_gone))
+    undo.callback(wrap(module.Optimizer, "_patch_step_function", note_made))
+    undo.callback(module.register_optimizer_step_post_hook(after_step).remove)
+    return undo.close
+
+
+def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
+    note, note_batch = probe.optap_torch_note_loop, probe.optap_torch_note_batch
+    iterators = _Watched(lambda key: note(_LOADER_GONE, key))
+
+    def note_fetch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        if is_traced():
+            return fetch(iterator)
+        iterators.add(iterator)
+        note(_FETCH, id(iterator))
+        try:
+            return fetch(iterator)
+        except StopIteration:
+            note_batch()
+            note(_LOADER_EXHAUSTED, id(iterator))
+            raise
+        finally:
+            note_batch()
+
+    undo = ExitStack()
+    undo.callback(iterators.references.clear)
+    # One that is still held at exit has long been out of use.
+    undo.callback(atexit.unregister, atexit.register(iterators.references.clear))
+    undo.callback(wrap(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter, "__next__", note_fetch))
+    return undo.close

@@ -1,0 +1,199 @@
+// Follows PyTorch's allocators through their own calls. PyTorch reports blocks only to the one profiler that owns its
+// state, and taking that would shut out torch.profiler.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/flat_hash_map.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <string>
+
+#include "pool.hpp"
+#include "redirect.h"
+#include "step.h"
+
+namespace optap {
+
+// The size of each block on the host, which a free does not state.
+class BlockSizes {
+  public:
+    void add(const void* block, int64_t bytes) {
+        Shard& shard = shard_of(block);
+        std::lock_guard hold(shard);
+        shard.sizes[block] = bytes;
+    }
+
+    // Zero for a block from before the recording.
+    int64_t take(const void* block) {
+        Shard& shard = shard_of(block);
+        std::lock_guard hold(shard);
+        auto found = shard.sizes.find(block);
+        if (found == shard.sizes.end()) return 0;
+        int64_t bytes = found->second;
+        shard.sizes.erase(found);
+        return bytes;
+    }
+
+    void clear() {
+        for (Shard& shard : shards_) {
+            std::lock_guard hold(shard);
+            shard.sizes.clear();
+        }
+    }
+
+  private:
+    struct alignas(64) Shard {
+        void lock() {
+            while (locked.exchange(true, std::memory_order_acquire)) sched_yield();
+        }
+        void unlock() { locked.store(false, std::memory_order_release); }
+
+        std::atomic<bool> locked{false};
+        ska::flat_hash_map<const void*, int64_t> sizes;
+    };
+
+    Shard& shard_of(const void* block) {
+        return shards_[optap_hash_step(0, reinterpret_cast<uintptr_t>(block)) % shards_.size()];
+    }
+
+    std::array<Shard, 16> shards_;
+};
+
+struct Host {
+    BlockSizes sizes;
+    Pool pool{};
+    std::atomic<int64_t> bytes{0}, next_heap_sample_bytes{16 << 20};
+};
+
+class Memory {
+  public:
+    static constexpr std::array device_types{c10::DeviceType::CUDA, c10::DeviceType::XPU, c10::DeviceType::PrivateUse1};
+
+    struct Device {
+        Pool pool;
+        std::atomic<bool> in_use, reports_itself;
+    };
+
+    // The hooks go during a pause, which should cost nothing. So each window begins with no blocks known.
+    static void enable(bool enabled) {
+        [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, in_child);
+        if (enabled == enabled_) return;
+        if (enabled) reset();
+        enabled_ = enabled;
+        // Frees first, or a block could be seen to come and not to go.
+        bool hooked = redirect("_ZN3c108free_cpuEPv", c10::free_cpu, free_on_host) &&
+                      redirect("_ZN3c109alloc_cpuEm", c10::alloc_cpu, allocate_on_host);
+        if (!hooked) optap_warn("the memory of CPU tensors is not recorded: this build of PyTorch cannot be hooked there");
+        hook_devices();
+    }
+
+    // The allocators for CUDA, ROCm and XPU make this call for every block, whether or not a profiler is running.
+    static void hook_devices() {
+        redirect("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", c10::reportMemoryUsageToProfiler, report);
+    }
+
+    static void record_levels() {
+        host_->pool.record_level(OPTAP_HOST);
+        for (int at = 0; at < devices_seen_; at++)
+            if (Device& device = devices_[at]; device.in_use) device.pool.record_level(key_of(at));
+    }
+
+    // Null for a device of another type.
+    static Device* find(c10::Device device) {
+        size_t type = std::find(device_types.begin(), device_types.end(), device.type()) - device_types.begin();
+        if (type == device_types.size() || device.index() < 0) return nullptr;
+        return &devices_[device.index() * device_types.size() + type];
+    }
+
+    static void update(Device& device, const void* block, int64_t change, int64_t bytes, int64_t reserved_bytes) {
+        int at = static_cast<int>(&device - devices_.data());
+        if (C10_UNLIKELY(!device.in_use) && !declare(at)) return;
+        device.pool.update(key_of(at), block, change, bytes, reserved_bytes);
+    }
+
+  private:
+    template <typename Function>
+    static int redirect(const char* symbol, Function* original, Function* hook) {
+        return optap_redirect(symbol, reinterpret_cast<void*>(enabled_ ? hook : original), reinterpret_cast<void*>(hook));
+    }
+
+    static void reset() {
+        for (int at = 0; at < devices_seen_; at++) {
+            devices_[at].pool.reset();
+            devices_[at].in_use = false;
+        }
+        host_->sizes.clear();
+        host_->pool.reset();
+        host_->bytes = 0;
+    }
+
+    // The parent's blocks are not the child's, and another thread may have left their table locked.
+    static void in_child() {
+        host_ = new Host;
+        reset();
+    }
+
+    static void* allocate_on_host(size_t size) {
+        void* block = c10::alloc_cpu(size);
+        if (!block) return block;
+        Host* host = host_;
+        auto change = static_cast<int64_t>(size);
+        try {
+            host->sizes.add(block, change);
+        } catch (const std::bad_alloc&) {
+            return block;
+        }
+        int64_t bytes = host->bytes += change;
+        host->pool.update(OPTAP_HOST, block, change, bytes, -1);
+        // Or the heap, which is sampled between steps, would seem to peak far below the tensors in it.
+        if (C10_UNLIKELY(bytes >= host->next_heap_sample_bytes.load(std::memory_order_relaxed))) {
+            host->next_heap_sample_bytes = bytes + bytes / 16;
+            optap_sample_heap();
+        }
+        return block;
+    }
+
+    static void free_on_host(void* block) {
+        if (int64_t size = host_->sizes.take(block)) host_->pool.update(OPTAP_HOST, block, -size, host_->bytes -= size, -1);
+        c10::free_cpu(block);
+    }
+
+    static void report(void* block, int64_t change, size_t bytes, size_t reserved_bytes, c10::Device where) {
+        if (Device* device = find(where)) {
+            device->reports_itself.store(true, std::memory_order_relaxed);
+            update(*device, block, change, static_cast<int64_t>(bytes), static_cast<int64_t>(reserved_bytes));
+        }
+        c10::reportMemoryUsageToProfiler(block, change, bytes, reserved_bytes, where);
+    }
+
+    static c10::DeviceType type_of(int at) { return device_types[at % device_types.size()]; }
+
+    static optap_device key_of(int at) { return OPTAP_DEVICE(runtimes_[at % device_types.size()], at / device_types.size()); }
+
+    C10_NOINLINE static bool declare(int at) {
+        if (!optap_recording()) return false;
+        std::string type = c10::DeviceTypeName(type_of(at), true), name = type + ":" + std::to_string(at / device_types.size());
+        runtimes_[at % device_types.size()] = type == "cuda"  ? (OPTAP_TORCH_IS_ROCM ? OPTAP_RUNTIME_HIP : OPTAP_RUNTIME_CUDA)
+                                              : type == "npu" ? OPTAP_RUNTIME_ASCEND
+                                                              : OPTAP_RUNTIME_OTHER;
+        optap_device_info info{};  // stands in only where no runtime probe has described the device
+        info.device = key_of(at);
+        info.name = name.c_str();
+        optap_declare_device(&info);
+        for (int seen = devices_seen_; seen <= at && !devices_seen_.compare_exchange_weak(seen, at + 1);) continue;
+        return devices_[at].in_use = true;
+    }
+
+    static inline std::atomic<bool> enabled_;
+    static inline Host* host_ = new Host;  // never freed, since tensors may be freed during exit
+    static inline std::array<Device, 128 * device_types.size()> devices_;
+    static inline std::array<std::atomic<optap_runtime>, device_types.size()> runtimes_;
+    static inline std::atomic<int> devices_seen_;
+};
+
+}  // namespace optap

@@ -1,0 +1,37 @@
+/* What a framework tells of a program's loop. ring/steps.py works out the steps from it, and mirrors these numbers. */
+#ifndef OPTAP_STEP_H
+#define OPTAP_STEP_H
+
+#include "optap.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* An event is stored as a step whose `detail` is one of these, and so none of optap_step_source. */
+enum optap_loop_event {
+    OPTAP_LOOP_STEPPED = 16,     /* an optimizer has stepped */
+    OPTAP_LOOP_STEPPED_ALONE,    /* and the program has no other */
+    OPTAP_LOOP_OPTIMIZER_GONE,   /* with no subject: all of them */
+    OPTAP_LOOP_FETCH,            /* a loader is asked for a batch */
+    OPTAP_LOOP_LOADER_EXHAUSTED, /* it had none */
+    OPTAP_LOOP_LOADER_GONE,
+    OPTAP_LOOP_REQUEST, /* this thread begins to generate a sequence */
+    OPTAP_LOOP_TOKEN,
+};
+
+/* The most that the program has done since the last event. */
+enum optap_loop_work { OPTAP_WORK_NONE, OPTAP_WORK_INFERENCE, OPTAP_WORK_FORWARD, OPTAP_WORK_BACKWARD };
+
+/* `subject` tells optimizers, and loaders, apart. Events are recorded during a pause too, which keeps step numbers
+ * true, and no longer once the process has called optap_step. */
+OPTAP_EXPORT void optap_note_loop(enum optap_loop_event event, uint64_t subject, enum optap_loop_work work);
+
+/* Samples the host's heap, however recently that was done. */
+OPTAP_EXPORT void optap_sample_heap(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,186 @@
+"""Works out a process's steps from what its optimizers, data loaders and `generate` calls do.
+
+The probe only reports events (see probe/step.h). Where a step ends often shows later than it does.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from optap.arrays import Flags
+from optap.collectors.ring.reader import Records
+
+SOURCES = ("optimizer", "decoding", "loader")  # in order of priority
+
+_STEP = np.dtype([(name, "i8") for name in ("step", "start_ns", "duration_ns", "source", "tid")])
+_MOST_REMEMBERED = 1 << 16  # optimizers in a round, loaders, and threads
+
+
+class Kind(IntEnum):
+    STEPPED = 16
+    STEPPED_ALONE = 17
+    OPTIMIZER_GONE = 18
+    FETCH = 19
+    LOADER_EXHAUSTED = 20
+    LOADER_GONE = 21
+    REQUEST = 22
+    TOKEN = 23
+
+
+class Work(IntEnum):
+    """The most that the program has done since the last event."""
+
+    NONE = 0
+    INFERENCE = 1
+    FORWARD = 2  # with an autograd graph
+    BACKWARD = 3
+
+
+class Event(NamedTuple):
+    kind: int
+    time_ns: int
+    subject: int = 0  # which optimizer or loader
+    work: int = Work.NONE
+    tid: int = 0
+    window: int = 0  # changes with a pause or a lost event, and is odd during a pause
+
+
+_STEPPED = (Kind.STEPPED, Kind.STEPPED_ALONE)
+_LOADER_ENDED = (Kind.LOADER_EXHAUSTED, Kind.LOADER_GONE)
+
+
+def is_loop_event(rows: Records) -> Flags:
+    return np.asarray(rows["detail"] >= min(Kind))
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._numbers: Counter[str] = Counter()
+        self._priority = len(SOURCES)
+        self._steps: list[tuple[int, ...]] = []
+        self._start: Event | None = None  # of the next training step
+        self._round: dict[int, Event] = {}  # the optimizers that have stepped since, in order
+        self._validation = _Validation()
+        self._sequences: dict[int, Event] = {}  # where each thread's next token begins
+        self._batch: Event | None = None  # the fetch that began the open loader step
+        self._fetched: set[int] = set()  # the loaders that have given it a batch
+        self._is_first_batch = True
+
+    def follow(self, rows: Records) -> Records:
+        """The steps that these events complete."""
+        if self._start is None and len(rows):
+            self._start = Event(0, int(rows["parent"][0]))
+        for fields in rows[["detail", "start_ns", "id", "value", "name", "children_ns"]].tolist():
+            event = Event(*fields)
+            self._follow_training(event)
+            self._follow_decoding(event)
+            self._follow_loaders(event)
+        steps, self._steps = np.array(self._steps, _STEP), []
+        return steps
+
+    def _follow_training(self, event: Event) -> None:
+        """A step is a round in which each optimizer steps at most once."""
+        if self._validation.ends_at(event):
+            self._end_round()
+            self._start = event
+        if event.kind in _STEPPED:
+            self._priority = 0
+            if event.subject in self._round or len(self._round) == _MOST_REMEMBERED:
+                # Optimizers that came before this one's last turn, and not again, belong to an earlier phase.
+                self._end_round(before=event.subject)
+                self._end_round()
+            self._round[event.subject] = event
+        is_gone = event.kind == Kind.OPTIMIZER_GONE and (not event.subject or event.subject in self._round)
+        if is_gone or event.kind == Kind.STEPPED_ALONE:
+            self._end_round()
+
+    def _end_round(self, before: int | None = None) -> None:
+        last = None
+        for optimizer in list(self._round):
+            if optimizer == before:
+                break
+            last = self._round.pop(optimizer)
+        if last and self._start:
+            self._add("optimizer", self._start, last)
+            self._start = last
+
+    def _follow_decoding(self, event: Event) -> None:
+        if event.kind not in (Kind.REQUEST, Kind.TOKEN):
+            return
+        start = self._sequences.pop(event.tid, self._start)
+        self._sequences[event.tid] = event
+        if len(self._sequences) > _MOST_REMEMBERED:
+            del self._sequences[next(iter(self._sequences))]
+        if event.kind == Kind.TOKEN and start:
+            self._add("decoding", start, event, event.tid)
+
+    def _follow_loaders(self, event: Event) -> None:
+        """A step lasts from asking for a batch until one of its loaders is asked again, or is dropped."""
+        if event.kind not in (Kind.FETCH, *_LOADER_ENDED):
+            return
+        if self._batch and event.subject in self._fetched:
+            # next(iter(loader)) is only a look at the data.
+            is_dropped_in_use = event.kind == Kind.LOADER_GONE and (event.work or not self._is_first_batch)
+            if event.kind == Kind.FETCH or is_dropped_in_use:
+                self._add("loader", self._batch, event)
+            self._batch, self._is_first_batch = None, event.kind != Kind.FETCH
+            self._fetched.clear()
+        if event.kind == Kind.FETCH and len(self._fetched) < _MOST_REMEMBERED:
+            self._batch = self._batch or event
+            self._fetched.add(event.subject)
+
+    def _add(self, source: str, start: Event, end: Event, tid: int = 0) -> None:
+        priority = SOURCES.index(source)
+        if priority > self._priority:
+            return
+        self._priority = priority
+        if start.window == end.window and end.window % 2 == 0:
+            duration_ns = max(0, end.time_ns - start.time_ns)
+            self._steps.append((self._numbers[source], start.time_ns, duration_ns, priority, tid))
+        self._numbers[source] += 1
+
+
+@dataclass
+class _Pass:
+    """Batches in a row from one loader, with no backward pass after any."""
+
+    loader: int
+    used_batches: int = 0
+    has_graph: bool = False
+
+
+class _Validation:
+    """Finds the passes over a loader that train nothing."""
+
+    def __init__(self) -> None:
+        self._pass: _Pass | None = None
+        self._training_loaders: set[int] = set()
+        self._may_be_trained_on = False  # a pass has ended, and has left a graph that backward() could still use
+
+    def ends_at(self, event: Event) -> bool:
+        current = self._pass
+        if event.work == Work.BACKWARD or event.kind in _STEPPED:
+            if current and len(self._training_loaders) < _MOST_REMEMBERED:
+                self._training_loaders.add(current.loader)
+            current, self._pass, self._may_be_trained_on = None, None, False
+        elif current and event.work:
+            current.used_batches += 1
+            current.has_graph |= event.work == Work.FORWARD
+
+        if event.kind == Kind.FETCH and not (current and current.loader == event.subject):
+            # With one batch only, the two loaders may be zipped.
+            has_ended = self._may_be_trained_on or bool(current and current.used_batches > 1)
+            self._pass = None if event.subject in self._training_loaders else _Pass(event.subject)
+            self._may_be_trained_on = False
+            return has_ended
+        if event.kind in _LOADER_ENDED:
+            self._training_loaders.discard(event.subject)
+            if current and current.loader == event.subject:
+                self._pass, self._may_be_trained_on = None, current.has_graph
+                return current.used_batches > 0 and not current.has_graph
+        return False

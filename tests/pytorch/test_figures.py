@@ -1,0 +1,144 @@
+"""Calls, FLOPs and memory, in programs whose right figures are known."""
+
+import warnings
+
+import pytest
+
+import optap
+from optap.errors import OptapWarning
+from support import profile, python_script
+
+PROGRAM = """
+    import warnings
+    import torch
+    import torch.nn.functional as F
+    from torch._subclasses import FakeTensorMode
+    from torch.profiler import record_function as case
+    from torch.utils._python_dispatch import TorchDispatchMode
+    warnings.simplefilter("ignore")
+
+    class PassingOn(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            return op(*arguments, **(keywords or {}))
+
+    a, batch, wide = torch.ones(8, 8), torch.ones(50, 8, 8), torch.ones(8, 32)
+    with case("autocast"), torch.autocast("cpu"):
+        for _ in range(10):
+            F.linear(a, a)
+    with case("autocast mm"), torch.autocast("cpu"):
+        torch.mm(a, a)
+    with case("mode"), PassingOn(), PassingOn():
+        for _ in range(10):
+            torch.mm(a, a)
+
+    coo, csr, meta = torch.eye(8).to_sparse(), torch.eye(8).to_sparse_csr(), torch.empty(8192, 8192, device="meta")
+    nested, jagged = (torch.nested.nested_tensor([a, a[:3]], layout=it) for it in (torch.strided, torch.jagged))
+    with case("coo"): torch.mm(coo, wide)
+    with case("sparse.mm"): torch.sparse.mm(coo, wide)
+    with case("csr"): csr @ wide
+    with case("csr weight"): F.linear(wide.T, csr)
+    with case("both sparse"): torch.mm(coo, coo)
+    with case("vmap"): torch.vmap(torch.mm)(batch, batch)
+    with case("vmap twice"): torch.vmap(torch.vmap(torch.mm))(batch.view(5, 10, 8, 8), batch.view(5, 10, 8, 8))
+    with case("vmap of grad"): torch.vmap(torch.func.grad(lambda x: (x @ a).sum()))(batch)
+    with case("nested"): F.linear(nested, a)
+    with case("jagged"): F.linear(jagged, a)
+    with case("meta"): (meta @ meta).relu().softmax(1), torch.randn(4096, 4096, device="meta"), a.to("meta")
+    with FakeTensorMode():
+        fake = torch.empty(8192, 8192)
+        with case("fake"): fake @ fake + torch.ones(8192)
+"""
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("figures")
+    return profile(folder, python_script(folder, PROGRAM), flags=["--simulate", "H100", "--stacks"]).session
+
+
+@pytest.mark.parametrize(("case", "op"), [("autocast", "aten::linear"), ("mode", "aten::mm")])
+def test_an_op_inside_itself_counts_once(session, case, op):
+    part = optap.load(session.path, ranges=case)
+    calls = part.ops.query("name == @op and parent.isna()")
+    for table in (part.op_summary(), part.op_summary(by_shape=True)):
+        assert table.query("name == @op")[["calls", "total_ns", "device_ns"]].values.tolist() == [
+            [10, calls["duration_ns"].sum(), part.kernels["duration_ns"].sum()]
+        ]
+        assert table["self_ns"].sum() == part.ops["self_ns"].sum()
+    assert part.line_summary()["ops"].sum() == part.op_summary()["calls"].sum()
+
+
+@pytest.mark.parametrize(
+    ("case", "flops"),
+    {
+        "autocast": 10 * 1024,
+        "mode": 10 * 1024,
+        **dict.fromkeys(["coo", "sparse.mm", "csr", "csr weight"], 2 * 8 * 32),
+        **dict.fromkeys(["vmap", "vmap twice"], 50 * 1024),
+        "vmap of grad": 2 * 50 * 1024,
+        **dict.fromkeys(["nested", "jagged"], 2 * 11 * 8 * 8),
+        **dict.fromkeys(["meta", "fake"], 0),
+    }.items(),
+)
+def test_products_have_their_true_flops(session, case, flops):
+    with warnings.catch_warnings(action="error"):
+        summary = optap.load(session.path, ranges=case).flop_summary()
+    assert summary.query("kind != 'elementwise'")["flops"].sum() == flops
+
+
+def test_autocast_is_costed_in_the_dtype_that_ran(session):
+    summary = optap.load(session.path, ranges="autocast mm").flop_summary()
+    assert summary.query("kind == 'matmul'")[["dtype", "calls"]].values.tolist() == [["bfloat16", 1]]
+
+
+def test_unknown_work_is_named(session):
+    with pytest.warns(OptapWarning, match="1 call of aten::mm.*unknown"):
+        summary = optap.load(session.path, ranges="both sparse").flop_summary()
+    assert set(summary["kind"]) <= {"elementwise"}
+
+
+@pytest.mark.parametrize("case", ["meta", "fake"])
+def test_tensors_without_data_get_no_simulated_kernel(session, case):
+    part = optap.load(session.path, ranges=case)
+    assert len(part.ops) and part.kernels.empty and part.flop_summary().empty
+
+
+MEMORY = """
+    import os, threading, torch
+    MIB = 1 << 18  # float32 elements
+
+    weights, small = torch.ones(8 * MIB), [torch.ones(25) for _ in range(10)]
+    x = weights.sin()
+    x = x.cos()
+    with torch.profiler.profile(profile_memory=True) as peer:
+        x.repeat(32).sum()
+    sizes = [event.nbytes() for event in peer.profiler.kineto_results.events() if abs(event.nbytes()) > MIB]
+    assert sizes == [256 << 20, -256 << 20], sizes
+
+    def churn():
+        for size in range(1, 2000):
+            torch.empty(size * 20)
+    threads = [threading.Thread(target=churn) for _ in range(4)]
+    [thread.start() for thread in threads]; [thread.join() for thread in threads]
+    if not (child := os.fork()):
+        del x
+        torch.empty(MIB)
+        os._exit(0)
+    os.waitpid(child, 0)
+    del x
+    print(os.getpid(), child)
+"""
+
+
+def test_the_peak_of_tensor_memory_is_exact_without_steps_and_beside_torch_profiler(tmp_path):
+    done = profile(tmp_path, python_script(tmp_path, MEMORY))
+    session, (parent, child) = done.session, map(int, done.stdout.split())
+    pools = session.memory_summary().set_index(["pid", "allocator"])
+    tensors = pools.loc[parent, "pytorch"]
+    assert 0 <= tensors["peak_bytes"] - ((8 + 8 + 256 << 20) + 1000) < 1000  # and a sum, or some indices
+    assert tensors["top_holder"] == "aten::repeat"
+    assert pools.loc[parent, "malloc"]["peak_bytes"] > 272 << 20
+    assert pools.loc[child, "pytorch"][["peak_bytes", "peak_op"]].tolist() == [1 << 20, "aten::empty"]
+    holders = session.memory_holders().query("pid == @parent and allocator == 'pytorch'").set_index("name")["bytes"]
+    assert (holders["aten::repeat"], holders["aten::cos"], holders["aten::ones"]) == (256 << 20, 8 << 20, 8 << 20)
+    assert set(holders.index[3:]) == {"(small or earlier blocks)"}
