@@ -108,7 +108,8 @@ def _parts(runs: list[Run], calls: list[Calls], step: Change, rows: pd.DataFrame
 
 
 def _after(first: list[Row], rows: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame([*first, *rows.to_dict("records")]) if first else rows
+    frames = [frame for frame in (pd.DataFrame(first), rows) if len(frame)]
+    return pd.concat(frames, ignore_index=True).reindex(columns=rows.columns) if frames else rows
 
 
 def _variance_of_change(rows: pd.DataFrame, paired: pd.DataFrame | None) -> pd.Series[float]:

@@ -43,3 +43,13 @@ def blamed_on_scheduler(rows: pd.DataFrame) -> pd.Series[bool]:
             warn("one run was stalled, as on a busy machine, so the host times of unchanged ops are not judged")
             return unchanged | (on_host & (rows["kind"] == "total"))
     return pd.Series(False, index=rows.index)
+
+
+def preemption_ns(rows: pd.DataFrame) -> float:
+    """How much more of a step B lost to other programs than A did. That lengthens a few calls of every op."""
+    ops = rows[(rows["kind"] == "op") & (rows["clock"] == "host") & (rows["inputs_a"] == rows["inputs_b"])]
+    if len(ops) < _OPS_THAT_SHOW_DRIFT:
+        return 0
+    # Beyond calls times their median. Without the op that changed most, which may have slow calls of its own.
+    added = (ops["b_ns"] - ops["time_b"]) - (ops["a_ns"] - ops["time_a"])
+    return float(added.sum() - added.iloc[added.abs().argmax()])

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.columns import warn
+from optap.analysis.host_noise import preemption_ns
 from optap.analysis.ranges import range_summary
 from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import Run
@@ -30,8 +31,9 @@ def step_row(runs: list[Run], step: Change, rows: pd.DataFrame, drift: float) ->
     """`rows` are all the others, already judged. They can settle what too few or too noisy steps leave open."""
     totals = rows[rows["kind"] == "total"].set_index("clock")
     host_ns, device_ns = totals["a_ns"].reindex(["host", "device"], fill_value=0)
-    # A slower machine slows the ops, and the Python between them, which is taken to be no longer. It slows no sleep.
-    machine_ns = (drift - 1) * max(0, min(2 * host_ns, step.a.ns - device_ns))
+    # A slow or busy machine slows the ops, and the Python between them, which is taken to be no longer. Not a sleep.
+    computing_ns = max(0, min(2 * host_ns, step.a.ns - device_ns))
+    machine_ns, preempted_ns = (drift - 1) * computing_ns, preemption_ns(rows) * computing_ns / max(1, host_ns)
     real = rows[rows["change"].isin(["slower", "faster", "new", "gone"])]
     on_host = real[(real["clock"] == "host") & real["kind"].isin(["op", "outside"])]
     on_device = real[(real["clock"] == "device") & (real["kind"] == "total")]
@@ -39,12 +41,15 @@ def step_row(runs: list[Run], step: Change, rows: pd.DataFrame, drift: float) ->
     # More device time is no sign of a slower step while the device has time to spare.
     known[1] = min(known[1], max(0, step.delta_ns, device_ns + known[1] - step.a.ns))
     known_ns = max(known) if max(known) > 0 and step.delta_ns - machine_ns > -step.noise_ns else min(known)
-    change = step.verdict(machine_ns=machine_ns, known_ns=known_ns, is_whole_run=not runs[0].has_steps)
+    is_whole_run = not runs[0].has_steps
+    change = step.verdict(
+        machine_ns=machine_ns, preempted_ns=preempted_ns, known_ns=known_ns, is_whole_run=is_whole_run
+    )
     if change == "same" and step.is_clear:
-        warn(f"unchanged ops moved by {drift - 1:+.0%} alike, so the change in the step is put down to the machine")
+        warn("the change in the step is put down to the machine, since ops that do the same work changed with it")
     if step.has_slow_steps:
         warn("the slow steps changed differently from the typical ones, so the times are means that include them")
-    kind = "step" if runs[0].has_steps else "run"
+    kind = "run" if is_whole_run else "step"
     return _row(STEP, kind, "host", change, [step.a.ns, step.b.ns], [len(run.times) for run in runs])
 
 

@@ -68,19 +68,21 @@ class Change(NamedTuple):
     def exceeds(self, share: float) -> bool:
         return abs(self.delta_ns) > self._of_shorter(share)
 
-    def verdict(self, *, machine_ns: float = 0, known_ns: float = 0, is_whole_run: bool = False) -> str:
-        """`machine_ns` is the change that the machine may have caused, and `known_ns` the change known to be real."""
+    def verdict(
+        self, *, machine_ns: float = 0, preempted_ns: float = 0, known_ns: float = 0, is_whole_run: bool = False
+    ) -> str:
+        """The machine's speed may have caused one change, and its other programs another. `known_ns` is real."""
         sign = math.copysign(1, self.delta_ns)
         own_ns = abs(self.delta_ns) - max(0, sign * machine_ns)
         is_known = own_ns > self._of_shorter(_BETWEEN_RUNS) and sign * known_ns >= _MOSTLY * own_ns
-        if is_known or own_ns > self.noise_ns:
+        if is_known or own_ns - max(0, sign * preempted_ns) > self.noise_ns:
             return "slower" if sign > 0 else "faster"
         if is_whole_run:
             is_large = self.exceeds(_LARGE_IN_A_RUN if abs(self.delta_ns) > _PREEMPTION_NS else _CLEAR_FACTOR - 1)
             return "unclear" if is_large else "same"
         is_large = self.exceeds(_LARGE if own_ns > self._of_shorter(_BESIDE_THE_MACHINE) else _LARGE_ON_ANY_MACHINE)
         # A faster machine, or luck, may hide work that was added.
-        room_ns = self.delta_ns - min(0, machine_ns) + self.noise_ns
+        room_ns = self.delta_ns - min(0, machine_ns) - min(0, preempted_ns) + self.noise_ns
         is_hidden = self._of_shorter(_BESIDE_THE_MACHINE) < known_ns < room_ns
         return "unclear" if is_large or is_hidden else "same"
 

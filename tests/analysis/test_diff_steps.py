@@ -183,11 +183,37 @@ def test_a_slower_machine_excuses_a_little_and_a_faster_one_hides_nothing(tmp_pa
     assert failing(on_machine(1), on_machine(0.92, python_ms=3.5)) == ["(outside ops)"]
 
 
+def test_a_step_that_lost_time_in_a_few_calls_of_every_op_is_unclear(tmp_path):
+    def preempted(name, victim):
+        build, now = Build(tmp_path / name), 0
+        for step in range(49):
+            began = now
+            for op in [*range(12)] * 3:
+                is_hit = now - began < 12 * MS and op == victim(step)
+                build.op(f"op{op}", now, now := now + (MS + 12 * MS * is_hit))
+            build.step(step, began, now)
+        return build
+
+    quiet = preempted("quiet", lambda step: None)
+    assert step_of(quiet, preempted("busy", lambda step: step % 12)) == ("unclear", 36, 48)
+    changes = quiet.load().diff(preempted("slow", lambda step: 3).load())
+    assert rows(changes.query("change == 'slower'"), "name") == [("(step)",), ("(total)",), ("op3",)]
+
+
 def test_work_after_the_last_step_is_compared_too(tmp_path):
     a, b = loop(tmp_path / "a", [9] * 10), loop(tmp_path / "b", [9] * 10)
     a.op("evaluate", 200 * MS, 290 * MS)
     b.op("evaluate", 200 * MS, 470 * MS)
     assert step_of(a, b)[0] == "same" and failing(a, b) == ["(outside steps)"]
+
+
+def test_steps_and_ranges_alone_can_be_compared(tmp_path):
+    a, b = Build(tmp_path / "a"), Build(tmp_path / "b")
+    for build, length in ((a, 10 * MS), (b, 11 * MS)):
+        for step in range(9):
+            build.step(step, step * length, (step + 1) * length)
+            build.range("request", step * length, (step + 1) * length)
+    assert rows(a.load().diff(b.load()), "name", "change") == [("(step)", "slower"), ("request", "slower")]
 
 
 def without_steps(directory, gap_ms):
