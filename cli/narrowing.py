@@ -35,7 +35,7 @@ class Choice(NamedTuple):
         from optap.session import load
 
         whole = load(path)
-        chosen = self._asdict() | {"devices": self.devices and _device_numbers(whole, self.devices)}
+        chosen: dict[str, Any] = self._asdict() | {"devices": self.devices and _device_numbers(whole, self.devices)}
         for option, wanted in chosen.items():
             if wanted is not None and (known := _instead(whole, option, wanted)):
                 asked = "nothing in the time" if option == "time" else f"none of the {option}"
