@@ -12,7 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optap.arrays import text_bytes
+from optap.arrays import text_bytes, text_lengths
 from optap.errors import OptapError
 from optap.records import Batch
 
@@ -29,7 +29,8 @@ TEXT_BYTES_PER_RECORD = 16 << 10
 DISTINCT_TEXT_ALLOWANCE, DISTINCT_TEXT_RATIO = 16 << 20, 10  # so only a gzipped file can have too much
 GZIP_ALLOWANCE, GZIP_RATIO = 64 << 20, 400  # traces shrink 10 to 50 times, and one repeated letter 1,000 times
 
-_SHORT = 4096
+_LONGEST_CACHED, _LONGEST_UNCOUNTED = 4096, 256
+_DERIVED = ("op_stack", "module", "counters")  # these repeat other texts, so they may well outgrow the file
 _GUNZIP = "gunzip it first if it is a real trace"
 
 
@@ -55,18 +56,31 @@ def check_blank_lines(count: int) -> None:
         raise LimitError("it has more blank lines in a row", f"{MAX_BLANK_LINES:,}")
 
 
+class _TextRoom:
+    def __init__(self, what: str, file_bytes: int) -> None:
+        self._what, self._left = what, DISTINCT_TEXT_ALLOWANCE + DISTINCT_TEXT_RATIO * file_bytes
+
+    def take(self, key: object) -> None:
+        if isinstance(key, str) and len(key) > MAX_NAME_CHARACTERS:
+            raise LimitError(f"the text {key[:40]!r}... is longer", f"{MAX_NAME_CHARACTERS:,} characters")
+        if isinstance(key, str | bytes):
+            self._left -= len(key)
+        elif isinstance(key, tuple):
+            self._left -= sum(len(part) for part in key if isinstance(part, str))
+        if self._left < 0:
+            limit = f"{DISTINCT_TEXT_ALLOWANCE >> 20} MiB plus {DISTINCT_TEXT_RATIO} times its size: {_GUNZIP}"
+            raise LimitError(f"its distinct {self._what} are larger in all", limit)
+
+
 class Codes(dict[Key, int]):
     """Numbers keys in the order they first appear, within the limits on what is held."""
 
     def __init__(self, what: str, file_bytes: int, most: int | None = None) -> None:
         self._what, self._most = what, most or MAX_DISTINCT
-        self._room = DISTINCT_TEXT_ALLOWANCE + DISTINCT_TEXT_RATIO * file_bytes
+        self._room = _TextRoom(what, file_bytes)
 
     def __missing__(self, key: Key) -> int:
-        self._room -= _size(key)
-        if self._room < 0:
-            limit = f"{DISTINCT_TEXT_ALLOWANCE >> 20} MiB plus {DISTINCT_TEXT_RATIO} times its size: {_GUNZIP}"
-            raise LimitError(f"its distinct {self._what} are larger in all", limit)
+        self._room.take(key)
         if len(self) == self._most:
             raise LimitError(f"it has more distinct {self._what}", f"{self._most:,}")
         self[key] = len(self)
@@ -80,18 +94,12 @@ class Codes(dict[Key, int]):
         return list(islice(reversed(self), len(self) - code))[::-1]
 
 
-def _size(key: object) -> int:
-    if isinstance(key, str) and len(key) > MAX_NAME_CHARACTERS:
-        raise LimitError(f"the text {key[:40]!r}... is longer", f"{MAX_NAME_CHARACTERS:,} characters")
-    return len(key) if isinstance(key, str | bytes) else sum(map(_size, key)) if isinstance(key, tuple) else 0
-
-
 def cached_if_short(entries: int) -> Callable[[Parser], Parser]:
     """lru_cache, for a function of a file's text, which would otherwise keep thousands of huge ones."""
 
     def decorate(parse: Parser) -> Parser:
         cached = functools.lru_cache(entries)(parse)
-        return cast(Parser, lambda text, *more: (cached if len(text) <= _SHORT else parse)(text, *more))
+        return cast(Parser, lambda text, *more: (cached if len(text) <= _LONGEST_CACHED else parse)(text, *more))
 
     return decorate
 
@@ -99,8 +107,9 @@ def cached_if_short(entries: int) -> Callable[[Parser], Parser]:
 class RowLimits:
     """What the rows of any format may add up to. An export spells out each row's texts, and draws each track."""
 
-    def __init__(self) -> None:
+    def __init__(self, file_bytes: int) -> None:
         self._room = MAX_TEXT_BYTES
+        self._long_texts, self._hashes = _TextRoom("texts", file_bytes), set[int]()
         self._tracks: dict[str, set[int]] = {"pid": set(), "tid": set(), "stream": set()}
 
     def check(self, batch: Batch) -> None:
@@ -109,7 +118,17 @@ class RowLimits:
         if self._room < 0:
             limit = f"{MAX_TEXT_BYTES >> 20} MiB plus {TEXT_BYTES_PER_RECORD >> 10} KiB a record"
             raise LimitError("its records hold more text", limit)
-        for column in self._tracks.keys() & table.column_names:
-            self._tracks[column].update(pc.unique(table[column]).to_pylist())
-            if len(self._tracks[column]) > MAX_TRACKS:
-                raise LimitError(f"it has more distinct {column}s", f"{MAX_TRACKS:,}")
+        for column in batch.frame.columns:
+            if column.type == "text" and column.name not in _DERIVED:
+                self._note_long_texts(table[column.name].combine_chunks().dictionary)
+        for name in self._tracks.keys() & table.column_names:
+            self._tracks[name].update(pc.unique(table[name]).to_pylist())
+            if len(self._tracks[name]) > MAX_TRACKS:
+                raise LimitError(f"it has more distinct {name}s", f"{MAX_TRACKS:,}")
+
+    def _note_long_texts(self, texts: pa.Array) -> None:
+        """A table's rows pass through without being held, so no reader has counted their texts."""
+        for text in texts.filter(text_lengths(texts) > _LONGEST_UNCOUNTED).to_pylist():
+            if hash(text) not in self._hashes:
+                self._hashes.add(hash(text))
+                self._long_texts.take(text)

@@ -48,7 +48,7 @@ class TraceImporter:
         total_bytes = sum(file.path.stat().st_size for _, files in self._claims for file in files)
         with _progress_bar(total_bytes) as advance:
             context = ImportContext(advance, total_bytes)
-            has_read, row_limits = False, RowLimits()
+            has_read, row_limits = False, RowLimits(total_bytes)
             for format, files in self._claims:
                 try:
                     for batch in _audited(format, files, context, row_limits) if files else ():

@@ -33,6 +33,10 @@ def ascend(folder, names):
     return vendor_files.write(folder / "trace_view.json", json.dumps(events))
 
 
+def table(folder, names):
+    return vendor_files.write(folder / "k.csv", KERNEL_DETAILS, *(task(name, at) for at, name in enumerate(names)))
+
+
 def nsys(folder, names):
     return export(folder / "r.sqlite", NVTX_EVENTS=[nvtx(f"{name}, seq = 1", 1, 2) for name in names])
 
@@ -57,12 +61,13 @@ def test_one_long_name_on_very_many_rows(tmp_path):
     assert "more text than the limit of 128 MiB plus 16 KiB a record" in refusal(path)
 
 
-@pytest.mark.parametrize("trace", [pytorch, ascend])
+@pytest.mark.parametrize("trace", [pytorch, ascend, table])
 def test_a_small_file_of_long_names_is_read_only_once_gunzipped(trace, tmp_path):
     plain, packed = trace(tmp_path, (f"{n}{LONG}" for n in range(200))), tmp_path / "packed.gz"
     packed.write_bytes(gzip.compress(plain.read_bytes()))
     assert "larger in all than the limit of 16 MiB plus 10 times its size: gunzip" in refusal(packed)
-    assert optap.load(plain).ops["name"].str.endswith(LONG).sum() == 200
+    session = optap.load(plain)
+    assert (session.kernels if trace is table else session.ops)["name"].str.endswith(LONG).sum() == 200
 
 
 def test_long_names_in_many_stacks(tmp_path):
@@ -118,7 +123,6 @@ def test_too_many_streams(tmp_path, monkeypatch):
 
 
 def test_long_names_are_stored_before_they_fill_memory(tmp_path):
-    path = vendor_files.write(tmp_path / "k.csv", KERNEL_DETAILS, *(task(f"{n}{LONG}", n) for n in range(400)))
-    session = optap.load(path)
+    session = optap.load(table(tmp_path, (f"{n}{LONG}" for n in range(400))))
     assert [part.rows < 400 for part in read_manifest(session.path).parts["kernels"]] == [True, True]
     assert session.kernels["name"].nunique() == 400

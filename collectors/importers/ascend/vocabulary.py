@@ -35,6 +35,7 @@ _DTYPES = {
 _COUNTER = re.compile(
     r"(aic|aiv|aicore)_.*|.*_(time\(us\)|ratio|rate|cycles|fops|bound|utilization)(\(%\))?|.*\((gb/s|kb|%)\)"
 )
+_LONGEST_COUNTER = 200  # every row repeats the titles
 _NOT_COUNTERS = re.compile("(task)?(start|wait|end)time.*")
 # hcom_allReduce__586_3_1 is collective 3 of the group whose id ends in 586.
 _COLLECTIVE = re.compile(r"hcom_\w+?__(\d+)_(\d{1,18})(_\d+)?")
@@ -66,6 +67,7 @@ def counter_columns(rows: Rows) -> dict[str, str]:
     """The key of each hardware counter's column, by its title in lower case."""
     titles = (unicodedata.normalize("NFKC", title).lower() for title in rows.titles)
     pairs = sorted(zip((title.replace(" (", "(").replace(" ", "_") for title in titles), rows.keys, strict=True))
+    pairs = [(title, key) for title, key in pairs if len(title) <= _LONGEST_COUNTER]
     return {title: key for title, key in pairs if _COUNTER.fullmatch(title) and not _NOT_COUNTERS.fullmatch(key)}
 
 
