@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -15,6 +17,7 @@ from optap.errors import OptapError, describe
 
 BAD_INPUT = 2
 _INTERRUPTED = 130
+_M_ARENA_MAX = -8
 _NO_MEMORY = "out of memory: give optap more, or take a part of the session with --steps, --ranks or --time"
 # How threads, the loader, Arrow and zstd fail when the address space is full.
 _NO_ROOM = re.compile(
@@ -48,6 +51,20 @@ _SECTIONS = {
 }
 
 
+def _spare_address_space() -> None:
+    """Allocators reserve a gigabyte that they never use, which counts under `ulimit -v`.
+
+    Not for a command that starts a program, which would inherit these variables.
+    """
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        import ctypes
+
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        with suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
 class _Commands(click.Group):
     """Imports only the command that is asked for: `optap.cli.NAME` holds it under the same name."""
 
@@ -57,6 +74,8 @@ class _Commands(click.Group):
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
         if name not in self.list_commands(context):
             return None
+        if name in _SECTIONS["Read one"] or name == "import":
+            _spare_address_space()
         identifier = "import_" if name == "import" else name
         command: click.Command = getattr(import_module(f"optap.cli.{identifier}"), identifier)
         return command
