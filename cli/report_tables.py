@@ -80,7 +80,7 @@ def _choose(rows: pd.DataFrame, *columns: str, **sources: str) -> pd.DataFrame:
     for column in columns:
         name = column.removesuffix("?")
         values = rows[sources.get(name, name)]
-        if name == column or (values.notna() & (values.astype(object).fillna(0) != 0)).any():
+        if name == column or any(value != 0 for value in values.dropna().tolist()):
             chosen[name] = values
     return pd.DataFrame(chosen)
 

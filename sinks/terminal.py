@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import IO, Any, TypeVar
 
 import pandas as pd
-from rich import box
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from optap.text import format_bytes, format_duration, plural, printable
@@ -37,16 +35,20 @@ def write_table(frame: pd.DataFrame, file: IO[str], *, limit: int | None = None,
     wanted = {name: max(map(cell_len, [_heading(name), *cells])) for name, cells in columns.items()}
     first = frame.columns[0]
     widths, spare = fit(wanted, {**_LONG_TEXTS, first: _MIN_NAME_WIDTH}, console.width, least_columns=3)
-    widths[first] = max(widths[first] + min(spare, 0), 8)
+    widths[first] = max(widths[first] + min(spare, 0), min(wanted[first], 8))
+    numeric, encoding = {name for name in widths if frame[name].dtype.kind in "iuf"}, console.encoding
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for name in widths:
-        numeric = pd.api.types.is_numeric_dtype(frame[name]) and not pd.api.types.is_bool_dtype(frame[name])
-        table.add_column(Text(_heading(name)), justify="right" if numeric else "left", no_wrap=True)
-    encoding = console.encoding
-    for row in zip(*([shorten(cell, width) for cell in columns[name]] for name, width in widths.items()), strict=True):
-        table.add_row(*(Text(cell.encode(encoding, "replace").decode(encoding)) for cell in row))
-    console.print(table)
+    def aligned(name: str, cell: str) -> str:
+        cell = shorten(cell.encode(encoding, "replace").decode(encoding), widths[name])
+        padding = " " * (widths[name] - cell_len(cell))
+        return padding + cell if name in numeric else cell + padding
+
+    # Not rich's own table, which takes a millisecond and 10 kB for each row.
+    gap, rule = " " * GAP, "-" if console.options.ascii_only else "─"
+    console.print(Text(gap.join(aligned(name, _heading(name)) for name in widths), style="bold"), soft_wrap=True)
+    file.write((rule * GAP).join(rule * width for width in widths.values()) + "\n")
+    file.writelines(gap.join(aligned(name, columns[name][row]) for name in widths) + "\n" for row in range(len(shown)))
+    file.flush()
     if len(shown) < len(frame):
         console.print(Text(f"and {plural(len(frame) - len(shown), f'more {noun}')}", style="dim"))
 

@@ -133,7 +133,7 @@ class RangeWindows(_Windows):
 
 
 def unnumbered(range_name: str) -> str:
-    return _SERIAL_NUMBER.sub("", range_name)
+    return _SERIAL_NUMBER.sub("", range_name) if "=" in range_name or "#" in range_name else range_name
 
 
 def places_in(table: pa.Table, columns: list[str]) -> set[Place]:

@@ -27,10 +27,15 @@ class _Found(NamedTuple):
     passed_over: pd.DataFrame  # the threads whose ranges were taken to have launched none
 
 
-def range_summary(view: View) -> pd.DataFrame:
+def with_few_range_names(view: View) -> View:
     names = {RANGES: ["name"]}
-    view = limited(Rewritten(view, names, _without_serial_numbers), names, "range names")
-    view = Rewritten(view, {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}, _only_whether_backward)
+    return limited(Rewritten(view, names, _without_serial_numbers), names, "range names")
+
+
+def range_summary(view: View) -> pd.DataFrame:
+    view = Rewritten(
+        with_few_range_names(view), {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}, _only_whether_backward
+    )
     annotated = over_runs(view, [RANGES], _threads_with_ranges, distinct)
 
     def search(launching: pd.DataFrame) -> _Found:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.columns import warn
+from optap.analysis.grouping import stack
 from optap.analysis.host_noise import preemption_ns
 from optap.analysis.ranges import range_summary
 from optap.analysis.step_noise import Change, compare
@@ -71,10 +72,10 @@ def range_rows(runs: list[Run], step: Change, drift: float, device_noise: float 
     """`device_noise` is the share by which all device time may change by chance, if both runs have any."""
     if not all(len(run.ranges) for run in runs):
         return
-    times = pd.concat([run.ranges for run in runs]).groupby("name")["duration_ns"].sum()
+    times = stack(*(run.ranges for run in runs)).groupby("name", observed=True)["duration_ns"].sum()
     if len(times) > _MOST_RANGES:
         warn(f"of {len(times):,} range names, the {_MOST_RANGES} with most time are compared")
-    by_name = [run.ranges.groupby("name").indices for run in runs]
+    by_name = [run.ranges.groupby("name", observed=True).indices for run in runs]
     launched = [] if device_noise is None else [*map(_launched_per_step, runs)]
     for name in times.nlargest(_MOST_RANGES).index:
         ranges = [

@@ -13,8 +13,10 @@ from optap.analysis.columns import read, read_tasks, warn
 from optap.analysis.grouping import Groups, matches, stack, sum_by
 from optap.analysis.idle import read_syncs
 from optap.analysis.intervals import Intervals, bounds
-from optap.analysis.narrowing import EARLIEST, LATEST, PROCESS, unnumbered
+from optap.analysis.narrowing import EARLIEST, LATEST, PROCESS
+from optap.analysis.ranges import with_few_range_names
 from optap.analysis.steps import read_steps, step_of, step_of_tasks
+from optap.analysis.tally import OTHER_NAMES
 from optap.analysis.view import View
 from optap.arrays import Integers
 from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
@@ -91,10 +93,9 @@ class Run:
     @cached_property
     def ranges(self) -> pd.DataFrame:
         """Those that were open in a compared step, without the profiler's own marks of steps."""
-        ranges = read(self.whole, RANGES, "name", *_TIMES)
+        ranges = read(with_few_range_names(self.whole), RANGES, "name", *_TIMES)
         ranges = ranges[Intervals.of(self.steps).within(*bounds(ranges)) > 0]
-        ranges = ranges[~matches(ranges["name"], lambda name: unnumbered(name) == "ProfilerStep")]
-        return ranges.assign(name=ranges["name"].map(unnumbered).astype(str))
+        return ranges[~matches(ranges["name"], ("ProfilerStep", OTHER_NAMES).__contains__)]
 
 
 def comparable_runs(views: Iterable[View]) -> list[Run]:

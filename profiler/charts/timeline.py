@@ -141,7 +141,7 @@ def _device_tracks(subject: Subject, view: View, labels: list[Label], notes: lis
     tasks["label"] = _labelled(labels, tasks, [*keys, "is_kernel"], _task_label)
     for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"], notes):
         name = subject.device_label(device, with_rank=False)
-        yield _Track(rank, name + f" · stream {stream}" * (stream >= 0), _nested(rows), on_host=False)
+        yield _Track(rank, name + f" · stream {stream}" * bool(stream >= 0), _nested(rows), on_host=False)
 
 
 def _task_label(name: str, op_name: object, size: int, communication: bool, is_kernel: bool) -> Label:

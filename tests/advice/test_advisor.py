@@ -124,8 +124,8 @@ def test_a_long_run_is_judged_by_its_last_whole_steps(tmp_path, only_last_stored
 
 def test_advice_at_exit_reads_a_bounded_number_of_rows(tmp_path, monkeypatch):
     view = run(tmp_path, lambda loop: loop.launch(1 * MS), 300).build.load()._view
-    counts, read = [], snapshot._read
-    monkeypatch.setattr(snapshot, "_read", lambda *given: counts.append(given[-1]) or read(*given))
+    counts, read = [], snapshot.read_part
+    monkeypatch.setattr(snapshot, "read_part", lambda *given: counts.append(len(given[-1])) or read(*given))
     advise(view, Effort(50, 1, only_last_stored=True))
     assert max(counts) == 100
 

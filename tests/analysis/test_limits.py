@@ -1,5 +1,6 @@
 """Past the limit on names, the costliest keep their exact figures, and the totals stay what they were."""
 
+import os
 import resource
 import sys
 
@@ -125,6 +126,15 @@ def test_a_table_is_cut_and_its_csv_is_not(build):
         build.kernel(f"kernel{number}", 0, 1)
     assert cli("report", build.save()).stdout.endswith("and 3 more rows\n")
     assert cli("report", build.save(), "--format", "csv").stdout.count("\n") == 1 + 2003
+
+
+def test_a_report_fits_a_small_address_space(session):
+    def confine():
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # each core's threads have stacks
+        resource.setrlimit(resource.RLIMIT_AS, (800 << 20, 800 << 20))
+
+    done = cli("report", session.path, "--by", "range", preexec_fn=confine)
+    assert done.returncode == 0 and "range29" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("greed", ["bytearray(1 << 40)", "numpy.ones(1 << 40)", "pyarrow.allocate_buffer(1 << 40)"])
