@@ -1,8 +1,9 @@
-"""Runs the pipeline on a thread of its own, which leaves the main thread free for signals."""
+"""Runs the pipeline on a thread of its own, which leaves the main thread free to wait for the program's end."""
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -16,14 +17,22 @@ if TYPE_CHECKING:
     from optap.pipeline.recording import Outcome
 
 _PRELOAD_AFTER_S = 0.5
+_REMEMBERED = 100
 
 
 class BackgroundRecording:
     def __init__(self, plan: Plan, collectors: Sequence[Collector], warn: Callable[[str], None]) -> None:
         self.ending = Ending()
         self.failure: str | None = None
+        self.said: deque[str] = deque(maxlen=_REMEMBERED)
         self._outcome: Outcome | None = None
-        self._thread = threading.Thread(target=self._record, args=(plan, collectors, warn), name="optap-pipeline")
+
+        def warn_and_remember(message: str) -> None:
+            warn(message)
+            self.said.append(message)
+
+        arguments = (plan, collectors, warn_and_remember)
+        self._thread = threading.Thread(target=self._record, args=arguments, name="optap-pipeline")
         self._thread.start()
 
     def preload(self, module: str) -> None:

@@ -11,6 +11,8 @@ from optap.cli.messages import say
 from optap.text import format_duration, plural
 
 if TYPE_CHECKING:
+    from optap.info import SessionInfo, Status
+    from optap.monitor.hangs import Diagnosis
     from optap.session import Session
 
 _OPEN_SHOWN = 5
@@ -35,12 +37,18 @@ def say_timings(timings: set[str]) -> None:
     _say_each(caveats_of(timings))
 
 
-def say_losses(dropped: int, invalid: int) -> None:
-    _say_each(losses(dropped, invalid))
+def say_losses(account: SessionInfo | Status) -> None:
+    _say_each(losses(account))
+
+
+def say_hang(diagnosis: Diagnosis) -> None:
+    from optap.monitor.explain import explain
+
+    if diagnosis.was_held_up:
+        _say_each(explain(diagnosis))
 
 
 def say_integrity(session: Session) -> None:
-    from optap.monitor.explain import explain
     from optap.monitor.hangs import diagnose_stored
 
     info = session._view.snapshot.info
@@ -48,9 +56,8 @@ def say_integrity(session: Session) -> None:
         longest = windows.groupby("rank_id")["duration_ns"].agg(["size", "sum"]).max()
         length, count = format_duration(longest["sum"]), plural(longest["size"], "window")
         say(f"recorded for {length} in {count}, and paused otherwise")
-    _say_each(losses(info.dropped, info.invalid, info.finished))
-    if (diagnosis := diagnose_stored(info)).hung or diagnosis.with_role("victim"):
-        _say_each(explain(diagnosis))
+    say_losses(info)
+    say_hang(diagnose_stored(info))
     stuck = session._never_ended()
     more = [f"{len(stuck) - _OPEN_SHOWN:,} more"] * (len(stuck) > _OPEN_SHOWN)
     _say_each(f"never ended: {what}" for what in stuck[:_OPEN_SHOWN] + more)

@@ -28,12 +28,12 @@ def doctor(format: str, output: Path | None) -> int:
     from optap.cli.tables import emit
     from optap.collectors.hijack.tap import Diagnosis
     from optap.collectors.hijack.taps import all_taps
-    from optap.collectors.probe.compiler import BuildError, build_core, cache_folder
+    from optap.collectors.probe.compiler import BuildError, build_core
     from optap.text import printable
 
     try:
-        build_core()
-        findings = {"Compiler": Diagnosis(True, True, f"probes are built on first use and kept in {cache_folder()}")}
+        cache = build_core().parent
+        findings = {"Compiler": Diagnosis(True, True, f"probes are built on first use and kept in {cache}")}
     except BuildError as error:
         findings = {"Compiler": Diagnosis(False, False, str(error))}
     findings |= {tap.name: tap.diagnose() for tap in all_taps()}

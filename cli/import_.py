@@ -52,7 +52,7 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
     for warning in snapshot.info.all_warnings:
         say(warning)
     say(f"{count_rows({name: snapshot.rows(frame) for name, frame in FRAMES.items()}) or 'no records'} in {output}")
-    say_losses(snapshot.info.dropped, snapshot.info.invalid)
+    say_losses(snapshot.info)
 
 
 def _send_on(spools: tuple[Path, ...], broker: str) -> None:

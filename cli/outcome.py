@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import shlex
 
-from optap.cli.caveats import say_integrity, say_losses, say_timings
+from optap.cli.caveats import say_hang, say_integrity, say_losses, say_timings
 from optap.cli.messages import say
+from optap.monitor.hangs import diagnose
 from optap.pipeline.plan import Plan
 from optap.pipeline.recording import Outcome
 from optap.text import count_rows, plural
 
 
 def show_outcome(plan: Plan, outcome: Outcome) -> None:
-    consumer, totals = outcome.consumer, outcome.totals
+    consumer, diagnosis = outcome.consumer, diagnose([(outcome.status, 0)])
+    totals = consumer.totals if consumer else outcome.totals
     if has_work := any(totals.rows[name] for name in ("ops", "kernels", "transfers")):
         from optap.cli import outcome_tables
 
@@ -23,16 +25,19 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
             counts = count_rows(totals.rows) or "no records"
             say(f"a daemon has stored {counts} in {shlex.quote(outcome.folder or plan.session)}{others}")
         say_timings(totals.timings)
-        say_losses(outcome.status.dropped, outcome.status.invalid)
+        say_losses(outcome.status)
+        say_hang(diagnosis)
         return
     if counts := count_rows(totals.rows):
-        say(f"{counts} in {shlex.quote(str(plan.directory))}")
+        say(f"{counts} in {shlex.quote(str(consumer.directory))}")
     say_timings(totals.timings)
-    if not consumer.info.finished:
+    if consumer.info.interrupted or not consumer.info.has_ended:
         from optap.session import load
 
-        say_integrity(load(plan.directory))
-        return
-    say_losses(consumer.info.dropped, consumer.info.invalid)
-    if has_work and not outcome.status.checks:  # the sanitizer distorts the times, and has findings of its own
-        outcome_tables.show_advice(plan.directory)
+        say_integrity(load(consumer.directory))
+    else:
+        say_losses(consumer.info)
+        say_hang(diagnosis)
+    has_crashed = (outcome.status.exit_status or 0) < 0
+    if has_work and not (has_crashed or diagnosis.was_held_up or outcome.status.checks):  # checks distort the times
+        outcome_tables.show_advice(consumer.directory)

@@ -7,30 +7,19 @@ import resource
 import shutil
 import signal
 import subprocess
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import NoReturn
 
+from optap.cli.relay import SIGNALS, Relay, take_pending
 from optap.errors import OptapError, describe
 
-_RELAYED = (
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-)
-
-# systemd and Slurm signal a job's processes one after another.
-_SENDER_GRACE_S = 0.03
-_WAIT_INTERVAL_S = 0.2
+_STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_HARMLESS = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *_STOPPING}
+_IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
+# Their children ignore what they ignore. Most other programs ignore SIGPIPE only for themselves, as Python does.
+_HANDING_ON = {"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox", "systemd", "time", "timeout", "xargs", "flock"}
 
 
 def check_command(command: list[str]) -> None:
@@ -49,7 +38,7 @@ def inherited_environment() -> dict[str, str]:
     return environment
 
 
-def _let_go_of_inherited_files() -> None:
+def let_go_of_inherited_files() -> None:
     """So that whoever is at the other end of a pipe sees it close when the program closes it."""
     with suppress(OSError), open(os.devnull, "r+b") as nothing:  # noqa: PTH123
         for descriptor in [int(entry.name) for entry in Path("/proc/self/fd").iterdir()]:
@@ -58,117 +47,73 @@ def _let_go_of_inherited_files() -> None:
                     os.dup2(nothing.fileno(), descriptor)
 
 
-class _Witness:
-    """An idle member of our process group, which shows whether a signal was sent to all of it.
-
-    Ctrl-C and `kill -- -PGID` reach the program by themselves, and relaying would deliver them twice.
-    A signal sent to optap alone must be relayed. Nothing in the signal tells the two apart.
-    """
-
-    def __init__(self) -> None:
-        reader, self._writer = os.pipe()  # it ends when this closes, also if optap is killed
-        actions = [
-            (os.POSIX_SPAWN_DUP2, reader, 0),
-            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
-        ]
-        self._pid: int | None = None
+def _ignored_before_python() -> set[int]:
+    """Python overwrites two dispositions as it starts, and keeps no note of them. Only the parent can still tell."""
+    parent = Path(f"/proc/{os.getppid()}")
+    with suppress(OSError, IndexError):
+        status = (parent / "status").read_bytes()
+        names = {os.fsdecode(status.split()[1])}
         with suppress(OSError):
-            cat = shutil.which("cat", path=os.defpath) or "cat"
-            self._pid = os.posix_spawnp(cat, ["cat"], {}, file_actions=actions, setsigmask=_RELAYED)
-        os.close(reader)
-
-    def pending(self) -> set[int]:
-        with suppress(OSError, IndexError):
-            mask = int(Path(f"/proc/{self._pid}/status").read_text().split("ShdPnd:")[1].split()[0], 16)
-            return {number for number in _RELAYED if mask >> (number - 1) & 1}
-        return set()
-
-    def dismiss(self) -> None:
-        os.close(self._writer)
-        if self._pid:
-            with suppress(ChildProcessError):
-                os.waitpid(self._pid, 0)
+            names.add((parent / "exe").readlink().name)
+        mask = int(status.split(b"\nSigIgn:")[1].split()[0], 16)
+        return {number for number in _IGNORED_BY_PYTHON if names & _HANDING_ON and mask >> (number - 1) & 1}
+    return set()
 
 
 class Program:
     def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
-        self.on_late_signal: Callable[[], None] = lambda: None
-        self._witness = _Witness()
-        self._witnessed: set[int] = set()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._signals: deque[int] = deque()
-        self._relaying = True  # until there is a program
-        for number in _RELAYED:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup: the program inherits it
-                signal.signal(number, self._on_signal)
-        # While SIGCHLD is ignored the kernel throws exit statuses away, but the program should inherit that.
-        ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
-        restore = (lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)) if ignored else None
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        ignored = {number for number in SIGNALS - _IGNORED_BY_PYTHON if signal.getsignal(number) == signal.SIG_IGN}
+        ignored |= _ignored_before_python()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored the kernel throws exit statuses away
+
+        def restore_signals() -> None:
+            for number in (signal.SIGINT, signal.SIGCHLD, *_IGNORED_BY_PYTHON):
+                signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+        self._ignored, self._relay = ignored, Relay()
         try:
-            self._process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=restore)
+            self._process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=restore_signals)
         except OSError as error:
+            self._relay.close()
             raise OptapError(f"the command {command[0]!r} cannot be run: {describe(error)}") from None
-        while self._signals:  # these may have come before the program existed, whoever they were sent to
-            self._process.send_signal(self._signals.popleft())
-        self._relaying = False
-        self._relay_signals()
-        _let_go_of_inherited_files()
+        self._relay.pass_on_early_ones(self._process.pid)
+        let_go_of_inherited_files()
 
-    def wait(self) -> int:
+    def wait(self, on_continue: Callable[[], None]) -> int:
         """The exit status, or minus the signal that killed it."""
-        assert self._process
-        pid, ended = self._process.pid, threading.Event()
+        stop: int | None = None
+        while self._process.poll() is None:
+            if stop and os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if self._process.poll() is None and signal.SIGCONT not in signal.sigpending():
+                    _take_default_action(stop)  # a shell sees its job stop, and only once the program has
+                stop = None
+                continue
+            received = self._relay.pass_on_next(self._process.pid)
+            if signal.SIGCONT in received:
+                stop = None
+                on_continue()
+            stop = min(received & _STOPPING, default=stop)
+        self._relay.close()
+        return self._process.returncode
 
-        def await_end() -> None:
-            with suppress(ChildProcessError):
-                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # not reaped, so a relay can hit no other process
-            ended.set()
+    def has_late_signal(self) -> bool:
+        """Whether, now that the program has ended, someone has asked optap to."""
+        return bool({info.si_signo for info in take_pending()} - _HARMLESS - self._ignored)
 
-        threading.Thread(target=await_end, name="optap-wait", daemon=True).start()
-        # Not a blocking wait: a signal that the kernel gives to another thread would leave its handler unrun.
-        while not ended.wait(_WAIT_INTERVAL_S):
-            pass
-        return self._process.wait()
 
-    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
-        if number not in self._signals:  # as in the kernel, repeats of a waiting signal merge
-            self._signals.append(number)
-        self._relay_signals()
-
-    def _relay_signals(self) -> None:
-        # A handler can interrupt another, and only one at a time may consult and replace the witness.
-        while self._process and self._signals and not self._relaying:
-            self._relaying = True
-            if self._signals:
-                self._relay(self._process, self._signals.popleft())
-            self._relaying = False
-
-    def _relay(self, process: subprocess.Popen[bytes], number: int) -> None:
-        if process.returncode is not None:
-            self.on_late_signal()
-        elif not self._reached_whole_group(number):
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, number)
-
-    def _reached_whole_group(self, number: int) -> bool:
-        if number not in self._witnessed and number not in self._witness.pending():
-            time.sleep(_SENDER_GRACE_S)
-        if self._witness.pending():  # a pending signal cannot be cleared, so it takes a new witness
-            used, self._witness = self._witness, _Witness()
-            self._witnessed |= used.pending()
-            used.dismiss()
-        reached = number in self._witnessed
-        self._witnessed.discard(number)
-        return reached
+def _take_default_action(number: int) -> None:
+    with suppress(OSError):  # SIGKILL has no other
+        signal.signal(number, signal.SIG_DFL)
+    blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def exit_like(status: int) -> NoReturn:
     """Dies of the same signal, if it was one: a shell loop stops at Ctrl-C only then."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core dump worth having is the program's
-        with suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    os._exit(128 - status if status < 0 else status)  # all is on disk; unloading pandas only takes time
+        _take_default_action(-status)
+    os._exit(128 - status if status < 0 else status)

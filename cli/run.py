@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, closing
+import os
 from pathlib import Path
 
 import click
 
-from optap.cli.messages import say
 from optap.cli.options import make_plan, recording_options
 from optap.errors import OptapError
 
@@ -21,6 +20,7 @@ from optap.errors import OptapError
 @click.option("--simulate", metavar="DEVICE", help="Run on the CPU, and add the kernels that DEVICE would run.")
 @click.option("--sanitize", is_flag=True, help="Also check for memory, race and sync faults, as `optap check` does.")
 @click.option("--checks", metavar="NAMES", help="Like --sanitize, with only these checks: see `optap check --help`.")
+@click.option("--full-command", is_flag=True, help="Store the whole command line, secrets and all.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     output: Path | None,
@@ -33,6 +33,7 @@ def run(
     simulate: str | None,
     sanitize: bool,
     checks: str | None,
+    full_command: bool,
     command: tuple[str],
 ) -> None:
     """Profile COMMAND and its child processes.
@@ -44,13 +45,12 @@ def run(
     optap run -- torchrun --nproc-per-node 2 train.py
     """
     from optap import plugins
-    from optap.cli.background import BackgroundRecording
-    from optap.cli.program import Program, check_command, exit_like, inherited_environment
+    from optap.cli.program import Program, check_command, exit_like
+    from optap.cli.recorder import Recorder
     from optap.duty import Duty
-    from optap.pipeline.plan import SESSION_VARIABLE
-    from optap.store.manifest import MANIFEST, create_session
 
     plan = make_plan(list(command), output, broker, drain_timeout)
+    plan.full_command = full_command
     check_command(plan.command)
     options = plugins.Options(
         shapes=not no_shapes,
@@ -60,35 +60,15 @@ def run(
         simulate=simulate,
         sanitize=sanitize or checks is not None,
         checks=None if checks is None else checks.split(","),
+        parent=os.getpid(),
     )
-    with ExitStack() as stack:
-        collectors = [stack.enter_context(closing(collector(options))) for collector in plugins.collectors()]
-        environment = inherited_environment()
-        environment[SESSION_VARIABLE] = str(plan.directory.absolute()) if plan.directory else ""
-        for collector in collectors:
-            collector.prepare(environment)
-        if plan.directory:
-            create_session(plan.directory, plan.session)
-        try:
-            program = Program(plan.command, environment)
-        except OptapError:
-            if plan.directory:
-                (plan.directory / MANIFEST).unlink()  # so that the corrected command can use the folder
-            raise
-        recording = BackgroundRecording(plan, collectors, say)
-        recording.preload("optap.cli.outcome_tables")
-        program.on_late_signal = recording.ending.hurry
-        status = program.wait()
-        outcome = recording.finish(status, interrupted=status < 0)
-    if outcome:
-        from optap.cli.outcome import show_outcome
-
-        try:
-            show_outcome(plan, outcome)
-            if options.sanitize:
-                from optap.cli.findings import check_after_run
-
-                check_after_run(plan.directory, checks)
-        except OptapError as error:  # the exit status is the program's, whatever became of the session
-            say(str(error))
+    recorder = Recorder(plan, options)
+    try:
+        program = Program(plan.command, recorder.environment)
+    except OptapError:
+        recorder.cancel()
+        raise
+    recorder.begin()
+    status = program.wait(on_continue=recorder.wake)
+    recorder.finish(status, program.has_late_signal)
     exit_like(status)

@@ -24,6 +24,7 @@ from optap.analysis.narrowing import Narrowing
 from optap.analysis.view import View
 from optap.errors import OptapError, OptapWarning
 from optap.info import SessionInfo, has_device_work_until
+from optap.markers import adopt_settings
 from optap.pipeline.plan import SESSION_VARIABLE
 from optap.plugins import Options
 from optap.session import Session
@@ -56,6 +57,7 @@ def profile(
         return opener[0]()
 
     session = Session(open_view)
+    adopt_settings()
     if SESSION_VARIABLE in os.environ:
         folder, began_ns = os.environ[SESSION_VARIABLE], time.time_ns()
         joined = _scratch_folders.get(folder) or (Path(folder) if folder else None)
@@ -72,7 +74,7 @@ def profile(
         _scratch_folders[str(directory)] = location
     older_children = sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else []
     with ExitStack() as stack:
-        options = Options(shapes=shapes, stacks=stacks, sanitize=sanitize)
+        options = Options(shapes=shapes, stacks=stacks, sanitize=sanitize, parent=os.getpid())
         environment = stack.enter_context(_helper(directory, options))
         stack.callback(opener.append, lambda: View(Snapshot(location), Narrowing()))
         stack.enter_context(_exported(environment))
@@ -89,7 +91,7 @@ def _shortcomings(info: SessionInfo, older_children: int) -> Iterator[str]:
         yield f"{plural(info.dropped, 'record')} dropped"
     if info.invalid:
         yield f"{plural(info.invalid, 'record')} with impossible times left out"
-    if not info.finished:
+    if info.interrupted or not info.has_ended:
         yield "the session is unfinished: a profiled process or the recording process was killed"
     if older_children:
         yield f"not recorded: {plural(older_children, 'child process')} started before the block; use `optap run`"

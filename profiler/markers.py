@@ -19,6 +19,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @functools.cache
+def adopt_settings() -> None:
+    """Under `optap run`, gets back from the watcher the variables that a parent process dropped."""
+    if restore := getattr(ctypes.CDLL(None), "optap_restore_settings", None):
+        restore.restype = ctypes.c_char_p
+        for setting in restore().split(b"\x1f"):
+            if setting.startswith(b"DOPTAP_"):
+                os.environb.setdefault(*setting[1:].split(b"=", 1))
+
+
+@functools.cache
 def _load_core(path: str) -> ctypes.CDLL | None:
     try:
         core = ctypes.PyDLL(path)  # these calls are shorter than giving up the GIL
@@ -36,6 +46,7 @@ def _core() -> ctypes.CDLL | None:
     # torch.compile cannot trace a foreign call, and profiling must not change what it compiles.
     if "torch.compiler" in sys.modules and sys.modules["torch.compiler"].is_compiling():
         return None
+    adopt_settings()
     path = os.environ.get(CORE_VARIABLE)
     return _load_core(path) if path else None
 

@@ -79,6 +79,13 @@ def compile_native(output, *sources_and_flags):
     return output
 
 
+def in_a_mount_namespace(script):
+    unshare = [need_program("unshare"), "--map-root-user", "--mount"]
+    if execute([*unshare, "true"]).returncode:
+        pytest.skip("this system allows no mount namespace for a small file system")
+    return execute([*unshare, "sh", "-ec", script])
+
+
 def assert_one_clear_line(done, *fragments):
     assert done.returncode == 2, done.stderr
     assert done.stderr.startswith("optap: ") and done.stderr.count("\n") == 1, done.stderr

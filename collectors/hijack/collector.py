@@ -5,19 +5,26 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections import ChainMap
 from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from optap.collectors.hijack.descendants import Descendants, Survivor
 from optap.collectors.hijack.taps import all_taps
+from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
+from optap.collectors.probe.cache import CACHE_VARIABLE
 from optap.collectors.probe.compiler import CORE_VARIABLE, BuildError, build_core
-from optap.collectors.probe.messages import RINGS_VARIABLE, leave_message
+from optap.collectors.probe.messages import RINGS_VARIABLE
 from optap.collectors.ring.folder import RingFolder
+from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.switch import Switch
 from optap.collectors.simulator.substitute import hide_real_gpus, simulated_device
 from optap.errors import OptapError
+from optap.pipeline.plan import SESSION_VARIABLE
 from optap.plugins import Harvest, Options
 from optap.sanitizer import SANITIZE_VARIABLE, choose_checks
 
@@ -37,31 +44,25 @@ class HijackCollector:
         self._checks = choose_checks(options.checks) if options.sanitize else ()
         self._folder = RingFolder(lossless=options.sanitize)
         self._core: Path | None = None
+        self._descendants: Descendants | None = None
 
     def prepare(self, environment: MutableMapping[str, str]) -> None:
-        if self._simulated:
-            hide_real_gpus(environment)
-        rings = str(self._folder.path)
-        first_use: list[bool] = []
-        try:
-            self._core = build_core(lambda: first_use.append(True))
-        except BuildError as error:
-            leave_message("warning", f"nothing can be recorded: {error}", rings)
-            return
-        environment[RINGS_VARIABLE] = rings
-        environment[CORE_VARIABLE] = str(self._core)
         environment.pop(SANITIZE_VARIABLE, None)
-        if self._checks:
-            environment[SANITIZE_VARIABLE] = ",".join(self._checks)
-        if first_use:
-            self._build_all_at_once(environment, self._core)
-        for tap in all_taps():
-            try:
-                tap.prepare(environment, self._core, self._options)
-            except BuildError as error:
-                leave_message("warning", f"{tap.name} is not recorded: {error}", rings)
-        if self.can_pause:
+        runtimes = {tap.name: tap.libraries for tap in all_taps()}
+        written: dict[str, str] = {}
+        edited = ChainMap(written, environment)
+        if self._simulated:
+            hide_real_gpus(edited)
+        try:
+            self._core = self._put_probes_in(edited)
+            preload_watcher(edited, [*written, SESSION_VARIABLE], chain(*runtimes.values()))
+        except BuildError as error:
+            self.warn(f"nothing can be recorded: {error}")
+        environment.update(written)
+        if self._core and self.can_pause:
             self._switch = Switch(self._folder, self._core, self._options.duty)
+        cache = self._core.parent if self._core else None
+        self._descendants = Descendants(self._options.parent or os.getpid(), self._folder, runtimes, cache)
 
     @staticmethod
     @contextmanager
@@ -77,6 +78,8 @@ class HijackCollector:
             yield
 
     def collect(self, final: bool) -> Harvest:
+        if final and self._descendants:
+            self._descendants.finish()
         harvest = self._drain.collect(final)
         if self._shadow:
             self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self._drain.workers)
@@ -92,10 +95,37 @@ class HijackCollector:
     def is_at_rest(self) -> bool:
         return self._switch is not None and self._switch.is_at_rest()
 
+    def survivors(self) -> list[Survivor]:
+        """The program's processes that are still there."""
+        return self._descendants.survivors() if self._descendants else []
+
+    def warn(self, message: str) -> None:
+        self._folder.inbox.put(Message("warning", message))
+
     def close(self) -> None:
+        if self._descendants:
+            self._descendants.stop()
         if self._switch:
             self._switch.stop()
         self._folder.remove()
+
+    def _put_probes_in(self, environment: MutableMapping[str, str]) -> Path:
+        first_use: list[bool] = []
+        core = build_core(lambda: first_use.append(True))
+        if (chosen := os.environ.get(CACHE_VARIABLE)) and Path(chosen).absolute() != core.parent:
+            self._folder.inbox.put(Message("notice", f"probes cannot be kept in {chosen}, and are in {core.parent}"))
+        environment.update({RINGS_VARIABLE: str(self._folder.address), CORE_VARIABLE: str(core)})
+        environment[CACHE_VARIABLE] = str(core.parent)
+        if self._checks:
+            environment[SANITIZE_VARIABLE] = ",".join(self._checks)
+        if first_use:
+            self._build_all_at_once(environment, core)
+        for tap in all_taps():
+            try:
+                tap.prepare(environment, core, self._options)
+            except BuildError as error:
+                self.warn(f"{tap.name} is not recorded: {error}")
+        return core
 
     def _build_all_at_once(self, environment: MutableMapping[str, str], core: Path) -> None:
         """Only fills the cache. Any failure comes again, and is reported, when the taps are prepared in turn."""
@@ -104,6 +134,7 @@ class HijackCollector:
         if sys.stderr and sys.stderr.isatty():
             print("optap: building the probes; this takes a few seconds, once", file=sys.stderr)
         with ThreadPoolExecutor() as pool:
+            pool.submit(build_watcher)
             for tap in all_taps():
                 pool.submit(tap.prepare, dict(environment), core, self._options)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -18,6 +18,10 @@ class Diagnosis(NamedTuple):
 
 class Tap(Protocol):
     name: str
+
+    @property
+    def libraries(self) -> Sequence[str]:
+        """The files that show that a process uses it. A `*` matches anything."""
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
         """Edits the environment of a program about to start.

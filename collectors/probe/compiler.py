@@ -5,20 +5,20 @@ Also runs inside the profiled program's Python, so it needs only the standard li
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
+import secrets
 import shlex
 import shutil
-import stat
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from . import cache
+
 CORE_FOLDER = Path(__file__).parent
 CORE_VARIABLE = "OPTAP_PROBE_CORE"  # optap.markers spells it too, since neither may import the other
-CACHE_VARIABLE = "OPTAP_CACHE"
+CARRIED_VARIABLE = "OPTAP_CARRIED"  # see hijack/watcher/settings.c
 
 # nodelete: a runtime may unload its tools while their threads and exit handlers remain.
 _FLAGS = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-pthread", "-Wl,-z,nodelete"]
@@ -56,11 +56,10 @@ def build_library(
     for file in files:
         key.update(file.read_bytes())
     try:
-        library = cache_folder() / f"liboptap-{name}-{key.hexdigest()[:16]}.so"
+        library = _place_for(f"liboptap-{name}-{key.hexdigest()[:16]}.so")
         if library.exists():
             return library
-        with library.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # ranks start together; one builds and the others wait
+        with cache.turn_to_build(library):
             if not library.exists():
                 command = [*_find_compiler(language), f"-I{CORE_FOLDER}", *map(str, sources), *arguments]
                 before_compiling()
@@ -70,25 +69,14 @@ def build_library(
     return library
 
 
-def cache_folder() -> Path:
-    """Libraries in it get loaded into the user's programs, so it must not be another user's."""
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        folder = Path(chosen).absolute()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "optap"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    except (OSError, RuntimeError):  # a container's user often has no home
-        pass
-    folder = Path(tempfile.gettempdir()) / f"optap-cache-{os.geteuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o022:
-        raise BuildError(f"{folder} is not private to this user: set {CACHE_VARIABLE} to a folder that is")
-    return folder
+def _place_for(name: str) -> Path:
+    for folder in cache.folders():
+        if os.access(folder / name, os.R_OK) or os.access(folder, os.W_OK):
+            return folder / name
+    raise BuildError(
+        f"there is no folder for the probes: set {cache.CACHE_VARIABLE} to one that can be written, is not mounted "
+        "noexec, and has no space, colon or $ in its path"
+    )
 
 
 def _libc_version() -> str | None:
@@ -111,10 +99,10 @@ def _find_compiler(language: str) -> list[str]:
 
 
 def _compile(command: list[str], library: Path) -> None:
-    draft, log = library.with_suffix(".draft"), library.with_suffix(".log")
+    draft, log = library.with_suffix(f".{secrets.token_hex(4)}.draft"), library.with_suffix(".log")
     # The compiler is no part of the program, and must not be hooked like one.
     environment = {name: value for name, value in os.environ.items() if name not in ("LD_PRELOAD", "LD_AUDIT")}
-    environment.pop("OPTAP_RINGS", None)
+    environment = {"PATH": os.defpath, **environment, "OPTAP_RINGS": "", CARRIED_VARIABLE: ""}
     result = subprocess.run(
         [*command, "-o", str(draft)],
         stdin=subprocess.DEVNULL,
@@ -130,4 +118,5 @@ def _compile(command: list[str], library: Path) -> None:
         raise BuildError(f"the compiler failed ({cause[:200]}); its output is in {log}")
     with draft.open("rb") as built:
         os.fsync(built.fileno())
+    draft.chmod(0o755)  # the folder decides who may read it
     draft.replace(library)

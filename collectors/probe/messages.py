@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from .compiler import CORE_VARIABLE
+
 RINGS_VARIABLE = "OPTAP_RINGS"
 
-
-def leave_message(kind: str, message: str, rings: str | None = None) -> None:
-    """A "warning" is kept in the session and a "notice" only shown. Each is said once, as by optap_warn."""
-    if folder := rings or os.environ.get(RINGS_VARIABLE):
-        with suppress(OSError, ValueError):
-            _link(folder, kind, message).symlink_to(os.fsdecode(message.encode(errors="backslashreplace")[:1000]))
+_LONGEST = 1000
 
 
-def was_left(kind: str, message: str) -> bool:
-    """By any process of this session."""
-    return RINGS_VARIABLE in os.environ and _link(os.environ[RINGS_VARIABLE], kind, message).is_symlink()
+def leave_message(kind: str, message: str, environment: Mapping[str, str] = os.environ) -> None:
+    """A "warning" is kept in the session, a "notice" only shown, and "unrecorded" is as optap_warn_unrecorded."""
+    with suppress(KeyError, OSError):
+        address, core = os.fsencode(environment[RINGS_VARIABLE]), ctypes.CDLL(environment[CORE_VARIABLE])
+        core.optap_post(address, kind.encode(), _encode(message))
 
 
-def _link(folder: str, kind: str, message: str) -> Path:
-    return Path(folder, f"{kind}-{hashlib.sha256(message.encode(errors='backslashreplace')).hexdigest()[:16]}")
+def remember(subject: str, fact: str) -> None:
+    """For the session's other processes, as far as they can reach its folder."""
+    with suppress(KeyError, OSError, ValueError):
+        _link(subject).symlink_to(os.fsdecode(_encode(fact)))  # making a link is atomic
+
+
+def recall(subject: str) -> str | None:
+    with suppress(KeyError, OSError, ValueError):
+        return os.readlink(_link(subject))  # noqa: PTH115 - it is no path
+    return None
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")[:_LONGEST]
+
+
+def _link(subject: str) -> Path:
+    return Path(os.environ[RINGS_VARIABLE]).with_name(f"fact-{hashlib.sha256(_encode(subject)).hexdigest()[:16]}")

@@ -23,8 +23,8 @@ static inline int64_t optap_now(void) {
 
 /* ---- Recording ---- */
 
-/* A process records into the directory in OPTAP_RINGS, or into the one given here. */
-OPTAP_EXPORT void optap_attach(const char *directory);
+/* A process records for the collector whose address is in OPTAP_RINGS, or for the one given here. */
+OPTAP_EXPORT void optap_attach(const char *address);
 OPTAP_EXPORT void optap_detach(void);
 
 /* Whether to begin recording new work: false while the session is paused. Scopes that have begun still end then,
@@ -52,6 +52,9 @@ OPTAP_EXPORT uint32_t optap_generation(void);
 
 /* Tells the user something once per session, however many processes say it. */
 OPTAP_EXPORT void optap_warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Says why this process uses a framework or runtime unseen. It is then named, and the session is not whole. */
+OPTAP_EXPORT void optap_warn_unrecorded(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Says that the program has loaded this runtime, so that a run which then shows no launch can warn. */
 OPTAP_EXPORT void optap_note_loaded(enum optap_runtime runtime);

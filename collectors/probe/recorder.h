@@ -28,10 +28,9 @@ struct text_entry {
 struct recorder {
     struct optap_control *control;
     struct optap_ring *ring;
-    size_t ring_bytes;
-    uint32_t capacity; /* zero when no ring file could be made: everything is counted as dropped */
+    uint32_t capacity; /* zero when no ring could be made: everything is counted as dropped */
     uint32_t generation;
-    char *directory;
+    char *address;
     struct text_entry *texts;
     uint32_t next_text;
     uint32_t next_home;
@@ -46,7 +45,13 @@ struct recorder {
 
 extern struct recorder *optap_active;
 struct recorder *optap_open_recorder(void);
-bool optap_collector_alive(const char *folder);
+
+struct optap_control *optap_open_control(const char *address);
+bool optap_collector_alive(const char *address);
+/* Makes a ring and hands it to the collector, or returns NULL with errno. */
+struct optap_ring *optap_create_ring(const char *address, uint32_t slots, int32_t rank, bool worker);
+
+static inline size_t ring_bytes(uint32_t slots) { return sizeof(struct optap_ring) + slots * sizeof(struct optap_slot); }
 
 /* NULL when there is no session. */
 static inline struct recorder *current_recorder(void) {
@@ -87,17 +92,22 @@ static inline void count_dropped(struct recorder *recorder) { FETCH_ADD(recorder
 enum priority { ORDINARY, DEFINITION };
 
 bool optap_wait_for_room(struct recorder *recorder, uint32_t slots);
+void optap_grow_or_wrap(struct recorder *recorder, uint64_t position, uint64_t tail, uint32_t usable);
 
 static inline bool reserve(struct recorder *recorder, uint32_t slots, enum priority priority, uint64_t *position) {
     struct optap_ring *ring = recorder->ring;
-    uint32_t limit = recorder->capacity - (priority == DEFINITION ? 0 : recorder->capacity / 8);
+    uint32_t capacity = recorder->capacity;
     for (;;) {
         uint64_t tail = ACQUIRE(ring->tail);
+        uint32_t usable = LOAD(ring->usable);
         *position = LOAD(ring->head);
-        if (LIKELY(*position + slots - tail <= limit)) {
-            if (LIKELY(SWAP_IF(ring->head, position, *position + slots))) return true;
-        } else if (!optap_wait_for_room(recorder, slots)) {
-            return false;
+        if (!LIKELY(*position + slots - tail <= capacity - (priority == DEFINITION ? 0 : usable / 8))) {
+            if (!optap_wait_for_room(recorder, slots)) return false;
+        } else if (!LIKELY(usable == capacity || (*position & (capacity - 1)) + slots < usable)) {
+            if (slots >= usable) return false; /* only the zeros that replace a retired ring are so small */
+            optap_grow_or_wrap(recorder, *position, tail, usable);
+        } else if (LIKELY(SWAP_IF(ring->head, position, *position + slots))) {
+            return true;
         }
     }
 }
@@ -106,7 +116,7 @@ static inline struct optap_slot *slot_at(struct recorder *recorder, uint64_t pos
     return &recorder->ring->slots[position & (recorder->capacity - 1)];
 }
 
-static inline void commit(struct recorder *recorder, uint64_t position, enum optap_kind kind, uint32_t tid) {
+static inline void commit(struct recorder *recorder, uint64_t position, unsigned kind, uint32_t tid) {
     struct optap_slot *slot = slot_at(recorder, position);
     slot->kind = (uint8_t)kind;
     slot->tid = tid;

@@ -26,11 +26,35 @@ bool optap_wait_for_room(struct recorder *recorder, uint32_t slots) {
     int64_t now = optap_now();
     if (now >= LOAD(recorder->next_liveness_check_ns)) {
         STORE(recorder->next_liveness_check_ns, now + LIVENESS_INTERVAL_NS);
-        if (!optap_collector_alive(recorder->directory)) STORE(recorder->control->recording, 0);
+        if (!optap_collector_alive(recorder->address)) STORE(recorder->control->recording, 0);
     }
     bool waited = spend_patience(recorder, now);
     errno = program_errno;
     return waited;
+}
+
+/* Half of the pool goes to whichever rings ask first. The rest is for those that the collector is behind on, and
+ * each doubling must leave four times as much as it takes, so that small rings can grow after large ones cannot. */
+static bool grow(struct recorder *recorder, uint32_t usable, bool pressed) {
+    struct optap_control *control = recorder->control;
+    int64_t half = LOAD(control->pool_slots) / 2, kept = pressed && 4 * (int64_t)usable < half ? 4 * (int64_t)usable : half;
+    bool granted = FETCH_ADD(control->spare_slots, -(int64_t)usable) - usable >= kept;
+    uint32_t expected = usable;
+    if (!granted || !SWAP_IF(recorder->ring->usable, &expected, 2 * usable)) FETCH_ADD(control->spare_slots, usable);
+    return granted;
+}
+
+/* At the end of the slots that a ring may use. Another thread may get there first, so the caller looks again. */
+void optap_grow_or_wrap(struct recorder *recorder, uint64_t position, uint64_t tail, uint32_t usable) {
+    if (grow(recorder, usable, position - tail > usable / 2) || LOAD(recorder->ring->usable) != usable) return;
+    uint64_t expected = position;
+    if (SWAP_IF(recorder->ring->head, &expected, (position | (recorder->capacity - 1)) + 1))
+        commit(recorder, position, OPTAP_END_OF_LAP, 0);
+}
+
+void optap_release(struct optap_control *control, const struct optap_ring *ring) {
+    uint32_t usable = LOAD(ring->usable);
+    if (usable > OPTAP_FIRST_SLOTS) FETCH_ADD(control->spare_slots, usable - OPTAP_FIRST_SLOTS);
 }
 
 static const struct optap_slot *whole_slot(const struct optap_ring *ring, uint64_t position) {
@@ -40,7 +64,8 @@ static const struct optap_slot *whole_slot(const struct optap_ring *ring, uint64
 
 size_t optap_take(struct optap_ring *ring, struct optap_slot *out, size_t limit, bool abandoned, uint64_t *torn) {
     uint64_t position = LOAD(ring->tail), head = LOAD(ring->head);
-    if (head - position > ring->capacity) head = position + ring->capacity; /* the program scribbled on it */
+    uint64_t longest = 2 * (uint64_t)ring->capacity; /* with the unused end of a lap */
+    if (head - position > longest) head = position + longest; /* the program scribbled on it */
     size_t taken = 0, record_start = 0;
     bool inside_torn_record = false;
     for (; position < head; position++) {
@@ -49,6 +74,10 @@ size_t optap_take(struct optap_ring *ring, struct optap_slot *out, size_t limit,
             if (!abandoned) break;
             *torn += !inside_torn_record;
             inside_torn_record = true;
+            continue;
+        }
+        if (slot->kind == OPTAP_END_OF_LAP) {
+            position |= ring->capacity - 1;
             continue;
         }
         if (slot->kind != OPTAP_CONTINUATION) {

@@ -4,10 +4,12 @@
 
 #include "optap.h"
 
-#define OPTAP_RING_VERSION 1
+#define OPTAP_RING_VERSION 2
 #define OPTAP_PAYLOAD_BYTES 56
 #define OPTAP_OPEN_SCOPES 8192
 #define OPTAP_MIN_RING_SLOTS 64
+#define OPTAP_FIRST_SLOTS 2048 /* what a ring may use without drawing on the pool; the longest record fits */
+#define OPTAP_END_OF_LAP 255   /* the kind of a slot after which the ring goes on at its start */
 
 /* A text is defined again once this many slots of newer texts have followed it, which lets the
  * collector forget old ones. */
@@ -24,9 +26,10 @@ struct optap_control {
     int64_t patience_ns;   /* the longest a process may wait for room in one burst */
     int64_t opened_ns;     /* this and closed_ns bound the latest window */
     int64_t closed_ns;
+    int64_t pool_slots;    /* what all rings together may use beyond their first slots */
     OPTAP_CACHE_LINE uint64_t next_id;
     uint64_t dropped;
-    uint32_t next_ring;
+    int64_t spare_slots; /* of the pool */
 };
 
 struct optap_slot {
@@ -48,6 +51,7 @@ struct optap_ring {
     int64_t awaited;                /* see optap_await */
     uint32_t worker;                /* see optap_note_worker */
     OPTAP_CACHE_LINE uint64_t head; /* slots reserved by writers */
+    uint32_t usable;                /* how many of its first slots it may use; doubles up to the capacity */
     OPTAP_CACHE_LINE uint64_t tail; /* slots taken by the collector */
     OPTAP_CACHE_LINE struct optap_slot open[OPTAP_OPEN_SCOPES];
     struct optap_slot slots[];
@@ -55,11 +59,18 @@ struct optap_ring {
 
 _Static_assert(sizeof(struct optap_slot) == 64, "a slot is one cache line");
 
+/* Never zero, which is what a slot holds until its first use. */
 static inline uint16_t optap_lap(uint64_t position, uint32_t capacity) {
-    return (uint16_t)((position >> __builtin_ctz(capacity)) + 1);
+    return (uint16_t)((position >> __builtin_ctz(capacity)) | 0x8000);
 }
 
 static inline bool is_paused(uint32_t switches) { return switches & 1; }
+
+/* For Python: a message to the collector at this address. */
+OPTAP_EXPORT void optap_post(const char *collector, const char *kind, const char *message);
+
+/* Returns a retired ring's share to the pool. */
+OPTAP_EXPORT void optap_release(struct optap_control *control, const struct optap_ring *ring);
 
 /* The collector's side: resumes or pauses a session that began paused. */
 OPTAP_EXPORT void optap_switch(struct optap_control *control, bool recording);

@@ -1,4 +1,4 @@
-"""Follows every ring in a folder from its first record to the end of its process."""
+"""Follows every ring of a session from its first record to the end of its process."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from optap.collectors.ring.decoder import Decoder
 from optap.collectors.ring.devices import HostDevices
-from optap.collectors.ring.folder import RingFolder, read_message
+from optap.collectors.ring.folder import RingFolder
+from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.layout import RUNTIMES, Kind
+from optap.collectors.ring.losses import Losses
 from optap.collectors.ring.reader import Records, RingReader, load_core
 from optap.collectors.ring.switch import Switch
 from optap.plugins import Harvest
@@ -23,6 +25,7 @@ _BATCH_SLOTS = 1 << 17  # a full packet: much of the work is per batch
 _HARVEST_SLOTS = 1 << 18
 _WORTH_A_ROUND_SLOTS = 1 << 16
 _LONG_OPEN_NS = 10**9
+_MOST_MESSAGES = 1000
 _RUNTIME_TITLES = {"cuda": "CUDA", "hip": "HIP", "ascend": "The Ascend runtime", "opencl": "OpenCL"}
 
 
@@ -38,7 +41,8 @@ class Drain:
         self._devices = HostDevices()
         self._rings: dict[RingReader, Decoder] = {}
         self._dropped = self._rings_seen = 0
-        self._unopened: list[tuple[str, Path]] = []
+        self._losses = Losses()
+        self._heard: set[tuple[str, str]] = set()
         self._frameworks: list[str] = []
         self._runtimes: set[str] = set()
         self._has_warned = self._closing = False
@@ -55,6 +59,7 @@ class Drain:
         if self._switch:  # asked first, so that every ring made in these windows is among the news
             harvest.paused, harvest.switched_ns, windows = self._switch.take_news()
         self._take_news(harvest)
+        is_backed_up = final and bool(self._rings) and self._folder.inbox.is_backed_up()
         if final and not self._closing:
             self._closing = True
             self._warn_of_survivors(harvest)
@@ -65,7 +70,8 @@ class Drain:
                 break
             self._rings[ring] = self._rings.pop(ring)  # to the back of the queue
             budget -= self._drain(ring, harvest, final)
-        harvest.more |= final and bool(self._unopened)
+        harvest.more |= is_backed_up
+        self._losses.report_kills(harvest)
         harvest.batches += map(self._window_rows, windows)
         harvest.stuck = self._long_open_scopes()
         if final and not harvest.more:
@@ -78,8 +84,8 @@ class Drain:
 
     def can_wait(self) -> bool:
         backlogs = [ring.backlog for ring in self._rings]
-        is_roomy = all(backlog < ring.capacity // 4 for backlog, ring in zip(backlogs, self._rings, strict=True))
-        return is_roomy and sum(backlogs) < _WORTH_A_ROUND_SLOTS and not self._unopened and not self._folder.has_news()
+        is_roomy = all(backlog < ring.usable // 4 for backlog, ring in zip(backlogs, self._rings, strict=True))
+        return is_roomy and sum(backlogs) < _WORTH_A_ROUND_SLOTS and not self._folder.inbox.has_news()
 
     def _window_rows(self, window: tuple[int, int]) -> Batch:
         self._windows_seen += 1
@@ -89,30 +95,30 @@ class Drain:
 
     def _take_news(self, harvest: Harvest) -> None:
         folder = self._folder
-        news, self._unopened = self._unopened + folder.news(), []
-        for kind, path in news:
-            if kind == "ring" and self._core:
-                try:
-                    ring = RingReader(path, self._core)
-                except OSError:  # out of descriptors, until other rings are retired
-                    if not self._rings:
-                        raise
-                    self._unopened.append((kind, path))
-                    continue
-                self._rings[ring] = Decoder(
-                    ring.header.rank, ring.pid, self._devices, folder.created_ns, folder.epoch_offset_ns
-                )
-                self._rings[ring].reports.recorder.checks = self._checks
-                self._rings_seen += 1
-            elif kind == "warning":
-                harvest.warnings.append(read_message(path))
-                self._has_warned = True
-            elif kind == "notice":
-                harvest.notices.append(read_message(path))
-            elif kind == "framework":
-                self._frameworks.append(read_message(path))
-            elif kind == "runtime":
-                self._runtimes.add(RUNTIMES[int(read_message(path))])
+        files, messages = folder.inbox.take()
+        for file in files:
+            assert self._core  # with none, no process has the address
+            ring = RingReader(file, self._core)
+            self._rings[ring] = Decoder(
+                ring.header.rank, ring.pid, self._devices, folder.created_ns, folder.epoch_offset_ns
+            )
+            self._rings[ring].reports.recorder.checks = self._checks
+            self._rings_seen += 1
+        for message in messages:
+            self._take_message(message, harvest)
+
+    def _take_message(self, message: Message, harvest: Harvest) -> None:
+        self._has_warned |= message.kind in ("warning", "unrecorded")
+        if message.kind == "unrecorded":
+            self._losses.note_unrecorded(message, harvest)
+        elif message.kind == "killed":
+            self._losses.note_kill(message)
+        elif message.kind == "runtime":
+            self._runtimes.add(RUNTIMES[int(message.text)])
+        elif message[:2] not in self._heard and len(self._heard) < _MOST_MESSAGES:  # once, however many say it
+            self._heard.add(message[:2])
+            lists = {"warning": harvest.warnings, "notice": harvest.notices, "framework": self._frameworks}
+            lists[message.kind].append(message.text)
 
     def _drain(self, ring: RingReader, harvest: Harvest, final: bool) -> int:
         decoder = self._rings[ring]
@@ -127,7 +133,7 @@ class Drain:
             decoder.decode(slots, harvest)
             decoder.texts.forget_old(ring.texts_in_use)
         harvest.processes.append(Process(ring.pid, ring.header.rank, "alive"))
-        if backlog > _BATCH_SLOTS or (len(slots) and backlog > ring.capacity // 4):
+        if backlog > _BATCH_SLOTS or (len(slots) and backlog > ring.usable // 4):
             harvest.more = True
         elif final or not alive:
             self._retire(ring, harvest, alive)
@@ -137,6 +143,8 @@ class Drain:
         scopes, died = ring.open_scopes(), not alive and not ring.header.exited
         if not alive:
             harvest.processes.append(Process(ring.pid, ring.header.rank, "died" if died else "exited"))
+        if died and not ring.header.worker:
+            self._losses.note_death(ring.pid, is_helper=ring.is_helper)
         if len(scopes):
             _close_at(scopes, time.monotonic_ns())
             self._rings[ring].decode(scopes, harvest, finished=False)
@@ -150,7 +158,7 @@ class Drain:
                 f"process {ring.pid} ended before its device had reported {plural(awaited, 'task')}"
             )
         del self._rings[ring]
-        ring.close()
+        ring.close(self._folder.control)
 
     def _long_open_scopes(self) -> list[Batch]:
         """The evidence of a hang, in case optap is killed together with the program."""
@@ -187,8 +195,7 @@ class Drain:
         cause = (
             f"loaded {', '.join(self._frameworks)} but ran no op"
             if self._frameworks
-            else "did not import torch or use a device runtime, or it ran without optap's environment "
-            "(a script that replaces PYTHONPATH instead of extending it; python -E, -I or -S; sudo, ssh, a container)"
+            else "did not import torch or use a device runtime, or had that done elsewhere (by ssh, in a container)"
         )
         harvest.silence = f"nothing was recorded: the program {cause}"
 

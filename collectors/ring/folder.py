@@ -1,4 +1,4 @@
-"""The private folder that holds a session's control file, its rings and its probes' messages."""
+"""The private folder through which a session's processes find its control file and its inbox."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import ctypes
 import fcntl
 import mmap
 import os
+import secrets
 import shutil
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from optap import text
+from optap.collectors.ring.inbox import Inbox
 from optap.collectors.ring.shared import MIN_RING_SLOTS, RING_VERSION, SLOT_BYTES, Control
 from optap.errors import OptapError, describe
 
@@ -21,9 +22,13 @@ _DEFAULT_RING_BYTES = 16 << 20
 _DEFAULT_PATIENCE_MS = 2000
 _MOST_PATIENCE_MS = 10**9
 
-# DataLoader workers fail when /dev/shm is full, so a small one (64 MB in Docker) is left to them.
+_POOL_RINGS = 16
+_POOL_SHARE_OF_MEMORY = 1 / 16
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+# Every process writes to the control file all the time, so it is best kept off a disk. It takes one page.
 _SHARED_MEMORY = Path("/dev/shm")
-_ROOMY_BYTES = 1 << 30
+_ROOMY_BYTES = 1 << 20
 
 
 class RingFolder:
@@ -35,47 +40,31 @@ class RingFolder:
         parent = _choose_parent()
         _remove_abandoned(parent)
         try:
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            self._path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            self.address = self._path / f"control-{secrets.token_hex(16)}"
             # Locked before it gets its name, so that no other optap finds it unlocked and sweeps it away.
-            self._file = (self.path / "draft").open("w+b", buffering=0)
+            self._file = (self._path / "draft").open("w+b", buffering=0)
             fcntl.flock(self._file, fcntl.LOCK_EX)
             self._file.write(bytes(ctypes.sizeof(Control)))
             self.control = Control.from_buffer(mmap.mmap(self._file.fileno(), 0))
-            (self.path / "draft").rename(self.path / "control")
+            (self._path / "draft").rename(self.address)
+            self.inbox = Inbox(self.address, self._file.fileno())
         except (OSError, ValueError) as error:
             raise OptapError(f"cannot create rings in {parent}: {describe(error)}") from None
         self.control.version = RING_VERSION
         self.control.ring_slots = 1 << (max(slots, MIN_RING_SLOTS).bit_length() - 1)
+        self.control.pool_slots = self.control.spare_slots = _pool_slots(self.control.ring_slots)
         self.control.patience_ns = patience_ms * 1_000_000
         self.control.recording = 1
         self.created_ns = time.monotonic_ns()
         # Fixed for the session, so that a step of the wall clock cannot reorder records.
         self.epoch_offset_ns = time.time_ns() - time.monotonic_ns()
-        self._seen: set[str] = set()
-
-    def news(self) -> list[tuple[str, Path]]:
-        """The kind and path of each ring and message that has appeared since the last call."""
-        names = self._names()
-        new, self._seen = names - self._seen, names
-        return [(name.partition("-")[0], self.path / name) for name in sorted(new, key=lambda name: (len(name), name))]
-
-    def has_news(self) -> bool:
-        return not self._names() <= self._seen
 
     def remove(self) -> None:
         self.control.recording = 0
-        shutil.rmtree(self.path, ignore_errors=True)
+        self.inbox.close()
+        shutil.rmtree(self._path, ignore_errors=True)
         self._file.close()
-
-    def _names(self) -> set[str]:
-        try:
-            return set(os.listdir(self.path))  # noqa: PTH208
-        except FileNotFoundError:
-            return set()
-
-
-def read_message(path: Path) -> str:
-    return text.from_bytes(os.readlink(bytes(path)))  # noqa: PTH115
 
 
 def is_locked(descriptor: int) -> bool:
@@ -93,6 +82,16 @@ def _setting(variable: str, default: int, limit: int) -> int:
     return int(value)
 
 
+def _pool_slots(ring_slots: int) -> int:
+    """At least enough for one ring to reach its full size."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for file in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # "max" is no limit
+            limits.append(int(file.read_text()))
+    affordable = int(min(limits) * _POOL_SHARE_OF_MEMORY) // SLOT_BYTES
+    return max(2 * ring_slots, min(_POOL_RINGS * ring_slots, affordable))
+
+
 def _choose_parent() -> Path:
     with suppress(OSError):
         if shutil.disk_usage(_SHARED_MEMORY).free >= _ROOMY_BYTES and os.access(_SHARED_MEMORY, os.W_OK):
@@ -101,10 +100,10 @@ def _choose_parent() -> Path:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Frees the memory of rings whose optap was killed."""
-    for folder in parent.glob(f"{_PREFIX}*"):
+    """Removes the folders of runs whose optap was killed."""
+    for control in parent.glob(f"{_PREFIX}*/control*"):
         with suppress(OSError):
-            if folder.lstat().st_uid == os.geteuid():
-                with (folder / "control").open("rb") as control:
-                    if not is_locked(control.fileno()):
-                        shutil.rmtree(folder)
+            if control.parent.lstat().st_uid == os.geteuid():
+                with control.open("rb") as file:
+                    if not is_locked(file.fileno()):
+                        shutil.rmtree(control.parent)

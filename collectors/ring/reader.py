@@ -1,17 +1,18 @@
-"""One process's ring file, read a batch of slots at a time."""
+"""One process's ring, read a batch of slots at a time."""
 
 from __future__ import annotations
 
 import ctypes
-import mmap
+import os
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
 from optap.collectors.ring.folder import is_locked
+from optap.collectors.ring.inbox import RingFile
 from optap.collectors.ring.layout import SLOT
-from optap.collectors.ring.shared import OPEN_SCOPES, PAYLOAD_BYTES, SLOT_BYTES, RingHeader
+from optap.collectors.ring.shared import OPEN_SCOPES, PAYLOAD_BYTES, SLOT_BYTES, Control, RingHeader
 
 Records = npt.NDArray[np.void]
 
@@ -25,22 +26,20 @@ def load_core(path: Path) -> ctypes.CDLL:
 
 
 class RingReader:
-    def __init__(self, path: Path, core: ctypes.CDLL) -> None:
-        self._path, self._core = path, core
-        self._file = path.open("r+b", buffering=0)
-        try:
-            self._mapping = mmap.mmap(self._file.fileno(), 0)
-        except OSError:
-            self._file.close()
-            raise
+    def __init__(self, ring: RingFile, core: ctypes.CDLL) -> None:
+        (self._file, self._mapping, self.is_helper), self._core = ring, core
         self.header = RingHeader.from_buffer(self._mapping)
         self.pid: int = self.header.pid
         self.capacity: int = self.header.capacity
 
     @property
     def backlog(self) -> int:
-        """Slots reserved and not yet taken."""
+        """Slots reserved and not yet taken, with any that a ring below its full size has skipped."""
         return min(self.capacity, int(self.header.head - self.header.tail))
+
+    @property
+    def usable(self) -> int:
+        return int(self.header.usable)
 
     def writer_alive(self) -> bool:
         return is_locked(self._file.fileno())
@@ -55,22 +54,28 @@ class RingReader:
         return slots[:count], torn.value
 
     def open_scopes(self) -> Records:
-        table = np.frombuffer(self._mapping, SLOT, OPEN_SCOPES, ctypes.sizeof(RingHeader))
+        table = self._copy(0, OPEN_SCOPES)
         return table.compress(table["kind"] != 0)
 
     def texts_in_use(self) -> list[int]:
         """Of open scopes, and then of scopes that have ended but are still in the ring."""
         scopes = self.open_scopes()["scope"]
-        slots = np.frombuffer(self._mapping, SLOT, self.capacity, ctypes.sizeof(RingHeader) + OPEN_SCOPES * SLOT_BYTES)
-        waiting = slots["scope"][["name", "detail"]].take((self.header.tail + np.arange(self.backlog)) % self.capacity)
+        places = (self.header.tail + np.arange(self.backlog)) % self.capacity
+        slots = self._copy(OPEN_SCOPES, self.usable)
+        waiting = slots["scope"][["name", "detail"]].take(places[places < len(slots)])
         ids = [rows[field] for rows in (scopes, waiting) for field in ("name", "detail")]
         return list(np.unique(np.concatenate(ids)).tolist())
 
-    def close(self) -> None:
+    def close(self, control: Control) -> None:
+        self._core.optap_release(ctypes.byref(control), ctypes.byref(self.header))
         del self.header
         self._mapping.close()
         self._file.close()
-        self._path.unlink(missing_ok=True)
+
+    def _copy(self, first: int, count: int) -> Records:
+        """From the file, because reading through the mapping would bring its unwritten pages into being."""
+        offset = ctypes.sizeof(RingHeader) + first * SLOT_BYTES
+        return np.frombuffer(os.pread(self._file.fileno(), count * SLOT_BYTES, offset), SLOT)
 
 
 def payloads(slots: Records) -> npt.NDArray[np.uint8]:

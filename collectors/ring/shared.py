@@ -2,7 +2,7 @@
 
 import ctypes
 
-RING_VERSION = 1
+RING_VERSION = 2
 SLOT_BYTES = 64
 PAYLOAD_BYTES = 56
 OPEN_SCOPES = 8192
@@ -19,11 +19,12 @@ class Control(ctypes.Structure):
         ("patience_ns", ctypes.c_int64),
         ("opened_ns", ctypes.c_int64),
         ("closed_ns", ctypes.c_int64),
-        ("_to_next_line", ctypes.c_char * 24),
+        ("pool_slots", ctypes.c_int64),
+        ("_to_next_line", ctypes.c_char * 16),
         ("next_id", ctypes.c_uint64),
         ("dropped", ctypes.c_uint64),
-        ("next_ring", ctypes.c_uint32),
-        ("_to_end", ctypes.c_char * 44),
+        ("spare_slots", ctypes.c_int64),
+        ("_to_end", ctypes.c_char * 40),
     )
 
 
@@ -39,7 +40,8 @@ class RingHeader(ctypes.Structure):
         ("worker", ctypes.c_uint32),
         ("_to_head", ctypes.c_char * 36),
         ("head", ctypes.c_uint64),
-        ("_to_tail", ctypes.c_char * 56),
+        ("usable", ctypes.c_uint32),
+        ("_to_tail", ctypes.c_char * 52),
         ("tail", ctypes.c_uint64),
         ("_to_open", ctypes.c_char * 56),
     )

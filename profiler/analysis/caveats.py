@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from optap.errors import OptapWarning
+from optap.info import SessionInfo, Status
 from optap.text import plural
 
 _TIMING_CAVEATS = {
@@ -20,12 +21,15 @@ def caveats_of(timings: set[str]) -> list[str]:
     return [caveat for timing, caveat in _TIMING_CAVEATS.items() if timing in timings]
 
 
-def losses(dropped: int, invalid: int, finished: bool = True) -> Iterator[str]:
+def losses(account: SessionInfo | Status) -> Iterator[str]:
+    dropped, invalid = account.dropped, account.invalid
     if dropped:
         yield f"{plural(dropped, 'record')} dropped: the figures are too low by that much"
     if invalid:
         yield f"{plural(invalid, 'record')} with impossible times left out"
-    if not finished:
+    if account.unrecorded:
+        yield f"the session is not whole: {plural(account.unrecorded, 'process')} went unrecorded"
+    if isinstance(account, SessionInfo) and (account.interrupted or not account.has_ended):
         yield "the session is unfinished (still running, or killed), so its last records may be missing"
 
 

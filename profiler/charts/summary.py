@@ -44,7 +44,7 @@ def hardware(subject: Subject) -> str:
 
 
 def losses_of(info: SessionInfo) -> list[str]:
-    return [*map(sentence, losses(info.dropped, info.invalid, info.finished))]
+    return [*map(sentence, losses(info))]
 
 
 def summary_html(view: View) -> Markup:

@@ -7,7 +7,7 @@ import functools
 import os
 import struct
 
-from optap.markers import CORE_VARIABLE
+from optap.markers import CORE_VARIABLE, adopt_settings
 from optap.sanitizer import SANITIZE_VARIABLE
 from optap.sanitizer.interfaces import Site
 from optap.text import to_bytes
@@ -54,6 +54,7 @@ class Link:
 
     def connect(self) -> bool:
         """Returns whether it has just met a recording that has not heard from this machine before."""
+        adopt_settings()
         path = os.environ.get(CORE_VARIABLE) if SANITIZE_VARIABLE in os.environ else None
         try:
             self._core = core = _load_core(path) if path else None

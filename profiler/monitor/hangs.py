@@ -48,6 +48,10 @@ class Diagnosis:
     hung: bool = False  # also true of a job that hung and then ended or went silent
     silent_ns: int = 0  # if no producer is heard any more; the rest then describes the last that was
 
+    @property
+    def was_held_up(self) -> bool:
+        return self.hung or bool(self.with_role("victim"))
+
     def with_role(self, role: str) -> list[Rank]:
         return [rank for rank in self.ranks if rank.role == role]
 
@@ -147,13 +151,19 @@ def _ending(statuses: list[Status]) -> JobState | None:
         return None
     if "interrupted" in states:
         return "interrupted"
-    return "failed" if any(status.exit_status for status in statuses) else "finished"
+    return "finished" if all(map(_ended_well, statuses)) else "failed"
+
+
+def _ended_well(status: Status) -> bool:
+    """A launcher may exit with zero after it has given up on its ranks."""
+    was_cut_off = any(rank.life == "died" and rank.awaiting_ns >= HANG_AFTER_S * 1e9 for rank in status.vitals.ranks)
+    return status.state == "finished" and not status.exit_status and not was_cut_off
 
 
 def _rank(vitals: RankVitals, status: Status, silent_ns: int, patience: _Patience) -> Rank:
     activity = patience.activity(vitals)
     state: RankState = activity
-    ended_well = status.state == "finished" and not status.exit_status
+    ended_well = _ended_well(status)
     # Helper processes leave by os._exit all the time.
     matters = status.state != "running" or vitals.step is not None or vitals.inside or vitals.awaiting
     if vitals.life == "died" and matters and not ended_well:

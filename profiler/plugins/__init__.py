@@ -32,6 +32,7 @@ class Options:
     simulate: str | None = None  # the device to put in place of the real ones
     sanitize: bool = False
     checks: Sequence[str] | None = None  # what to sanitize for; None is everything
+    parent: int | None = None  # the process whose descendants are recorded; None is the collector's own
 
 
 @dataclass

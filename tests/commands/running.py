@@ -35,4 +35,5 @@ def running(*arguments, env=None, **options):
 
 
 def wait_for_ops(session, count):
+    wait_until((session / "session.json").exists, "the session")
     wait_until(lambda: len(optap.load(session).ops) >= count, f"{count} stored ops")

@@ -12,7 +12,17 @@ import pytest
 import optap
 from commands.running import running, wait_for_ops
 from pipeline.brokers import Mosquitto, free_port
-from support import OPTAP, assert_one_clear_line, cli, execute, need_program, profile, wait_until
+from support import (
+    OPTAP,
+    assert_one_clear_line,
+    cli,
+    execute,
+    in_a_mount_namespace,
+    need_program,
+    profile,
+    python_script,
+    wait_until,
+)
 
 
 def assert_accounted_for(session, produced, stderr):
@@ -23,6 +33,10 @@ def assert_accounted_for(session, produced, stderr):
     assert (int(printed[1].replace(",", "")) if printed else 0) == session.integrity.dropped
     assert "Traceback" not in stderr
     return session.integrity.dropped
+
+
+def recorder_of(run):
+    return psutil.Process(run.pid).children()[0]
 
 
 def test_a_tiny_ring_drops_and_counts(tmp_path, emit):
@@ -39,29 +53,32 @@ def test_a_stalled_optap_does_not_stall_the_program(tmp_path, emit):
     steps = ["ops=10", "wait", "ops=1000000", "wait"]
     with running("-o", tmp_path, emit, *steps, env={"OPTAP_RING_WAIT_MS": 50}) as run:
         run.expect("waiting")
-        run.send_signal(signal.SIGSTOP)
+        recorder_of(run).suspend()
         run.proceed()
         run.expect("waiting")
-        run.send_signal(signal.SIGCONT)
+        recorder_of(run).resume()
         _, stderr = run.finish()
     assert assert_accounted_for(tmp_path, 1_000_010, stderr) > 0
 
 
-def test_when_optap_is_killed_the_probe_stands_down_and_the_session_opens(tmp_path, emit):
+@pytest.mark.parametrize("victim", ["the command", "the recorder"])
+def test_when_optap_is_killed_the_probe_stands_down_and_the_session_opens(tmp_path, emit, victim):
     with running("-o", tmp_path, emit, "ops=1000", "wait", "standdown") as run:
         run.expect("waiting")
         wait_for_ops(tmp_path, 1000)
         rings = psutil.Process(run.pid).children()[-1].environ()["OPTAP_RINGS"]
-        run.kill()
-        run.wait()
-        assert run.finish()[0] == "stood down\n"
+        (run if victim == "the command" else recorder_of(run)).kill()
+        if victim == "the command":
+            wait_until(lambda: not Path(rings).exists(), "recording to end")
+        stdout, stderr = run.finish()
+    assert stdout == "stood down\n"
+    assert victim == "the command" or (run.returncode == 0 and "killed by signal 9" in stderr)
     session = optap.load(tmp_path)
     assert (len(session.ops), session.integrity.finished) == (1000, False)
     assert "unfinished" in cli("report", tmp_path).stderr
-    execute([emit, "ops=1"], env={"OPTAP_RINGS": rings})
-    assert len(list(Path(rings).glob("ring-*"))) <= 1
+    assert execute([emit, "standdown"], env={"OPTAP_RINGS": rings}).stdout == "stood down\n"
     profile(tmp_path / "next", ["true"])
-    assert not Path(rings).exists()
+    assert not Path(rings).parent.exists()
 
 
 def test_a_session_loaded_mid_run_only_grows(tmp_path, emit):
@@ -132,13 +149,6 @@ def test_with_no_daemon_the_records_wait_in_a_spool(tmp_path, emit):
     assert_one_clear_line(cli("import", spool, "-o", tmp_path / "not"), "is not a spool")
 
 
-def in_a_mount_namespace(script):
-    unshare = [need_program("unshare"), "--map-root-user", "--mount"]
-    if execute([*unshare, "true"]).returncode:
-        pytest.skip("this system allows no mount namespace for a small file system")
-    return execute([*unshare, "sh", "-ec", script])
-
-
 def test_a_full_disk_is_reported_and_what_was_stored_opens(tmp_path, emit):
     small, kept, command = tmp_path / "small", tmp_path / "kept", shlex.join(OPTAP)
     small.mkdir()
@@ -149,16 +159,54 @@ def test_a_full_disk_is_reported_and_what_was_stored_opens(tmp_path, emit):
         f"mount -t tmpfs -o size=600k none {small}; {command} run -o {small} -- sh -c '{program}'; cp -r {small} {kept}"
     )
     assert (done.returncode, done.stdout) == (0, "done\n")
-    assert done.stderr.count("No space left on device") == 1
+    assert done.stderr.count("its share of the disk") == 1
     assert 0 < assert_accounted_for(kept, 901_000, done.stderr) <= 900_000
 
 
 def test_no_room_for_a_ring_is_no_crash(tmp_path, emit):
-    done = in_a_mount_namespace(
-        f"mount -t tmpfs -o size=64k none /dev/shm; TMPDIR=/dev/shm {shlex.join(OPTAP)} run -o {tmp_path} {emit} ops=50"
-    )
-    assert done.returncode == 0 and "could not create its ring" in done.stderr
-    assert assert_accounted_for(tmp_path, 50, done.stderr) == 50
+    done = profile(tmp_path, ["sh", "-c", f"ulimit -f 8; {emit} ops=50"])
+    assert "could not create its ring" in done.stderr
+    assert assert_accounted_for(done.session.path, 50, done.stderr) == 50
+
+
+def test_rings_take_nothing_from_dev_shm_and_outlast_its_clearing(tmp_path, emit):
+    source = f"""
+        import multiprocessing, os, shutil, optap
+        context = multiprocessing.get_context("fork")
+        barrier = context.Barrier(81)
+        def work():
+            with optap.range("worker"):
+                barrier.wait(), barrier.wait()
+        workers = [context.Process(target=work) for _ in range(80)]
+        for worker in workers:
+            worker.start()
+        barrier.wait()
+        print(shutil.disk_usage("/dev/shm").used, flush=True)
+        os.system("rm -rf /dev/shm/*; {emit} ops=300000 churn=3")
+        barrier.wait()
+    """
+    run = shlex.join([*OPTAP, "run", "-o", str(tmp_path / "session"), *python_script(tmp_path, source)])
+    done = in_a_mount_namespace(f"mount -t tmpfs -o size=1100m none /dev/shm; {run}")
+    assert int(done.stdout) <= 64 << 10
+    assert assert_accounted_for(tmp_path / "session", 300_003, done.stderr) == 0
+    assert len(optap.load(tmp_path / "session").ranges) == 80
+    assert optap.load(tmp_path / "session").integrity.finished
+
+
+def ring_memory(process):
+    files = Path(f"/proc/{process.pid}/fd").iterdir()
+    rings = {file.stat().st_ino: file.stat().st_blocks * 512 for file in files if "optap-ring " in str(file.resolve())}
+    return list(rings.values())
+
+
+@pytest.mark.parametrize(("ops", "most_bytes"), [(1, 40 * (16 << 10)), (16_000, 16 * (1 << 20) + 40 * (144 << 10))])
+def test_rings_take_what_they_need_and_keep_to_a_total(tmp_path, emit, ops, most_bytes):
+    many = f"exec 3<&0; for i in $(seq 40); do {emit} ops={ops} wait <&3 & done; wait"
+    with running("-o", tmp_path, "sh", "-c", many, env={"OPTAP_RING_BYTES": 1 << 20}) as run:
+        wait_for_ops(tmp_path, 40 * ops)
+        sizes = ring_memory(recorder_of(run))
+        assert assert_accounted_for(tmp_path, 40 * ops, run.finish()[1]) == 0
+    assert len(sizes) == 40 and sum(sizes) <= most_bytes
 
 
 def test_a_hang_is_named_even_if_optap_is_killed_with_the_program(tmp_path, emit):

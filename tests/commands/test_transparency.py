@@ -1,10 +1,13 @@
 """The program's streams, terminal, exit status and signals are as without optap."""
 
+import ctypes
 import os
 import pty
 import signal
+import subprocess
 import sys
 
+import psutil
 import pytest
 
 import optap
@@ -55,6 +58,65 @@ def test_a_signal_arrives_once_whether_sent_to_optap_or_to_its_group(tmp_path):
     assert run.returncode == 0
 
 
+ECHO_SIGNALS = """
+    import signal
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    print("ready", flush=True)
+    while (info := signal.sigwaitinfo(signal.valid_signals())).si_signo != signal.SIGRTMAX:
+        print(info.si_signo, info.si_status, flush=True)
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_every_signal_that_can_be_caught_arrives_once(tmp_path, send):
+    with running("-o", tmp_path / "session", *python_script(tmp_path, ECHO_SIGNALS)) as run:
+        run.expect("ready")
+        for number in sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGRTMAX}):
+            send(run.pid, number)
+            run.expect(f"{int(number)} 0")
+        os.killpg(run.pid, signal.SIGRTMAX)
+        assert (run.finish()[0], run.returncode) == ("", 0)
+    assert optap.load(tmp_path / "session").integrity.finished
+
+
+def test_real_time_signals_keep_their_number_and_values(tmp_path):
+    with running("-o", tmp_path / "session", *python_script(tmp_path, ECHO_SIGNALS)) as run:
+        run.expect("ready")
+        for value in range(1, 6):
+            ctypes.CDLL(None).sigqueue(run.pid, signal.SIGRTMIN, ctypes.c_long(value))
+        os.kill(run.pid, signal.SIGRTMAX)
+        assert run.finish()[0] == "".join(f"{int(signal.SIGRTMIN)} {value}\n" for value in range(1, 6))
+
+
+def test_a_signal_to_the_group_reaches_a_program_that_leads_one_of_its_own(tmp_path):
+    with running("-o", tmp_path / "session", "timeout", "200", *python_script(tmp_path, COUNT_SIGNALS)) as run:
+        run.expect("ready False False")
+        os.killpg(run.pid, signal.SIGTERM)
+        run.expect("SIGTERM")
+        os.kill(psutil.Process(run.pid).children(recursive=True)[-1].pid, signal.SIGUSR1)
+        run.finish()
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_optap_stops_and_continues_with_the_program(tmp_path, send):
+    command = [*OPTAP, "run", "-o", tmp_path, "sh", "-c", "echo ready; read line; exit 4"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, process_group=0, **pipes) as run:
+        assert run.stdout.readline() == b"ready\n"
+        send(run.pid, signal.SIGTSTP)
+        assert os.WSTOPSIG(os.waitpid(run.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+        assert psutil.STATUS_STOPPED in [child.status() for child in psutil.Process(run.pid).children()]
+        send(run.pid, signal.SIGCONT)
+        run.communicate(b"\n")
+    assert run.returncode == 4
+
+
+@pytest.mark.parametrize("trap", ["", "trap '' PIPE XFSZ INT;"])
+def test_signals_that_the_shell_ignores_stay_ignored(tmp_path, trap):
+    shell, show = ["bash", "-c", f'{trap} "$@"; true', "bash"], ["grep", "SigIgn", "/proc/self/status"]
+    assert execute([*shell, *OPTAP, "run", "-o", tmp_path, *show]).stdout == execute([*shell, *show]).stdout != ""
+
+
 def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
     command = [*OPTAP, "run", "-o", str(tmp_path / "session"), *python_script(tmp_path, COUNT_SIGNALS)]
     terminal, program_side = pty.openpty()
@@ -82,17 +144,6 @@ def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
 def test_a_closed_stderr_does_not_change_the_exit_status(tmp_path, emit):
     done = execute(["sh", "-c", 'exec "$@" 2>&-', "sh", *OPTAP, "run", "-o", tmp_path, emit, "ops=3"])
     assert (done.returncode, done.stdout, len(optap.load(tmp_path).ops)) == (0, "", 3)
-
-
-def test_a_process_left_in_the_background_runs_on_and_is_mentioned(tmp_path, emit):
-    script = f"exec 3<&0; {emit} ops=5 wait ops=5 wait <&3 & until test -e go; do sleep 0.05; done"
-    with running("-o", tmp_path / "session", "sh", "-c", script, cwd=tmp_path) as run:
-        run.expect("waiting")
-        (tmp_path / "go").touch()
-        assert run.wait() == 0
-        stdout, stderr = run.finish()
-    assert stdout == "waiting\n" and "1 process outlived the program" in stderr
-    assert len(optap.load(tmp_path / "session").ops) == 5
 
 
 def test_the_exit_status_survives_an_ignored_sigchld(tmp_path):

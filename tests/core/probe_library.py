@@ -51,7 +51,7 @@ def attached_probe(slots=1 << 16):
     folder = RingFolder()
     folder.control.ring_slots, folder.control.patience_ns = slots, 0
     probe = Probe(folder)
-    probe.core.optap_attach(os.fsencode(folder.path))
+    probe.core.optap_attach(os.fsencode(folder.address))
     try:
         yield probe
     finally:

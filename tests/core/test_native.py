@@ -2,6 +2,7 @@ import ctypes
 import platform
 
 import numpy as np
+import pytest
 
 from optap.collectors.probe.compiler import CORE_FOLDER
 from optap.collectors.ring import layout, shared
@@ -11,15 +12,17 @@ from support import ROOT, compile_native, execute, need_program
 CORE_SOURCES = sorted(CORE_FOLDER.glob("*.c"))
 
 
-def test_writers_are_clean_under_thread_sanitizer(tmp_path):
+@pytest.mark.parametrize(("slots", "pool"), [(1024, 0), (1 << 16, 1 << 14)], ids=["whole", "growing, then wrapping"])
+def test_writers_are_clean_under_thread_sanitizer(tmp_path, slots, pool):
     stress = compile_native(
         tmp_path / "stress", "-fsanitize=thread", f"-I{CORE_FOLDER}", ROOT / "tests/core/stress.c", *CORE_SOURCES
     )
     folder = RingFolder()
-    folder.control.ring_slots, folder.control.patience_ns = 1024, 200_000_000
+    folder.control.ring_slots, folder.control.patience_ns = slots, 200_000_000
+    folder.control.pool_slots = folder.control.spare_slots = pool
     try:
         # Older runtimes of the sanitizer cannot map their shadow under a new kernel's address randomization.
-        done = execute([need_program("setarch"), platform.machine(), "-R", stress], env={"OPTAP_RINGS": folder.path})
+        done = execute([need_program("setarch"), platform.machine(), "-R", stress], env={"OPTAP_RINGS": folder.address})
     finally:
         folder.remove()
     assert (done.returncode, done.stderr) == (0, "")

@@ -1,5 +1,5 @@
 import ctypes
-import mmap
+import os
 import threading
 
 from hypothesis import given, settings
@@ -7,9 +7,14 @@ from hypothesis import strategies as st
 
 from core.probe_library import attached_probe
 from optap.collectors.ring.shared import OPEN_SCOPES, SLOT_BYTES, TEXT_WINDOW, RingHeader
+from support import wait_until
 
 # An op with a name of this length, which takes one to eight slots to define, or None to collect.
 actions = st.lists(st.none() | st.tuples(st.integers(0, 400), st.integers(1, 40)), max_size=40)
+
+
+def allocated(ring):
+    return os.fstat(ring._file.fileno()).st_blocks * 512
 
 
 @settings(max_examples=60)
@@ -40,13 +45,35 @@ def test_a_ring_that_is_drained_in_time_loses_nothing_over_many_laps():
     assert [row["name"] for row in probe.rows()] == [f"op {n % 7}" * (1 + n % 7 * 5) for n in range(2000)]
 
 
+@settings(max_examples=25)
+@given(pool=st.sampled_from([0, 4096, 1 << 15]), actions=actions)
+def test_a_ring_that_cannot_grow_wraps_early_and_keeps_order(pool, actions):
+    made = []
+    with attached_probe() as probe:
+        control = probe.folder.control
+        control.pool_slots = control.spare_slots = pool
+        for length, count in filter(None, actions):
+            for _ in range(count * 20):
+                made.append(f"{len(made)}:" + "x" * length)
+                probe.op(made[-1])
+                if len(made) % 50 == 0:
+                    probe.collect()
+            assert all(allocated(ring) <= (2048 + pool) * SLOT_BYTES + (16 << 10) for ring in probe.drain._rings)
+    stored = [row["name"] for row in probe.rows()]
+    assert len(stored) + probe.dropped == len(made)
+    remaining = iter(made)
+    assert all(name in remaining for name in stored)
+    assert len(stored) >= 0.9 * len(made)
+    assert control.spare_slots == pool
+
+
 def test_a_record_whose_writer_died_halfway_is_counted_and_later_ones_are_kept():
     with attached_probe(64) as probe:
         for _ in range(3):
             probe.op("op")
-        with (probe.folder.path / "ring-0").open("r+b") as file, mmap.mmap(file.fileno(), 0) as ring:
-            second_op = ctypes.sizeof(RingHeader) + (OPEN_SCOPES + 2) * SLOT_BYTES
-            ring[second_op : second_op + 2] = b"\0\0"
+        [ring] = wait_until(lambda: probe.folder.inbox._rings, "the ring")
+        second_op = ctypes.sizeof(RingHeader) + (OPEN_SCOPES + 2) * SLOT_BYTES
+        ring.mapping[second_op : second_op + 2] = b"\0\0"
         probe.collect()
         assert len(probe.rows()) == 1
     assert (len(probe.rows()), probe.dropped) == (2, 1)

@@ -138,7 +138,21 @@ def test_without_cupti_the_program_runs_and_optap_says_why_once(tmp_path, stand_
     command = program(tmp_path, "driver.cuInit(0); print(call('cudaLaunchKernel', 'unseen'))")
     done = profile(tmp_path, command, env={**stand_in, **variables})
     assert done.stdout == "0\n"
-    assert done.stderr.count("\n") == 1 and message in done.stderr
+    assert done.stderr.count("\n") == 2 and message in done.stderr and "not whole" in done.stderr
+
+
+def test_a_process_whose_script_names_another_tool_is_named(tmp_path, stand_in):
+    (tmp_path / "tool.c").write_text("int InitializeInjection(void) { return 1; }")
+    tool = compile_native(tmp_path / "tool.so", "-shared", "-fPIC", tmp_path / "tool.c")
+    command = ["env", f"CUDA_INJECTION64_PATH={tool}", *program(tmp_path, "driver.cuInit(0)")]
+    integrity = profile(tmp_path, command, env=stand_in).session.integrity
+    assert integrity.unrecorded == 1 and f"CUDA_INJECTION64_PATH is set to '{tool}'" in integrity.warnings[0]
+
+
+def test_a_process_with_an_empty_environment_is_recorded(tmp_path, stand_in):
+    kept = [f"{name}={value}" for name, value in stand_in.items()]
+    command = ["env", "-i", *kept, *program(tmp_path, "driver.cuInit(0); call('cudaLaunchKernel', 'seen')")]
+    assert list(profile(tmp_path, command).session.kernels["name"]) == ["seen"]
 
 
 def test_another_tools_injection_is_left_alone(tmp_path):

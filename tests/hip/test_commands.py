@@ -6,6 +6,8 @@ import pytest
 
 from hip.rocm import SCALE
 from optap.collectors.hijack.hip.tap import TAP
+from optap.collectors.probe.compiler import build_core
+from optap.collectors.ring.folder import RingFolder
 from support import execute, profile, python_script
 
 
@@ -77,9 +79,12 @@ def test_attaching_without_hooks_warns_only_if_hip_is_loaded(rocms, tmp_path, lo
         with TAP.attach(Options()):
             pass
     """
-    done = execute(python_script(tmp_path, source), env=rocms["old"].env | {"OPTAP_RINGS": tmp_path})
+    folder = RingFolder()
+    variables = {"OPTAP_RINGS": folder.address, "OPTAP_PROBE_CORE": build_core()}
+    done = execute(python_script(tmp_path, source), env=rocms["old"].env | variables)
+    said = [message.text for message in folder.inbox.take()[1]]
+    folder.remove()
     assert done.returncode == 0, done.stderr
-    said = [str(link.readlink()) for link in tmp_path.glob("warning-*")]
     assert said == ["HIP is loaded but could not be hooked; start the program with `optap run`"] * loaded
 
 

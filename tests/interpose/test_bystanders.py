@@ -3,8 +3,6 @@
 import pytest
 
 from interpose.hooked import record, record_unharmed
-from optap.collectors.hijack.interpose.install import interpose
-from optap.collectors.probe.compiler import BuildError, build_core
 from support import compile_native, execute, need_program
 
 HELLO = '#include <stdio.h>\nint main(void) { return puts("hello") < 0; }'
@@ -67,12 +65,3 @@ def test_a_program_on_another_libc_runs(tmp_path):
     (tmp_path / "hello.c").write_text(HELLO)
     assert execute([need_program("musl-gcc"), "-o", tmp_path / "hello", tmp_path / "hello.c"]).returncode == 0
     assert record_unharmed([tmp_path / "hello"]).outcome[1] == "hello\n"
-
-
-@pytest.mark.parametrize("folder", ["my cache", "my:cache"])
-def test_a_cache_the_loader_cannot_name_is_refused_with_the_remedy(tmp_path, monkeypatch, folder):
-    core, environment = build_core(), {}
-    monkeypatch.setenv("OPTAP_CACHE", str(tmp_path / folder))
-    with pytest.raises(BuildError, match=f"{folder}.*set OPTAP_CACHE"):
-        interpose(environment, core, "none", [], libraries=["none"])
-    assert environment == {}

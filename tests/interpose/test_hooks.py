@@ -5,6 +5,7 @@ import pytest
 
 from interpose.hooked import record, record_unharmed
 from interpose.mock import HERE, WAYS, Mock, with_mock_hooks
+from optap.collectors.hijack.watcher.carrying import preload_watcher
 from support import need_program, python_script
 
 
@@ -180,6 +181,7 @@ def test_on_aarch64_under_emulation(tmp_path, monkeypatch):
             patch.setenv("CC", compiler)
             patch.setenv("OPTAP_CACHE", os.environ["OPTAP_CACHE"] + "-aarch64")
             with_mock_hooks(command, guest)
+            preload_watcher(guest, [], [])
         settings = [word for name, value in guest.items() for word in ("-E", f"{name}={value}")]
         return [emulator, "-L", "/usr/aarch64-linux-gnu", *settings, *command]
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from interpose.hooked import record
 from optap.collectors.hijack.opencl import trial_program
 from optap.collectors.hijack.opencl.tap import TAP
 from support import execute, need_program, profile, python_script
@@ -162,6 +163,13 @@ def test_doctor_without_a_driver(tmp_path, monkeypatch):
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
     found, hooking, detail = TAP.diagnose()
     assert (found, hooking) == (False, None) and "install" in detail
+
+
+def test_a_program_whose_loader_ignores_layers_is_named(build):
+    source = "import pyopencl as cl; cl.CommandQueue(cl.create_some_context(False))"
+    recording = record([sys.executable, "-c", source], env={"LD_PRELOAD": build("no_layers", "-shared", "-fPIC")})
+    [warning] = recording.warnings
+    assert "has not loaded optap's layer" in warning
 
 
 def test_doctor_with_a_loader_that_ignores_layers(build, monkeypatch):

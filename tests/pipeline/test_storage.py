@@ -10,7 +10,7 @@ import pytest
 
 import optap
 from commands.running import running, wait_for_ops
-from commands.test_faults import assert_accounted_for, in_a_mount_namespace
+from commands.test_faults import assert_accounted_for
 from optap.info import Status
 from optap.pipeline.consumer import Consumer
 from optap.records import KERNELS
@@ -18,7 +18,7 @@ from optap.sinks.parquet.compaction import FAN_IN
 from optap.store.manifest import create_session
 from optap.wire.packets import encode_packet
 from pipeline.sessions import Disk, device, noisy_ops, ops
-from support import OPTAP
+from support import OPTAP, in_a_mount_namespace
 
 MIB = 2**20
 KERNEL = KERNELS.batch(

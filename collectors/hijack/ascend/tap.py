@@ -7,15 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from optap.collectors.hijack.diagnosis import diagnose_by_trial
-from optap.collectors.hijack.interpose.install import (
-    hook_this_process,
-    interpose,
-    loaded_hooks,
-    loaded_library,
-    named_hooks,
-)
+from optap.collectors.hijack.interpose.install import interpose, loaded_hooks, loaded_library, named_hooks
 from optap.collectors.hijack.tap import Diagnosis
-from optap.collectors.probe.messages import RINGS_VARIABLE, leave_message
+from optap.collectors.hijack.watcher.carrying import watch_this_process
+from optap.collectors.probe.messages import leave_message
 from optap.plugins import Options
 
 _FOLDER = Path(__file__).parent
@@ -27,6 +22,7 @@ _LIBRARIES = _RUNTIME_LIBRARIES + _OPERATOR_LIBRARIES
 
 class AscendTap:
     name = "Ascend"
+    libraries = ("libascendcl*.so*", "libacl_rt*.so*")
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
         if options.simulate is not None:
@@ -38,16 +34,16 @@ class AscendTap:
         hooks = str(interpose(environment, core, "ascend", sources, libraries=_LIBRARIES, flags=["-ldl"]))
         if (holder := environment.get(_MSTX_INJECTION)) and holder != outer:
             message = f"mstx ranges are not recorded: {_MSTX_INJECTION} names another tool, {holder}"
-            leave_message("warning", message, environment[RINGS_VARIABLE])
+            leave_message("warning", message, environment)
         else:
             environment[_MSTX_INJECTION] = hooks
 
     @contextmanager
     def attach(self, options: Options) -> Iterator[None]:
-        hook_this_process()
+        watch_this_process()
         if _has_runtime() and not loaded_hooks(_LIBRARIES):
             message = "the Ascend runtime is loaded but could not be hooked: start the program with `optap run`"
-            leave_message("warning", message)
+            leave_message("unrecorded", message)
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "background.h"
@@ -30,7 +31,7 @@ static void stop_locked(void) {
 
 static void stop_if_refused(int result) {
     if (!result) return;
-    optap_warn("CUDA is not recorded: CUPTI answered %s", describe_result(result));
+    optap_warn_unrecorded("CUDA is not recorded: CUPTI answered %s", describe_result(result));
     stop_locked();
 }
 
@@ -118,5 +119,14 @@ OPTAP_EXPORT void optap_cuda_stop(void) {
 OPTAP_EXPORT void optap_cuda_yield(void) {
     yielded_generation = optap_generation();
     optap_cuda_stop();
-    optap_warn("CUDA is not recorded from where the program started torch.profiler: CUPTI serves one tool at a time");
+    optap_warn_unrecorded("CUDA is not recorded from where the program started torch.profiler: "
+                          "CUPTI serves one tool at a time");
+}
+
+/* The watcher calls this when the driver arrives, which loads only the one tool that its variable names. */
+OPTAP_EXPORT void optap_bind_hooks(const char *libraries) {
+    (void)libraries;
+    const char *holder = getenv("CUDA_INJECTION64_PATH"), *ours = getenv("OPTAP_CUDA_PROBE");
+    if (holder && ours && strcmp(holder, ours) != 0)
+        optap_warn_unrecorded("CUDA is not recorded: CUDA_INJECTION64_PATH is set to '%s'", holder);
 }

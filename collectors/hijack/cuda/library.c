@@ -98,18 +98,20 @@ static bool find_driver(void) {
 void *subscribe_to_cupti(callback_function *callback) {
     struct search search = {.callback = callback};
     if (!find_driver()) {
-        optap_warn("CUDA is not recorded: libcuda.so.1 is missing or older than CUDA 12");
+        optap_warn_unrecorded("CUDA is not recorded: libcuda.so.1 is missing or older than CUDA 12");
     } else if (search_everywhere(&search) && search.result == RESULT_SUCCESS) {
         return search.subscriber;
     } else if (search.result == RESULT_MULTIPLE_SUBSCRIBERS) {
-        optap_warn("CUDA is not recorded: another profiler or debugger holds CUPTI (%.127s), and it admits only one",
-                   *search.holder ? search.holder : "torch.profiler, Nsight or cuda-gdb");
+        optap_warn_unrecorded("CUDA is not recorded: another profiler or debugger holds CUPTI (%.127s), and it "
+                              "admits only one",
+                              *search.holder ? search.holder : "torch.profiler, Nsight or cuda-gdb");
     } else if (search.result) {
-        optap_warn("CUDA is not recorded: CUPTI answered %s; set OPTAP_CUPTI to a libcupti that suits this driver",
-                   describe_result(search.result));
+        optap_warn_unrecorded("CUDA is not recorded: CUPTI answered %s; set OPTAP_CUPTI to a libcupti that suits "
+                              "this driver",
+                              describe_result(search.result));
     } else {
-        optap_warn("CUDA is not recorded: libcupti was not found; pip install nvidia-cuda-cupti beside optap, "
-                   "or set OPTAP_CUPTI to its path");
+        optap_warn_unrecorded("CUDA is not recorded: libcupti was not found; pip install nvidia-cuda-cupti beside "
+                              "optap, or set OPTAP_CUPTI to its path");
     }
     return NULL;
 }

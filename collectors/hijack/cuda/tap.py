@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from optap.collectors.hijack.diagnosis import diagnose_by_trial
-from optap.collectors.hijack.interpose.install import loaded_library
+from optap.collectors.hijack.interpose.install import load_with, loaded_library
 from optap.collectors.hijack.pytorch.kineto import CUDA_PROBE_VARIABLE
 from optap.collectors.hijack.tap import Diagnosis
 from optap.collectors.probe.compiler import build_library
-from optap.collectors.probe.messages import RINGS_VARIABLE, leave_message
+from optap.collectors.probe.messages import leave_message
 from optap.plugins import Options
 
 _FOLDER = Path(__file__).parent
@@ -24,22 +24,25 @@ _NVTX_INJECTION = "NVTX_INJECTION64_PATH"
 
 class CudaTap:
     name = "CUDA"
+    libraries = ("libcuda.so*",)
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
         ours = environment.get(CUDA_PROBE_VARIABLE)  # an outer optap's
+        library = build_library("cuda", sorted(_FOLDER.glob("*.c")), [str(core), "-ldl"])
+        load_with(environment, self.libraries, library)
+        environment[CUDA_PROBE_VARIABLE] = probe = str(library)
         if (holder := environment.get(_INJECTION)) and holder != ours:
             message = f"CUDA is not recorded: another profiler holds CUPTI ({_INJECTION} names {holder})"
-            leave_message("warning", message, environment[RINGS_VARIABLE])
+            leave_message("warning", message, environment)
             return
-        probe = str(build_library("cuda", sorted(_FOLDER.glob("*.c")), [str(core), "-ldl"]))
-        environment[CUDA_PROBE_VARIABLE] = environment[_INJECTION] = probe
+        environment[_INJECTION] = probe
         if environment.get(_NVTX_INJECTION) in (None, "", ours):
             environment[_NVTX_INJECTION] = probe
         environment["OPTAP_CUPTI_FOLDERS"] = ":".join(_cupti_folders())
 
     @contextmanager
     def attach(self, options: Options) -> Iterator[None]:
-        if CUDA_PROBE_VARIABLE not in os.environ:
+        if os.environ.get(CUDA_PROBE_VARIABLE, "") != os.environ.get(_INJECTION):
             yield
             return
         probe = ctypes.CDLL(os.environ[CUDA_PROBE_VARIABLE])

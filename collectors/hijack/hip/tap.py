@@ -9,8 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from optap.collectors.hijack.diagnosis import diagnose_by_trial
-from optap.collectors.hijack.interpose.install import hook_this_process, interpose, loaded_hooks
+from optap.collectors.hijack.interpose.install import interpose, loaded_hooks
 from optap.collectors.hijack.tap import Diagnosis
+from optap.collectors.hijack.watcher.carrying import watch_this_process
 from optap.collectors.probe.messages import leave_message
 from optap.plugins import Options
 
@@ -20,6 +21,7 @@ _LIBRARIES = ["libamdhip64*", "librocprofiler-register*", "librocprofiler-sdk.so
 
 class HipTap:
     name = "HIP"
+    libraries = ("libamdhip64*",)
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
         interpose(environment, core, "hip", sorted(_FOLDER.glob("*.c")), libraries=_LIBRARIES)
@@ -27,9 +29,9 @@ class HipTap:
     @contextmanager
     def attach(self, options: Options) -> Iterator[None]:
         hip_came_first = not loaded_hooks(_LIBRARIES) and _has_runtime()
-        hook_this_process()
+        watch_this_process()
         if hip_came_first and not loaded_hooks(_LIBRARIES):
-            leave_message("warning", "HIP is loaded but could not be hooked; start the program with `optap run`")
+            leave_message("unrecorded", "HIP is loaded but could not be hooked; start the program with `optap run`")
         elif hip_came_first:
             leave_message(
                 "notice",

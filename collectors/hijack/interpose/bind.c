@@ -57,8 +57,8 @@ static struct binding *claim_binding(const struct optap_hook *hook, const char *
 
 static void overwrite(const loaded_object *object, uintptr_t *place, uintptr_t value) {
     if (!optap_overwrite(object, place, value))
-        optap_warn("some runtime calls are not recorded, since the system forbids changing the link tables of %s: %m",
-                   *object->dlpi_name ? object->dlpi_name : "the program");
+        optap_warn_unrecorded("some calls are not recorded, since the system forbids changing the link tables of %s: %m",
+                              *object->dlpi_name ? object->dlpi_name : "the program");
 }
 
 /* Returns whether the library has been hooked before. */

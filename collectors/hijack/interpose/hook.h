@@ -63,9 +63,11 @@ struct optap_call {
         if (!call->forwarded) OPTAP_FORWARD arguments;                                                            \
         return call->result;                                                                                      \
     }                                                                                                             \
-    static const struct optap_hook id##_hook = {symbols, flags, (void *)id##_entry};                              \
-    static const struct optap_hook *id##_listed __attribute__((used, section("optap_hooks"))) = &id##_hook;       \
+    OPTAP_LIST_HOOK(id, symbols, flags, id##_entry);                                                              \
     static void id##_body(struct optap_call *call, id##_function *original OPTAP_AFTER_COMMA parameters)
+
+/* Has `function` called in place of `name`, with nothing recorded. It finds the original with OPTAP_ORIGINAL. */
+#define OPTAP_REPLACE(name, function) OPTAP_LIST_HOOK(name, #name, OPTAP_UNREPORTED, function)
 
 /* In a body, at most once: calls the original, and gives its result as a status. Write no parameters as `()`. */
 #define OPTAP_FORWARD(...)        \
@@ -106,6 +108,10 @@ void *optap_hooked_address(void *function);
 /* ---- What the macros are made of ---- */
 
 #define OPTAP_AFTER_COMMA(...) __VA_OPT__(, ) __VA_ARGS__
+
+#define OPTAP_LIST_HOOK(id, symbols, flags, entry)                              \
+    static const struct optap_hook id##_hook = {symbols, flags, (void *)entry}; \
+    static const struct optap_hook *id##_listed __attribute__((used, section("optap_hooks"))) = &id##_hook
 
 struct optap_hook {
     const char *symbols;

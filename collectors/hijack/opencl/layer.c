@@ -83,7 +83,7 @@ static cl_int start(cl_uint count, const dispatch_entry *below, cl_uint *hook_co
     bool usable;
     KEEPING_ERRNO(usable = install(count, below));
     if (!usable) {
-        optap_warn("OpenCL is not recorded: its loader lacks functions of OpenCL 1.1; install a current ocl-icd");
+        optap_warn_unrecorded("OpenCL is not recorded: its loader lacks functions of OpenCL 1.1; install a current ocl-icd");
         return CL_INVALID_OPERATION;
     }
     optap_note_loaded(OPTAP_RUNTIME_OPENCL);

@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from optap.collectors.hijack.diagnosis import diagnose_by_trial
+from optap.collectors.hijack.interpose.install import interpose
 from optap.collectors.hijack.opencl.loaded import has_driver, loaded_libraries
 from optap.collectors.hijack.tap import Diagnosis, prepend
-from optap.collectors.probe.compiler import BuildError, build_library
+from optap.collectors.probe.compiler import build_library
 from optap.collectors.probe.messages import leave_message
 from optap.plugins import Options
 
 _FOLDER = Path(__file__).parent
+_CHECK = _FOLDER / "check/loader.c"
 _LAYERS_VARIABLE = "OPENCL_LAYERS"
 _COPY_VARIABLE = "OPTAP_OPENCL_LAYERS"  # see restore_layer_list in layer.c
 _IN_BLOCK_VARIABLE = "OPTAP_OPENCL_IN_BLOCK"  # see bind_functions there
@@ -23,11 +25,11 @@ _IN_BLOCK_VARIABLE = "OPTAP_OPENCL_IN_BLOCK"  # see bind_functions there
 
 class OpenCLTap:
     name = "OpenCL"
+    libraries = ("libOpenCL*",)
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
         layer = build_library("opencl", sorted(_FOLDER.glob("*.c")), [str(core), "-ldl"])
-        if ":" in str(layer):
-            raise BuildError(f"{_LAYERS_VARIABLE} cannot name {layer}: set OPTAP_CACHE to a folder without a colon")
+        interpose(environment, core, "loader-check", [_CHECK], libraries=[*self.libraries, layer.name])
         # The first layer is nearest the driver, so the user's own see what the program sees.
         prepend(environment, _LAYERS_VARIABLE, layer)
         environment[_COPY_VARIABLE] = environment[_LAYERS_VARIABLE]
@@ -40,7 +42,7 @@ class OpenCLTap:
         libraries = loaded_libraries()
         if os.path.realpath(layer) not in libraries and has_driver(libraries):
             leave_message(
-                "warning",
+                "unrecorded",
                 "OpenCL is not recorded: it was in use before optap.profile(). Make the first OpenCL call "
                 "inside a profile() block, or start the program with `optap run`",
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ...probe.compiler import CORE_VARIABLE, BuildError, build_library
-from ...probe.messages import leave_message, was_left
+from ...probe.messages import leave_message, recall, remember
 from .kineto import yield_cupti_on_demand
 from .loop import follow_loop
 from .patching import Undo
@@ -24,7 +24,8 @@ OLDEST_TORCH = (2, 4)
 def start_probe(torch: ModuleType) -> Undo:
     """A probe that cannot work says so, and the program runs on without it."""
     leave_message("framework", "PyTorch")
-    if was_left("unbuildable", str(torch.__file__)):  # or every loader worker would wait for the same failure
+    if failure := recall(str(torch.__file__)):  # or every loader worker would wait for the same failure
+        leave_message("unrecorded", failure)
         return lambda: None
     undo = ExitStack()
     try:
@@ -40,8 +41,9 @@ def start_probe(torch: ModuleType) -> Undo:
         os.register_at_fork(after_in_child=probe.optap_torch_after_fork)
     except Exception as error:
         undo.close()
-        leave_message("unbuildable", str(torch.__file__))
-        leave_message("warning", f"PyTorch ops are not recorded: {error}")
+        failure = f"PyTorch ops are not recorded: {error}"
+        remember(str(torch.__file__), failure)
+        leave_message("unrecorded", failure)
     return undo.close
 
 

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from optap.collectors.hijack.interpose.install import interpose
 from optap.collectors.hijack.pytorch.loader import SHAPES_VARIABLE
 from optap.collectors.hijack.pytorch.stacks import STACKS_VARIABLE
 from optap.collectors.hijack.pytorch.watcher import ImportWatcher
-from optap.collectors.hijack.tap import Diagnosis, prepend
+from optap.collectors.hijack.tap import Diagnosis
 from optap.collectors.hijack.trial import run_trial
 from optap.plugins import Options
+
+_FOLDER = Path(__file__).parent
+_HOOKED = ("libtorch_cpu.so", "libtorch_python.so")
 
 
 class PyTorchTap:
     name = "PyTorch"
+    libraries = ("libtorch_cpu.so",)
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
-        prepend(environment, "PYTHONPATH", Path(__file__).with_name("boot"))
+        boot = json.dumps(str(_FOLDER / "boot.py"), ensure_ascii=False)
+        flags = [f"-DBOOT={boot}", "-ldl"]
+        interpose(environment, core, "pytorch-entry", [_FOLDER / "entry.c"], libraries=_HOOKED, flags=flags)
         environment[SHAPES_VARIABLE] = str(int(options.shapes))
         environment[STACKS_VARIABLE] = str(int(options.stacks))
 

@@ -1,16 +1,16 @@
-"""Hooks libraries once the program has imported them. Loaded at every Python start, so it imports little."""
+"""Hooks libraries once the program has imported them."""
 
 from __future__ import annotations
 
+import functools
 import sys
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-
-    from .patching import Undo
+from .patching import Undo
 
 
 def _hook_torch(torch: ModuleType) -> Undo:
@@ -38,8 +38,33 @@ _HOOKS = {
 }
 
 
+def _when_loaded(module: ModuleType, action: Callable[[], None]) -> None:
+    """At once, or when the import that is under way ends."""
+    spec = module.__spec__
+    if spec and getattr(spec, "_initializing", False):
+        usual = type(spec)
+
+        def set_attribute(self: ModuleSpec, name: str, value: object) -> None:
+            usual.__setattr__(self, name, value)
+            if name == "_initializing":  # importlib's last act
+                self.__class__ = usual
+                action()
+
+        spec.__class__ = type(usual.__name__, (usual,), {"__setattr__": set_attribute})
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_globals is vars(module) and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    if frame:  # a lazy loader is running it, and lets go of its code afterwards
+        weakref.finalize(frame.f_code, action).atexit = False
+    else:
+        action()
+
+
 class ImportWatcher:
     """An import finder that lets the others find a module, and adds one step after it has loaded."""
+
+    belongs_to_optap = True  # boot.py imports this file under another name, and so has another class
 
     def __init__(self) -> None:
         self._awaited: set[str] = set()
@@ -50,7 +75,7 @@ class ImportWatcher:
         sys.meta_path.insert(0, self)
         for name in _HOOKS:
             if module := sys.modules.get(name):
-                self._hook(name, module)
+                _when_loaded(module, functools.partial(self._hook, name, module))
 
     def uninstall(self) -> None:
         self._awaited = set()
@@ -82,9 +107,7 @@ class ImportWatcher:
         return spec
 
     def _hook(self, name: str, module: ModuleType) -> None:
-        from contextlib import suppress
-
-        if name in self._awaited:
+        if name in self._awaited and name in sys.modules:  # which it is not after a failed import
             self._awaited.remove(name)
             with suppress(KeyError, OSError):  # the core is not to be found, as start_probe has said
                 self._undos.append(_HOOKS[name](module))

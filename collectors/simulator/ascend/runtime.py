@@ -9,7 +9,7 @@ from pathlib import Path
 
 from optap.catalog import DeviceModel, find_device
 from optap.collectors.hijack.tap import prepend
-from optap.collectors.probe.compiler import CACHE_VARIABLE, BuildError, build_library
+from optap.collectors.probe.compiler import BuildError, build_library
 from optap.errors import OptapError, describe
 
 _FOLDER = Path(__file__).parent
@@ -50,8 +50,6 @@ def _build() -> tuple[Path, Path]:
         [f"-I{_IMAGE_READER.parent}", "-Wl,-soname,libruntime.so", "-lm", "-ldl"],
         depends_on=headers,
     )
-    if ":" in str(runtime):
-        raise BuildError(f"set {CACHE_VARIABLE} to a folder with no colon in its path")
     public = build_library("ascend-public", [_FOLDER / "acl_public.c"], [str(runtime), "-Wl,-soname,libascendcl.so"])
     folder = public.with_suffix("")
     folder.mkdir(exist_ok=True)

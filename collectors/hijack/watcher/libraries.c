@@ -1,15 +1,12 @@
-/* The one library preloaded into every program. It waits for a runtime to be loaded, and only then brings
- * in that runtime's hooks. It wraps no function and links no libc, so it suits whichever the program has. */
+/* Learns of each library that the program loads, and brings in the hooks for a runtime. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <errno.h>
 #include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
-#include "loaded.h"
+#include "../interpose/loaded.h"
+#include "channel.h"
+#include "watcher.h"
 
-#define EXPORT __attribute__((visibility("default")))
 #define MAX_RUNTIMES 8
 
 /* Before glibc 2.34 only a program that links libdl has these, as any with a device runtime does. */
@@ -29,17 +26,10 @@ struct census {
     long objects;
 };
 
-/* Not getenv: a program may have its own, as bash does, which is not ready this early. */
-static const char *setting(const char *prefix) {
-    for (char **entry = environ; entry && *entry; entry++)
-        if (strncmp(*entry, prefix, strlen(prefix)) == 0) return *entry + strlen(prefix);
-    return NULL;
-}
-
 /* "libraries=hooks:libraries=hooks". Copied, since the program may change its environment. */
 static void read_runtimes(void) {
     static char copy[16384];
-    const char *list = setting("OPTAP_HOOKS=");
+    const char *list = setting("OPTAP_HOOKS");
     if (!list || strlen(list) >= sizeof copy) return;
     for (char *rest = strcpy(copy, list); rest && runtime_count < MAX_RUNTIMES;) {
         char *hooks = strsep(&rest, ":"), *libraries = strsep(&hooks, "=");
@@ -47,21 +37,28 @@ static void read_runtimes(void) {
     }
 }
 
-/* As optap_warn does, which may be what failed to load. */
-static void warn_of_failure(const struct runtime *runtime, const char *cause) {
-    const char *rings = setting("OPTAP_RINGS=");
-    if (!rings) return;
-    char path[4096], message[1024];
-    snprintf(path, sizeof path, "%s/warning-hooks-%d", rings, (int)(runtime - runtimes));
-    snprintf(message, sizeof message, "calls into %s are not recorded, since their hooks did not load: %s",
-             runtime->libraries, cause);
-    if (symlink(message, path) != 0) return;
+/* As optap_warn_unrecorded does, which may be what failed to load. */
+static void warn_unrecorded(const char *message) {
+    const char *address = setting("OPTAP_RINGS");
+    if (address) post(address, WAITING_BRIEFLY, "unrecorded", message, -1);
 }
 
 static void load_hooks(struct runtime *runtime) {
     void *hooks = dlopen ? dlopen(runtime->hooks, RTLD_NOW | RTLD_LOCAL) : NULL;
     if (hooks) runtime->bind = (void (*)(const char *))dlsym(hooks, "optap_bind_hooks");
-    if (!runtime->bind) warn_of_failure(runtime, dlopen ? dlerror() : "the program has no dlopen");
+    if (runtime->bind) return;
+    char message[1024];
+    snprintf(message, sizeof message, "calls into %s are not recorded, since their hooks did not load: %s",
+             runtime->libraries, dlopen ? dlerror() : "the program has no dlopen");
+    warn_unrecorded(message);
+}
+
+/* A runtime passes over a tool that it cannot read without a word. */
+static bool can_load_probes(void) {
+    const char *core = setting("OPTAP_PROBE_CORE");
+    if (!core || access(core, R_OK) == 0) return true;
+    warn_unrecorded("its work is not recorded, since it cannot read optap's cache: set OPTAP_CACHE to a folder that it can");
+    return false;
 }
 
 static int count_object(loaded_object *object, size_t size, void *state) {
@@ -73,14 +70,17 @@ static int count_object(loaded_object *object, size_t size, void *state) {
 
 struct search {
     long older_objects;
-    bool arrived[MAX_RUNTIMES];
+    const char *readers; /* the libraries that read optap's variables, or load a probe that does */
+    bool needs_settings, arrived[MAX_RUNTIMES];
 };
 
 static int recognise_object(loaded_object *object, size_t size, void *state) {
     (void)size;
     struct search *search = state;
     if (search->older_objects-- > 0) return 0;
-    for (int i = 0; i < runtime_count; i++) search->arrived[i] |= is_library(object, runtimes[i].libraries);
+    search->needs_settings |= is_library(object, search->readers) || is_library(object, "liboptap-core-*");
+    for (int i = 0; i < runtime_count; i++)
+        search->needs_settings |= search->arrived[i] |= is_library(object, runtimes[i].libraries);
     return 0;
 }
 
@@ -90,11 +90,14 @@ static void hook_new_libraries(void) {
     dl_iterate_phdr(count_object, &now);
     if (now.loads == last.loads) return;
     /* The loader appends, so whatever is new is at the end. */
-    struct search search = {.older_objects = now.objects - (long)(now.loads - last.loads)};
+    struct search search = {.older_objects = now.objects - (long)(now.loads - last.loads),
+                            .readers = carried_setting("OPTAP_RUNTIMES") ?: ""};
     dl_iterate_phdr(recognise_object, &search);
+    if (search.needs_settings) optap_restore_settings();
+    bool can_load = !search.needs_settings || can_load_probes();
     for (int i = 0; i < runtime_count; i++) {
         struct runtime *runtime = &runtimes[i];
-        if (search.arrived[i] && !runtime->bind) load_hooks(runtime);
+        if (can_load && search.arrived[i] && !runtime->bind) load_hooks(runtime);
         if (runtime->bind && (search.arrived[i] || now.unloads != last.unloads)) runtime->bind(runtime->libraries);
     }
     last = now;
@@ -105,8 +108,9 @@ __attribute__((constructor, destructor)) static void look(void) {
     static bool looking; /* loading hooks leads back here */
     if (__atomic_exchange_n(&looking, true, __ATOMIC_ACQUIRE)) return;
     int program_errno = errno;
+    hide_settings();
     if (!runtime_count) read_runtimes();
-    if (runtime_count) hook_new_libraries();
+    if (environ) hook_new_libraries();
     errno = program_errno;
     __atomic_store_n(&looking, false, __ATOMIC_RELEASE);
 }

@@ -1,0 +1,171 @@
+"""The process that records for `optap run`, whose own process only stands in for the program.
+
+Apart, no signal meant for the program can hit a thread of the pipeline, and recording can outlast `optap run`.
+They exchange lines of JSON. The recorder sends the program's environment. It is told that the program has started,
+then its exit status, and then perhaps to hurry. It answers only if it goes on in the background.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any, NoReturn
+
+from optap import plugins
+from optap.cli.background import BackgroundRecording
+from optap.cli.messages import say
+from optap.cli.program import inherited_environment, let_go_of_inherited_files
+from optap.errors import OptapError
+from optap.pipeline.plan import SESSION_VARIABLE, Plan, describe_failure
+from optap.store.manifest import MANIFEST, create_session
+
+_KILLED_UNDER_A_SHELL = range(129, 160)  # 128 plus the signal
+_POLL_S = 0.05
+_STORING_WAIT_S = 30
+
+
+class _Channel:
+    def __init__(self, end: socket.socket) -> None:
+        self.socket, self._lines = end, end.makefile("rb")
+
+    def send(self, **fields: object) -> None:
+        with suppress(OSError):
+            self.socket.sendall(json.dumps(fields).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+    def receive(self) -> dict[str, Any]:
+        """Empty once the other process has gone."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads(self._lines.readline()))
+        return {}
+
+
+class Recorder:
+    def __init__(self, plan: Plan, options: plugins.Options) -> None:
+        ours, theirs = socket.socketpair()
+        self._pid = os.fork()
+        if self._pid == 0:
+            ours.close()
+            _run(_Channel(theirs), plan, options)
+        theirs.close()
+        self._channel = _Channel(ours)
+        reply = self._channel.receive()
+        if "environment" not in reply:
+            self.cancel()
+            raise OptapError(reply.get("error", "the recording process did not start"))
+        self.environment: dict[str, str] = reply["environment"]
+
+    def cancel(self) -> None:
+        self._channel.socket.shutdown(socket.SHUT_WR)
+        with suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
+
+    def begin(self) -> None:
+        self._channel.send(started=True)
+
+    def wake(self) -> None:
+        """After a stop of the whole process group, SIGCONT may come for optap alone."""
+        os.kill(self._pid, signal.SIGCONT)
+
+    def finish(self, status: int, is_impatient: Callable[[], bool]) -> None:
+        self._channel.send(status=status)
+        self.wake()
+        while not select.select([self._channel.socket], [], [], _POLL_S)[0]:
+            if is_impatient():
+                self._channel.send(hurry=True)
+        if not self._channel.receive() and (ending := os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])) < 0:
+            say(f"recording stopped: its process was killed by signal {-ending} ({signal.strsignal(-ending)})")
+
+
+def _run(channel: _Channel, plan: Plan, options: plugins.Options) -> NoReturn:
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # before any thread starts
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        let_go_of_inherited_files()
+        _record(channel, plan, options)
+    except OptapError as error:
+        say(str(error))
+    except BaseException as error:
+        say(describe_failure(error))
+    finally:
+        os._exit(0)  # all is on disk; unloading pandas only takes time
+
+
+def _record(channel: _Channel, plan: Plan, options: plugins.Options) -> None:
+    with ExitStack() as stack:
+        try:
+            collectors = [stack.enter_context(closing(collector(options))) for collector in plugins.collectors()]
+            environment = inherited_environment()
+            environment[SESSION_VARIABLE] = str(plan.directory.absolute()) if plan.directory else ""
+            for collector in collectors:
+                collector.prepare(environment)
+            if plan.directory:
+                create_session(plan.directory, plan.session)
+        except OptapError as error:
+            return channel.send(error=str(error))
+        channel.send(environment=environment)
+        if not channel.receive():
+            if plan.directory:
+                (plan.directory / MANIFEST).unlink()  # so that the corrected command can use the folder
+            return None
+        recording = BackgroundRecording(plan, collectors, say)
+        recording.preload("optap.cli.outcome_tables")
+        status = channel.receive().get("status")
+        threading.Thread(target=_hurry_when_told, args=(channel, recording), daemon=True).start()
+        was_killed = status is None or status < 0 or status in _KILLED_UNDER_A_SHELL
+        is_whole = not was_killed and _outlast_survivors(channel, plan, collectors, recording)
+        outcome = recording.finish(status, interrupted=not is_whole)
+    if outcome and status is not None:
+        from optap.cli.outcome import show_outcome
+
+        show_outcome(plan, outcome)
+        if options.sanitize:
+            from optap.cli.findings import check_after_run
+
+            checks = None if options.checks is None else ",".join(options.checks)
+            check_after_run(outcome.consumer.directory if outcome.consumer else None, checks)
+    return None
+
+
+def _hurry_when_told(channel: _Channel, recording: BackgroundRecording) -> None:
+    if channel.receive():
+        recording.ending.hurry()
+
+
+def _outlast_survivors(
+    channel: _Channel, plan: Plan, collectors: list[plugins.Collector], recording: BackgroundRecording
+) -> bool:
+    """Returns whether none was cut short."""
+    from optap.cli.survivors import Survivors
+    from optap.collectors.hijack.collector import HijackCollector
+
+    hijack = next(collector for collector in collectors if isinstance(collector, HijackCollector))
+    survivors, ended = Survivors(hijack.survivors), True
+    if not recording.failure and survivors.outlast_grace(lambda: recording.ending.hurried):
+        hijack.warn(announcement := survivors.announcement())
+        _wait_until_known(announcement, plan, recording)
+        channel.send(detached=True)
+        ended = survivors.follow()
+    if warning := survivors.warning():
+        hijack.warn(warning)
+    return ended
+
+
+def _wait_until_known(warning: str, plan: Plan, recording: BackgroundRecording) -> None:
+    """So that the next command finds the program's records in the session, and why it is still open."""
+    from optap.store.snapshot import Snapshot
+
+    deadline = time.monotonic() + _STORING_WAIT_S
+    while time.monotonic() < deadline and not recording.ending.hurried and not recording.failure:
+        try:
+            if warning in (Snapshot(plan.directory).info.all_warnings if plan.directory else recording.said):
+                return
+        except OptapError:  # the program has removed the folder
+            return
+        time.sleep(_POLL_S)

@@ -1,0 +1,99 @@
+"""A session says how its processes ended, and lasts as long as they do."""
+
+import os
+import re
+import signal
+
+import pytest
+
+import optap
+from commands.running import running, wait_for_ops
+from optap.monitor.hangs import diagnose_stored
+from support import profile, python_script, wait_until
+
+
+def test_a_process_left_in_the_background_is_recorded_to_its_end(tmp_path, emit):
+    script = f"{emit} ops=1; exec 3<&0; (read line; {emit} ops=5) <&3 & exit 3"
+    with running("-o", tmp_path, "sh", "-c", script) as run:
+        assert run.wait() == 3
+        meanwhile = optap.load(tmp_path)
+        assert (len(meanwhile.ops), meanwhile.integrity.finished) == (1, False)
+        assert "outlived the program" in meanwhile.integrity.warnings[0]
+        assert "6 ops in" in run.finish()[1]
+    session = optap.load(tmp_path)
+    assert (len(session.ops), session.integrity.finished) == (6, True)
+
+
+def test_recording_in_the_background_holds_no_pipe_and_can_be_ended(tmp_path, emit):
+    os.mkfifo(tmp_path / "never")
+    script = f"{emit} ops=5 wait <>never >/dev/null 2>&1 &"
+    with running("-o", tmp_path / "session", "sh", "-c", script, cwd=tmp_path) as run:
+        _, stderr = run.finish()
+        os.kill(int(re.search(r"`kill (\d+)`", stderr)[1]), signal.SIGTERM)
+        wait_until(lambda: "later work" in "".join(optap.load(tmp_path / "session").integrity.warnings), "the end")
+    session = optap.load(tmp_path / "session")
+    assert (len(session.ops), session.integrity.finished) == (5, False)
+
+
+def test_a_bystander_left_in_the_background_holds_nothing_up(tmp_path, emit):
+    with running("-o", tmp_path, "sh", "-c", f"sleep 1000 >/dev/null 2>&1 & {emit} ops=5") as run:
+        assert "5 ops in" in run.finish()[1]
+    integrity = optap.load(tmp_path).integrity
+    assert (integrity.finished, integrity.warnings) == (True, [])
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_program_killed_under_a_wrapper_leaves_an_unfinished_session(tmp_path, emit, shell, number):
+    with running("-o", tmp_path, shell, "-c", f"{emit} ops=5 wait; echo done") as run:
+        wait_for_ops(tmp_path, 5)
+        pid = int(optap.load(tmp_path).ops["pid"][0])
+        os.kill(pid, number)
+        _, stderr = run.finish()
+    assert run.returncode == 0 and f"process {pid} was killed by signal {number}" in stderr
+    assert not optap.load(tmp_path).integrity.finished
+
+
+def test_ordinary_ends_of_helpers_are_no_kills(tmp_path):
+    source = """
+        import multiprocessing, optap, os
+        def work(_):
+            with optap.range("work"): pass
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(work, range(4))
+        os.system("yes | head -1")
+    """
+    session = profile(tmp_path, python_script(tmp_path, source)).session
+    assert (len(session.ranges), session.integrity.finished, session.integrity.warnings) == (4, True, [])
+
+
+@pytest.mark.slow
+def test_a_hang_is_told_after_the_launcher_has_killed_the_ranks(tmp_path):
+    rank = """
+        import os, signal, torch
+        torch.distributed.init_process_group("gloo", "file://" + os.environ["STORE"], rank=int(os.environ["RANK"]), world_size=2)
+        weight = torch.ones(4, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for step in range(100):
+            weight.sum().backward()
+            if step == 50 and os.environ["RANK"] == "1":
+                signal.pause()
+            torch.distributed.all_reduce(weight.grad)
+            optimizer.step()
+    """  # noqa: E501
+    launcher = f"""
+        import os, subprocess, sys
+        command = {python_script(tmp_path, rank, "rank.py")}
+        ranks = [subprocess.Popen(command, env={{**os.environ, "RANK": rank}}) for rank in "01"]
+        sys.stdin.read()
+        for rank in ranks:
+            rank.terminate()
+            rank.wait()
+    """
+    session = tmp_path / "session"
+    with running("-o", session, *python_script(tmp_path, launcher), env={"STORE": tmp_path / "store"}) as run:
+        wait_for_ops(session, 1)
+        wait_until(lambda: diagnose_stored(optap.load(session)._view.snapshot.info).hung, "the hang")
+        _, stderr = run.finish()
+    assert "hang: rank 0 waited for rank 1" in stderr and "in gloo:all_reduce, in step 50" in stderr
+    assert "optap advise" not in stderr
