@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -31,7 +32,7 @@ _TASK = np.dtype(
         *((name, "?") for name in ("is_kernel", "measured", "communication")),
     ]
 )
-_Rows = np.ndarray[tuple[int], np.dtype[np.void]]
+_Rows = npt.NDArray[np.void]
 
 _OVERLAP_NS = 100_000  # a kernel may start a little before the one ahead of it has ended
 _CLOCK_SKEW_NS = 10_000_000  # between host and device
@@ -117,7 +118,7 @@ def _calls_in(rows: pa.RecordBatch) -> _Rows:
     calls["end"] = calls["start"] + rows["duration_ns"].to_numpy()
     calls["kind"] = np.array(kinds, np.int8)[rows["name"].indices.to_numpy()]
     succeeded = np.asarray(rows["finished"]) & (rows["status"].fill_null(0).to_numpy() == 0)
-    return calls[(calls["kind"] != ABSENT) & succeeded]
+    return np.compress((calls["kind"] != ABSENT) & succeeded, calls)
 
 
 def _tasks_in(batch: Batch) -> _Rows:

@@ -22,6 +22,7 @@ from optap.analysis.ranks import missing_ranks
 from optap.analysis.view import View
 from optap.text import plural, sentence
 
+_NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
 _PROJECTED = "That counts the simulated kernels in place of the CPU's time in ops."
 
 
@@ -55,12 +56,13 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     examined = [worker.rank for worker in chosen]
     waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
     claims: list[_Claim] = []
-    length_ns, is_projected = 0, False
+    length_ns, is_projected, lacks_kernels = 0, False, False
     for worker in chosen:
         timeline = Timeline(scope, worker)
-        claims += _claims(timeline, waits.get(worker.rank))
+        claims += _claims(timeline, waits.get(worker.rank), bool(missing))
         length_ns = max(length_ns, timeline.length_ns)
         is_projected |= timeline.is_projected
+        lacks_kernels |= not (timeline.on_device or timeline.on_cpu)
     claims = _one_for_all_ranks(claims, examined)
     simulated = any(worker.device is not None and worker.device["simulated"] for worker in workers)
     for finding, rank, saving_ns in communication.stragglers(ranks, missing):
@@ -74,6 +76,7 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
             _describe(scope, length_ns, examined, len(workers)),
             missing and sentence(missing),
             is_projected and _PROJECTED,
+            lacks_kernels and _NO_KERNELS,
         ),
         "steps": len(scope.steps),
         "examined_ns": length_ns,
@@ -81,7 +84,7 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     return advice
 
 
-def _findings(timeline: Timeline, waited_ns: int | None) -> Iterator[Finding]:
+def _findings(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
     """In the order in which they get to claim time: a known cause before a symptom."""
     yield from waiting.recompilation(timeline)
     yield from loading.kernel_loading(timeline)
@@ -91,7 +94,7 @@ def _findings(timeline: Timeline, waited_ns: int | None) -> Iterator[Finding]:
     yield from fallback.ai_cpu_fallback(timeline)
     yield from copies.pageable_copies(timeline)
     yield from copies.small_copies(timeline)
-    yield from communication.exposed_communication(timeline, waited_ns)
+    yield from communication.exposed_communication(timeline, waited_ns, lacks_ranks)
     yield from copies.exposed_copies(timeline)
     yield from overhead.launch_bound(timeline)
     yield from overhead.tiny_ops(timeline)
@@ -104,9 +107,9 @@ def _findings(timeline: Timeline, waited_ns: int | None) -> Iterator[Finding]:
     yield from arithmetic.weight_bound(timeline, work)
 
 
-def _claims(timeline: Timeline, waited_ns: int | None) -> Iterator[_Claim]:
+def _claims(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[_Claim]:
     """No moment is claimed twice, so one timeline's savings add up to no more than its length."""
-    for finding in _findings(timeline, waited_ns):
+    for finding in _findings(timeline, waited_ns, lacks_ranks):
         stretches = without(both(finding.stretches, timeline.whole), timeline.claimed)
         if stretches.total_ns >= finding.least_share * max(timeline.length_ns, 1):
             timeline.claimed = either(timeline.claimed, stretches)

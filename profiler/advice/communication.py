@@ -26,11 +26,12 @@ _SERIAL = re.compile(r"_+(\d+_\d+(_\d+)?)?$")  # as in hcom_allReduce__868_0_1
 _EXCHANGE = re.compile(r"send|recv|receive|all_?(to|2)_?all|a2a", re.IGNORECASE)  # which DDP's options do not affect
 _EXPERTS = re.compile(r"dispatch|combine|notify|moe", re.IGNORECASE)
 _SMALL_MESSAGE_BYTES = 1 << 20
+_UNSEEN_WAITS = "This includes any wait for ranks that were not recorded."
 _LEAST_MESSAGES = 10
 _SLOWER_THAN_PEERS = 1.05
 
 
-def exposed_communication(timeline: Timeline, waited_ns: int | None) -> Iterator[Finding]:
+def exposed_communication(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
     """`waited_ns` is this rank's wait for the others, or None if its collectives were matched with none of theirs."""
     calls = timeline.tasks[timeline.tasks["communication"]]
     if calls.empty:
@@ -80,7 +81,7 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None) -> Iterator
             f"{took(exposed.total_ns)}, above all in {listed(kinds)}. Compute took {took(compute.total_ns)}.",
             are_small and f"The mean message is {format_bytes(int(sizes.mean()))}.",
             has_outlier and f"One call alone took {took(longest)}, which suggests a wait for another rank.",
-            waited_ns is None and not has_outlier and "This includes any wait for ranks that were not recorded.",
+            (waited_ns is None or lacks_ranks) and not has_outlier and _UNSEEN_WAITS,
             waited * 20 > exposed.total_ns and f"The {took(waited)} spent waiting for other ranks is not counted.",
         ),
         remedy,
@@ -129,11 +130,13 @@ def stragglers(ranks: pd.DataFrame, missing: str | None) -> Iterator[tuple[Findi
             f"Over all collectives, each of {len(ranks):,} ranks waited about {took(ranks['wait_ns'].mean())} for the "
             "last to arrive. "
             + (f"{sentence(missing)} All may be waiting for one of those." if missing else "No one rank is to blame."),
-            sentences(
-                missing and "Load all ranks together to see whether one of the others is late. If none is:",
-                "Even out the work of each step: batch samples of like length, and have all ranks collect garbage, "
-                "log and save in the same steps.",
-            ),
+            (
+                "Load all ranks together to see whether one of the others is late. If none is, even"
+                if missing
+                else "Even"
+            )
+            + " out the work of each step: batch samples of like length, and have all ranks collect garbage, log "
+            "and save in the same steps.",
             least_share=0.05,
         )
         yield finding, int(worst["rank_id"]), int(ranks["lost_ns"].mean())

@@ -10,7 +10,7 @@ import pandas as pd
 
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
 from optap.advice.overhead import LONG_GAP_NS
-from optap.advice.stretches import both, either, without
+from optap.advice.stretches import either, without
 from optap.advice.timeline import Timeline
 from optap.analysis.grouping import matches, pick
 from optap.analysis.intervals import Intervals, bounds
@@ -53,8 +53,11 @@ def host_stall(timeline: Timeline) -> Iterator[Finding]:
     idle = timeline.held_up_by_host()
     if timeline.on_cpu:
         idle = without(idle, either(timeline.in_ops, timeline.busy))
-    pauses = pd.DataFrame({"start_ns": idle.starts, "duration_ns": idle.ends - idle.starts})
-    pauses = pauses[pauses["duration_ns"] >= LONG_GAP_NS].nlargest(_MOST_PAUSES, "duration_ns")
+    # What is left of a pause beside a known cause is a pause of its own, if it is long enough.
+    known = either(_long(timeline.ops, _FLATTENING), _long(timeline.calls, _ALLOCATING))
+    others = _pauses_in(without(idle, known))
+    pauses = pd.concat([others, _pauses_in(without(idle, Intervals.of(others)))], ignore_index=True)
+    pauses = pauses.nlargest(_MOST_PAUSES, "duration_ns")
     if pauses.empty:
         return
     pauses = _with_places(timeline, pauses)
@@ -71,6 +74,15 @@ def host_stall(timeline: Timeline) -> Iterator[Finding]:
         yield _finding(timeline, str(cause), own)
 
 
+def _pauses_in(idle: Intervals) -> pd.DataFrame:
+    pauses = pd.DataFrame({"start_ns": idle.starts, "duration_ns": idle.ends - idle.starts})
+    return pauses[pauses["duration_ns"] >= LONG_GAP_NS]
+
+
+def _long(rows: pd.DataFrame, name: re.Pattern[str]) -> Intervals:
+    return Intervals.of(rows[matches(rows["name"], name.match) & (rows["duration_ns"] * 2 >= LONG_GAP_NS)])
+
+
 def _finding(timeline: Timeline, cause: str, pauses: pd.DataFrame) -> Finding:
     totals = pauses.groupby("place")["duration_ns"].sum().nlargest(_PLACES_SHOWN)
     totals = totals[totals >= totals.iloc[0] // 5]
@@ -78,10 +90,6 @@ def _finding(timeline: Timeline, cause: str, pauses: pd.DataFrame) -> Finding:
     places = [f"{took(ns)} {place}{_range_at(timeline, longest[place])}" for place, ns in totals.items()]
     worst = pauses[pauses["place"] == totals.index[0]]
     sees_host = len(timeline.ops) or len(timeline.calls)
-    stretches = Intervals.of(pauses)
-    if cause in ("buffers", "allocation"):
-        rows, pattern = (timeline.ops, _FLATTENING) if cause == "buffers" else (timeline.calls, _ALLOCATING)
-        stretches = both(stretches, Intervals.of(rows[matches(rows["name"], pattern.match)]))
     busy = f"while the host {_BUSY_WITH.get(cause, 'is busy')}"
     return Finding(
         "host_stall",
@@ -94,7 +102,7 @@ def _finding(timeline: Timeline, cause: str, pauses: pd.DataFrame) -> Finding:
             not sees_host and "A busy host is the usual cause, but this session has no record of the host.",
         ),
         _REMEDIES[cause],
-        stretches,
+        Intervals.of(pauses),
         cause,
         source=timeline.source(worst["op"], worst["duration_ns"]),
         least_share=0.05 if timeline.on_device and sees_host and len(timeline.steps) else 0.1,

@@ -46,7 +46,7 @@ def missing_ranks(view: View, present: Iterable[int]) -> str | None:
     runs = [f"{first}-{last}" if first < last else str(first) for first, last in gaps]
     listed = ", ".join(runs[:_RUNS_NAMED] + ["..."] * (len(runs) > _RUNS_NAMED))
     which = f"rank {listed} is" if size - len(ranks) == 1 else f"ranks {listed} are"
-    return f"this has {len(ranks):,} of {'' if size == stated else 'at least '}{size:,} ranks: {which} missing"
+    return f"the figures cover {len(ranks):,} of {'' if size == stated else 'at least '}{size:,} ranks: {which} missing"
 
 
 def _noting_missing_ranks(view: View, result: pd.DataFrame, present: Iterable[int]) -> pd.DataFrame:
@@ -55,7 +55,7 @@ def _noting_missing_ranks(view: View, result: pd.DataFrame, present: Iterable[in
         present = {*present, *View(view.snapshot, Narrowing()).values(DEVICES, "rank_id")}
     result.attrs["missing_ranks"] = missing = missing_ranks(view, present) if len(result) else None
     if missing:
-        warn(f"{missing}, so waits are only those among the ranks here")
+        warn(f"{missing}; a wait for a missing rank counts as communication")
     return result
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import secrets
 import socket
 import time
@@ -35,6 +36,7 @@ class Producer:
             command=plan.shown_command,
             full_command=plan.full_command,
             started_ns=plan.started_ns,
+            world_size=int(size) if re.fullmatch("[0-9]{1,9}", size := os.environ.get("WORLD_SIZE", "")) else 0,
         )
         self.packer = Packer(plan.session, self.name, self.status)
         self.totals: Totals | None = None  # kept here only if no consumer in this process does

@@ -30,7 +30,7 @@ def test_broadcast_buffers_is_credited_only_with_the_buffers(tmp_path, broadcast
     def step(loop):
         loop.launch(100 * US, "c10d::broadcast_" if broadcasts else "aten::mm")
         loop.op("aten::unflatten_dense_tensors", 9 * MS)
-        loop.python(1 * MS)
+        loop.python(2 * MS)
         loop.launch(100 * US)
         loop.op("aten::_foreach_add_", 3 * MS)
         loop.launch(100 * US)
@@ -38,7 +38,7 @@ def test_broadcast_buffers_is_credited_only_with_the_buffers(tmp_path, broadcast
     advice = run(tmp_path, step).advice
     credited = advice["remedy"].str.contains("broadcast_buffers")
     assert advice.loc[credited, "saving_ns"].sum() == pytest.approx(45 * MS * broadcasts, rel=0.02)
-    assert advice.loc[~credited, "saving_ns"].sum() == pytest.approx((15 if broadcasts else 65) * MS, rel=0.05)
+    assert advice.loc[~credited, "saving_ns"].sum() == pytest.approx((25 if broadcasts else 70) * MS, rel=0.05)
 
 
 def test_gradient_views_are_credited_only_with_the_gradients_copies(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import optap
 from kineto.traces import call, kernel, op, rows, write
 from optap.sinks.html.report import report_page
-from support import cli
+from support import cli, profile, python_script
 
 
 def work(rank, correlation=1, name="work", device=0):
@@ -63,7 +63,7 @@ def test_a_merged_copy_adds_only_the_ranks_that_have_no_file(tmp_path, merged):
     assert compute_by_rank(optap.load(tmp_path)) == [(0, 100_000), (1, 200_000), (2, 300_000)]
 
 
-@pytest.mark.parametrize(("name", "rank"), [("host_77.async_llm.pt.trace.json", 0), ("api.json", None)])
+@pytest.mark.parametrize(("name", "rank"), [("rank0_77.async_llm.pt.trace.json", 0), ("api.json", None)])
 def test_a_front_ends_trace_is_no_ranks(tmp_path, name, rank):
     write(tmp_path / name, [op("aten::empty", 10, 5, pid=77)])
     write(tmp_path / "worker.json", work(0), rank)
@@ -113,3 +113,10 @@ def test_devices_have_the_programs_numbers(some_ranks):
     assert done.stdout.splitlines()[1].startswith("ncclKernel_AllReduce,1,300000,")
     page = report_page(optap.load(some_ranks), "run")
     assert "GPU 2" in page and "device 3" not in page
+
+
+def test_a_live_run_knows_its_jobs_size(tmp_path):
+    program = python_script(tmp_path, "import optap\nfor _ in range(3):\n    optap.step()")
+    session = profile(tmp_path, program, env={"RANK": 1, "WORLD_SIZE": 4}).session
+    with pytest.warns(optap.OptapWarning, match="1 of 4 ranks: ranks 0, 2-3 are missing"):
+        session.rank_summary()

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from optap.collectors.importers.ascend.memory import memory_ordinals, memory_samples
 from optap.collectors.importers.ascend.tasks import TaskReader
@@ -25,6 +28,14 @@ _VENDORS_WORDS = re.compile(
     r"kernel_details|trace_view|memory_record|op_statistic|api_statistic|step_trace_time|operator_details"
     r"|(op_summary|msprof)(_slice|_\d+)*|\.(csv|json|gz)"
 )
+
+
+class _Group(msgspec.Struct):
+    global_ranks: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] = []
+
+
+class _Metadata(msgspec.Struct):
+    parallel_group_info: dict[str, _Group] = {}
 
 
 @dataclass
@@ -48,6 +59,7 @@ def captures(tables: Sequence[Table], timelines: Sequence[Path], context: Import
     ranks = assign_ranks([root / label for root, label in found], [_stated_rank(root) for root, _ in found], context)
     for capture, rank in zip(found.values(), ranks, strict=True):
         capture.rank = rank
+        context.world_size = max(context.world_size, _stated_world_size(capture.root))
     return [found[key] for key in sorted(found)]
 
 
@@ -113,6 +125,15 @@ def _fullest(timelines: list[Path]) -> list[Path]:
 def _stated_rank(root: Path) -> int | None:
     ranks = [int(name[1]) for path in root.glob("*.json") if (name := _RANK_FILE.fullmatch(path.name))]
     return ranks[0] if len(ranks) == 1 else None
+
+
+def _stated_world_size(root: Path) -> int:
+    """From the process groups that torch_npu lists, one of which has every rank. Zero if it does not."""
+    try:
+        groups = msgspec.json.decode((root / "profiler_metadata.json").read_bytes(), type=_Metadata).parallel_group_info
+    except (OSError, msgspec.DecodeError, RecursionError):
+        return 0
+    return 1 + max((rank for group in groups.values() for rank in group.global_ranks), default=-1)
 
 
 def _folder_ordinals(root: Path) -> set[int]:

@@ -13,7 +13,7 @@ from optap.arrays import Flags
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.spool import Rows
-from optap.collectors.importers.nesting import NONE, Numbers
+from optap.collectors.importers.nesting import NONE, Numbers, pick
 from optap.collectors.importers.runs import Lookup
 from optap.errors import OptapError
 
@@ -86,7 +86,7 @@ def _by_launcher(path: Path, trace: Gathered, context: ImportContext) -> list[Pa
 
     def ranks_of(rows: Rows) -> Numbers:
         if "stream" not in (rows.dtype.names or ()):
-            return by_process[rows["process"]]
+            return pick(by_process, rows["process"])
         found = by_correlation.get(rows["correlation"])
         return np.where(found == NONE, by_track[rows["process"]], found)
 

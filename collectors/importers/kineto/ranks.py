@@ -54,6 +54,8 @@ def extent_of(path: Path, trace: Gathered, header: Header) -> Extent:
 
 
 def rank_in_name(path: Path) -> int | None:
+    if ".async_llm." in path.name:  # vLLM's front end, named after a host that may be called rank0
+        return None
     found = RANK_IN_NAME.search(path.name) or _TP_IN_NAME.search(path.name) or RANK_IN_NAME.search(path.parent.name)
     return int(found[1]) if found else None
 

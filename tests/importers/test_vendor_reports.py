@@ -1,4 +1,6 @@
-"""What reports say of an Ascend task's engine, and damage in the vendors' tables."""
+"""What reports make of the vendors' tables: engines, exchanges, damage and missing ranks."""
+
+import pytest
 
 import optap
 from importers.vendor_files import EPOCH_US, KERNEL_DETAILS, task, write
@@ -29,3 +31,13 @@ def test_an_overrun_and_a_zeroed_start_in_rocprofs_table(tmp_path):
     header = "Agent_Id,Kernel_Name,Start_Timestamp,End_Timestamp"
     session = optap.load(write(tmp_path / "7_kernel_trace.csv", header, *lines, f"1,k,0,{starts[-1]}"))
     assert list(session.kernels["duration_ns"]) == [900] * 19 and session.integrity.invalid == 2
+
+
+def test_an_ascend_jobs_size_tells_which_ranks_are_missing(tmp_path):
+    for rank in (0, 1):
+        root = tmp_path / f"worker{rank}_ascend_pt"
+        write(root / "ASCEND_PROFILER_OUTPUT/kernel_details.csv", KERNEL_DETAILS, task())
+        write(root / f"profiler_info_{rank}.json", "{}")
+        write(root / "profiler_metadata.json", '{"parallel_group_info": {"g": {"global_ranks": [0, 1, 2, 3]}}}')
+    with pytest.warns(optap.OptapWarning, match="2 of 4 ranks: ranks 2-3 are missing"):
+        optap.load(tmp_path).rank_summary()
