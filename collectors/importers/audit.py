@@ -154,30 +154,32 @@ def _overruns(tasks: _Rows, calls: _Rows) -> Flags:
     # A sync may be for another stream, or another of the process's devices.
     past_any_sync = overrun_ns(_DEVICE_SYNC, _OTHER_SYNC) > _OVERLAP_NS
     past_device_ns = overrun_ns(_DEVICE_SYNC) * (len(np.unique(tasks["device"])) == 1)
-    overtaken_by = _overtakers(tasks)
-    others_end = ends[overtaken_by == 0].max(initial=0)
+    overtaken_by, by_later_launch = _overtakers(tasks)
+    others_end = max(ends[overtaken_by == 0].max(initial=0), calls["end"].max(initial=0))
     outlasts_trace = ends - others_end > max(others_end - starts.min(), _CLOCK_SKEW_NS)
     impossible: Flags = tasks["measured"] & (
-        ((overtaken_by > 0) & ((past_device_ns > _OVERLAP_NS) | (past_any_sync & (tasks["call"] != ABSENT))))
+        (by_later_launch & past_any_sync)
+        | ((overtaken_by > 0) & (past_device_ns > np.maximum(_OVERLAP_NS, (ends - starts) // 2)))
         | (past_device_ns > np.maximum(_CLOCK_SKEW_NS, (ends - starts) // 2))
         | ((overtaken_by >= _MANY_TASKS) & outlasts_trace & ~tasks["communication"])  # which may well hang
     )
     return impossible
 
 
-def _overtakers(tasks: _Rows) -> Integers:
-    """How many tasks of later launches began on its stream while each ran. Zero unless one also ended before it."""
+def _overtakers(tasks: _Rows) -> tuple[Integers, Flags]:
+    """If a task outlasts later ones on its stream: how many began meanwhile, and whether one is a later launch's."""
     order = np.lexsort((tasks["start"], tasks["stream"], tasks["device"]))
-    counts = np.zeros(len(tasks), np.int64)
+    counts, by_later_launch = np.zeros(len(tasks), np.int64), np.zeros(len(tasks), np.bool_)
     changes = (np.diff(tasks["device"][order]) != 0) | (np.diff(tasks["stream"][order]) != 0)
     for rows in np.split(order, np.flatnonzero(changes) + 1):
         starts, ends, calls = (tasks[name][rows] for name in ("start", "end", "call"))
         if tasks["stream"][rows[0]] >= 0:
-            firsts = np.r_[np.flatnonzero((calls[1:] != calls[:-1]) | (calls[1:] == ABSENT)) + 1, len(rows)]
-            following = firsts[np.searchsorted(firsts, np.arange(len(rows)), "right")]
-            is_overtaken = _least_from(ends)[following] < ends - _OVERLAP_NS
-            counts[rows] = np.where(is_overtaken, np.searchsorted(starts, ends) - following, 0)
-    return counts
+            # Neighbours with no known launch may be one graph.
+            firsts = np.r_[np.flatnonzero(calls[1:] != calls[:-1]) + 1, len(rows)]
+            nexts, least_ends = np.arange(1, len(rows) + 1), _least_from(ends)
+            by_later_launch[rows] = least_ends[firsts[np.searchsorted(firsts, nexts)]] < ends - _OVERLAP_NS
+            counts[rows] = np.where(least_ends[nexts] < ends - _OVERLAP_NS, np.searchsorted(starts, ends) - nexts, 0)
+    return counts, by_later_launch
 
 
 def _least_from(times: Integers) -> Integers:

@@ -23,9 +23,7 @@ _IN_STRING = re.compile(rb"(%b)|[\\\x00-\x1f]" % _SOUND_ESCAPE)
 # PyTorch writes texts as they are, quotes included. One then ends before its event's pid, or else with its line.
 _EVENT_NAME = re.compile(rb'("cat": ?"\w*",\s*"name": ?")((?:[^"\n]++|"(?!(?:ph|cat|ts|pid)": ?))*?)(",\s*"pid":)')
 _LINE_OF_TEXT = re.compile(
-    rb'((?:^[ \t]*+"(?!(?:ph|cat|pid|tid|ts|dur|id|s)")[^"\n]*+"|\],\s*+"traceName"): ?")'
-    rb'(.*)("[ \t]*+[,}]?[ \t\r]*+\n)',
-    re.MULTILINE,
+    rb'(^[ \t]*+"(?!(?:ph|cat|pid|tid|ts|dur|id|s)")[^"\n]*+": ?")(.*)("[ \t]*+[,}]?[ \t\r]*+\n)', re.MULTILINE
 )
 _EVENT_KEY = re.compile(rb'"(?:ph|cat|pid|tid|ts|dur)"\s*:')
 _SOUND_TOKENS = re.compile(
@@ -82,7 +80,9 @@ def brackets(text: bytes) -> Brackets:
 
 def escape_quotes(text: bytes) -> bytes:
     """Escapes the bare quotes inside texts, as far as those are complete. Sound JSON stays as it is."""
-    return _LINE_OF_TEXT.sub(_line_escaped, _EVENT_NAME.sub(_escaped, text))
+    # The last member shares its line with the end of the events.
+    before, key, after = _EVENT_NAME.sub(_escaped, text).rpartition(b'"traceName"')
+    return _LINE_OF_TEXT.sub(_line_escaped, before) + _LINE_OF_TEXT.sub(_line_escaped, key + after)
 
 
 def _line_escaped(found: re.Match[bytes]) -> bytes:

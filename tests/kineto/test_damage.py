@@ -35,10 +35,12 @@ def sync(after, name="cudaDeviceSynchronize"):
     [
         [*launches(20, 5), sync(20)],
         [*launches(20, 17, 900), sync(20, "cudaStreamSynchronize")],
+        [*launches(20, 17, 900)[:34], *launches(20, 17, 900)[35:], sync(20, "cudaStreamSynchronize")],
         [*launches(20, 19), sync(20)],
         launches(20, 5),
+        [call(START, 1, "cudaGraphLaunch"), *({**each, "args": {"correlation": 1}} for each in launches(20, 5)[1::2])],
     ],
-    ids=["both signs", "slightly", "only the sync", "only the stream"],
+    ids=["both signs", "slightly", "with no launch", "only the sync", "only the stream", "in a graph"],
 )
 def test_a_duration_that_overruns_is_invalid(load, events):
     session = load(events)
@@ -55,7 +57,7 @@ def test_a_duration_that_overruns_is_invalid(load, events):
         [*launches(20), sync(20), kernel("other GPU", START, 99, {"device": 1}, dur=50_000)],
         [
             call(START, 1, "cudaGraphLaunch"),
-            kernel("branch", START + 5, 1, dur=50_000),
+            kernel("branch", START + 5, 1, dur=5000),
             *(kernel("node", START + 10 * at, 1) for at in range(1, 20)),
             sync(20, "cudaStreamSynchronize"),
         ],
