@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 TASKS = 1000
 TESTS = Path(__file__).parent.parent / "tests"
 
@@ -100,7 +102,8 @@ def against_no_probe(block, seconds):
 
 
 def collector_cpu_s():
-    threads = Path(f"/proc/{os.getppid()}/task").iterdir()
+    recorder = psutil.Process().parent().children()[0]
+    threads = Path(f"/proc/{recorder.pid}/task").iterdir()
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 

@@ -3,7 +3,8 @@
 
 #include "recorder.h"
 
-#define NAP_NS 200000
+#define SHORTEST_NAP_NS 200000
+#define LONGEST_NAP_NS 10000000
 #define LIVENESS_INTERVAL_NS 100000000
 
 /* Waiting earns its patience back at one part in this many, which caps the slowdown at a tenth. */
@@ -14,7 +15,9 @@ static bool spend_patience(struct recorder *recorder, int64_t now) {
     int64_t spent_until = LOAD(recorder->patience_spent_until_ns);
     if (spent_until < rested || spent_until == 0) spent_until = rested;
     if (spent_until >= now) return false;
-    nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+    /* Naps grow with the wait, or many waiting processes would take the cores from the collector. */
+    int64_t nap_ns = SHORTEST_NAP_NS + (spent_until - rested) / PATIENCE_REFILL / 8;
+    nanosleep(&(struct timespec){.tv_nsec = nap_ns < LONGEST_NAP_NS ? nap_ns : LONGEST_NAP_NS}, NULL);
     /* Threads that nap together overwrite each other here, and so are charged once. */
     STORE(recorder->patience_spent_until_ns, spent_until + (optap_now() - now) * PATIENCE_REFILL);
     return true;

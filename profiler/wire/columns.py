@@ -10,7 +10,18 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.arrays import Flags, Integers, Type, bool_array, int_array, presence, present_values, raw_values, text_array
+from optap.arrays import (
+    Flags,
+    Integers,
+    Type,
+    bool_array,
+    int_array,
+    presence,
+    present_values,
+    raw_values,
+    text_array,
+    text_lengths,
+)
 from optap.records import Column
 
 MAX_ROWS = 1 << 17
@@ -81,16 +92,11 @@ def decode_column(column: Column, encoded: EncodedColumn, rows: int, limit: int 
 def spells_out_more_than(limit: int, arrays: Sequence[pa.Array]) -> bool:
     """Whether a text column would exceed `limit` bytes with every row's text spelled out."""
     arrays = [array for array in arrays if array.null_count < len(array)]
-    lengths = [_lengths(array.dictionary) for array in arrays]
+    lengths = [text_lengths(array.dictionary) for array in arrays]
     pairs = list(zip(arrays, lengths, strict=True))
     if sum(len(array) * int(each.max()) for array, each in pairs) <= limit:
         return False
     return sum(int(each.take(present_values(array)).sum(dtype=np.int64)) for array, each in pairs) > limit
-
-
-def _lengths(texts: pa.Array) -> npt.NDArray[np.int32]:
-    offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
-    return offsets[1:] - offsets[:-1]
 
 
 def _zigzag_steps(numbers: Integers) -> Integers:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from optap.arrays import dictionary_bytes
 from optap.records import Frame
 from optap.sinks.parquet.parts import ROW_GROUP_ROWS, commits_of, part_name, sealed, write_part
 from optap.store.manifest import Part, sync
@@ -16,6 +17,7 @@ from optap.store.part_file import draft_of, open_part, read_part, verify
 
 FAN_IN = 16
 FULL_ROWS = 1 << 22
+_TEXT_BYTES = 32 << 20  # of distinct names in one row group
 
 # Parts of this size read as fast as larger ones. They are rewritten only to keep the manifest short.
 _AMPLE_ROWS, _MANY_PARTS = 1 << 17, 1024
@@ -63,7 +65,8 @@ def _row_groups(folder: Path, frame: Frame, run: Sequence[Part], closing: thread
                 if closing.is_set():
                     raise Abandoned
                 gathered.append(table)
-                if sum(map(len, gathered)) >= ROW_GROUP_ROWS // 4:
+                rows, text_bytes = sum(map(len, gathered)), sum(map(dictionary_bytes, gathered))
+                if rows >= ROW_GROUP_ROWS // 4 or text_bytes >= _TEXT_BYTES:
                     yield pa.concat_tables(gathered)
                     gathered = []
     if gathered:
