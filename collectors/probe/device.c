@@ -73,6 +73,7 @@ void optap_record_memory(const struct optap_memory_record *memory) {
 
 void optap_record_memory_sample(optap_device device, const char *allocator, int64_t bytes, int64_t reserved_bytes) {
     optap_record_memory(&(struct optap_memory_record){
+        .op = optap_current_origin(NULL).op,
         .start_ns = optap_now(),
         .bytes = bytes,
         .reserved_bytes = reserved_bytes,

@@ -18,6 +18,7 @@ enum optap_loop_event {
     OPTAP_LOOP_LOADER_GONE,
     OPTAP_LOOP_REQUEST, /* this thread begins to generate a sequence */
     OPTAP_LOOP_TOKEN,
+    OPTAP_LOOP_OPTIMIZER_MADE,
 };
 
 /* The most that the program has done since the last event. */

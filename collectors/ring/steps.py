@@ -30,6 +30,7 @@ class Kind(IntEnum):
     LOADER_GONE = 21
     REQUEST = 22
     TOKEN = 23
+    OPTIMIZER_MADE = 24
 
 
 class Work(IntEnum):
@@ -70,6 +71,7 @@ class Loop:
         self._batch: Event | None = None  # the fetch that began the open loader step
         self._fetched: set[int] = set()  # the loaders that have given it a batch
         self._is_first_batch = True
+        self._has_optimizer = False
 
     def follow(self, rows: Records) -> Records:
         """The steps that these events complete."""
@@ -121,6 +123,9 @@ class Loop:
 
     def _follow_loaders(self, event: Event) -> None:
         """A step lasts from asking for a batch until one of its loaders is asked again, or is dropped."""
+        self._has_optimizer |= event.kind == Kind.OPTIMIZER_MADE
+        if self._has_optimizer and event.work == Work.BACKWARD:  # gradients are accumulating for its first step
+            self._batch = None
         if event.kind not in (Kind.FETCH, *_LOADER_ENDED):
             return
         if self._batch and event.subject in self._fetched:

@@ -128,6 +128,7 @@ def _peaks_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
         ]
         highest = _highest(stack(*peaks, shown.assign(last_bytes=shown["level"], position=shown.index)))
         risen = highest[highest["position"] != MISSING]
+        highest.loc[risen.index, "op"] = _first_near(risen, shown)
         unchanged = (rows[locate_rows(risen[_ALLOCATOR], rows) < 0] for rows in held)
         peaks, held = [highest.assign(position=MISSING)], [stack(*unchanged, _held_at(risen, events))]
     # Named together, in one search of the ops.
@@ -142,6 +143,13 @@ def _highest(levels: pd.DataFrame) -> pd.DataFrame:
     peaks = levels.take(pools.last_by(levels["level"], -order)).reset_index(drop=True)
     last_bytes = pick(levels["last_bytes"], pools.max(order))
     return peaks.assign(last_bytes=last_bytes, reserved_bytes=pools.max(levels["reserved_bytes"]))
+
+
+def _first_near(peaks: pd.DataFrame, levels: pd.DataFrame) -> Integers:
+    """The op that first came within 0.1% of each peak. A scalar on top of a large temporary did not make it."""
+    peak = locate_rows(peaks[_POOL], levels)
+    near = np.flatnonzero((peak >= 0) & (levels["level"] >= 0.999 * pick(peaks["level"], peak)))
+    return pick(levels["op"], pick(near, np.unique(peak[near], return_index=True)[1]))
 
 
 def _held_at(peaks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:

@@ -136,8 +136,9 @@ def test_the_peak_of_tensor_memory_is_exact_without_steps_and_beside_torch_profi
     pools = session.memory_summary().set_index(["pid", "allocator"])
     tensors = pools.loc[parent, "pytorch"]
     assert 0 <= tensors["peak_bytes"] - ((8 + 8 + 256 << 20) + 1000) < 1000  # and a sum, or some indices
-    assert tensors["top_holder"] == "aten::repeat"
-    assert pools.loc[parent, "malloc"]["peak_bytes"] > 272 << 20
+    assert tensors["top_holder"] == tensors["peak_op"] == "aten::repeat"
+    heap = pools.loc[parent, "malloc"]
+    assert heap["peak_bytes"] > 272 << 20 and heap["last_bytes"] < heap["peak_bytes"] - (200 << 20)
     assert pools.loc[child, "pytorch"][["peak_bytes", "peak_op"]].tolist() == [1 << 20, "aten::empty"]
     holders = session.memory_holders().query("pid == @parent and allocator == 'pytorch'").set_index("name")["bytes"]
     assert (holders["aten::repeat"], holders["aten::cos"], holders["aten::ones"]) == (256 << 20, 8 << 20, 8 << 20)

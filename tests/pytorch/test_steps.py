@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet as pq
 import pytest
 
 from support import profile, python_script
@@ -208,6 +209,11 @@ def test_each_iteration_is_one_step(run, loop):
 @pytest.mark.parametrize("loop", [loop for loop in LOOPS if loop.startswith("validation")])
 def test_validation_is_in_no_step(run, loop):
     assert set(steps_around(run, loop, "no step")[1]) == {None}
+
+
+def test_accumulation_stores_no_steps_of_its_loader(run):
+    stored = pq.read_table(run.session.path / "steps").to_pandas()
+    assert set(stored["source"][stored["pid"] == json.loads(run.stdout)["three_with_accumulation"]]) == {"optimizer"}
 
 
 def test_a_step_lasts_until_its_last_optimizer(run):

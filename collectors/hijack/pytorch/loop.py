@@ -14,7 +14,7 @@ from typing import Any
 from .patching import Undo, wrap
 
 # enum optap_loop_event
-_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE, REQUEST, TOKEN = range(18, 24)
+_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE, REQUEST, TOKEN, _OPTIMIZER_MADE = range(18, 25)
 
 probe: ctypes.CDLL | None = None  # while it is on
 step_hook_code: CodeType | None = None
@@ -67,6 +67,7 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
     def note_made(patch: Callable[[Any], None], optimizer: Any) -> None:
         if not is_traced():
             optimizers.add(optimizer)
+            probe.optap_torch_note_loop(_OPTIMIZER_MADE, id(optimizer))
             count()
         patch(optimizer)
 

@@ -67,7 +67,7 @@ class BlockSizes {
 struct Host {
     BlockSizes sizes;
     Pool pool{};
-    std::atomic<int64_t> bytes{0}, next_heap_sample_bytes{16 << 20};
+    std::atomic<int64_t> bytes{0}, next_heap_sample_bytes{16 << 20}, heap_sampled_at_bytes{0};
 };
 
 class Memory {
@@ -153,6 +153,7 @@ class Memory {
         // Or the heap, which is sampled between steps, would seem to peak far below the tensors in it.
         if (C10_UNLIKELY(bytes >= host->next_heap_sample_bytes.load(std::memory_order_relaxed))) {
             host->next_heap_sample_bytes = bytes + bytes / 16;
+            host->heap_sampled_at_bytes = bytes;
             optap_sample_heap();
         }
         return block;
@@ -161,6 +162,9 @@ class Memory {
     static void free_on_host(void* block) {
         if (int64_t size = host_->sizes.take(block)) host_->pool.update(OPTAP_HOST, block, -size, host_->bytes -= size, -1);
         c10::free_cpu(block);
+        // Or that height could pass for the heap's last level.
+        if (C10_UNLIKELY(host_->bytes < host_->heap_sampled_at_bytes / 2) && host_->heap_sampled_at_bytes.exchange(0))
+            optap_sample_heap();
     }
 
     static void report(void* block, int64_t change, size_t bytes, size_t reserved_bytes, c10::Device where) {

@@ -45,6 +45,13 @@ class Pool {
         record.start_ns = optap_now();
         record.allocator = optap_intern("pytorch", 7);
         record.device = device;
+        if (bytes && bytes == change && !peak_bytes_.load(relaxed)) {  // or this block would seem to be from before
+            optap_memory_record empty = record;
+            empty.start_ns--;
+            empty.event = OPTAP_MEMORY_EVENT_SAMPLE;
+            empty.reserved_bytes = -1;
+            optap_record_memory(&empty);
+        }
         if (block) {
             record.event = change > 0 ? OPTAP_MEMORY_EVENT_ALLOC : OPTAP_MEMORY_EVENT_FREE;
             record.address = reinterpret_cast<uintptr_t>(block);

@@ -21,9 +21,12 @@ constexpr c10::DispatchKeySet dense_keys{c10::DispatchKey::Dense, c10::DispatchK
                                          c10::DispatchKey::MkldnnCPU};
 constexpr c10::DispatchKeySet meta_keys{c10::BackendComponent::MetaBit};
 
+inline bool has_any(const at::Tensor& tensor, c10::DispatchKeySet keys) {
+    return tensor.key_set().raw_repr() & keys.raw_repr();
+}
+
 inline bool is_plain(const at::Tensor& tensor) {
-    uint64_t keys = tensor.key_set().raw_repr();
-    return (keys & dense_keys.raw_repr()) && !(keys & (batched_keys | wrapped_keys | meta_keys).raw_repr());
+    return has_any(tensor, dense_keys) && !has_any(tensor, batched_keys | wrapped_keys | meta_keys);
 }
 
 struct TensorKind {
@@ -33,13 +36,12 @@ struct TensorKind {
 
 inline TensorKind kind_of(const at::Tensor& tensor) {
     const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-    auto has = [&](c10::DispatchKeySet keys) { return impl->key_set().raw_repr() & keys.raw_repr(); };
-    if (has(meta_keys)) return {"Meta"};
+    if (has_any(tensor, meta_keys)) return {"Meta"};
     if (impl->is_nested()) return {"Nested"};
     // A fake tensor claims a real device.
     if (impl->unsafe_storage() && impl->unsafe_storage().device_type() == c10::DeviceType::Meta) return {"Meta"};
-    if (has(batched_keys)) return {"Batched"};
-    if (has(wrapped_keys)) return {"Wrapped"};
+    if (has_any(tensor, batched_keys)) return {"Batched"};
+    if (has_any(tensor, wrapped_keys)) return {"Wrapped"};
     auto sparse = [](const at::Tensor& values) {
         return TensorKind{"Sparse", values.defined() && is_plain(values) ? values.numel() : -1};
     };
