@@ -11,12 +11,12 @@ from support import sample
 
 VERDICTS = {
     # It is in float32 too, but the host is the limit.
-    "kineto/a100_nccl.json.gz": ["launch_bound", "host_stall", "small_copies"],
+    "kineto/a100_nccl.json.gz": ["launch_bound", "host_stall", "host_stall", "small_copies", "small_copies"],
     "kineto/v100_training.json.gz": ["float32_matmul"],
     "kineto/b200_eager.json.gz": ["launch_bound"],
     "kineto/h100_bert_small.json.gz": ["launch_bound"],
     "kineto/mi300_bert_small.json.gz": ["launch_bound"],
-    "kineto/two_ranks": ["host_stall", "exposed_communication", "straggler"],
+    "kineto/two_ranks": ["host_stall", "exposed_communication", "straggler", "host_stall"],
     "kineto/mi210_gpu_only.json.gz": [],
     "kineto/vllm_decode_graph.json.gz": [],
     "kineto/torch_compile_triton.json.gz": [],
@@ -64,8 +64,10 @@ def test_exposed_communication_is_huaweis_own_figure():
 def test_host_findings_stay_within_the_devices_idle_time():
     session, advice = examine("kineto/a100_nccl.json.gz")
     assert advice["saving_ns"].sum() == pytest.approx(session.idle_summary()["host_ns"].sum(), rel=0.02)
-    assert "broadcast_buffers=False" in finding("kineto/a100_nccl.json.gz", "host_stall")["remedy"]
-    assert "gradient_as_bucket_view" in finding("kineto/a100_nccl.json.gz", "small_copies")["remedy"]
+    # Flattening takes up pauses of 94 ms, and the gradients are 327 of the 804 small copies.
+    for remedy, least_ms, most_ms in (("broadcast_buffers=False", 85, 94), ("gradient_as_bucket_view", 15, 18)):
+        (saving_ns,) = advice.loc[advice["remedy"].str.contains(remedy), "saving_ns"]
+        assert least_ms <= saving_ns / 1e6 <= most_ms
 
 
 def test_no_dtype_is_blamed_for_the_cast_of_dropouts_seed():

@@ -55,3 +55,9 @@ def test_one_cpu_and_the_device_that_was_used(name, identity):
     devices = optap.load(sample(f"kineto/{name}.json.gz")).devices
     assert devices["runtime"][0] == "host"
     assert devices[["vendor", "name", "arch", "runtime", "ordinal"]][1:].values.tolist() == [identity]
+
+
+def test_memory_without_addresses_has_its_true_peak():
+    session = optap.load(sample("../formats/kineto/v100_resnet50_2021.json.gz"))
+    assert session.memory_summary()[["peak_bytes", "last_bytes"]].values.tolist()[-1] == [2_791_636_480, 0]
+    assert "memory_growth" not in set(session.advice()["rule"])
