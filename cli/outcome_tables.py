@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from optap.advice.advisor import AT_EXIT, advise
+from optap.analysis.summaries import tells_engines
 from optap.cli.advice_text import write_top_advice
 from optap.cli.tables import has_ops, ops_for_people
 from optap.pipeline.totals import Totals
@@ -26,6 +27,7 @@ def show_totals(totals: Totals) -> None:
             write_table(ops_for_people(ops), sys.stderr, limit=_OPS_SHOWN, noun="op")
         if len(kernels):
             sys.stderr.write("\n")
+            kernels = kernels if tells_engines(kernels) else kernels.drop(columns="engine", errors="ignore")
             write_table(kernels.rename(columns={"name": "kernel"}), sys.stderr, limit=_KERNELS_SHOWN, noun="kernel")
         if len(ops):
             sys.stderr.write("\n")

@@ -23,6 +23,7 @@ from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.switch import Switch
 from optap.collectors.simulator.substitute import hide_real_gpus, simulated_device
+from optap.communication import load_patterns
 from optap.errors import OptapError
 from optap.pipeline.plan import SESSION_VARIABLE
 from optap.plugins import Harvest, Options
@@ -37,6 +38,7 @@ class HijackCollector:
     def __init__(self, options: Options) -> None:
         if options.paused and options.sanitize:
             raise OptapError("--sanitize needs every record, so it does not go with --paused or --duty")
+        load_patterns()  # a fault in the user's file must not wait for the first kernel
         self.can_pause = options.paused
         self._switch: Switch | None = None
         self._options = options
