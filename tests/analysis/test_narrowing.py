@@ -54,6 +54,7 @@ def test_time_counts_seconds_from_the_first_record_and_leaves_out_its_end(traini
         ("absent", []),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the session has no range named")
 def test_a_range_keeps_its_own_threads_work_and_autograds(training, chosen, ops):
     session = training.load(ranges=chosen)
     assert names(session.ops) == dict.fromkeys(ops, 3)
