@@ -37,6 +37,7 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
         raise click.UsageError("give -o DIR for a new session, or else --broker URL to send spools to a daemon")
 
     from optap.cli.caveats import say_losses
+    from optap.cli.output import check_output
     from optap.pipeline.importing import import_traces
     from optap.pipeline.replay import replay
     from optap.records import FRAMES
@@ -44,6 +45,7 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
     from optap.text import count_rows
     from optap.wire.spool import is_spool
 
+    check_output(output)
     if any(map(is_spool, paths)):
         replay(paths, output)
     else:

@@ -70,15 +70,15 @@ class Program:
         def restore_signals() -> None:
             for number in (signal.SIGINT, signal.SIGCHLD, *_IGNORED_BY_PYTHON):
                 signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+            self._relay.catch_up()
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
-        self._ignored, self._relay = ignored, Relay()
+        self._ignored, self._relay = ignored, Relay(command)
         try:
             self._process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=restore_signals)
         except OSError as error:
             self._relay.close()
             raise OptapError(f"the command {command[0]!r} cannot be run: {describe(error)}") from None
-        self._relay.pass_on_early_ones(self._process.pid)
         let_go_of_inherited_files()
 
     def wait(self, on_continue: Callable[[], None]) -> int:

@@ -15,6 +15,7 @@ SIGNALS = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, 
 # systemd and Slurm signal a job's processes one after another.
 _SENDER_GRACE_S = 0.03
 _SENT_WITH_A_VALUE = -1  # SI_QUEUE
+_LONGEST_ARGUMENT = 4096
 
 
 class _Witness:
@@ -22,19 +23,21 @@ class _Witness:
 
     Ctrl-C and `kill -- -PGID` reach the program by themselves, and relaying would deliver them twice.
     A signal sent to optap alone must be relayed. Nothing in the signal tells the two apart.
+    It has the program's command among its arguments, so that `pkill -f` finds both or neither.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, command: list[str]) -> None:
         reader, self._writer = os.pipe()  # it ends when this closes, also if optap is killed
         actions = [
             (os.POSIX_SPAWN_DUP2, reader, 0),
             (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             (os.POSIX_SPAWN_DUP2, 1, 2),
         ]
+        arguments = ["cat", "--", "-", f"{' '.join(command)[:_LONGEST_ARGUMENT]} "]  # no such file
         self._pid: int | None = None
         with suppress(OSError):
             cat = shutil.which("cat", path=os.defpath) or "cat"
-            self._pid = os.posix_spawnp(cat, ["cat"], {}, file_actions=actions, setsigmask=SIGNALS)
+            self._pid = os.posix_spawnp(cat, arguments, {}, file_actions=actions, setsigmask=SIGNALS)
         os.close(reader)
 
     def pending(self) -> set[int]:
@@ -53,14 +56,13 @@ class _Witness:
 class Relay:
     """For a process with one thread, which has blocked all of SIGNALS."""
 
-    def __init__(self) -> None:
-        self._witness = _Witness()
+    def __init__(self, command: list[str]) -> None:
+        self._command, self._witness = command, _Witness(command)
 
-    def pass_on_early_ones(self, program: int) -> None:
-        """These may have come before the program existed, whoever they were sent to."""
-        for info in take_pending():
-            _send(program, info)
-        self._take_witnessed()
+    def catch_up(self) -> None:
+        """Called in the program's process before exec: it takes what the group was sent before it was there."""
+        for number in self._witness.pending() - signal.sigpending():
+            os.kill(os.getpid(), number)
 
     def pass_on_next(self, program: int) -> set[int]:
         """Waits for any signal, a child's news included. Returns those that others sent."""
@@ -87,7 +89,7 @@ class Relay:
     def _take_witnessed(self) -> set[int]:
         if not self._witness.pending():
             return set()
-        used, self._witness = self._witness, _Witness()  # a pending signal cannot be cleared
+        used, self._witness = self._witness, _Witness(self._command)  # a pending signal cannot be cleared
         witnessed = used.pending()
         used.dismiss()
         return witnessed

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from optap.collectors import processes
+from optap.collectors.hijack import processes
 from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 
@@ -139,7 +139,7 @@ class Descendants:
             return
         if any(file.startswith("liboptap-watcher") for file in files):
             each.settled = True
-        elif used := self._runtimes_among(files):
+        elif (used := self._runtimes_among(files)) and processes.stat(pid) == stat:
             each.settled = True
             reason = f"its use of {' and '.join(used)} is not recorded" + f": {_OUT_OF_REACH}" * self._has_probes
             self._inbox.put(Message("unrecorded", reason, pid, processes.command(pid)))

@@ -83,7 +83,7 @@ static inline bool send_message(int line, const char *address, const char *kind,
         {(void *)token, strlen(token) + 1},
         {(void *)kind, strlen(kind) + 1},
         {(void *)text, strlen(text) + 1},
-        {command, strcmp(kind, "unrecorded") == 0 ? read_own_command(command) : 0},
+        {command, !strcmp(kind, "ring") || !strcmp(kind, "unrecorded") ? read_own_command(command) : 0},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = sizeof parts / sizeof *parts};
     union passed_file passed = {{.cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};

@@ -13,6 +13,8 @@
 #define CLOSE_ON_EXEC 1 /* MFD_CLOEXEC, which older C libraries lack */
 #define ANSWER_WAIT_MS 5000
 
+OPTAP_EXPORT bool optap_watch_ending(uint32_t *word) __attribute__((weak)); /* the watcher's */
+
 static void *map_file(int file, size_t bytes) {
     void *mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     return mapping == MAP_FAILED ? NULL : mapping;
@@ -87,6 +89,7 @@ struct optap_ring *optap_create_ring(const char *address, uint32_t slots, int32_
     }
     bool handed_over = ring && post(address, WAITING_BRIEFLY, "ring", "", file);
     int cause = errno;
+    if (handed_over && optap_watch_ending) ring->forked = optap_watch_ending(&ring->must_go_on);
     if (ring && !handed_over) munmap(ring, ring_bytes(ring->capacity));
     close(file);
     errno = cause;

@@ -50,6 +50,8 @@ struct optap_ring {
     uint32_t exited;                /* exit handlers ran */
     int64_t awaited;                /* see optap_await */
     uint32_t worker;                /* see optap_note_worker */
+    uint32_t forked;                /* this and the next are the watcher's: see its endings.c */
+    uint32_t must_go_on;
     OPTAP_CACHE_LINE uint64_t head; /* slots reserved by writers */
     uint32_t usable;                /* how many of its first slots it may use; doubles up to the capacity */
     OPTAP_CACHE_LINE uint64_t tail; /* slots taken by the collector */

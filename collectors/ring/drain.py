@@ -71,7 +71,7 @@ class Drain:
             self._rings[ring] = self._rings.pop(ring)  # to the back of the queue
             budget -= self._drain(ring, harvest, final)
         harvest.more |= is_backed_up
-        self._losses.report_kills(harvest)
+        self._losses.report_kills(harvest, final=final and not harvest.more)
         harvest.batches += map(self._window_rows, windows)
         harvest.stuck = self._long_open_scopes()
         if final and not harvest.more:
@@ -144,7 +144,7 @@ class Drain:
         if not alive:
             harvest.processes.append(Process(ring.pid, ring.header.rank, "died" if died else "exited"))
         if died and not ring.header.worker:
-            self._losses.note_death(ring.pid, is_helper=ring.is_helper)
+            self._losses.note_death(ring)
         if len(scopes):
             _close_at(scopes, time.monotonic_ns())
             self._rings[ring].decode(scopes, harvest, finished=False)

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from optap import text
-from optap.collectors import processes
 
 _MESSAGE_BYTES = 8192
 _QUEUE_LENGTH = 65535  # the kernel lowers it to its own limit
@@ -36,7 +35,7 @@ class Message(NamedTuple):
 class RingFile(NamedTuple):
     file: BinaryIO
     mapping: mmap.mmap
-    is_helper: bool  # its process is a fork or a child of `multiprocessing`
+    command: tuple[str, ...]
 
 
 class Inbox:
@@ -160,7 +159,7 @@ class Inbox:
             self._senders.append(message.pid)
         try:
             if message.kind == "ring":
-                self._rings.append(_open_ring(files[0], message.pid))
+                self._rings.append(_open_ring(files[0], message.command))
             elif message.kind == "control":
                 socket.send_fds(line, [b"."], [self._control])
             else:
@@ -169,16 +168,10 @@ class Inbox:
             self._messages.append(Message("unrecorded", "a process could not join the session", message.pid))
 
 
-def _open_ring(descriptor: int, pid: int) -> RingFile:
+def _open_ring(descriptor: int, command: tuple[str, ...]) -> RingFile:
     """Opened anew, because the descriptor that was sent shares the lock which shows that the writer lives."""
     file = Path(f"/proc/self/fd/{descriptor}").open("r+b", buffering=0)  # noqa: SIM115
-    return RingFile(file, mmap.mmap(file.fileno(), 0), _is_helper(pid))
-
-
-def _is_helper(pid: int) -> bool:
-    with suppress(OSError):
-        return processes.stat(pid).is_fork or "--multiprocessing-fork" in processes.command(pid)
-    return True
+    return RingFile(file, mmap.mmap(file.fileno(), 0), command)
 
 
 def _peer(line: socket.socket) -> tuple[int, ...]:

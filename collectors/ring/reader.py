@@ -27,7 +27,7 @@ def load_core(path: Path) -> ctypes.CDLL:
 
 class RingReader:
     def __init__(self, ring: RingFile, core: ctypes.CDLL) -> None:
-        (self._file, self._mapping, self.is_helper), self._core = ring, core
+        (self._file, self._mapping, self.command), self._core = ring, core
         self.header = RingHeader.from_buffer(self._mapping)
         self.pid: int = self.header.pid
         self.capacity: int = self.header.capacity

@@ -2,12 +2,14 @@
 
 import os
 import re
+import shlex
 import signal
 
 import pytest
 
 import optap
 from commands.running import running, wait_for_ops
+from optap.collectors.hijack import processes
 from optap.monitor.hangs import diagnose_stored
 from support import profile, python_script, wait_until
 
@@ -50,18 +52,44 @@ def test_a_program_killed_under_a_wrapper_leaves_an_unfinished_session(tmp_path,
         pid = int(optap.load(tmp_path).ops["pid"][0])
         os.kill(pid, number)
         _, stderr = run.finish()
-    assert run.returncode == 0 and f"process {pid} was killed by signal {number}" in stderr
+    assert run.returncode == 0 and re.search(rf"process {pid} \(.*emit.*\) was killed by signal {number}", stderr)
     assert not optap.load(tmp_path).integrity.finished
 
 
-def test_ordinary_ends_of_helpers_are_no_kills(tmp_path):
-    source = """
+DIE = "import optap, os; optap.step(); os.kill(0 if os.getpgrp() == os.getppid() else os.getpid(), 9)"
+
+
+@pytest.mark.parametrize("script", ["timeout 200 {}; true", "({} &) | cat"], ids=["with its parent", "as an orphan"])
+def test_a_kill_that_no_parent_sees_is_noticed(tmp_path, script):
+    command = shlex.join(python_script(tmp_path, DIE))
+    integrity = profile(tmp_path, ["bash", "-c", script.format(command)]).session.integrity
+    assert not integrity.finished and "program.py) was killed by" in integrity.warnings[0]
+
+
+@pytest.mark.parametrize("ending", ["os._exit(3)", "os.execv('/bin/true', ['true'])"])
+def test_leaving_without_exit_handlers_is_no_kill(tmp_path, ending):
+    command = shlex.join(python_script(tmp_path, f"import optap, os; optap.step(); {ending}"))
+    integrity = profile(tmp_path, ["sh", "-c", f"{command}; true"]).session.integrity
+    assert (integrity.finished, integrity.warnings) == (True, [])
+
+
+def test_a_map_that_an_exit_cut_short_shows_no_libraries(monkeypatch):
+    whole = processes.read(os.getpid(), "maps")
+    assert any(name.startswith("libc.so") for name in processes.running_files(os.getpid()))
+    monkeypatch.setattr(processes, "read", lambda *_: whole.partition(b"[stack]")[0])
+    assert processes.running_files(os.getpid()) == set()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_ordinary_ends_of_helpers_are_no_kills(tmp_path, method):
+    source = f"""
         import multiprocessing, optap, os
         def work(_):
             with optap.range("work"): pass
-        with multiprocessing.get_context("fork").Pool(2) as pool:
-            pool.map(work, range(4))
-        os.system("yes | head -1")
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(2) as pool:
+                pool.map(work, range(4))
+            os.system("yes | head -1")
     """
     session = profile(tmp_path, python_script(tmp_path, source)).session
     assert (len(session.ranges), session.integrity.finished, session.integrity.warnings) == (4, True, [])

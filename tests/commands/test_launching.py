@@ -47,6 +47,10 @@ def test_a_scripts_own_preload_takes_effect(tmp_path):
     assert record_unharmed(["bash", "-c", script]).stdout == "4242\n1\n"
 
 
+def test_ldd_does_not_list_the_watcher():
+    assert "libc.so" in record_unharmed(["sh", "-c", "ldd /bin/sh | cut -d'(' -f1"]).stdout
+
+
 def test_srun_keeps_the_variables_that_it_sends_to_its_tasks(tmp_path):
     (tmp_path / "srun").symlink_to(need_program("printenv"))
     assert "liboptap-watcher" in record([tmp_path / "srun", "LD_PRELOAD"]).stdout

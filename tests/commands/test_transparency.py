@@ -79,6 +79,21 @@ def test_every_signal_that_can_be_caught_arrives_once(tmp_path, send):
     assert optap.load(tmp_path / "session").integrity.finished
 
 
+def test_a_signal_to_all_that_match_the_command_arrives_once(tmp_path):
+    command = python_script(tmp_path, COUNT_SIGNALS)
+    with running("-o", tmp_path / "session", *command) as run:
+        run.expect("ready False False")
+        optap_itself = psutil.Process(run.pid)
+        for process in [*optap_itself.children(), optap_itself]:
+            if command[1] in " ".join(process.cmdline()):
+                process.terminate()
+        run.expect("SIGTERM")
+        os.kill(run.pid, signal.SIGINT)
+        run.expect("SIGINT")
+        os.kill(run.pid, signal.SIGUSR1)
+        assert run.finish()[0] == ""
+
+
 def test_real_time_signals_keep_their_number_and_values(tmp_path):
     with running("-o", tmp_path / "session", *python_script(tmp_path, ECHO_SIGNALS)) as run:
         run.expect("ready")

@@ -61,7 +61,12 @@ static bool is_foreign_on_path(const char *name) {
     environment = given;                                                 \
     return call
 
-#define EXEC(foreign, call) LAUNCH(foreign, call, errno == E2BIG)
+static int after_failed_exec(int result) {
+    expect_end(false);
+    return result;
+}
+
+#define EXEC(foreign, call) LAUNCH(foreign, (expect_end(true), after_failed_exec(call)), errno == E2BIG)
 #define SPAWN(foreign, call) LAUNCH(foreign, call, result == E2BIG)
 
 static int exec_path(const char *path, char *const arguments[], char *const environment[]) {

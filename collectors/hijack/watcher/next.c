@@ -24,7 +24,7 @@ static int search_object(loaded_object *object, size_t size, void *state) {
     const Elf64_Half *versions = dynamic_table(object, DT_VERSYM);
     for (const Elf64_Sym *symbol = symbols.begin; symbol < symbols.end; symbol++) {
         const char *name = symbols.names + symbol->st_name;
-        if (*name == '_' || !exports_function(symbol)) continue;
+        if (!exports_function(symbol) || (name[0] == '_' && name[1] != 'e')) continue; /* most of them */
         if (versions && versions[symbol - symbols.begin] & OLDER_VERSION) continue;
         for (int i = 0; i < WRAPPED_COUNT; i++)
             if (*name == *names[i] && !functions[i] && strcmp(name, names[i]) == 0)

@@ -201,6 +201,7 @@ size_t room_for_child(char *const environment[]) {
     const char *carrier = carrier_in(environment);
     /* Another list is an inner optap's, and an empty one is that of optap's own compiler. */
     if (!hidden_carrier || (carrier && strcmp(carrier, value_of(hidden_carrier)) != 0)) return 0;
+    if (find(environment, "LD_TRACE_LOADED_OBJECTS")) return 0; /* ldd would list the watcher */
     /* After a change of user or of root folder, the loader would complain on the program's stderr. */
     EACH_SETTING(each) if (each->how == FOR_LOADER && *each->value == '/' && access(each->value, R_OK | X_OK)) return 0;
     return count(environment) > MAX_VARIABLES ? 0 : room_for_copy(environment);

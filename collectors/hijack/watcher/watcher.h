@@ -12,7 +12,7 @@
 
 #define WRAPPED_FUNCTIONS(each)                                                                                  \
     each(execve) each(execvpe) each(fexecve) each(execveat) each(posix_spawn) each(posix_spawnp) each(system) \
-        each(popen) each(waitpid) each(wait4) each(waitid)
+        each(popen) each(waitpid) each(wait4) each(waitid) each(_exit)
 
 #define AS_NUMBER(name) NEXT_##name,
 enum wrapped { WRAPPED_FUNCTIONS(AS_NUMBER) WRAPPED_COUNT };
@@ -22,6 +22,11 @@ void *next_function(enum wrapped function);
 
 /* Whether the program's calls come here first, which they do not after optap.profile() has loaded this. */
 bool is_preloaded(void);
+
+/* ---- endings.c ---- */
+
+/* Whether the process may vanish now without having been killed. */
+void expect_end(bool expected);
 
 /* ---- settings.c: optap's variables, which the program can neither trip over nor lose ---- */
 

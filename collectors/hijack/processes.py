@@ -55,7 +55,10 @@ def command(pid: int) -> tuple[str, ...]:
 
 def running_files(pid: int) -> set[str]:
     """The names of its program and libraries. Files that it only reads, as a linker does, are left out."""
-    rows = (line.split(maxsplit=5) for line in read(pid, "maps").splitlines())
+    maps = read(pid, "maps")
+    if b"[stack]" not in maps:  # it comes last, and an exit or exec cuts the text short with no error
+        return set()
+    rows = (line.split(maxsplit=5) for line in maps.splitlines())
     return {text.from_bytes(row[5].rpartition(b"/")[2]) for row in rows if len(row) == 6 and b"x" in row[1]}
 
 

@@ -1,12 +1,45 @@
-/* Tells the collector of each child that a signal killed. Only its parent learns that: a shell carries on, and to
- * the child's ring it looks like a call of _exit. */
+/* Tells a process that was killed from one that called _exit or exec, which look the same to the collector. The process
+ * itself marks an orderly end. Its parent, if that waits for it, adds which signal it was. */
 #define _GNU_SOURCE
 #include <signal.h>
+#include <stdint.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "channel.h"
 #include "watcher.h"
+
+extern void crosscall2(void) __attribute__((weak)); /* Go's, which exits by a system call of its own */
+
+static pid_t first_pid, marking_pid;
+static uint32_t *must_go_on;
+
+__attribute__((constructor)) static void note_start(void) { first_pid = first_pid ?: getpid(); }
+
+/* The probe core calls this with a word in its ring. Returns whether this process is a fork. */
+EXPORT bool optap_watch_ending(uint32_t *word) {
+    note_start();
+    if (is_preloaded() && !crosscall2) {
+        must_go_on = word;
+        marking_pid = getpid();
+        *word = 1;
+    }
+    return getpid() != first_pid;
+}
+
+void expect_end(bool expected) {
+    if (must_go_on && marking_pid == getpid()) *must_go_on = !expected; /* a child of vfork shares the memory */
+}
+
+static __attribute__((noreturn)) void leave(int status) {
+    expect_end(true);
+    NEXT(_exit)(status);
+    __builtin_unreachable();
+}
+
+EXPORT void _exit(int status) { leave(status); }
+EXPORT void _Exit(int status) { leave(status); }
 
 static char *write_backwards(char *end, int number) {
     do *--end = (char)('0' + number % 10);
