@@ -17,7 +17,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.analysis.columns import MISSING
-from optap.analysis.costs import odd_tensors
+from optap.analysis.costs import is_product, odd_tensors
 from optap.analysis.grouping import Groups, locate, matches, pick
 from optap.collectors.simulator.costing import CostModel, Kernel
 from optap.user_files import read_toml
@@ -81,10 +81,12 @@ class Launchers:
     def take(self, ops: pd.DataFrame, *, final: bool) -> pd.DataFrame:
         """The ops that are now known to launch, with their `stack` and their `kernels`, or None for no cost model."""
         costs = cost_each(ops, self._model)
-        modelled = pd.notna(costs)
+        above = locate(ops["id"], ops["parent"])
+        is_recast = _called_again_in_other_dtypes(ops, above)
+        modelled = pd.notna(costs) & ~is_recast
         # These hand their work to ops on plain tensors, or have none.
         is_idle = matches(ops["input_dtypes"], lambda dtypes: odd_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
-        chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle)) & ops["finished"].to_numpy()
+        chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle & ~is_recast)) & ops["finished"].to_numpy()
         names = ops["name"].astype(object).to_numpy()
         quoted = np.array([json.dumps(name, ensure_ascii=False) for name in ops["name"].cat.categories], object)
         quoted = quoted[ops["name"].cat.codes.to_numpy()]
@@ -96,7 +98,6 @@ class Launchers:
         # `parent` is the nearest op around each that has not been seen yet.
         parents, stacks = rows["parent"].to_numpy().copy(), rows["stack"].to_numpy().copy()
         absorbed = np.zeros(len(rows), np.bool_)
-        above = locate(ops["id"], ops["parent"])
         at = locate(ops["id"], parents)
         climbing = np.flatnonzero(at >= 0)
         at = at[climbing]
@@ -114,6 +115,15 @@ class Launchers:
         waits[np.flatnonzero(waits)[:-_MOST_WAITING]] = False  # an op that lasts so long is no kernel's
         self._waiting = rows[waits]
         return rows[~waits].sort_values(["start_ns", "id"], ignore_index=True)
+
+
+def _called_again_in_other_dtypes(ops: pd.DataFrame, parents: npt.NDArray[np.int64]) -> npt.NDArray[np.bool_]:
+    """Autocast's products. A device would run their casts, and the inner op."""
+    names, shapes, dtypes = (ops[column].cat.codes.to_numpy() for column in INPUTS[:3])
+    is_same_call = (parents >= 0) & (names == names[parents]) & (shapes == shapes[parents])
+    found = np.zeros(len(ops), np.bool_)
+    found[parents[is_same_call & (dtypes != dtypes[parents]) & matches(ops["name"], is_product)]] = True
+    return found
 
 
 def _join(outer: npt.NDArray[Any], inner: npt.NDArray[Any]) -> npt.NDArray[Any]:

@@ -87,7 +87,9 @@ def test_products_have_their_true_flops(session, case, flops):
 
 
 def test_autocast_is_costed_in_the_dtype_that_ran(session):
-    summary = optap.load(session.path, ranges="autocast mm").flop_summary()
+    part = optap.load(session.path, ranges="autocast mm")
+    summary = part.flop_summary()
+    assert part.kernels.query("op_name == 'aten::mm'")["input_dtypes"].str.contains("bfloat16").tolist() == [True]
     assert summary.query("kind == 'matmul'")[["dtype", "calls"]].values.tolist() == [["bfloat16", 1]]
 
 
