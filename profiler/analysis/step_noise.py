@@ -10,7 +10,7 @@ import numpy as np
 from optap.arrays import Integers
 
 _LARGE = 0.09  # so that a change of 10% that was measured a little low is still not `same`
-_LARGE_ON_ANY_MACHINE, _BESIDE_THE_MACHINE = 0.15, 0.05
+_BESIDE_THE_MACHINE = 0.05
 _LARGE_IN_A_RUN = 0.2  # a whole run holds its start-up, which varies more than steps do
 _MOSTLY = 0.75
 _BETWEEN_RUNS = 0.03  # memory layout and clock speed last a whole run, so its steps cannot show them
@@ -80,11 +80,10 @@ class Change(NamedTuple):
         if is_whole_run:
             is_large = self.exceeds(_LARGE_IN_A_RUN if abs(self.delta_ns) > _PREEMPTION_NS else _CLEAR_FACTOR - 1)
             return "unclear" if is_large else "same"
-        is_large = self.exceeds(_LARGE if own_ns > self._of_shorter(_BESIDE_THE_MACHINE) else _LARGE_ON_ANY_MACHINE)
         # A faster machine, or luck, may hide work that was added.
         room_ns = self.delta_ns - min(0, machine_ns) - min(0, preempted_ns) + self.noise_ns
         is_hidden = self._of_shorter(_BESIDE_THE_MACHINE) < known_ns < room_ns
-        return "unclear" if is_large or is_hidden else "same"
+        return "unclear" if self.exceeds(_LARGE) or is_hidden else "same"
 
     def _of_shorter(self, share: float) -> float:
         return share * min(self.a.ns, self.b.ns)
