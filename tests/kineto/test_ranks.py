@@ -74,7 +74,7 @@ def test_a_front_ends_trace_is_no_ranks(tmp_path, name, rank):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", gzip.compress(b""), b"\0" * 99, b'{"schemaVersion": 1,', b'{"deviceProperties": [']
+    "content", [b"", gzip.compress(b"", mtime=0), b"\0" * 99, b'{"schemaVersion": 1,', b'{"deviceProperties": [']
 )
 def test_a_rank_file_without_events_is_named(tmp_path, content):
     write(tmp_path / "rank-0.json", work(0), 0)
