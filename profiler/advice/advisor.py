@@ -23,6 +23,9 @@ from optap.analysis.view import View
 from optap.text import plural, sentence
 
 _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
+_BETWEEN_REQUESTS = (
+    "Pauses outside ops and ranges are left out, as a server's waits for requests. In a loop, call optap.step()."
+)
 _PROJECTED = "That counts the simulated kernels in place of the CPU's time in ops."
 
 
@@ -56,12 +59,13 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     examined = [worker.rank for worker in chosen]
     waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
     claims: list[_Claim] = []
-    length_ns, is_projected, lacks_kernels = 0, False, False
+    length_ns, is_projected, lacks_kernels, has_waits = 0, False, False, False
     for worker in chosen:
         timeline = Timeline(scope, worker)
         claims += _claims(timeline, waits.get(worker.rank), bool(missing))
         length_ns = max(length_ns, timeline.length_ns)
         is_projected |= timeline.is_projected
+        has_waits |= timeline.between_requests.total_ns * 10 > timeline.length_ns
         lacks_kernels |= not (timeline.on_device or timeline.on_cpu)
     claims = _one_for_all_ranks(claims, examined)
     simulated = any(worker.device is not None and worker.device["simulated"] for worker in workers)
@@ -75,6 +79,7 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
         "scope": sentences(
             _describe(scope, length_ns, examined, len(workers)),
             missing and sentence(missing),
+            has_waits and _BETWEEN_REQUESTS,
             is_projected and _PROJECTED,
             lacks_kernels and _NO_KERNELS,
         ),

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, commonest, label, largest, sentences, took
-from optap.advice.overhead import LONG_GAP_NS
 from optap.advice.stretches import both, either, last_parts, without
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import LONG_GAP_NS, Timeline
 from optap.analysis.grouping import first_known, matches, pick
 from optap.analysis.intervals import Intervals, bounds
 from optap.text import format_bytes

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, kernel_label, largest, listed, sentences, took
-from optap.advice.overhead import LONG_GAP_NS
 from optap.advice.stretches import both
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import LONG_GAP_NS, Timeline
 from optap.analysis.grouping import matches
 from optap.analysis.intervals import Intervals, bounds
 from optap.text import plural

@@ -9,13 +9,11 @@ import pandas as pd
 
 from optap.advice.findings import Finding, commonest, kernel_label, largest, listed, percent, sentences, took
 from optap.advice.stretches import between, both, contains
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import LONG_GAP_NS, Timeline
 from optap.analysis.grouping import first_known
 from optap.analysis.intervals import Intervals, bounds
 from optap.arrays import Flags
 from optap.text import plural
-
-LONG_GAP_NS = 1_000_000  # from here on, the host is doing more than preparing the next launch
 
 _NEIGHBOURS = 17
 _TINY_KERNEL_NS = 100_000

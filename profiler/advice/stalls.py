@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
-from optap.advice.overhead import LONG_GAP_NS
 from optap.advice.stretches import either, without
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import LONG_GAP_NS, Timeline
 from optap.analysis.grouping import matches, pick
 from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.narrowing import unnumbered

@@ -25,6 +25,8 @@ from optap.arrays import Flags, Integers
 from optap.catalog import DeviceModel, match_device
 from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 
+LONG_GAP_NS = 1_000_000  # from here on, the host is doing more than preparing the next launch
+
 _TIMES = ("start_ns", "duration_ns")
 _SOURCE = ["file", "line", "module"]
 _TASK_COLUMNS = (
@@ -32,6 +34,7 @@ _TASK_COLUMNS = (
     *("grid_x", "grid_y", "grid_z", "block_dim", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"),
 )
 _LAUNCHING = re.compile(r"Launch|EnqueueNDRange")
+_BACKWARD = re.compile(r"^autograd::engine|Backward\d*$")
 _BACK_TO_BACK_NS = 5_000  # queued tasks follow each other more closely than this
 _BLOCKED_CALL_NS = 200_000
 _FULL_QUEUE = 500
@@ -102,8 +105,7 @@ class Timeline:
         """The steps or, without any, all from the first record to the last; less what was not recorded or asked for."""
         if self.device is not None and self.device["runtime"] == "simulator" and self.calls.empty:
             return self.busy  # the host did the device's work itself, so the gaps would not be there on a real one
-        everything = either(*map(Intervals.of, (self.top_ops, self.calls, self.ranges, self.tasks)))
-        whole = Intervals.of(self.steps) if len(self.steps) else between(everything.starts[:1], everything.ends[-1:])
+        whole = Intervals.of(self.steps) if len(self.steps) else self._extent
         asked, windows = self._scope.asked, self._scope.windows.frame
         if len(recorded := windows[windows["rank_id"] == self.rank]):
             whole = both(whole, Intervals.of(recorded))
@@ -114,7 +116,28 @@ class Timeline:
         for names in asked.ranges:
             known = {name for name in self.ranges["name"].cat.categories if {name, unnumbered(name)} & {*names}}
             whole = both(whole, Intervals.of(self.ranges[self.ranges["name"].isin(known)]))
+        whole = without(whole, self.between_requests)
         return without(whole, self._replaced()) if self.is_projected else whole
+
+    @cached_property
+    def between_requests(self) -> Intervals:
+        """A model that is run with no steps, loader or training may be a server's, which waits for its work."""
+        ops, steps = self.top_ops, read(self._view, STEPS, *_TIMES, "source")  # whole or not
+        is_loop = len(self.steps) or (steps["source"] != "decoding").any() or len(self.fetches)
+        if is_loop or self.in_optimizer.total_ns or ops.empty or matches(self.ops["name"], _BACKWARD.search).any():
+            return NEVER
+        # A range around most of the work is the server's, and not a request's.
+        before, through = np.searchsorted(ops["start_ns"].to_numpy(), bounds(self.ranges))
+        requests = self.ranges[(through - before) * 2 <= len(ops)]
+        at_work = either(*map(Intervals.of, (ops, self.calls, requests, steps)))
+        gaps = without(self._extent, at_work)
+        is_long = gaps.ends - gaps.starts >= LONG_GAP_NS
+        return without(Intervals(gaps.starts[is_long], gaps.ends[is_long]), self.busy)
+
+    @cached_property
+    def _extent(self) -> Intervals:
+        everything = either(*map(Intervals.of, (self.top_ops, self.calls, self.ranges, self.tasks)))
+        return between(everything.starts[:1], everything.ends[-1:])
 
     def _replaced(self) -> Intervals:
         """The CPU's time in ops and collectives, of which a device would leave only the launches."""
