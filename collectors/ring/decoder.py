@@ -77,6 +77,10 @@ class Decoder:
                 build = {Kind.KERNEL: self._kernels, Kind.TRANSFER: self._transfers, Kind.MEMORY: self._memory}[kind]
                 harvest.batches.append(build(rows))
 
+    def finish(self, harvest: Harvest) -> None:
+        """A process that is killed, or leaves by os._exit, does not say that its last step was complete."""
+        harvest.batches += self._inferred_steps(self._loop.finish())
+
     def _possible(self, rows: Records, latest_ns: int) -> Flags:
         fields = rows.dtype.names or ()
         # A simulated device may run far ahead of the host's clock.

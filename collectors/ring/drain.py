@@ -145,6 +145,7 @@ class Drain:
             harvest.processes.append(Process(ring.pid, ring.header.rank, "died" if died else "exited"))
         if died and not ring.header.worker:
             self._losses.note_death(ring)
+        self._rings[ring].finish(harvest)
         if len(scopes):
             _close_at(scopes, time.monotonic_ns())
             self._rings[ring].decode(scopes, harvest, finished=False)

@@ -60,11 +60,11 @@ def is_loop_event(rows: Records) -> Flags:
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, start_ns: int | None = None) -> None:
         self._numbers: Counter[str] = Counter()
         self._priority = len(SOURCES)
         self._steps: list[tuple[int, ...]] = []
-        self._start: Event | None = None  # of the next training step
+        self._start = None if start_ns is None else Event(0, start_ns)  # of the next training step
         self._round: dict[int, Event] = {}  # the optimizers that have stepped since, in order
         self._validation = _Validation()
         self._sequences: dict[int, Event] = {}  # where each thread's next token begins
@@ -78,10 +78,20 @@ class Loop:
         if self._start is None and len(rows):
             self._start = Event(0, int(rows["parent"][0]))
         for fields in rows[["detail", "start_ns", "id", "value", "name", "children_ns"]].tolist():
-            event = Event(*fields)
-            self._follow_training(event)
-            self._follow_decoding(event)
-            self._follow_loaders(event)
+            self.note(Event(*fields))
+        return self._take_steps()
+
+    def note(self, event: Event) -> None:
+        self._follow_training(event)
+        self._follow_decoding(event)
+        self._follow_loaders(event)
+
+    def finish(self) -> Records:
+        """The remaining steps, once no event can follow."""
+        self._end_round()
+        return self._take_steps()
+
+    def _take_steps(self) -> Records:
         steps, self._steps = np.array(self._steps, _STEP), []
         return steps
 

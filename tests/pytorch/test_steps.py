@@ -28,12 +28,19 @@ PROGRAM = """
         layer(batch).sum().backward()
         optimizer.step()
 
-    def two_optimizers():
+    def two_optimizers(leave=lambda: None):
         (a, b), optimizers = layers(torch.optim.SGD, torch.optim.SGD)
         for _ in range(10):
             mark_iteration()
             b(a(x)).sum().backward()
             [optimizer.step() for optimizer in optimizers]
+        leave()
+
+    def two_optimizers_and_os_exit():
+        two_optimizers(lambda: os._exit(0))
+
+    def two_optimizers_killed():
+        two_optimizers(lambda: os.kill(os.getpid(), 9))
 
     def three_with_accumulation():
         (a, b, c), optimizers = layers(torch.optim.SGD, torch.optim.Adam, torch.optim.SGD)
@@ -158,13 +165,15 @@ PROGRAM = """
         if not (pid := os.fork()):
             globals()[name]()
             sys.exit()
-        assert os.waitpid(pid, 0)[1] == 0, name
+        assert os.waitpid(pid, 0)[1] == (9 if name.endswith("killed") else 0), name
         pids[name] = pid
     print(json.dumps(pids))
 """
 
 LOOPS = {
     "two_optimizers": (10, "optimizer"),
+    "two_optimizers_and_os_exit": (10, "optimizer"),
+    "two_optimizers_killed": (10, "optimizer"),
     "three_with_accumulation": (4, "optimizer"),
     "gan": (9, "optimizer"),
     "one_phase_after_another": (6, "optimizer"),
