@@ -132,6 +132,33 @@ def test_the_outermost_optimizer_ends_steps(load):
     assert rows(session.steps, "step", "start_ns", "duration_ns") == [(0, 1000, 18_000), (1, 19_000, 20_000)]
 
 
+@pytest.mark.parametrize(
+    ("turns", "steps"),
+    [  # each turn: its class, whether a backward pass precedes it, and the size of its parameter
+        ([("SGD", True, 4), ("Adam", False, 4)] * 10, 10),
+        ([("SGD", True, 4), ("Adam", True, 4)] * 10, 10),
+        ([("SGD", True, 4), ("SGD", False, 4)] * 10, 10),
+        ([("Adam", True, 1), ("Adam", True, 2)] + [("Adam", True, 4), ("Adam", True, 8)] * 9, 10),
+        ([("Adam", True, size) for size in (1, 4, 8, 4, 4, 2, 8, 4)], 8),
+        ([("Adam", True, size) for size in (4, 4, 8)] * 4, 12),
+        ([("SGD", False, 4)] * 10, 10),
+    ],
+)
+def test_a_step_is_a_round_of_the_optimizers(load, turns, steps):
+    events = []
+    for at, (name, after_backward, size) in enumerate(turns):
+        events += [
+            op("autograd::engine::evaluate_function: MmBackward0" if after_backward else "aten::mm", 10 * at + 1, 1),
+            annotation(f"Optimizer.step#{name}.step", 10 * at + 5, 5),
+            op("aten::add_", 10 * at + 6, 1, {"Input Dims": [[size]], "Concrete Inputs": [str(at)]}),
+        ]
+    found = load(events).steps
+    assert found["step"].tolist() == [*range(steps)]
+    assert (found["start_ns"] + found["duration_ns"]).tolist() == [
+        10_000 * len(turns) // steps * (step + 1) for step in range(steps)
+    ]
+
+
 def test_impossible_times_and_unknown_categories_are_told(load):
     late = 7_000_000_000_000
     events = [op("fine", late, 1), op("backwards", late, -1), op("timeless", None, 1), kernel("untimed", 0, 1, dur=0)]

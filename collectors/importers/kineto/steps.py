@@ -1,13 +1,21 @@
-"""A trace's steps: the profiler's own, or else those that its optimizer ends, as in a live run."""
+"""A trace's steps: the profiler's own, or else those that its optimizers end, as in a live run."""
 
 from __future__ import annotations
 
+import re
+import zlib
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from optap.collectors.importers.host_ops import PROFILER_STEP
 from optap.collectors.importers.kineto.events import Gathered
+from optap.collectors.importers.kineto.inputs import SEPARATOR
+from optap.collectors.ring.steps import Event, Kind, Loop
+
+_BACKWARD = re.compile(r"^autograd::engine|Backward\d*$")
+_MOST_IN_TURN = 8
 
 
 class Step(NamedTuple):
@@ -17,21 +25,76 @@ class Step(NamedTuple):
     pid: int
 
 
+class _Turn(NamedTuple):
+    """One call of an optimizer's step."""
+
+    start: int
+    end: int
+    name: int
+
+
 def profiler_steps(trace: Gathered) -> list[Step]:
     numbers = {code: int(found[1]) for name, code in trace.names.items() if (found := PROFILER_STEP.fullmatch(name))}
     return [Step(numbers[name], start, end - start, pid) for pid, start, end, name in _scopes(trace, list(numbers))]
 
 
 def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:
-    steps: list[Step] = []
     names = [code for name, code in trace.names.items() if name.startswith("Optimizer.step#")]
-    for pid, start, end, _ in _scopes(trace, names):
-        number, begin = first_number, trace.outline.first_ns
-        if steps and steps[-1].pid == pid:
-            number, begin = steps[-1].number + 1, steps[-1].start_ns + steps[-1].duration_ns
-        if start >= begin:  # or else it is inside an optimizer that wraps it
-            steps.append(Step(number, begin, end - begin, pid))
+    by_process: dict[int, list[_Turn]] = {}
+    for pid, start, end, name in _scopes(trace, names):
+        turns = by_process.setdefault(pid, [])
+        if not turns or start >= turns[-1].end:  # or else it is inside an optimizer that wraps it
+            turns.append(_Turn(start, end, name))
+    steps = []
+    for pid, turns in by_process.items():
+        loop = Loop(trace.outline.first_ns)
+        for turn, optimizer in zip(turns, _optimizers(trace, pid, turns), strict=True):
+            loop.note(Event(Kind.STEPPED, turn.end, optimizer))
+        rows = loop.finish()[["step", "start_ns", "duration_ns"]].tolist()
+        steps += [Step(first_number + number, start, duration, pid) for number, start, duration in rows]
     return steps
+
+
+def _optimizers(trace: Gathered, pid: int, turns: list[_Turn]) -> list[int]:
+    """Which optimizer took each turn. A trace names only their classes.
+
+    Two of one class are told apart if both step after one backward pass, or if they take turns at different work.
+    """
+    follows_backward, work = _survey(trace, pid, turns)
+    trains, period = any(follows_backward), _period(work)
+    since_backward: Counter[int] = Counter()
+    known: dict[tuple[int, int, int], int] = {}
+    optimizers = []
+    for at, turn in enumerate(turns):
+        if follows_backward[at] or not trains:
+            since_backward.clear()
+        optimizers.append(known.setdefault((turn.name, since_backward[turn.name], at % period), len(known)))
+        since_backward[turn.name] += 1
+    return optimizers
+
+
+def _survey(trace: Gathered, pid: int, turns: list[_Turn]) -> tuple[list[bool], list[int]]:
+    """For each turn, whether a backward op has run since the last, and a checksum of its ops' shapes."""
+    starts, ends, _ = np.array(turns, np.int64).T
+    threads = [code for (owner, _), code in trace.threads.items() if owner == pid]
+    backward = [code for name, code in trace.names.items() if _BACKWARD.search(name)]
+    checksums = np.array([1 + zlib.crc32(key.split(SEPARATOR)[0]) for key in trace.inputs], np.int64)
+    follows_backward, work = np.zeros(len(turns), np.bool_), np.zeros(len(turns), np.int64)
+    for _, piece in trace.ops.pieces():
+        ops = piece[np.isin(piece["thread"], threads) & (piece["start"] < ends[-1])]
+        turn = np.searchsorted(ends, ops["start"], "right")
+        follows_backward[turn[np.isin(ops["name"], backward)]] = True
+        inside = ops["start"] >= starts[turn]
+        np.add.at(work, turn[inside], checksums[ops["inputs"][inside]])
+    return follows_backward.tolist(), work.tolist()
+
+
+def _period(work: list[int]) -> int:
+    """How many kinds of work come strictly in turn, or 1. The first round may differ, as it makes their state."""
+    for period in range(2, min(_MOST_IN_TURN, len(work) // 3) + 1):
+        if len(set(work[-period:])) == period and work[period:-period] == work[2 * period :]:
+            return period
+    return 1
 
 
 def _scopes(trace: Gathered, names: list[int]) -> list[tuple[int, int, int, int]]:
