@@ -18,6 +18,7 @@ ENDED = ("finished", "failed", "interrupted")
 _HANG_STEPS = 3
 _NOTICE_AFTER_NS, _NOTICE_STEPS = 2 * 10**9, 1.5
 _SAME_MOMENT_NS = 50_000_000
+_COMPILING, _LONGEST_COMPILATION_NS = "torch.compile: compiling", 3600 * 10**9
 
 Activity = Literal["running", "idle", "slow", "stalled", "waiting"]
 RankState = Activity | Literal["paused", "silent", "exited", "died"]
@@ -121,7 +122,8 @@ class _Patience:
     def activity(self, rank: RankVitals) -> Activity:
         if rank.awaiting and rank.awaiting_ns >= self.notice_ns:
             return "waiting"
-        if rank.idle_ns < self.notice_ns:
+        is_compiling = _COMPILING in rank.inside or rank.region == _COMPILING
+        if rank.idle_ns < self.notice_ns or (is_compiling and rank.idle_ns < _LONGEST_COMPILATION_NS):
             return "running"
         # A server or a notebook may have nothing to do. A rank that others wait for is caught by its role.
         return "idle" if rank.step is None and not rank.inside else self.delay(rank)

@@ -4,7 +4,7 @@ import pytest
 
 from monitor.hosts import MS, SECOND, Host, hung_host, verdict
 from optap.monitor.explain import clock
-from optap.records import RANGES, RUNTIME_CALLS
+from optap.records import OPS, RANGES, RUNTIME_CALLS
 
 
 def roles(diagnosis):
@@ -36,6 +36,19 @@ def test_a_job_whose_steps_are_long_is_given_three_of_them():
     host = Host().train(took=60 * SECOND)
     host.enter(0, "gloo:all_reduce", RANGES)
     assert [verdict(host.pass_time(s).status())[0].state for s in (80, 90, 20)] == ["running", "slow", "hung"]
+
+
+@pytest.mark.parametrize("frame", [OPS, RANGES])
+def test_a_long_compilation_is_no_hang_but_an_endless_one_is(frame):
+    host = Host(ranks=(0,)).train()
+    host.enter(0, "torch.compile: compiling", frame)
+    assert [verdict(host.pass_time(s).status())[0].state for s in (600, 3001)] == ["running", "hung"]
+
+
+def test_waiting_for_a_rank_that_compiles_is_no_hang():
+    diagnosis, lines = verdict(hung_host(name="torch.compile: compiling").status())
+    assert (diagnosis.state, lines[0]) == ("slow", "no hang so far: rank 0 waits for rank 1")
+    assert "at work in torch.compile: compiling" in lines[1]
 
 
 def test_waiting_for_a_rank_that_is_at_work_is_no_hang():
