@@ -115,8 +115,8 @@ OPTAP_EXPORT void optap_mark_collective(optap_text group, int64_t sequence, int6
 /* This thread's open ops, for work asked for by `call`, which may be NULL. */
 OPTAP_EXPORT struct optap_origin optap_current_origin(const optap_scope *call);
 
-/* Ends a step. Once a process has ended one explicitly, its optimizer no longer does, and after either, decoding
- * no longer does. A step with a pause in it takes its number and leaves no record. */
+/* Ends an explicit step. All others are inferred from the events of step.h, which a process no longer reports
+ * once it has called this. A step with a pause in it takes its number and leaves no record. */
 OPTAP_EXPORT void optap_step(enum optap_step_source source);
 
 /* ---- Devices ---- */

@@ -96,9 +96,13 @@ struct optap_scope_record {
     int64_t start_ns;
     int64_t duration_ns;
     int64_t children_ns;
-    int64_t value; /* op: autograd sequence number; call: status; step: its number */
+    /* op: autograd sequence number; call: status; step: its number. Below -1, an op repeats the one around it, and
+     * its sequence number is -3 - value. */
+    int64_t value;
     optap_text name;
-    uint32_t detail; /* op: text of "shapes\ndtypes\nvalues", then any "\nmodule\nline\nfile"; step: its source */
+    /* op: text of "shapes\ndtypes\nvalues", then any "\nmodule\nline\nfile"; step: its source. From 16 on, the step
+     * is an event of step.h, and optap_note_loop gives the other fields their meaning. */
+    uint32_t detail;
 };
 
 /* What the host was doing when it asked for some device work. */
