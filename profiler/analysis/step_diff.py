@@ -16,6 +16,7 @@ from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import Run
 from optap.analysis.windows import Windows
 from optap.arrays import Integers
+from optap.text import format_duration
 
 STEP, OUTSIDE_OPS, OUTSIDE_STEPS = "(step)", "(outside ops)", "(outside steps)"
 LEADING = ["step", "run"]  # the kinds of the first row
@@ -26,6 +27,7 @@ _MOST_RANGES = 200
 _LEAST_CHANGE = 0.1  # the parts of a step vary more between runs than their sum does
 _DEVICE_DRIFT = 0.02
 _WORTH_A_ROW = 0.05
+_CHANCE_WAIT_NS = 250_000_000  # as for a disk, a full garbage collection or the start of a loader's workers
 
 
 def step_row(runs: list[Run], step: Change, rows: pd.DataFrame, drift: float) -> Row:
@@ -60,12 +62,25 @@ def outside_row(runs: list[Run], step: Change, drift: float) -> Row:
 
 def outside_steps_rows(runs: list[Run], step: Change) -> Iterator[Row]:
     """Spread over the steps, to show what it is worth beside them. Runs of unequal length did not do the same work."""
-    count = len(runs[0].times)
-    if runs[0].has_steps and count == len(runs[1].times) and not any(Windows(run.whole) for run in runs):
-        times = [run.outside_steps_ns() for run in runs]
-        if max(times) > _WORTH_A_ROW * count * step.a.ns:
-            change = compare(np.array(times[:1]), np.array(times[1:])).verdict(is_whole_run=True)
-            yield _row(OUTSIDE_STEPS, "rest", "host", change, [time_ns / count for time_ns in times], [np.nan] * 2)
+    if not runs[0].has_steps or any(Windows(run.whole) for run in runs):
+        return
+    counts = [len(run.times) for run in runs]
+    times, in_work = zip(*(run.outside_steps_ns() for run in runs), strict=True)
+    per_step = [time_ns / count for time_ns, count in zip(times, counts, strict=True)]
+    if max(per_step) <= _WORTH_A_ROW * step.a.ns:
+        return
+    if counts[0] != counts[1]:
+        warn(
+            f"the time outside steps, {' against '.join(map(format_duration, times))}, is not compared, "
+            "since the runs have unequal numbers of steps"
+        )
+        return
+    change, of_work = (compare(*np.array(pair)[:, None]).verdict(is_whole_run=True) for pair in (times, in_work))
+    if of_work == "slower" and times[1] - times[0] > (in_work[1] - in_work[0]) / 2:
+        change = of_work  # waits that both runs share must not hide slower ops
+    elif change not in ("same", of_work) and abs(times[1] - times[0]) < _CHANCE_WAIT_NS:
+        change = "unclear"
+    yield _row(OUTSIDE_STEPS, "rest", "host", change, per_step, [np.nan] * 2)
 
 
 def range_rows(runs: list[Run], step: Change, drift: float, device_noise: float | None) -> Iterator[Row]:

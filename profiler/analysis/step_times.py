@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from optap.analysis.idle import read_syncs
 from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.narrowing import EARLIEST, LATEST, PROCESS
 from optap.analysis.ranges import with_few_range_names
-from optap.analysis.steps import read_steps, step_of, step_of_tasks
+from optap.analysis.steps import between_steps, read_steps, step_of, step_of_tasks
 from optap.analysis.tally import OTHER_NAMES
 from optap.analysis.view import View
 from optap.arrays import Integers
@@ -31,7 +31,7 @@ class Run:
     """One side of a comparison. Without steps, each rank's whole run stands for one."""
 
     whole: View
-    steps: pd.DataFrame  # of every process, with `time_ns`
+    steps: pd.DataFrame  # of every process, with `time_ns` and, for real steps, `done_ns`
     has_steps: bool = True
 
     @cached_property
@@ -81,14 +81,26 @@ class Run:
             covered = self.covered(read_tasks(self.whole, *_TIMES), ["rank_id"])
         return self.by_number(self.steps["duration_ns"].to_numpy() - covered)
 
-    def outside_steps_ns(self) -> int:
-        """The time in ops and tasks that came after the warm-up and in no step, as in a final evaluation."""
+    def outside_steps_ns(self) -> tuple[int, int]:
+        """The time after the warm-up and in no step, as in validation: in all, and in ops and tasks."""
         steps, ops = read_steps(self.whole), read(self.whole, OPS, *_TIMES)
         tasks = read_tasks(self.whole, *_TIMES, "op", "call")
         ops = ops[step_of(steps, ops, ops["start_ns"]) < 0]
         work = stack(ops, tasks.loc[step_of_tasks(self.whole, steps, tasks) < 0, _TIMES])
         work = work[work["start_ns"] >= work["rank_id"].map(self.steps.groupby("rank_id")["start_ns"].min())]
-        return max((Intervals.of(own).total_ns for _, own in work.groupby("rank_id")), default=0)
+        return _longest_rank_ns(stack(work, *self._gaps(steps, work))), _longest_rank_ns(work)
+
+    def _gaps(self, all_steps: pd.DataFrame, work: pd.DataFrame) -> Iterator[pd.DataFrame]:
+        """Between each process's steps, and until its last work. A server's are its waits for requests."""
+        sources = read(self.whole, STEPS, "source", *PROCESS)
+        servers = sources[sources["source"] == "decoding"].groupby(PROCESS).indices
+        last_steps = all_steps.groupby(PROCESS)["step"].max().to_dict()
+        ends = work.assign(end_ns=bounds(work)[1]).groupby(PROCESS)["end_ns"].max().to_dict()
+        for process, own in self.steps.groupby(PROCESS):
+            if process not in servers:
+                until_ns = ends.get(process, EARLIEST) if own["step"].max() == last_steps[process] else EARLIEST
+                gaps = between_steps(own.assign(duration_ns=own["done_ns"] - own["start_ns"]), until_ns)
+                yield pd.DataFrame(dict(zip(_TIMES, [gaps.starts, gaps.ends - gaps.starts, *process], strict=True)))
 
     @cached_property
     def ranges(self) -> pd.DataFrame:
@@ -114,6 +126,10 @@ def comparable_runs(views: Iterable[View]) -> list[Run]:
     # As many on both sides, so that runs of one program are compared by the same steps.
     warm_up = max(map(_warm_up, runs))
     return [_without_first(run, min(warm_up, _most_to_spare(run))) for run in runs]
+
+
+def _longest_rank_ns(rows: pd.DataFrame) -> int:
+    return max((Intervals.of(own).total_ns for _, own in rows.groupby("rank_id")), default=0)
 
 
 def _begins_cold(run: Run) -> bool:
@@ -158,7 +174,7 @@ def _timed_steps(view: View) -> pd.DataFrame:
         np.clip(before["done"] - starts, 0, before["overrun"]),
         np.clip(np.minimum(first[:-1], done) - starts, 0, own["overrun"]),
     )
-    return steps.assign(time_ns=np.maximum(done - starts - left_over, 0))
+    return steps.assign(time_ns=np.maximum(done - starts - left_over, 0), done_ns=done)
 
 
 def _whole_run(view: View) -> pd.DataFrame:

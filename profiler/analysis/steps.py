@@ -10,7 +10,7 @@ import pandas as pd
 
 from optap.analysis.columns import MISSING, read, read_tasks
 from optap.analysis.grouping import Groups, locate_rows, pick, sum_by
-from optap.analysis.intervals import bounds
+from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import with_launches
 from optap.analysis.narrowing import PROCESS, THREAD
 from optap.analysis.view import View
@@ -48,6 +48,16 @@ def step_summary(view: View) -> pd.DataFrame:
 def read_steps(view: View) -> pd.DataFrame:
     steps = read(view, STEPS, "step", *THREAD, "start_ns", "duration_ns")
     return steps.sort_values(["step", *PROCESS, "start_ns"], ignore_index=True)
+
+
+def between_steps(steps: pd.DataFrame, until_ns: int) -> Intervals:
+    """From each of one process's steps to the next, and from the last until a moment. Not where steps are left out."""
+    steps = steps.sort_values("start_ns", kind="stable")
+    starts, ends = bounds(steps)
+    ends, resumes = np.maximum.accumulate(ends), np.append(starts, until_ns)[1:]
+    numbers = steps["step"].to_numpy()
+    kept = (resumes > ends) & (np.diff(numbers, append=numbers[-1:]) <= 1)
+    return Intervals.union(ends[kept], resumes[kept])
 
 
 def step_of_tasks(view: View, steps: pd.DataFrame, tasks: pd.DataFrame) -> Integers:

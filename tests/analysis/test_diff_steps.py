@@ -208,6 +208,42 @@ def test_work_after_the_last_step_is_compared_too(tmp_path):
     assert step_of(a, b)[0] == "same" and failing(a, b) == ["(outside steps)"]
 
 
+def validating(directory, wait_ms, epochs=3, source="optimizer", op_ms=1):
+    """After every eight steps of 10 ms, a wait and an op."""
+    build, now = Build(directory), 0
+    for step in range(8 * epochs):
+        build.op("mm", now, now + MS)
+        build.step(step, now, now := now + 10 * MS, source=source)
+        if step % 8 == 7:
+            build.op("evaluate", now := now + wait_ms * MS, now := now + op_ms * MS)
+    return build
+
+
+def test_waits_between_and_after_steps_fail_the_gate(tmp_path):
+    a, b = validating(tmp_path / "a", 30), validating(tmp_path / "b", 600)
+    rest = rows(a.load().diff(b.load()).query("kind == 'rest'"), "change", "a_ns", "b_ns")
+    assert rest == [("slower", round(93 * MS / 23), round(1803 * MS / 23))]
+    assert failing(a, b) == ["(outside steps)"] and not failing(b, a) and not failing(b, b)
+
+
+def test_a_brief_wait_between_steps_passes_but_slower_ops_there_do_not(tmp_path):
+    assert not failing(validating(tmp_path / "a", 5), validating(tmp_path / "b", 40))
+    assert failing(validating(tmp_path / "c", 200), validating(tmp_path / "d", 200, op_ms=30)) == ["(outside steps)"]
+
+
+def test_a_servers_waits_and_steps_left_out_are_no_time_between_steps(tmp_path):
+    a, b = (validating(tmp_path / str(wait_ms), wait_ms, source="decoding") for wait_ms in (30, 600))
+    assert not failing(a, b)
+    some = optap.load(loop(tmp_path / "c", [9] * 20).save(), steps=[2, 3, 4, 15, 16])
+    assert "rest" not in set(some.diff(some)["kind"])
+
+
+def test_much_time_outside_unequal_numbers_of_steps_is_mentioned(tmp_path):
+    a, b = validating(tmp_path / "a", 30), validating(tmp_path / "b", 600, epochs=2)
+    with pytest.warns(optap.OptapWarning, match="outside steps, 93.0 ms against 1.20 s, is not compared"):
+        a.load().diff(b.load())
+
+
 def test_steps_and_ranges_alone_can_be_compared(tmp_path):
     a, b = Build(tmp_path / "a"), Build(tmp_path / "b")
     for build, length in ((a, 10 * MS), (b, 11 * MS)):
