@@ -60,7 +60,7 @@ def against_torch_profiler(sessions):
     delay = (kernels["start_ns"] - kernels["start_ns_call"]).min()
     check("no kernel starts before its launch call", delay > 0, f"the shortest delay is {delay} ns")
     check("NVTX ranges", (session.ranges["name"] == "copies").sum() == BLOCKS + 5)
-    samples = session.memory.query("allocator == 'pytorch'")
+    samples = session.memory[session.memory["device"].isin(kernels["device"])].query("allocator == 'pytorch'")
     check("allocator samples", len(samples) and samples["reserved_bytes"].iloc[-1] == ours.result["reserved"])
     integrity = session.integrity
     check("nothing lost", integrity.finished and not (integrity.dropped or integrity.invalid or integrity.warnings))

@@ -59,7 +59,7 @@ def test_the_device_is_described(session):
     [gpu] = session.devices.query("runtime == 'cuda'").itertuples()
     assert (gpu.ordinal, gpu.name, gpu.arch, gpu.family, gpu.cores) == (1, "Stand-in GPU", "sm_86", "Ampere", 108)
     assert gpu.uuid == "GPU-abababab-abab-abab-abab-abababababab"
-    assert set(session.kernels["device"]) == set(session.memory["device"]) == {gpu.device}
+    assert set(session.kernels["device"]) == set(session.memory.query("event != 'sample'")["device"]) == {gpu.device}
 
 
 def test_kernels_are_tied_to_their_op_and_call(session):
@@ -81,7 +81,7 @@ def test_copies_fills_and_allocations(session):
         ["fill", 66, 30, "demo::work"],
     ]
     assert session.transfers["host_memory"].dropna().to_dict() == {0: "pageable"}
-    assert session.memory[["event", "address", "bytes"]].values.tolist() == [
+    assert session.memory.query("event != 'sample'")[["event", "address", "bytes"]].values.tolist() == [
         ["alloc", 0x7F0000000000, 4096],
         ["free", 0x7F0000000000, 4096],
     ]
