@@ -98,6 +98,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
 
 def _write_rows(session: Session, by: str | None, top: int | None, format: str, output: Path | None) -> None:
     from optap.analysis.breakdown import runs_on_cpu
+    from optap.analysis.ranks import ranks_in, unrecorded_ranks
     from optap.cli.report_tables import for_people, remarks, with_device_names
     from optap.cli.tables import emit, has_ops
 
@@ -112,3 +113,6 @@ def _write_rows(session: Session, by: str | None, top: int | None, format: str, 
             say(remark)
     else:
         emit(result, format, output, limit=top)
+    lists_ranks = by in ("step", "device", "idle") and len(result)
+    if lists_ranks and (missing := unrecorded_ranks(session._view, ranks_in(session._view))):
+        say(missing)

@@ -11,6 +11,7 @@ from optap.analysis.grouping import ratio
 from optap.analysis.host_noise import blamed_on_scheduler, host_drift
 from optap.analysis.kernel_names import short_names
 from optap.analysis.limits import Limit
+from optap.analysis.ranks import rank_list, ranks_in
 from optap.analysis.step_diff import LEADING, Row, outside_row, outside_steps_rows, range_rows, step_row
 from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import Run, comparable_runs
@@ -33,6 +34,7 @@ _HARDLY_ATTRIBUTED = 0.1
 
 def diff(before: View, after: View) -> pd.DataFrame:
     crosses_vendors = _compare_devices(before, after)
+    _compare_ranks(before, after)
     runs = comparable_runs([before, after])
     calls = _read_calls(runs, crosses_vendors)
     rows = _ops_and_kernels(runs, calls, crosses_vendors)
@@ -190,6 +192,12 @@ def _compare_devices(before: View, after: View) -> bool:
         first, second = (", ".join(sorted(name for _, name in side)) for side in (a, b))
         warn(f"the devices differ: {first} against {second}")
     return bool(a and b) and {vendor for vendor, _ in a} != {vendor for vendor, _ in b}
+
+
+def _compare_ranks(before: View, after: View) -> None:
+    a, b = ranks_in(before), ranks_in(after)
+    if a and b and a != b:
+        warn(f"the ranks differ: {rank_list(a)} against {rank_list(b)}")
 
 
 def _devices_used(view: View) -> set[tuple[str, str]]:

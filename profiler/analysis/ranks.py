@@ -23,7 +23,7 @@ from optap.analysis.steps import read_steps, step_of_tasks
 from optap.analysis.view import Rows, View
 from optap.analysis.windows import Windows
 from optap.arrays import Flags, Integers
-from optap.records import DEVICES, KERNELS, OPS
+from optap.records import DEVICES, KERNELS, OPS, STEPS
 from optap.text import plural
 
 # A straggler costs each other rank at least this share of the run, and this many times what the others cause.
@@ -43,17 +43,35 @@ def missing_ranks(view: View, present: Iterable[int]) -> str | None:
     gaps = [(low + 1, high - 1) for low, high in pairwise([-1, *ranks, size]) if high - low > 1]
     if not gaps:
         return None
-    runs = [f"{first}-{last}" if first < last else str(first) for first, last in gaps]
-    listed = ", ".join(runs[:_RUNS_NAMED] + ["..."] * (len(runs) > _RUNS_NAMED))
+    listed = _listed(gaps)
     which = f"rank {listed} is" if size - len(ranks) == 1 else f"ranks {listed} are"
     return f"the figures cover {len(ranks):,} of {'' if size == stated else 'at least '}{size:,} ranks: {which} missing"
 
 
-def _noting_missing_ranks(view: View, result: pd.DataFrame, present: Iterable[int]) -> pd.DataFrame:
+def _listed(spans: Iterable[tuple[int, int]]) -> str:
+    runs = [f"{first}-{last}" if first < last else str(first) for first, last in spans]
+    return ", ".join(runs[:_RUNS_NAMED] + ["..."] * (len(runs) > _RUNS_NAMED))
+
+
+def ranks_in(view: View) -> set[int]:
+    return {rank for frame in (DEVICES, STEPS) for rank in view.values(frame, "rank_id") if rank >= 0}
+
+
+def rank_list(ranks: set[int]) -> str:
+    """As in 0-3, 7."""
+    firsts, lasts = (sorted(rank for rank in ranks if rank + side not in ranks) for side in (-1, 1))
+    return _listed(zip(firsts, lasts, strict=True))
+
+
+def unrecorded_ranks(view: View, present: Iterable[int]) -> str | None:
     """Ranks that the caller has narrowed away are no news."""
     if view.narrowing != Narrowing():
         present = {*present, *View(view.snapshot, Narrowing()).values(DEVICES, "rank_id")}
-    result.attrs["missing_ranks"] = missing = missing_ranks(view, present) if len(result) else None
+    return missing_ranks(view, present)
+
+
+def _noting_missing_ranks(view: View, result: pd.DataFrame, present: Iterable[int]) -> pd.DataFrame:
+    result.attrs["missing_ranks"] = missing = unrecorded_ranks(view, present) if len(result) else None
     if missing:
         warn(f"{missing}; a wait for a missing rank counts as communication")
     return result

@@ -106,6 +106,16 @@ def test_missing_ranks_are_named_wherever_ranks_are_compared(some_ranks, tmp_pat
     assert report_page(session, "run").count(missing) >= 3  # the finding, the scope and the ranks' section
 
 
+@pytest.mark.parametrize("by", ["device", "idle"])
+def test_reports_that_list_devices_name_the_missing_ranks(some_ranks, by):
+    assert "ranks 1, 3-127 are missing" in cli("report", some_ranks, "--by", by).stderr
+
+
+def test_a_diff_says_when_the_ranks_differ(some_ranks):
+    with pytest.warns(optap.OptapWarning, match="the ranks differ: 0, 2 against 0$"):
+        optap.load(some_ranks).diff(optap.load(some_ranks / "0.json"))
+
+
 def test_devices_have_the_programs_numbers(some_ranks):
     done = cli("report", some_ranks, "--by", "device")
     assert [line.strip()[:14] for line in done.stdout.splitlines()[2:]] == ["GPU 0 (rank 0)", "GPU 2 (rank 2)"]
