@@ -15,6 +15,7 @@ from optap.advice.workers import Worker
 from optap.analysis.columns import MISSING, read
 from optap.analysis.grouping import first_known, matches
 from optap.analysis.intervals import Intervals, bounds
+from optap.analysis.kernel_names import without_serials
 from optap.analysis.narrowing import PROCESS
 from optap.analysis.ranks import rank_summary
 from optap.analysis.view import View
@@ -22,7 +23,6 @@ from optap.errors import OptapWarning
 from optap.records import KERNELS, OPS
 from optap.text import format_bytes, plural, sentence
 
-_SERIAL = re.compile(r"_+(\d+_\d+(_\d+)?)?$")  # as in hcom_allReduce__868_0_1
 _EXCHANGE = re.compile(r"send|recv|receive|all_?(to|2)_?all|a2a", re.IGNORECASE)  # which DDP's options do not affect
 _EXPERTS = re.compile(r"dispatch|combine|notify|moe", re.IGNORECASE)
 _SMALL_MESSAGE_BYTES = 1 << 20
@@ -41,7 +41,7 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None, lacks_ranks
     if not exposed.total_ns:
         return
     exposed_ns = exposed.within(*bounds(calls))
-    names = first_known(calls["op_type"], calls["name"]).map(lambda name: _SERIAL.sub("", name)).astype("category")
+    names = without_serials(first_known(calls["op_type"], calls["name"]))
     costliest = largest(names, exposed_ns)
     kinds = [f"{kernel_label(name)} ({took(ns)})" for name, ns in costliest]
     waited = min(waited_ns or 0, exposed.total_ns)

@@ -13,6 +13,7 @@ import pandas as pd
 from optap.analysis.columns import read_tasks, warn
 from optap.analysis.grouping import Groups, first_known, matches, pick, ratio, stack, sum_by
 from optap.analysis.idle import read_syncs
+from optap.analysis.kernel_names import without_serials
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.view import View
@@ -52,6 +53,8 @@ def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
     likeness = ["name", "input_shapes", "grid_x", "grid_y", "grid_z", "bytes"]
     origin = ["op", "op_name", "op_type"]
     tasks = read_tasks(view, *likeness, *origin, *_ORDER, "duration_ns", "communication", "engine", "timing")
+    for column in ("name", "op_name", "op_type"):
+        tasks[column] = first_known(without_serials(tasks[column]).where(tasks["communication"]), tasks[column])
     launchers = pick(owners, tree.locate(tasks["op"]))
     tasks["op_variant"] = pick(op_variants, launchers)
     tasks["variant"] = _hashes(tasks[[*likeness, "op_variant"]])

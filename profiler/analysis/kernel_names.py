@@ -10,8 +10,11 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from optap.analysis.grouping import pick
+
 _READ_CHARACTERS = 4096
 _MOST_MARKS = 3
+_SERIAL = re.compile(r"_+(\d+_\d+(_\d+)?)?$")
 _WORD = re.compile(r"\w+")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*(?!\w|::)")
 _CUBLAS = re.compile(r"(sm\d+)_xmma_(\w+?)_tilesize(\d+x\d+x\d+)")
@@ -25,6 +28,14 @@ _PLUMBING = re.compile(
     r"|TensorIterator\w*|enable_sm\w+|lambda|operator|const|unsigned|signed|true|false|void|bool|char|short|int|long"
     r"|float|double|Half|BFloat16|__half|complex|[Aa]rray"
 )
+
+
+def without_serials(collectives: pd.Series[str]) -> pd.Series[str]:
+    """HCCL numbers each call, and differently in each run, as in hcom_allReduce__868_0_1."""
+    names = [_SERIAL.sub("", name) or name for name in collectives.cat.categories]
+    codes, plain = pd.Index(names, dtype=str).factorize(sort=True)
+    renamed = pd.Categorical.from_codes(pick(codes, collectives.cat.codes), pd.Index(plain))
+    return pd.Series(renamed, index=collectives.index)
 
 
 def with_short_names(summary: pd.DataFrame) -> pd.DataFrame:

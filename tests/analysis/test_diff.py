@@ -161,3 +161,16 @@ def test_a_glaring_change_in_noisy_collectives_is_unclear_and_shows_true_sums(tm
 
     [row] = collectives(tmp_path / "a", 1).diff(collectives(tmp_path / "b", 2)).query("kind == 'kernel'").itertuples()
     assert (row.change, row.a_ns, row.b_ns) == ("unclear", 100_000 * US, 200_000 * US)
+
+
+def test_collectives_are_compared_without_their_serial_numbers(tmp_path):
+    a, b = Build(tmp_path / "a"), Build(tmp_path / "b")
+    for build, group, length in ((a, 868, 100 * US), (b, 586, 150 * US)):
+        for call in range(4):
+            build.kernel(f"hcom_allReduce__{group}_{call}_1", call * length, (call + 1) * length, communication=True)
+        build.kernel("gemm_64_64", 0, US)
+    kernels = a.load().diff(b.load()).query("kind == 'kernel'")
+    assert kernels[["name", "a_ns", "b_ns"]].to_numpy().tolist() == [
+        ["hcom_allReduce", 400 * US, 600 * US],
+        ["gemm_64_64", US, US],
+    ]
