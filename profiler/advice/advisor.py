@@ -12,7 +12,7 @@ import pandas as pd
 from optap.advice import arithmetic, communication, copies, cores, fallback, loading, overhead, stalls, waiting
 from optap.advice.findings import Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
-from optap.advice.scope import Scope, choose_scope, last_stored
+from optap.advice.scope import Scope, choose_scope, last_stored, outside_steps_ns
 from optap.advice.stretches import both, either, without
 from optap.advice.timeline import Timeline
 from optap.advice.work import Work
@@ -26,6 +26,8 @@ _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices cou
 _BETWEEN_REQUESTS = (
     "Pauses outside ops and ranges are left out, as a server's waits for requests. In a loop, call optap.step()."
 )
+_NOT_EXAMINED = "Another {} between or after the steps, as in validation, was not examined: choose it with --time."
+_MUCH_OUTSIDE_STEPS = 0.2  # of the time examined
 _PROJECTED = "That counts the simulated kernels in place of the CPU's time in ops."
 
 
@@ -51,7 +53,8 @@ class _Claim:
 
 def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     # Twice as many rows as are examined, since they arrive a little out of order.
-    scope = choose_scope(last_stored(view, 2 * effort.events) if effort.only_last_stored else view, effort.events)
+    within_reach = last_stored(view, 2 * effort.events) if effort.only_last_stored else view
+    scope = choose_scope(within_reach, effort.events)
     workers = find_workers(scope)
     ranks = communication.summarize_ranks(scope.view, workers)
     missing = missing_ranks(view, ranks["rank_id"]) if len(ranks) else None
@@ -75,9 +78,11 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     for finding, rank, is_simulated in memory_growth(last_stored(view, effort.events // 4)):
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
+    outside_ns = max((outside_steps_ns(within_reach, scope, worker.rank, worker.pid) for worker in chosen), default=0)
     advice.attrs = {
         "scope": sentences(
             _describe(scope, length_ns, examined, len(workers)),
+            outside_ns > _MUCH_OUTSIDE_STEPS * length_ns and _NOT_EXAMINED.format(took(outside_ns)),
             missing and sentence(missing),
             has_waits and _BETWEEN_REQUESTS,
             is_projected and _PROJECTED,

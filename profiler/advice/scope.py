@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from optap.advice.stretches import both
 from optap.analysis.columns import read
 from optap.analysis.extent import extent_of, last_excerpt
-from optap.analysis.intervals import bounds
+from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.narrowing import EARLIEST, Narrowing
+from optap.analysis.steps import between_steps
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
-from optap.records import DEVICES, STEPS, Frame
+from optap.records import DEVICES, OPS, STEPS, Frame
 from optap.store.engines import Threads
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
@@ -81,6 +83,19 @@ def choose_scope(view: View, most_events: int) -> Scope:
     held = View(_Held(view.snapshot, view.within(narrowing).scan), Narrowing())
     steps = tuple(narrowing.steps or ())
     return Scope(held, view.narrowing, Windows(view), steps, warm_ns > EARLIEST, extent.events > most_events)
+
+
+def outside_steps_ns(view: View, scope: Scope, rank: int, pid: int) -> int:
+    """A process's time between the scope's steps, and from those to its last op. A server's waits do not count."""
+    steps = read(scope.view, STEPS, "step", "start_ns", "duration_ns", "source", "rank_id", "pid")
+    steps = steps[(steps["rank_id"] == rank) & (steps["pid"] == pid) & (steps["source"] != "decoding")]
+    if not scope.steps or steps.empty or scope.asked.ranges:
+        return 0
+    until_ns = EARLIEST
+    for ops in view.within(Narrowing(ranks=(rank,))).scan(OPS, ["start_ns", "duration_ns", "pid"]):
+        until_ns = int(bounds(ops)[1][ops["pid"].to_numpy() == pid].max(initial=until_ns))
+    gaps, windows = between_steps(steps, until_ns), scope.windows.frame
+    return (both(gaps, Intervals.of(windows[windows["rank_id"] == rank])) if scope.windows else gaps).total_ns
 
 
 def _end_of_warm_up(view: View) -> int:

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from advice.loops import MS, US, Loop, only, rules, run
+from analysis.building import Build
 from optap.advice import stretches
 from optap.advice.advisor import Effort, advise
 from optap.cli import outcome_tables
@@ -170,3 +171,18 @@ def test_a_failure_at_exit_is_not_the_runs(tmp_path, capsys):
     outcome_tables.show_advice(folder)
     assert capsys.readouterr().err == ""
     assert_one_clear_line(cli("advise", folder), "is damaged")
+
+
+@pytest.mark.parametrize(
+    ("source", "outside_ms", "said"), [("optimizer", 100, True), ("optimizer", 1, False), ("decoding", 100, False)]
+)
+def test_much_time_outside_the_steps_is_said_to_be_left_out(tmp_path, source, outside_ms, said):
+    build, now = Build(tmp_path / "session"), 0
+    for step in range(24):
+        build.op("aten::mm", now, now + 10 * MS)
+        build.step(step, now, now := now + 10 * MS, source=source)
+        if step % 8 == 7:
+            build.op("evaluate", now, now := now + outside_ms * MS)
+    scope = build.load().advice().attrs["scope"]
+    assert scope.startswith("Examined 23 steps (230 ms)")
+    assert ("not examined" in scope) == ("Another 300 ms between or after the steps" in scope) == said
