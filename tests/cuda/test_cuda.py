@@ -85,7 +85,7 @@ def test_copies_fills_and_allocations(session):
         ["alloc", 0x7F0000000000, 4096],
         ["free", 0x7F0000000000, 4096],
     ]
-    assert list(session.memory["op"].notna()) == [True, False]
+    assert list(session.memory.query("event != 'sample'")["op"].notna()) == [True, False]
 
 
 def test_each_call_is_reported_once_with_its_status(session):
