@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ SOURCES = ("optimizer", "decoding", "loader")  # in order of priority
 
 _STEP = np.dtype([(name, "i8") for name in ("step", "start_ns", "duration_ns", "source", "tid")])
 _MOST_REMEMBERED = 1 << 16  # optimizers in a round, loaders, and threads
+_MOST_HELD = 64  # more turns than this on one batch are a loop of their own
 
 
 class Kind(IntEnum):
@@ -66,6 +68,8 @@ class Loop:
         self._steps: list[tuple[int, ...]] = []
         self._start = None if start_ns is None else Event(0, start_ns)  # of the next training step
         self._round: dict[int, Event] = {}  # the optimizers that have stepped since, in order
+        self._turns: Counter[int] | None = None  # of each optimizer on the current batch, if there is one
+        self._held: list[tuple[Event, bool]] = []  # those from the first repeat on, and whether each is one
         self._validation = _Validation()
         self._sequences: dict[int, Event] = {}  # where each thread's next token begins
         self._batch: Event | None = None  # the fetch that began the open loader step
@@ -88,6 +92,7 @@ class Loop:
 
     def finish(self) -> Records:
         """The remaining steps, once no event can follow."""
+        self._end_batch()
         self._end_round()
         return self._take_steps()
 
@@ -96,27 +101,54 @@ class Loop:
         return steps
 
     def _follow_training(self, event: Event) -> None:
-        """A step is a round in which each optimizer steps at most once."""
+        """A step is a round in which each optimizer steps at most once, or on one batch only."""
+        if event.kind in (Kind.FETCH, *_LOADER_ENDED, Kind.STEPPED_ALONE, Kind.OPTIMIZER_GONE):
+            self._end_batch()
+        if event.kind == Kind.FETCH:
+            self._turns = Counter()
         if self._validation.ends_at(event):
             self._end_round()
             self._start = event
         if event.kind in _STEPPED:
             self._priority = 0
-            if event.subject in self._round or len(self._round) == _MOST_REMEMBERED:
-                # Optimizers that came before this one's last turn, and not again, belong to an earlier phase.
-                self._end_round(before=event.subject)
-                self._end_round()
-            self._round[event.subject] = event
+            self._take_or_hold_turn(event)
         is_gone = event.kind == Kind.OPTIMIZER_GONE and (not event.subject or event.subject in self._round)
         if is_gone or event.kind == Kind.STEPPED_ALONE:
             self._end_round()
 
+    def _take_or_hold_turn(self, event: Event) -> None:
+        """Whether a second turn on one batch begins a step shows only at the end of the batch."""
+        if len(self._held) == _MOST_HELD or len(self._turns or ()) == _MOST_REMEMBERED:
+            self._turns = None
+            self._end_batch()
+        is_repeat = event.subject in (self._turns or ())
+        if self._turns is not None:
+            self._turns[event.subject] += 1
+        if is_repeat or self._held:
+            self._held.append((event, is_repeat))
+        else:
+            self._take_turn(event)
+
+    def _end_batch(self) -> None:
+        """An optimizer that stepped once makes the batch one iteration. If all repeated, those were inner epochs."""
+        is_one_iteration = self._turns is not None and 1 in self._turns.values()
+        for event, is_repeat in self._held:
+            if is_repeat and is_one_iteration:
+                self._round[event.subject] = event
+            else:
+                self._take_turn(event)
+        self._turns, self._held = None, []
+
+    def _take_turn(self, event: Event) -> None:
+        if event.subject in self._round or len(self._round) == _MOST_REMEMBERED:
+            # Optimizers that came before this one's last turn, and not again, belong to an earlier phase.
+            self._end_round(before=event.subject)
+            self._end_round()
+        self._round[event.subject] = event
+
     def _end_round(self, before: int | None = None) -> None:
-        last = None
-        for optimizer in list(self._round):
-            if optimizer == before:
-                break
-            last = self._round.pop(optimizer)
+        ended = [self._round.pop(optimizer) for optimizer in takewhile(lambda it: it != before, list(self._round))]
+        last = max(reversed(ended), key=lambda turn: turn.time_ns, default=None)
         if last and self._start:
             self._add("optimizer", self._start, last)
             self._start = last

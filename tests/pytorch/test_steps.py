@@ -60,6 +60,33 @@ PROGRAM = """
                 with mark("generator"):
                     train(generator, for_generator)
 
+    def turns_on_each_batch(order, iteration):
+        pairs = [*zip(*layers(torch.optim.SGD, torch.optim.SGD))]
+        for batch in loader(4):
+            for turn, which in enumerate(order):
+                if turn % iteration == 0:
+                    mark_iteration()
+                with mark("turn"):
+                    train(*pairs[int(which)], batch)
+
+    def critic_thrice():
+        turns_on_each_batch("0001", 4)
+
+    def generator_first():
+        turns_on_each_batch("100", 3)
+
+    def critic_before_and_after():
+        turns_on_each_batch("010", 3)
+
+    def inner_epochs():
+        turns_on_each_batch("010101", 2)
+
+    def inner_epochs_of_one_optimizer():
+        turns_on_each_batch("000", 1)
+
+    def long_inner_loop():
+        turns_on_each_batch("0" * 70, 1)
+
     def one_phase_after_another():
         for layer, optimizer in zip(*layers(torch.optim.SGD, torch.optim.Adam)):
             for _ in range(3):
@@ -176,6 +203,12 @@ LOOPS = {
     "two_optimizers_killed": (10, "optimizer"),
     "three_with_accumulation": (4, "optimizer"),
     "gan": (9, "optimizer"),
+    "critic_thrice": (4, "optimizer"),
+    "generator_first": (4, "optimizer"),
+    "critic_before_and_after": (4, "optimizer"),
+    "inner_epochs": (12, "optimizer"),
+    "inner_epochs_of_one_optimizer": (12, "optimizer"),
+    "long_inner_loop": (280, "optimizer"),
     "one_phase_after_another": (6, "optimizer"),
     "new_optimizer_each_time": (5, "optimizer"),
     "evaluation": (6, "loader"),
@@ -227,3 +260,4 @@ def test_accumulation_stores_no_steps_of_its_loader(run):
 
 def test_a_step_lasts_until_its_last_optimizer(run):
     assert steps_around(run, "gan", "generator")[1] == [2, 5, 8]
+    assert steps_around(run, "critic_before_and_after", "turn")[1] == sorted([*range(4)] * 3)
