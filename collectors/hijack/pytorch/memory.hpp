@@ -171,8 +171,24 @@ class Memory {
         if (Device* device = find(where)) {
             device->reports_itself.store(true, std::memory_order_relaxed);
             update(*device, block, change, static_cast<int64_t>(bytes), static_cast<int64_t>(reserved_bytes));
+        } else if (where.is_cpu() && block && !bytes) {  // the CPU allocator's reports come with its total
+            follow_mapping(block, change);
         }
         c10::reportMemoryUsageToProfiler(block, change, bytes, reserved_bytes, where);
+    }
+
+    // Shared memory and mapped files. The end of one is reported after it is unmapped, when its address may be in
+    // use again, so its key is one that no allocated block has.
+    static void follow_mapping(void* block, int64_t change) {
+        const void* key = static_cast<char*>(block) + 1;
+        if (int64_t size = host_->sizes.take(key)) host_->pool.update(OPTAP_HOST, block, -size, host_->bytes -= size, -1);
+        if (change <= 0) return;
+        try {
+            host_->sizes.add(key, change);
+        } catch (const std::bad_alloc&) {
+            return;
+        }
+        host_->pool.update(OPTAP_HOST, block, change, host_->bytes += change, -1);
     }
 
     static c10::DeviceType type_of(int at) { return device_types[at % device_types.size()]; }
