@@ -41,6 +41,10 @@ PROGRAM = """
     with case("vmap"): torch.vmap(torch.mm)(batch, batch)
     with case("vmap twice"): torch.vmap(torch.vmap(torch.mm))(batch.view(5, 10, 8, 8), batch.view(5, 10, 8, 8))
     with case("vmap of grad"): torch.vmap(torch.func.grad(lambda x: (x @ a).sum()))(batch)
+    with case("grad"): torch.func.grad(lambda x: (x @ x).sum())(a)
+    with case("grad of linear"): torch.func.grad(lambda x: F.linear(a, x, a[0]).sum())(a)
+    with case("grad of vmap"): torch.func.grad(lambda x: torch.vmap(torch.mm)(x, batch).sum())(batch)
+    with case("jvp"): torch.func.jvp(lambda x: x @ x, (a,), (a,))
     with case("nested"): F.linear(nested, a)
     with case("jagged"): F.linear(jagged, a)
     with case("meta"): (meta @ meta).relu().softmax(1), torch.randn(4096, 4096, device="meta"), a.to("meta")
@@ -75,7 +79,9 @@ def test_an_op_inside_itself_counts_once(session, case, op):
         "mode": 10 * 1024,
         **dict.fromkeys(["coo", "sparse.mm", "csr", "csr weight"], 2 * 8 * 32),
         **dict.fromkeys(["vmap", "vmap twice"], 50 * 1024),
-        "vmap of grad": 2 * 50 * 1024,
+        **dict.fromkeys(["vmap of grad", "grad of vmap"], 2 * 50 * 1024),
+        **dict.fromkeys(["grad", "jvp"], 3 * 1024),
+        "grad of linear": 2 * 1024,
         **dict.fromkeys(["nested", "jagged"], 2 * 11 * 8 * 8),
         **dict.fromkeys(["meta", "fake"], 0),
     }.items(),
@@ -145,3 +151,33 @@ def test_the_peak_of_tensor_memory_is_exact_without_steps_and_beside_torch_profi
     holders = session.memory_holders().query("pid == @parent and allocator == 'pytorch'").set_index("name")["bytes"]
     assert (holders["aten::repeat"], holders["aten::cos"], holders["aten::ones"]) == (256 << 20, 8 << 20, 8 << 20)
     assert set(holders.index[3:]) == {"(small or earlier blocks)"}
+
+
+SHARED_MEMORY = """
+    import torch
+    for strategy in ("file_descriptor", "file_system"):
+        torch.multiprocessing.set_sharing_strategy(strategy)
+        shared = [torch.ones(1 << 20).share_memory_() for _ in range(3)]
+        del shared
+"""
+
+
+def test_shared_tensors_count_until_they_are_freed(tmp_path):
+    session = profile(tmp_path, python_script(tmp_path, SHARED_MEMORY)).session
+    [(peak, last)] = session.memory_summary().query("allocator == 'pytorch'")[["peak_bytes", "last_bytes"]].values
+    assert 0 <= peak - (16 << 20) < 1000 and last < 1000  # the third is copied, and so held twice
+
+
+GRAD = """
+    import torch
+    from torch.func import grad
+    grad(lambda x: grad(lambda y: (y @ y).sum())(x).sum())(torch.ones(13, 13))
+    grad(lambda w: torch.conv2d(torch.ones(1, 1, 8, 8), w, stride=2).sum())(torch.ones(1, 1, 2, 2))
+"""
+
+
+@pytest.mark.filterwarnings("error")
+def test_work_under_grad_is_counted_once_without_stacks(tmp_path):
+    summary = profile(tmp_path, python_script(tmp_path, GRAD)).session.flop_summary()
+    flops = summary.groupby("kind", observed=True)["flops"].sum()
+    assert (flops["matmul"], flops["convolution"]) == (5 * 2 * 13**3, 2 * 2 * 16 * 4)

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
 #include <c10/core/ScalarType.h>
 
 #include <algorithm>
@@ -157,11 +159,39 @@ C10_ALWAYS_INLINE uint64_t hash_inputs(c10::ArrayRef<const c10::IValue> inputs, 
     return hash;
 }
 
-inline optap_text intern_inputs(const char* op, c10::ArrayRef<const c10::IValue> inputs) {
-    bool with_values = values_matter(op, inputs.size());
-    uint64_t hash = hash_inputs(inputs, with_values);
+inline bool holds_grad_wrapper(const c10::IValue& value) {
+    if (classify(value) == Input::Tensor) return is_grad_wrapper(value.toTensor());
+    if (classify(value) != Input::TensorList) return false;
+    auto items = value.toListRef();
+    return std::any_of(items.begin(), items.end(), holds_grad_wrapper);
+}
+
+// torch.func.grad calls an op again with the unwrapped inputs after the wrapped ones, and PyTorch shows callbacks both.
+// Which are the op's own depends on its schema. So no text is defined under the plain hash of inputs with a wrapper,
+// and only a failed look-up has to ask.
+constexpr uint64_t own_inputs_salt = 0x6f776e;
+
+C10_NOINLINE inline bool cut_to_own_inputs(const at::RecordFunction& function, c10::ArrayRef<const c10::IValue>& inputs) {
+    if (std::none_of(inputs.begin(), inputs.end(), holds_grad_wrapper)) return false;
+    auto schema = function.operator_schema();
+    if (schema && !schema->is_vararg() && schema->arguments().size() < inputs.size())
+        inputs = inputs.slice(inputs.size() - schema->arguments().size());
+    return true;
+}
+
+C10_NOINLINE inline optap_text intern_new_inputs(const at::RecordFunction& function, const char* op, uint64_t hash) {
+    c10::ArrayRef<const c10::IValue> inputs = function.inputs();
+    bool has_wrapper = cut_to_own_inputs(function, inputs), with_values = values_matter(op, inputs.size());
+    if (has_wrapper) hash = optap_hash_step(hash_inputs(inputs, with_values), own_inputs_salt);
     optap_text text = optap_find_text(hash);
-    return C10_LIKELY(text) ? text : define_inputs(hash, inputs, with_values);
+    return text ? text : define_inputs(hash, inputs, with_values);
+}
+
+inline optap_text intern_inputs(const at::RecordFunction& function, const char* op) {
+    c10::ArrayRef<const c10::IValue> inputs = function.inputs();
+    uint64_t hash = hash_inputs(inputs, values_matter(op, inputs.size()));
+    optap_text text = optap_find_text(hash);
+    return C10_LIKELY(text) ? text : intern_new_inputs(function, op, hash);
 }
 
 }  // namespace optap

@@ -90,7 +90,7 @@ optap_scope* begin_scope(const at::RecordFunction& function, optap_text name, op
 
 // Here and below, an op whose inputs found no room is dropped and counted, rather than stored without them.
 optap_scope* begin_with_inputs(const at::RecordFunction& function, const char* spelled, optap_text name) {
-    optap_text inputs = with_shapes ? optap::intern_inputs(spelled, function.inputs()) : 0;
+    optap_text inputs = with_shapes ? optap::intern_inputs(function, spelled) : 0;
     return begin_scope(function, with_shapes && !inputs ? 0 : name, inputs);
 }
 
@@ -98,7 +98,7 @@ C10_NOINLINE optap_scope* begin_with_site(const at::RecordFunction& function, co
     optap::OpenSites& sites = optap::open_sites;
     optap::OpenSites::Op op = sites.describe(function, spelled, find_site, with_shapes);
     c10::ArrayRef<const c10::IValue> values = function.inputs();
-    optap_text inputs = optap::intern_inputs_and_site(spelled, with_shapes ? &values : nullptr, op.site);
+    optap_text inputs = optap::intern_inputs_and_site(spelled, with_shapes ? &values : nullptr, op.site, &function);
     op.scope = begin_scope(function, inputs ? name : 0, inputs);
     if (op.scope && !function.isAsync()) sites.enter(op);
     return op.scope;

@@ -15,11 +15,16 @@
 namespace optap {
 
 inline optap_text intern_inputs_and_site(const char* op, const c10::ArrayRef<const c10::IValue>* inputs,
-                                         optap_site site) {
+                                         optap_site site, const at::RecordFunction* function = nullptr,
+                                         uint64_t salt = 0) {
     bool with_values = inputs && values_matter(op, inputs->size());
-    uint64_t hash = inputs ? hash_inputs(*inputs, with_values) : 0;
+    uint64_t hash = inputs ? hash_inputs(*inputs, with_values) + salt : 0;
     for (const optap_label* label : {site.module, site.line}) hash = optap_hash_step(hash, label ? label->hash : 0);
     if (optap_text text = optap_find_text(hash)) return text;
+    if (function && inputs) {
+        c10::ArrayRef<const c10::IValue> own = *inputs;
+        if (cut_to_own_inputs(*function, own)) return intern_inputs_and_site(op, &own, site, nullptr, own_inputs_salt);
+    }
     std::string place;
     for (const optap_label* label : {site.module, site.line}) place.append("\n").append(label ? label->text : "");
     size_t room = OPTAP_MAX_TEXT_BYTES - place.size();

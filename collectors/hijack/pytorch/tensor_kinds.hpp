@@ -29,6 +29,10 @@ inline bool is_plain(const at::Tensor& tensor) {
     return has_any(tensor, dense_keys) && !has_any(tensor, batched_keys | wrapped_keys | meta_keys);
 }
 
+inline bool is_grad_wrapper(const at::Tensor& tensor) {
+    return has_any(tensor, c10::DispatchKeySet(c10::DispatchKey::FuncTorchGradWrapper));
+}
+
 struct TensorKind {
     const char* name;  // null for one that needs no mention
     int64_t stored_values = -1;
@@ -52,6 +56,7 @@ inline TensorKind kind_of(const at::Tensor& tensor) {
 
 C10_NOINLINE inline uint64_t hash_kind(uint64_t hash, const at::Tensor& tensor) {
     TensorKind kind = kind_of(tensor);
+    hash = optap_hash_step(hash, is_grad_wrapper(tensor));
     return optap_hash_step(optap_hash_step(hash, kind.name ? kind.name[0] : 0), kind.stored_values);
 }
 
