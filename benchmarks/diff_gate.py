@@ -17,26 +17,31 @@ _MOST_S = 320
 
 
 def measure(rounds):
+    for kind in ("paced", "bound by the CPU"):
+        yield from rates(kind)
+
+
+def rates(kind):
     """Each run is set against the one before, and against a slower one that follows it."""
     identical, slower, loads, began = [], [], [], time.monotonic()
     with scratch() as folder:
-        before = record(folder / "first", "none")
+        before = record(folder / "first", "none", kind)
         while len(identical) < PAIRS and time.monotonic() - began < _MOST_S:
             count = len(identical)
-            slower.append(judge(before, record(folder / f"slower{count}", ("python", "ops")[count % 2])))
-            identical.append(judge(before, before := record(folder / f"same{count}", "none")))
+            slower.append(judge(before, record(folder / f"slower{count}", ("python", "ops")[count % 2], kind)))
+            identical.append(judge(before, before := record(folder / f"same{count}", "none", kind)))
             loads.append(os.getloadavg()[0])
     caught, passed = sum(fails for fails, _ in slower), sum(not fails for fails, _ in identical)
     yield Figure(
-        "Steps 10% slower that fail the gate", caught, f"of {len(slower)}", at_least=PAIRS, detail=told(slower)
+        f"Steps 10% slower that fail, {kind}", caught, f"of {len(slower)}", at_least=PAIRS, detail=told(slower)
     )
     unit = f"of {len(identical)}"
-    yield Figure("Identical runs that pass it", passed, unit, at_least=PAIRS, detail=told(identical))
+    yield Figure(f"Identical runs that pass, {kind}", passed, unit, at_least=PAIRS, detail=told(identical))
     yield Figure("Load average meanwhile", statistics.mean(loads), "", detail="about 1.2 is the benchmark's own")
 
 
-def record(session, regression):
-    return optap.load(run([sys.executable, HERE / "gate_workload.py", regression], session=session).session)
+def record(session, regression, kind):
+    return optap.load(run([sys.executable, HERE / "gate_workload.py", regression, kind], session=session).session)
 
 
 def judge(before, after):
