@@ -68,6 +68,7 @@ class Inbox:
         return taken
 
     def has_news(self) -> bool:
+        self._receive()
         return bool(self._rings or self._messages)
 
     def has_heard_from(self, pid: int) -> bool:
