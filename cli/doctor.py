@@ -16,7 +16,8 @@ from optap.cli.output import check_output, replacing
 def doctor(format: str, output: Path | None) -> int:
     """Say what can be hooked here, and what to do where it cannot.
 
-    Tries each runtime it finds in a child process. Exits 1 if one is there but cannot be hooked.
+    Tries each runtime it finds in a child process. A device runtime works once a kernel has been timed on it.
+    Exits 1 if one is there but cannot be hooked, or if its kernel gets no device time.
     Also lists the collectors and sinks of other packages, and exits 1 if one cannot be imported.
 
     \b

@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from optap.plugins import Options
+from optap.records import KERNELS
 
 _TIMEOUT_S = 180
 
@@ -18,6 +19,7 @@ class Trial:
     status: int | None = None  # None if it hung
     output: str = ""
     rows: Counter[str] = field(default_factory=Counter)  # by frame
+    timed_kernels: int = 0  # those with more than the time of their launch call
     warnings: list[str] = field(default_factory=list)
 
 
@@ -39,5 +41,7 @@ def run_trial(command: list[str]) -> Trial:
             trial.warnings += filter(None, [*harvest.warnings, harvest.silence])
             for batch in harvest.batches:
                 trial.rows[batch.frame.name] += batch.table.num_rows
+                if batch.frame is KERNELS:
+                    trial.timed_kernels += sum(timing != "enqueue" for timing in batch.table["timing"].to_pylist())
             if not harvest.more:
                 return trial

@@ -269,7 +269,7 @@ def test_diagnosis(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", simulated["LD_LIBRARY_PATH"])
     assert TAP.diagnose() == (True, None, "CANN is there, but aclrtSetDevice gave error 207004: check `npu-smi info`")
     monkeypatch.setenv("OPTAP_ASCEND_MODEL", simulated["OPTAP_ASCEND_MODEL"])
-    assert TAP.diagnose() == (True, True, "Ascend910B4 (simulated)")
+    assert TAP.diagnose() == (True, None, "host calls are hooked, but no kernel was tried: Ascend910B4 (simulated)")
 
 
 def test_everything_compiles_for_aarch64(tmp_path):

@@ -34,6 +34,7 @@ def build_installations(folder):
     build_hip(old, "-DROCM_5")
     compile_native(wheel / "librocprofiler-register.so", HERE / "stand_in_register.c", *_FLAGS)
     build_hip(wheel, f"-L{wheel}", "-lrocprofiler-register", "-Wl,-rpath,$ORIGIN")
+    compile_native(wheel / "libhiprtc.so", HERE / "stand_in_hiprtc.c", *_FLAGS)
     shutil.copytree(wheel, whole)
     compile_native(whole / "librocprofiler-sdk.so.1", HERE / "stand_in_sdk.c", *_FLAGS)
     return {path.name: Rocm(path) for path in (old, wheel, whole)}

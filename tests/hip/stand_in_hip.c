@@ -217,7 +217,8 @@ ALIAS(hipMemUnmap, hipDeviceSynchronize)
 int hipStreamCreate(struct stream **out) { return (*out = calloc(1, sizeof **out))->device = device, end(0); }
 int hipSetDevice(int ordinal) { return ordinal < 0 || ordinal > 1 ? end(101) : (device = ordinal, end(0)); }
 int hipGetDevice(int *ordinal) { return *ordinal = device, end(0); }
-int hipGetDeviceCount(int *count) { return *count = 2, end(0); }
+int hipGetDeviceCount(int *count) { return *count = getenv("HIP_NO_DEVICE") ? 0 : 2, end(*count ? 0 : 100); }
+int hipModuleLoadData(void **module, const char *image) { return end(strcmp(image, "code") ? 200 : 0); }
 int hipPeekAtLastError(void) { return last_error; }
 
 static int describe(char *properties, int ordinal, struct hip_properties_layout at) {

@@ -61,12 +61,22 @@ def test_a_profile_block_hooks_a_running_hip_and_says_how_to_get_device_times(ro
 
 
 @pytest.mark.parametrize(
-    ("installation", "detail"), [("whole", "with rocprofiler-sdk"), ("wheel", "enqueue times only")]
+    ("installation", "variables", "works", "detail"),
+    [
+        ("whole", {}, True, "2 device(s)"),
+        ("whole", {"SDK_REFUSAL": "16"}, False, "a kernel ran and got no device time"),
+        ("whole", {"SDK_LOST_TASK": "1"}, False, "a kernel ran and got no device time"),
+        ("whole", {"SDK_UNTIMED_TASK": "1"}, False, "a kernel ran and got no device time"),
+        ("whole", {"HIP_NO_DEVICE": "1"}, None, "finds no device"),
+        ("wheel", {}, False, "a kernel ran and got no device time"),
+        ("old", {}, None, "no libhiprtc"),
+    ],
 )
-def test_the_diagnosis_says_which_times_to_expect(rocms, monkeypatch, installation, detail):
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(rocms[installation].folder))
+def test_hip_is_said_to_work_only_once_a_kernel_is_timed(rocms, monkeypatch, installation, variables, works, detail):
+    for name, value in (variables | {"LD_LIBRARY_PATH": str(rocms[installation].folder)}).items():
+        monkeypatch.setenv(name, value)
     found, hooking, said = TAP.diagnose()
-    assert found and hooking and "2 device(s)" in said and detail in said
+    assert (found, hooking) == (True, works) and detail in said
 
 
 @pytest.mark.parametrize("loaded", [True, False])

@@ -54,7 +54,6 @@ class AscendTap:
         return diagnose_by_trial(
             self.name,
             _FOLDER,
-            proof="transfers",
             if_broken="check the device with `npu-smi info`",
             if_unseen="the hooks need CANN as shared libraries",
         )

@@ -30,9 +30,9 @@ def main() -> str:
     acl.aclrtGetSocName.restype = ctypes.c_char_p
     name = (acl.aclrtGetSocName() or b"an unnamed chip").decode(errors="replace")
     if hasattr(acl, "optapSimLastTask"):
-        return f"ran {name} (simulated)"
+        return f"idle {name} (simulated)"
     timer = "msPTI was found" if b"libmspti" in Path("/proc/self/maps").read_bytes() else "no msPTI, so timed by events"
-    return f"ran {name}; {timer}"
+    return f"idle {name}; {timer}"
 
 
 if __name__ == "__main__":

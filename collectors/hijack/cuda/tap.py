@@ -57,7 +57,6 @@ class CudaTap:
         return diagnose_by_trial(
             self.name,
             _FOLDER,
-            proof="kernels",
             if_broken="check the driver with nvidia-smi",
             if_unseen="CUPTI must be installed, and held by no other tool",
         )

@@ -52,7 +52,6 @@ class HipTap:
             self.name,
             _FOLDER,
             library,
-            proof="runtime_calls",
             if_broken=f"if programs run on {library} without optap, set OPTAP_ROCPROFILER=0",
             if_unseen=f"its calls to {library} went past the hooks",
         )

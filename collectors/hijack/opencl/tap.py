@@ -60,7 +60,6 @@ class OpenCLTap:
         return diagnose_by_trial(
             self.name,
             _FOLDER,
-            proof="kernels",
             if_broken="check the driver with clinfo",
             if_unseen="the first loader on the library path must read OPENCL_LAYERS, as ocl-icd 2.3 and later do",
         )
