@@ -11,6 +11,9 @@
 #include "recorder.h"
 
 #define CLOSE_ON_EXEC 1 /* MFD_CLOEXEC, which older C libraries lack */
+#if !defined(SYS_memfd_create) && defined(__x86_64__) /* their headers may be older than the kernel */
+#define SYS_memfd_create 319
+#endif
 #define ANSWER_WAIT_MS 5000
 
 OPTAP_EXPORT bool optap_watch_ending(uint32_t *word) __attribute__((weak)); /* the watcher's */

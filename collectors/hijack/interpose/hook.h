@@ -107,7 +107,8 @@ void *optap_hooked_address(void *function);
 
 /* ---- What the macros are made of ---- */
 
-#define OPTAP_AFTER_COMMA(...) __VA_OPT__(, ) __VA_ARGS__
+/* GNU C drops the comma when nothing follows. GCC 7, which CANN supports, lacks the standard way. */
+#define OPTAP_AFTER_COMMA(...) , ##__VA_ARGS__
 
 #define OPTAP_LIST_HOOK(id, symbols, flags, entry)                              \
     static const struct optap_hook id##_hook = {symbols, flags, (void *)entry}; \

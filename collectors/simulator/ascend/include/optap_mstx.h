@@ -206,6 +206,10 @@ typedef struct {
 
 /* ---- The vendor's layouts: each record's size, and where two of its fields lie ---- */
 
+#if !defined(__cplusplus) && !defined(static_assert) /* an old C library */
+#define static_assert _Static_assert
+#endif
+
 #define OPTAP_LAYOUT(Type, bytes, middle, middle_at, last, last_at)                                                \
     static_assert(sizeof(Type) == bytes && offsetof(Type, middle) == middle_at && offsetof(Type, last) == last_at, \
                   #Type)
