@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 HERE = Path(__file__).parent
-OPTAP = [sys.executable, "-m", "optap.cli"]
+OPTAP = [str(Path(sys.executable).with_name("optap"))]
 
 
 class Figure(NamedTuple):

@@ -1,1 +1,3 @@
 """The optap command."""
+
+LAUNCHER_VARIABLE = "OPTAP_IGNORED_SIGNALS"  # from launcher.c

@@ -9,9 +9,11 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 import click
 
+from optap.cli import LAUNCHER_VARIABLE
 from optap.cli.messages import say
 from optap.errors import OptapError, describe
 
@@ -117,6 +119,9 @@ def optap() -> None:
 
 
 def main() -> None:
+    if LAUNCHER_VARIABLE in os.environ:  # so that `killall optap` finds this process
+        with suppress(OSError):
+            Path("/proc/self/comm").write_text("optap")
     try:
         status = optap.main(prog_name="optap", standalone_mode=False)
         if sys.stdout:

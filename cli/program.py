@@ -12,14 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from optap.cli import LAUNCHER_VARIABLE
 from optap.cli.relay import SIGNALS, Relay, take_pending
 from optap.errors import OptapError, describe
 
 _STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _HARMLESS = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *_STOPPING}
 _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
-# Their children ignore what they ignore. Most other programs ignore SIGPIPE only for themselves, as Python does.
-_HANDING_ON = {"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox", "systemd", "time", "timeout", "xargs", "flock"}
 
 
 def check_command(command: list[str]) -> None:
@@ -30,8 +29,9 @@ def check_command(command: list[str]) -> None:
 
 
 def inherited_environment() -> dict[str, str]:
-    """Without the LC_CTYPE that Python gives itself in the C locale."""
+    """Without the launcher's note, and the LC_CTYPE that Python gives itself in the C locale."""
     environment = dict(os.environ)
+    environment.pop(LAUNCHER_VARIABLE, None)
     with suppress(OSError):
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             environment.pop("LC_CTYPE", None)
@@ -47,24 +47,11 @@ def let_go_of_inherited_files() -> None:
                     os.dup2(nothing.fileno(), descriptor)
 
 
-def _ignored_before_python() -> set[int]:
-    """Python overwrites two dispositions as it starts, and keeps no note of them. Only the parent can still tell."""
-    parent = Path(f"/proc/{os.getppid()}")
-    with suppress(OSError, IndexError):
-        status = (parent / "status").read_bytes()
-        names = {os.fsdecode(status.split()[1])}
-        with suppress(OSError):
-            names.add((parent / "exe").readlink().name)
-        mask = int(status.split(b"\nSigIgn:")[1].split()[0], 16)
-        return {number for number in _IGNORED_BY_PYTHON if names & _HANDING_ON and mask >> (number - 1) & 1}
-    return set()
-
-
 class Program:
     def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         ignored = {number for number in SIGNALS - _IGNORED_BY_PYTHON if signal.getsignal(number) == signal.SIG_IGN}
-        ignored |= _ignored_before_python()
+        ignored |= set(map(int, os.environ.get(LAUNCHER_VARIABLE, "").split()))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored the kernel throws exit statuses away
 
         def restore_signals() -> None:

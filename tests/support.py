@@ -13,7 +13,7 @@ import pytest
 import optap
 
 ROOT = Path(__file__).parent.parent
-OPTAP = [sys.executable, "-m", "optap.cli"]
+OPTAP = [str(Path(sys.executable).with_name("optap"))]
 TIMEOUT_S = 240
 
 

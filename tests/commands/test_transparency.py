@@ -126,10 +126,16 @@ def test_optap_stops_and_continues_with_the_program(tmp_path, send):
     assert run.returncode == 4
 
 
-@pytest.mark.parametrize("trap", ["", "trap '' PIPE XFSZ INT;"])
-def test_signals_that_the_shell_ignores_stay_ignored(tmp_path, trap):
-    shell, show = ["bash", "-c", f'{trap} "$@"; true', "bash"], ["grep", "SigIgn", "/proc/self/status"]
+@pytest.mark.parametrize("script", ['"$@"; true', "trap '' PIPE XFSZ INT; \"$@\"; true", "trap '' PIPE; exec \"$@\""])
+def test_signals_that_are_ignored_stay_ignored(tmp_path, script):
+    shell, show = ["bash", "-c", script, "bash"], ["grep", "SigIgn", "/proc/self/status"]
     assert execute([*shell, *OPTAP, "run", "-o", tmp_path, *show]).stdout == execute([*shell, *show]).stdout != ""
+
+
+def test_the_command_works_through_a_link_and_goes_by_its_name(tmp_path):
+    (tmp_path / "link").symlink_to(*OPTAP)
+    show = ["sh", "-c", "cat /proc/$PPID/comm; env | grep IGNORED_SIGNALS"]
+    assert execute(["./link", "run", "-o", "session", *show], cwd=tmp_path).stdout == "optap\n"
 
 
 def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
@@ -137,7 +143,7 @@ def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
     terminal, program_side = pty.openpty()
     opens_terminal = [(os.POSIX_SPAWN_OPEN, 0, os.ttyname(program_side), os.O_RDWR, 0)]
     opens_terminal += [(os.POSIX_SPAWN_DUP2, 0, descriptor) for descriptor in (1, 2)]
-    pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=opens_terminal, setsid=True)
+    pid = os.posix_spawn(command[0], command, os.environ, file_actions=opens_terminal, setsid=True)
     screen = b""
 
     def read_until(text):
