@@ -35,6 +35,9 @@ struct recorder {
     uint32_t next_text;
     uint32_t next_home;
     int64_t patience_spent_until_ns;
+    int64_t last_wait_ns;
+    uint64_t last_wait_tail;
+    uint64_t burst_slots; /* taken by the collector since this process began to wait for room */
     int64_t next_liveness_check_ns;
     int64_t step_start_ns[STEP_SOURCES]; /* by source, as are the next two */
     uint32_t step_window[STEP_SOURCES];

@@ -10,10 +10,25 @@
 /* Waiting earns its patience back at one part in this many, which caps the slowdown at a tenth. */
 #define PATIENCE_REFILL 10
 
+/* A ring that the pool keeps small must not drop a burst that it would have held at full size. So until that much has
+ * gone through it, waiting costs no patience, provided that the collector is at work. */
+static bool waits_for_free(struct recorder *recorder, int64_t now, int64_t rested) {
+    uint64_t tail = LOAD(recorder->ring->tail), usable = LOAD(recorder->ring->usable);
+    if (LOAD(recorder->last_wait_ns) < rested) STORE(recorder->burst_slots, 0);
+    STORE(recorder->last_wait_ns, now);
+    uint64_t taken = tail - __atomic_exchange_n(&recorder->last_wait_tail, tail, __ATOMIC_RELAXED);
+    FETCH_ADD(recorder->burst_slots, taken < usable ? taken : usable);
+    return LOAD(recorder->burst_slots) + usable < recorder->capacity && now < LOAD(recorder->control->at_work_until_ns);
+}
+
 static bool spend_patience(struct recorder *recorder, int64_t now) {
     int64_t rested = now - LOAD(recorder->control->patience_ns) * PATIENCE_REFILL;
     int64_t spent_until = LOAD(recorder->patience_spent_until_ns);
     if (spent_until < rested || spent_until == 0) spent_until = rested;
+    if (waits_for_free(recorder, now, rested)) {
+        nanosleep(&(struct timespec){.tv_nsec = LONGEST_NAP_NS}, NULL);
+        return true;
+    }
     if (spent_until >= now) return false;
     /* Naps grow with the wait, or many waiting processes would take the cores from the collector. */
     int64_t nap_ns = SHORTEST_NAP_NS + (spent_until - rested) / PATIENCE_REFILL / 8;

@@ -27,6 +27,7 @@ struct optap_control {
     int64_t opened_ns;     /* this and closed_ns bound the latest window */
     int64_t closed_ns;
     int64_t pool_slots;    /* what all rings together may use beyond their first slots */
+    int64_t at_work_until_ns; /* the collector moves this ahead as it drains */
     OPTAP_CACHE_LINE uint64_t next_id;
     uint64_t dropped;
     int64_t spare_slots; /* of the pool */

@@ -125,6 +125,7 @@ class Drain:
         alive = ring.writer_alive()  # asked first: nothing can follow what a dead writer's ring holds now
         backlog = ring.backlog
         slots, torn = ring.take(_BATCH_SLOTS, abandoned=final or not alive)
+        self._folder.show_progress()
         harvest.dropped += torn
         decoder.set_rank(ring.header.rank)
         if ring.header.worker:

@@ -21,6 +21,7 @@ _PREFIX = "optap-rings-"
 _DEFAULT_RING_BYTES = 16 << 20
 _DEFAULT_PATIENCE_MS = 2000
 _MOST_PATIENCE_MS = 10**9
+_START_IN_PATIENCES = 15  # the collector loads its libraries while the program may already fill every core
 
 _POOL_RINGS = 16
 _POOL_SHARE_OF_MEMORY = 1 / 16
@@ -57,8 +58,12 @@ class RingFolder:
         self.control.patience_ns = patience_ms * 1_000_000
         self.control.recording = 1
         self.created_ns = time.monotonic_ns()
+        self.control.at_work_until_ns = self.created_ns + _START_IN_PATIENCES * self.control.patience_ns
         # Fixed for the session, so that a step of the wall clock cannot reorder records.
         self.epoch_offset_ns = time.time_ns() - time.monotonic_ns()
+
+    def show_progress(self) -> None:
+        self.control.at_work_until_ns = time.monotonic_ns() + self.control.patience_ns
 
     def remove(self) -> None:
         self.control.recording = 0

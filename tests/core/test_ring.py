@@ -2,6 +2,7 @@ import ctypes
 import os
 import threading
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -119,3 +120,21 @@ def test_endless_new_names_are_forgotten_but_an_open_op_keeps_its_own():
         probe.end(outer)
     assert [row["name"] for row in probe.rows()[-3:]] == [f"{names - 1:1100}", "recurring", "open throughout"]
     assert probe.dropped == 0
+
+
+@pytest.mark.parametrize(("at_work", "bursts"), [(True, 1), (False, 1), (True, 4)])
+def test_a_ring_that_the_pool_keeps_small_waits_for_what_a_full_one_would_hold(at_work, bursts):
+    with attached_probe(8192) as probe:
+        control, made = probe.folder.control, 6000 * bursts
+        control.pool_slots = control.spare_slots = 0
+        control.patience_ns = 1 if bursts == 1 else 500_000_000
+        control.at_work_until_ns = at_work << 62
+        probe.folder.show_progress = lambda: None
+        writer = threading.Thread(target=lambda: [probe.op("op") for _ in range(made)])
+        writer.start()
+        while at_work and writer.is_alive() and len(probe.rows()) < 12_000:
+            writer.join(0.02)
+            probe.collect()
+        writer.join()
+    assert len(probe.rows()) + probe.dropped == made
+    assert (probe.dropped == 0) == (at_work and bursts == 1)
