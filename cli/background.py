@@ -5,19 +5,32 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from optap import plugins
 from optap.cli.tuning import loading_modules, tune_own_process
-from optap.pipeline.plan import Ending, Plan, describe_failure
-from optap.plugins import Collector
+from optap.pipeline.plan import SESSION_VARIABLE, Ending, Plan, describe_failure
+from optap.plugins import Collector, Options
+from optap.store.manifest import create_session
 
 if TYPE_CHECKING:
     from optap.pipeline.recording import Outcome
 
 _PRELOAD_AFTER_S = 0.5
 _REMEMBERED = 100
+
+
+def prepare_session(stack: ExitStack, plan: Plan, options: Options, environment: dict[str, str]) -> list[Collector]:
+    """Makes the session's folder, and edits `environment` so that a process records. `stack` closes the collectors."""
+    collectors = [stack.enter_context(closing(collector(options))) for collector in plugins.collectors()]
+    environment[SESSION_VARIABLE] = str(plan.directory.absolute()) if plan.directory else ""
+    for collector in collectors:
+        collector.prepare(environment)
+    if plan.directory:
+        create_session(plan.directory, plan.session)
+    return collectors
 
 
 class BackgroundRecording:

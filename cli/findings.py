@@ -11,7 +11,7 @@ from typing import IO
 
 from optap.analysis.device_names import device_names
 from optap.cli.messages import say
-from optap.sanitizer import PARTS
+from optap.sanitizer import PARTS, Names
 from optap.sanitizer.checks import check_session
 from optap.sanitizer.verdict import Verdict
 from optap.session import Session, load
@@ -47,7 +47,7 @@ def say_verdict(verdict: Verdict) -> None:
     say(f"{found or 'no faults found'}{caveat} ({checked})")
 
 
-def check_after_run(directory: Path | None, checks: str | None) -> None:
+def check_after_run(directory: Path | None, checks: Names) -> None:
     if directory is None:
         say("a daemon stores this session: run `optap check` on it there")
         return

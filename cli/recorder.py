@@ -7,43 +7,27 @@ then its exit status, and then perhaps to hurry. It answers only if it goes on i
 
 from __future__ import annotations
 
-import json
 import os
-import select
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from typing import Any, NoReturn
+from contextlib import ExitStack, suppress
+from typing import NoReturn
 
 from optap import plugins
-from optap.cli.background import BackgroundRecording
+from optap.cli.background import BackgroundRecording, prepare_session
 from optap.cli.messages import say
 from optap.cli.program import inherited_environment, let_go_of_inherited_files
 from optap.errors import OptapError
-from optap.pipeline.plan import SESSION_VARIABLE, Plan, describe_failure
-from optap.store.manifest import MANIFEST, create_session
+from optap.pipeline.channel import Channel
+from optap.pipeline.plan import Plan, describe_failure
+from optap.store.manifest import MANIFEST
 
 _KILLED_UNDER_A_SHELL = range(129, 160)  # 128 plus the signal
 _POLL_S = 0.05
 _STORING_WAIT_S = 30
-
-
-class _Channel:
-    def __init__(self, end: socket.socket) -> None:
-        self.socket, self._lines = end, end.makefile("rb")
-
-    def send(self, **fields: object) -> None:
-        with suppress(OSError):
-            self.socket.sendall(json.dumps(fields).encode() + b"\n", socket.MSG_NOSIGNAL)
-
-    def receive(self) -> dict[str, Any]:
-        """Empty once the other process has gone."""
-        with suppress(OSError, ValueError):
-            return dict(json.loads(self._lines.readline()))
-        return {}
 
 
 class Recorder:
@@ -52,9 +36,9 @@ class Recorder:
         self._pid = os.fork()
         if self._pid == 0:
             ours.close()
-            _run(_Channel(theirs), plan, options)
+            _run(Channel(theirs), plan, options)
         theirs.close()
-        self._channel = _Channel(ours)
+        self._channel = Channel(ours)
         reply = self._channel.receive()
         if "environment" not in reply:
             self.cancel()
@@ -76,14 +60,14 @@ class Recorder:
     def finish(self, status: int, is_impatient: Callable[[], bool]) -> None:
         self._channel.send(status=status)
         self.wake()
-        while not select.select([self._channel.socket], [], [], _POLL_S)[0]:
+        while not self._channel.has_news(_POLL_S):
             if is_impatient():
                 self._channel.send(hurry=True)
         if not self._channel.receive() and (ending := os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])) < 0:
             say(f"recording stopped: its process was killed by signal {-ending} ({signal.strsignal(-ending)})")
 
 
-def _run(channel: _Channel, plan: Plan, options: plugins.Options) -> NoReturn:
+def _run(channel: Channel, plan: Plan, options: plugins.Options) -> NoReturn:
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # before any thread starts
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -97,16 +81,11 @@ def _run(channel: _Channel, plan: Plan, options: plugins.Options) -> NoReturn:
         os._exit(0)  # all is on disk; unloading pandas only takes time
 
 
-def _record(channel: _Channel, plan: Plan, options: plugins.Options) -> None:
+def _record(channel: Channel, plan: Plan, options: plugins.Options) -> None:
     with ExitStack() as stack:
         try:
-            collectors = [stack.enter_context(closing(collector(options))) for collector in plugins.collectors()]
             environment = inherited_environment()
-            environment[SESSION_VARIABLE] = str(plan.directory.absolute()) if plan.directory else ""
-            for collector in collectors:
-                collector.prepare(environment)
-            if plan.directory:
-                create_session(plan.directory, plan.session)
+            collectors = prepare_session(stack, plan, options, environment)
         except OptapError as error:
             return channel.send(error=str(error))
         channel.send(environment=environment)
@@ -128,18 +107,17 @@ def _record(channel: _Channel, plan: Plan, options: plugins.Options) -> None:
         if options.sanitize:
             from optap.cli.findings import check_after_run
 
-            checks = None if options.checks is None else ",".join(options.checks)
-            check_after_run(outcome.consumer.directory if outcome.consumer else None, checks)
+            check_after_run(outcome.consumer.directory if outcome.consumer else None, options.checks)
     return None
 
 
-def _hurry_when_told(channel: _Channel, recording: BackgroundRecording) -> None:
+def _hurry_when_told(channel: Channel, recording: BackgroundRecording) -> None:
     if channel.receive():
         recording.ending.hurry()
 
 
 def _outlast_survivors(
-    channel: _Channel, plan: Plan, collectors: list[plugins.Collector], recording: BackgroundRecording
+    channel: Channel, plan: Plan, collectors: list[plugins.Collector], recording: BackgroundRecording
 ) -> bool:
     """Returns whether none was cut short."""
     from optap.cli.survivors import Survivors

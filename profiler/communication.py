@@ -53,16 +53,21 @@ def is_communication(kernel_name: str) -> bool:
 
 
 @functools.cache
-def load_patterns() -> list[_Patterns]:
-    """The user's first, since they override the shipped ones. Raises OptapError for a file that is wrong."""
+def load_own_patterns() -> list[_Patterns]:
+    """The user's, which override the shipped ones. Raises OptapError for a file that is wrong."""
     own = own_file("communication.toml", _VARIABLE)
-    return [_Patterns(path) for path in (own, files("optap.configs") / "communication.toml") if path]
+    return [_Patterns(own)] if own else []
+
+
+@functools.cache
+def _shipped_patterns() -> _Patterns:
+    return _Patterns(files("optap.configs") / "communication.toml")
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def _is_communication(signature: str) -> bool:
     function = _function(signature)
-    verdicts = (patterns.verdict(function, signature) for patterns in load_patterns())
+    verdicts = (patterns.verdict(function, signature) for patterns in (*load_own_patterns(), _shipped_patterns()))
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 

@@ -6,7 +6,6 @@ program's GIL or trouble its event loop, and it outlives a crash.
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import subprocess
@@ -15,7 +14,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -25,6 +24,7 @@ from optap.analysis.view import View
 from optap.errors import OptapError, OptapWarning
 from optap.info import SessionInfo, has_device_work_until
 from optap.markers import adopt_settings
+from optap.pipeline.channel import Channel
 from optap.pipeline.plan import SESSION_VARIABLE
 from optap.plugins import Options
 from optap.session import Session
@@ -100,7 +100,6 @@ def _shortcomings(info: SessionInfo, older_children: int) -> Iterator[str]:
 @contextmanager
 def _helper(directory: Path, options: Options) -> Iterator[dict[str, str]]:
     """Yields the variables that make a process record. The protocol's other half is cli/helper.py."""
-    request = {"directory": str(directory), "options": vars(options), "command": sys.argv}
     owner, (ours, theirs) = os.getpid(), socket.socketpair()
     with theirs:
         # -P, so that no file in the working directory shadows a module; its own session, so Ctrl-C spares it.
@@ -111,18 +110,17 @@ def _helper(directory: Path, options: Options) -> Iterator[dict[str, str]]:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
+    channel = Channel(ours)
     try:
-        reply = {"error": "the recording process did not start", "environment": {}}
-        with suppress(ConnectionError, ValueError), ours.makefile("rb") as lines:
-            ours.sendall(json.dumps(request).encode() + b"\n")
-            reply = json.loads(lines.readline())
+        channel.send(directory=str(directory), options=vars(options), command=sys.argv)
+        reply = channel.receive() or {"error": "the recording process did not start"}
         if reply["error"]:
             raise OptapError(reply["error"])
         yield cast(dict[str, str], reply["environment"])
     finally:
         if os.getpid() == owner:  # a forked child leaves the block too, and must not end the session
-            with ours, suppress(ConnectionError):
-                ours.sendall(b"\n", socket.MSG_NOSIGNAL)
+            channel.send(ended=True)
+            channel.close()
             helper.wait()
 
 

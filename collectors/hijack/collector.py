@@ -23,7 +23,7 @@ from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.switch import Switch
 from optap.collectors.simulator.substitute import hide_real_gpus, simulated_device
-from optap.communication import load_patterns
+from optap.communication import load_own_patterns
 from optap.errors import OptapError
 from optap.pipeline.plan import SESSION_VARIABLE
 from optap.plugins import Harvest, Options
@@ -38,7 +38,7 @@ class HijackCollector:
     def __init__(self, options: Options) -> None:
         if options.paused and options.sanitize:
             raise OptapError("--sanitize needs every record, so it does not go with --paused or --duty")
-        load_patterns()  # a fault in the user's file must not wait for the first kernel
+        load_own_patterns()  # a fault in the user's file must not wait for the first kernel
         self.can_pause = options.paused
         self._switch: Switch | None = None
         self._options = options
@@ -54,13 +54,16 @@ class HijackCollector:
         written: dict[str, str] = {}
         edited = ChainMap(written, environment)
         if self._simulated:
-            hide_real_gpus(edited)
+            hide_real_gpus(written)
+            environment.update(written)  # even if nothing can be recorded
         try:
-            self._core = self._put_probes_in(edited)
+            core = self._put_probes_in(edited)
             preload_watcher(edited, [*written, SESSION_VARIABLE], chain(*runtimes.values()))
         except BuildError as error:
             self.warn(f"nothing can be recorded: {error}")
-        environment.update(written)
+        else:
+            self._core = core
+            environment.update(written)
         if self._core and self.can_pause:
             self._switch = Switch(self._folder, self._core, self._options.duty)
         cache = self._core.parent if self._core else None
