@@ -18,7 +18,9 @@ def library(path, source, *flags):
 
 def stand_in_cann(folder):
     """The runtime and its operators, in `folder`."""
-    runtime = library(folder / "libruntime.so", "stand_in_runtime.c")
+    profapi = library(folder / "libprofapi.so", "stand_in_profapi.c")
+    runtime = library(folder / "libruntime.so", "stand_in_runtime.c", profapi)
+    library(folder / "libhccl.so", "stand_in_hccl.c", runtime)
     library(folder / "libopapi.so", "stand_in_operators.c", runtime)
     return folder
 

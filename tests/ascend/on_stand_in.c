@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <runtime/rt.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +21,9 @@ int aclnnMatmulGetWorkspaceSize(int, int, int, int, int, double, uint64_t *, voi
 int aclnnMatmul(void *, uint64_t, void *, void *);
 int aclnnNpuFormatCastCalculateSizeAndFormat(long, long, long, long, long, long);
 int aclnnUnforeseen(long, long, long, long, long, long, long, long, long, float, double);
+int HcclAllReduce(void *, void *, uint64_t, int, int, const char *, void *);
+int HcclAlltoAllV(void *, const uint64_t *, void *, int, void *, void *, void *, int, const char *, void *);
+int HcclBarrier(const char *, void *);
 
 static rtStream_t stream;
 
@@ -79,6 +83,10 @@ static void graph(void) {
     OK(rtStreamBeginCapture(stream, 0));
     OK(launch("captured", 10));
     OK(rtStreamEndCapture(stream, &captured));
+    OK(aclmdlRICaptureTaskUpdateBegin(stream, captured));
+    OK(launch("updated", 10));
+    OK(aclmdlRICaptureTaskUpdateEnd(stream));
+    assert(aclmdlRICaptureTaskUpdateBegin(stream, NULL) == 107000);
     OK(rtModelExecute(captured, stream, 0));
     OK(rtStreamSynchronize(stream));
     printf("%d captured events", stand_in_captured_events());
@@ -120,11 +128,79 @@ static void on_complete(uint8_t *buffer, size_t bytes, size_t used) { printf("%z
 static void own_mspti(void) {
     OK(launch("before", 10));
     void *mspti = dlopen("libmspti.so", RTLD_NOW);
+    void *subscriber;
+    OK(((int (*)(void **, void *, void *))dlsym(mspti, "msptiSubscribe"))(&subscriber, NULL, NULL));
     OK(((int (*)(void *, void *))dlsym(mspti, "msptiActivityRegisterCallbacks"))(on_request, on_complete));
     OK(((int (*)(int))dlsym(mspti, "msptiActivityEnable"))(2));
     OK(launch("after", 10));
     OK(rtStreamSynchronize(stream));
     OK(((int (*)(uint32_t))dlsym(mspti, "msptiActivityFlushAll"))(1));
+}
+
+static void own_profiler(void) {
+    OK(MsprofInit(0xFF, NULL, 0));
+    OK(launch("before", 10));
+    OK(getenv("ACL_JSON") ? MsprofInit(2, "{}", 2) : aclprofInit(".", 1));
+    OK(launch("after", 10));
+    printf("%d profiled", stand_in_profiled_tasks());
+}
+
+static void collectives(void) {
+    OK(launch("before", 10));
+    OK(HcclAllReduce(NULL, NULL, 2000, 4, 0, "world", stream));
+    assert(HcclAllReduce(NULL, NULL, 2000, 4, 0, NULL, stream) == 2);
+    OK(HcclAlltoAllV(NULL, &(uint64_t){3000}, NULL, 11, NULL, NULL, NULL, 11, "experts", stream));
+    OK(HcclBarrier("alone", stream));
+    OK(rtStreamSynchronize(stream));
+}
+
+static void random_tasks(void) {
+    int (*described)(void *, void *, void *) = dlsym(RTLD_DEFAULT, "aclrtRandomNumAsync");
+    int (*control)(uintptr_t *, uint32_t, uint32_t) = dlsym(RTLD_DEFAULT, "rtGeneralCtrl");
+    /* Normal, in bfloat16. The seed is one byte among others, and the count an address. */
+    uint8_t description[104] = {27, [4] = 2, [65] = 42, 0xff, [73] = 1, [80] = 1, 0x10, [89] = 8};
+    OK(described(description, stream, NULL));
+    rtStarsDsaSqe_t entry = {.sqeHeader.type = 15, .functionType = 1, .dataType = 6, .paramAddrValBitmap = 0x60,
+                             .dsaCfgSeedLow = 7, .dsaCfgNumberLow = 500};
+    uintptr_t values[] = {(uintptr_t)&entry, sizeof entry, (uintptr_t)stream, 0};
+    OK(control(values, 3, 6));
+    entry.functionType = 0;
+    OK(control(values, 4, 11));
+    OK(control((uintptr_t[]){1, 64, 3}, 3, 12));
+}
+
+/* Its last kernels end after msPTI has been read, and are still unread as it exits. */
+static void exits_at_once(void) {
+    OK(launch("early", 100000));
+    OK(rtStreamSynchronize(stream));
+    for (int i = 0; i < 3000; i++) OK(launch("late", 1));
+    OK(rtStreamSynchronize(stream));
+}
+
+/* More than the probe has room for while it waits for msPTI. */
+static void flood(void) {
+    for (int i = 0; i < 100000; i++) {
+        OK(rtKernelLaunch("flood", 1, NULL, 0, NULL, stream));
+        if (i % 500 == 499) OK(rtStreamSynchronize(stream));
+    }
+}
+
+static sem_t stuck, freed;
+static void stick(void) { sem_post(&stuck), sem_wait(&freed); }
+
+static void *launch_into_full_queue(void *unused) {
+    OK(rtSetDevice(1));
+    OK(rtKernelLaunch("stuck", 7, stick, 1, NULL, NULL));
+    return NULL;
+}
+
+static void overtakes(void) {
+    pthread_t other;
+    OK(sem_init(&stuck, 0, 0) || sem_init(&freed, 0, 0));
+    OK(pthread_create(&other, NULL, launch_into_full_queue, NULL));
+    OK(sem_wait(&stuck));
+    for (uint32_t blocks = 1; blocks <= 3; blocks++) OK(launch("overtaking", blocks));
+    OK(sem_post(&freed) || pthread_join(other, NULL));
 }
 
 static void hang(void) {
@@ -157,8 +233,10 @@ int main(int count, char **arguments) {
         void (*run)(void);
     } programs[] = {PROGRAM(plain),      PROGRAM(threads),    PROGRAM(forks),     PROGRAM(graph),
                     PROGRAM(crowd),      PROGRAM(wide_calls), PROGRAM(selections), PROGRAM(own_mspti),
-                    PROGRAM(hang),       PROGRAM(backwards),  PROGRAM(linger),    PROGRAM(unloaded)};
-    OK(rtSetDevice(1));
+                    PROGRAM(hang),       PROGRAM(backwards),  PROGRAM(linger),    PROGRAM(unloaded),
+                    PROGRAM(flood),      PROGRAM(overtakes),  PROGRAM(collectives), PROGRAM(own_profiler),
+                    PROGRAM(random_tasks), PROGRAM(exits_at_once)};
+    OK(aclrtSetDevice(1));
     OK(rtStreamCreate(&stream, 0));
     for (size_t i = 0; i < sizeof programs / sizeof *programs; i++)
         if (strcmp(programs[i].name, arguments[1]) == 0) return programs[i].run(), 0;

@@ -13,7 +13,7 @@
 #define HOLD int held __attribute__((cleanup(unlock))) = pthread_mutex_lock(&lock)
 
 struct stream {
-    int32_t id, capturing;
+    int32_t id, capturing, updating;
     int64_t idle_at;
 };
 
@@ -26,7 +26,6 @@ static struct stream default_stream;
 static char contexts[4];
 static __thread int current = -1;
 static int streams, events, most_events, captured_events;
-kernel_listener *stand_in_listener;
 
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 static void take_lock(void) { pthread_mutex_lock(&lock); }
@@ -57,6 +56,8 @@ int rtSetDevice(int32_t device) {
     current = device;
     return 0;
 }
+
+int aclrtSetDevice(int32_t device) { return rtSetDevice(device); }
 
 int rtDeviceSetLimit(int32_t device, int limit, uint32_t value) {
     printf("limit %d %d %#x;", device, limit, value);
@@ -92,6 +93,12 @@ int rtStreamGetCaptureInfo(void *handle, int *status, void **graph) {
     return *status = stream_of(handle)->capturing, 0;
 }
 
+int aclmdlRICaptureTaskUpdateBegin(void *handle, void *tasks) {
+    return tasks ? stream_of(handle)->updating = 1, 0 : 107000;
+}
+
+int aclmdlRICaptureTaskUpdateEnd(void *handle) { return stream_of(handle)->updating = 0, 0; }
+
 int rtStreamSynchronize(void *handle) {
     int64_t idle_at = stream_of(handle)->idle_at;
     struct timespec wake = {idle_at / 1000000000, idle_at % 1000000000};
@@ -113,7 +120,8 @@ int rtEventDestroy(void *event) {
 
 int rtEventRecord(void *event, void *handle) {
     HOLD;
-    captured_events += stream_of(handle)->capturing;
+    captured_events += stream_of(handle)->capturing + stream_of(handle)->updating;
+    if (stream_of(handle)->updating) return 207000;
     return ((struct event *)event)->reached_at = next_start(stream_of(handle)), 0;
 }
 
@@ -133,33 +141,52 @@ int rtEventGetTimeStamp(uint64_t *us, void *event) {
 int rtDevBinaryRegister(const void *image, void **binary) { return *binary = malloc(1), 0; }
 int rtFunctionRegister(void *binary, const void *stub, const char *name, const void *info, uint32_t mode) { return 0; }
 
-static int run(const char *name, uint32_t blocks, struct stream *stream) {
-    if (!blocks) return 107000;
-    if (stream->capturing) return 0;
-    int64_t start, duration = (int64_t)blocks * 1000;
-    {
-        HOLD;
-        stream->idle_at = (start = next_start(stream)) + duration;
-    }
-    if (stand_in_listener) stand_in_listener(name, current, stream->id, start, duration);
+/* Returns whether it runs, and is not only put in a graph. */
+static bool enqueue(struct task *task, struct stream *stream) {
+    if (stream->capturing || stream->updating) return false;
+    HOLD;
+    task->device = current, task->stream = stream->id, task->start_ns = next_start(stream);
+    stream->idle_at = task->start_ns + (int64_t)task->blocks * 1000;
+    return true;
+}
+
+int stand_in_run(struct task *task, void *handle) {
+    if (!task->blocks) return 107000;
+    if (enqueue(task, stream_of(handle))) stand_in_report(task);
     return 0;
 }
 
-/* A stub is its kernel's name. */
+/* A stub is its kernel's name. Its arguments, if it has one byte of them, are a function to call first. */
 int rtKernelLaunch(const void *stub, uint32_t blocks, void *args, uint32_t bytes, void *l2, void *handle) {
-    return run(stub, blocks, stream_of(handle));
+    if (bytes == 1) ((void (*)(void))args)();
+    return stand_in_run(&(struct task){stub, .blocks = blocks}, handle);
 }
 
 /* Every graph has two kernels. */
 int rtModelExecute(void *graph, void *handle, uint32_t flags) {
-    return run("first_in_graph", 300, stream_of(handle)) ?: run("second_in_graph", 400, stream_of(handle));
+    return stand_in_run(&(struct task){"first_in_graph", 300, .replayed = true}, handle)
+               ?: stand_in_run(&(struct task){"second_in_graph", 400, .replayed = true}, handle);
 }
+
+/* A DSA task is no kernel to msPTI, and takes a millisecond. */
+static int draw(void *handle) {
+    if (strstr(getenv("STAND_IN_SOC") ?: "", "310P")) return 207000;
+    return enqueue(&(struct task){.blocks = 1000}, stream_of(handle)), 0;
+}
+
+/* CANN's call from here to rtStarsTaskLaunch stays inside the library. */
+int rtGeneralCtrl(uintptr_t *values, uint32_t count, uint32_t type) {
+    return type == 6 || type == 11 ? draw((void *)values[2]) : 0;
+}
+
+/* AscendCL overwrites the dtype in its caller's description. */
+int aclrtRandomNumAsync(uint32_t *description, void *handle, void *reserved) { return *description = 2, draw(handle); }
 
 /* These two take structures by value and on the stack, and say whether each argument arrived. */
 int aclrtLaunchSIMTKernelWithHostArgs(void *function, dim3 grid, dim3 block, size_t buffer, void *stream, void *config,
                                       void *args, size_t bytes, void *placeholders, size_t count) {
     if (grid.z != 3 || block.z != 6 || buffer != 7 || bytes != 8 || count != 9) return 107000;
-    return run("simt", 5, stream_of(stream));
+    return stand_in_run(&(struct task){"simt", .blocks = 5}, stream);
 }
 
 int aclrtMemcpyBatchAsync(void **to, size_t *rooms, void **from, size_t *sizes, size_t count, void *attributes,

@@ -1,5 +1,6 @@
 """The hooks above a stand-in for CANN, where times come from msPTI, events or the enqueue."""
 
+import re
 import subprocess
 
 import pytest
@@ -14,6 +15,7 @@ from optap.plugins import Options
 from support import OPTAP, ROOT, compile_native, environment, execute, need_program, profile, python_script, wait_until
 
 MSPTI = "LD_LIBRARY_PATH=mspti:cann"
+EARLY_MSPTI = "LD_LIBRARY_PATH=early:cann"
 PLAIN = ["long", "short", "Cast", "MatMul"]
 
 IN_A_BLOCK = """
@@ -45,14 +47,19 @@ CLOSES_THE_RUNTIME = """
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-ins")
     cann = stand_in_cann(folder / "cann")
-    library(folder / "mspti/libmspti.so", "stand_in_mspti.c", cann / "libruntime.so")
-    library(folder / "eventless/libruntime.so", "stand_in_runtime.c", "-DWITHOUT_EVENTS")
-    compile_native(folder / "app", HERE / "on_stand_in.c", f"-I{HEADERS}", f"-L{cann}", "-lopapi", "-lruntime", "-ldl")
+    runtime, profapi = cann / "libruntime.so", cann / "libprofapi.so"
+    library(folder / "mspti/libmspti.so", "stand_in_mspti.c", profapi)
+    library(folder / "early/libmspti.so", "stand_in_mspti.c", profapi, "-DEARLY_RELEASE", "-ldl")
+    library(folder / "eventless/libruntime.so", "stand_in_runtime.c", profapi, "-DWITHOUT_EVENTS")
+    library(folder / "acl/libascendcl.so", "stand_in_ascendcl.c", runtime, profapi)
+    library(folder / "operators/libopapi.so", "stand_in_ascendcl.c", runtime, "-DWITH_OPERATORS")
+    linked = ["-lopapi", "-lhccl", "-lruntime", "-lprofapi", "-ldl"]
+    compile_native(folder / "app", HERE / "on_stand_in.c", f"-I{HEADERS}", f"-L{cann}", *linked)
     return folder
 
 
 def run_apps(folder, built, commands, **options):
-    for name in ("app", "cann", "mspti", "eventless"):
+    for name in ("app", "cann", "mspti", "early", "eventless"):
         (folder / name).symlink_to(built / name)
     return run_together(folder, commands, env={"LD_LIBRARY_PATH": "cann"}, **options)
 
@@ -61,21 +68,36 @@ def run_apps(folder, built, commands, **options):
 def runs(tmp_path_factory, built):
     both = {
         f"{program} {timing}": f"{setting} ./app {program}"
-        for program in ("plain", "threads", "forks", "graph")
+        for program in ("plain", "threads", "forks", "graph", "collectives", "random_tasks")
         for timing, setting in {"event": "", "device": MSPTI}.items()
     }
     others = {
         "plain enqueue": "LD_LIBRARY_PATH=eventless:cann ./app plain",
         "chosen": f"{MSPTI} OPTAP_ASCEND_TIMING=enqueue ./app plain",
-        "refused": f"{MSPTI} STAND_IN_REFUSE=1 ./app plain",
-        "silent": f"{MSPTI} STAND_IN_SILENT=1 ./app plain",
+        "refused": f"{MSPTI} STAND_IN_REFUSE=2 ./app plain",
+        "silent": f"{MSPTI} STAND_IN_REPORTS=0 ./app plain",
+        "silent, no events": "LD_LIBRARY_PATH=mspti:eventless:cann STAND_IN_REPORTS=0 ./app plain",
+        "silent graph": f"{MSPTI} STAND_IN_REPORTS=0 ./app graph",
+        "buffered": f"{MSPTI} STAND_IN_BUFFERED=1 ./app plain",
+        "in the toolkit": "ASCEND_HOME_PATH=toolkit ./app plain",
+        "early": f"{EARLY_MSPTI} ./app plain",
+        "early, preloaded": f"{EARLY_MSPTI} LD_PRELOAD=early/libmspti.so:$LD_PRELOAD ./app plain",
+        "msprof": f"{MSPTI} PROFILER_SAMPLECONFIG={{}} ./app plain",
+        "dynamic msprof": f"{MSPTI} PROFILING_MODE=dynamic ./app plain",
+        "aclprofInit": f"{MSPTI} ./app own_profiler",
+        "MsprofInit": f"{MSPTI} ACL_JSON=1 ./app own_profiler",
+        "early, own profiler": f"{EARLY_MSPTI} ./app own_profiler",
+        "collectives refused": f"{MSPTI} STAND_IN_REFUSE=9 ./app collectives",
+        "exits_at_once": f"{MSPTI} ./app exits_at_once",
+        "overtakes": f"{MSPTI} ./app overtakes",
         "own_mspti": f"{MSPTI} ./app own_mspti",
         "crowd": "STAND_IN_SOC=Ascend310P3 ./app crowd",
         "wide_calls": "./app wide_calls",
         "selections": "STAND_IN_LOG=1 STAND_IN_SOC=Ascend950PR_9599 ./app selections",
         "unloaded": "SECOND_RUNTIME=eventless/libruntime.so OTHER_LIBRARY=mspti/libmspti.so ./app unloaded",
     }
-    return run_apps(tmp_path_factory.mktemp("hooks"), built, both | others)
+    toolkit = "mkdir -p toolkit/tools/mspti; ln -s ../../../mspti toolkit/tools/mspti/lib64"
+    return run_apps(tmp_path_factory.mktemp("hooks"), built, both | others, before=toolkit)
 
 
 def test_nothing_is_lost_or_called_simulated(runs):
@@ -123,11 +145,82 @@ def test_mspti_knows_the_engine_better_than_the_binary(runs):
 
 @pytest.mark.parametrize(
     ("name", "timing", "warning"),
-    [("chosen", "enqueue", ""), ("refused", "event", "(error 999)"), ("silent", "enqueue", "msPTI reported no kernel")],
+    [
+        ("buffered", "device", ""),
+        ("in the toolkit", "device", ""),
+        ("early, preloaded", "device", ""),
+        ("early", "event", "set LD_PRELOAD=early/libmspti.so"),
+        ("refused", "event", "(error 999)"),
+        ("silent", "event", "msPTI did not report Ascend kernels that had run"),
+        ("msprof", "event", "own profiler (msprof)"),
+        ("dynamic msprof", "event", "own profiler (msprof)"),
+        ("silent, no events", "enqueue", ""),
+        ("chosen", "enqueue", ""),
+    ],
 )
-def test_without_mspti_the_next_source_is_used(runs, name, timing, warning):
+def test_the_best_source_that_works_is_used(runs, name, timing, warning):
     assert rows(runs[name].kernels, "name", "timing") == [(kernel, timing) for kernel in PLAIN]
+    assert runs[name].kernels.call.notna().all()
     assert warning in runs["stderr"]
+
+
+@pytest.mark.parametrize("reports", [0, 5000])
+def test_no_kernel_is_lost_when_mspti_falls_silent(tmp_path, built, reports):
+    run = run_apps(tmp_path, built, {"flood": f"{MSPTI} STAND_IN_REPORTS={reports} ./app flood"})
+    kernels = run["flood"].kernels.sort_values("call")
+    assert (len(kernels), kernels.call.nunique(), run["session"].integrity.dropped) == (100000, 100000, 0)
+    assert list(kernels.timing[:reports]) == ["device"] * reports
+    assert set(kernels.timing[40000:]) == {"event"} and (reports or set(kernels.timing) == {"event"})
+    assert "another profiler" not in run["stderr"]
+
+
+def test_the_last_kernels_are_kept_at_exit(runs):
+    assert list(runs["exits_at_once"].kernels.timing) == ["device"] * 3001
+
+
+@pytest.mark.parametrize(
+    ("name", "before"), [("aclprofInit", "device"), ("MsprofInit", "device"), ("early, own profiler", "event")]
+)
+def test_canns_own_profiler_gets_its_tasks(runs, name, before):
+    assert runs[name].output == "1 profiled"
+    assert rows(runs[name].kernels, "name", "timing") == [("before", before), ("after", "event")]
+    assert before == "event" or f"own profiler ({name})" in runs["stderr"]
+
+
+def test_a_launch_that_overtakes_a_stuck_one_keeps_its_call(runs):
+    kernels = runs["overtakes"].kernels
+    expected = [*(("overtaking", blocks, blocks * 1000) for blocks in (1, 2, 3)), ("stuck", 7, 7000)]
+    assert sorted(rows(kernels, "name", "grid_x", "duration_ns")) == expected
+    assert kernels.call.nunique() == 4
+
+
+@pytest.mark.parametrize("timing", ["device", "event", "refused"])
+def test_a_collective_is_one_communication_kernel(runs, timing):
+    run = runs[f"collectives {timing}"]
+    before, *collectives = run.kernels.itertuples()
+    assert not before.communication
+    calls = run.runtime_calls.set_index("id").name
+    assert [(calls[each.call], each.engine, each.communication) for each in collectives] == [
+        (function, "link", True) for function in ("HcclAllReduce", "HcclAlltoAllV", "HcclBarrier")
+    ]
+    if timing == "device":
+        assert rows(run.kernels[1:3], "name", "timing", "duration_ns", "group", "bytes") == [
+            ("hcom_allReduce__503_0_1", "device", 2_000_000, "world", 8000),
+            ("hcom_alltoallv__503_1_1", "device", 3_000_000, "experts", 6000),
+        ]
+    else:
+        assert rows(run.kernels[1:3], "name", "timing") == [("hcom_allReduce", "event"), ("hcom_alltoallv", "event")]
+        assert collectives[0].duration_ns >= 1_999_000
+
+
+@pytest.mark.parametrize("timing", ["device", "event"])
+def test_dsa_tasks_come_from_operators_and_the_graph_engine(runs, timing):
+    kernels = runs[f"random_tasks {timing}"].kernels.fillna({"random_count": -1})
+    assert rows(kernels, "name", "random_dtype", "seed", "random_count", "timing", "stream") == [
+        ("DSARandomNormal", "bfloat16", 42, -1, "event", 1),
+        ("DSARandomUniform", "float32", 7, 500, "event", 1),
+        ("DSAGenBitMask", "float32", 7, 500, "event", 1),
+    ]
 
 
 def test_a_program_that_uses_mspti_itself_gets_it(runs):
@@ -140,9 +233,8 @@ def test_each_thread_has_its_own_device(runs, timing):
     run = runs[f"threads {timing}"]
     assert run.kernels.name.value_counts()[lambda counts: counts > 0].to_dict() == {f"t{i}": 300 for i in range(4)}
     assert set(run.kernels.timing) == {timing}
-    tied = run.kernels.dropna(subset="call")  # under msPTI, a launch that could not get its turn has no call
-    assert ordinals(run, tied) == [int(name[1]) for name in tied.name]
-    assert tied.call.is_unique and len(tied) >= (1200 if timing == "event" else 4)
+    assert ordinals(run, run.kernels) == [int(name[1]) for name in run.kernels.name]
+    assert run.kernels.call.nunique() == 1200
 
 
 @pytest.mark.parametrize("timing", ["device", "event"])
@@ -152,11 +244,12 @@ def test_a_child_reports_its_own_kernels_only(runs, timing):
     assert kernels.pid.nunique() == 2
 
 
-def test_captured_launches_count_when_their_graph_runs(runs):
-    assert list(runs["graph event"].kernels.name) == ["eager", "(graph)"]
-    assert runs["graph event"].kernels.duration_ns.iloc[1] >= 699_999
-    assert runs["graph event"].output == "0 captured events"
+def test_captured_and_updated_launches_count_when_their_graph_runs(runs):
+    for run in (runs["graph event"], runs["silent graph"]):
+        assert list(run.kernels.name) == ["eager", "(graph)"]
+        assert run.kernels.duration_ns.iloc[1] >= 699_999
     by_mspti = runs["graph device"]
+    assert runs["graph event"].output == by_mspti.output == "0 captured events"
     assert list(by_mspti.kernels.name) == ["eager", "first_in_graph", "second_in_graph"]
     assert ordinals(by_mspti, by_mspti.kernels) == [1, 1, 1]
 
@@ -269,7 +362,26 @@ def test_diagnosis(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", simulated["LD_LIBRARY_PATH"])
     assert TAP.diagnose() == (True, None, "CANN is there, but aclrtSetDevice gave error 207004: check `npu-smi info`")
     monkeypatch.setenv("OPTAP_ASCEND_MODEL", simulated["OPTAP_ASCEND_MODEL"])
-    assert TAP.diagnose() == (True, None, "host calls are hooked, but no kernel was tried: Ascend910B4 (simulated)")
+    assert "Ascend910B4 (simulated)" in TAP.diagnose().detail
+
+
+@pytest.mark.parametrize(
+    ("folders", "setting", "works", "detail"),
+    [
+        ("operators mspti", {}, True, "Ascend910B1, tried with aclnnAbs$"),
+        ("operators mspti", {"STAND_IN_REPORTS": "0"}, True, "aclnnAbs; msPTI did not report .* timed by events"),
+        ("operators early", {}, True, "aclnnAbs; this release of msPTI works only when preloaded"),
+        ("operators eventless", {}, False, "a kernel ran and got no device time"),
+        ("mspti", {}, True, "tried with a DSA task"),
+        ("mspti", {"STAND_IN_SOC": "Ascend310P3"}, None, "no kernel was tried: .*aclrtRandomNumAsync gave error"),
+    ],
+)
+def test_doctor_says_that_it_works_only_of_a_timed_kernel(monkeypatch, built, folders, setting, works, detail):
+    path = ":".join(str(built / folder) for folder in [*folders.split(), "acl", "cann"])
+    for name, value in {"LD_LIBRARY_PATH": path, **setting}.items():
+        monkeypatch.setenv(name, value)
+    diagnosis = TAP.diagnose()
+    assert diagnosis[:2] == (True, works) and re.search(detail, diagnosis.detail), diagnosis
 
 
 def test_everything_compiles_for_aarch64(tmp_path):

@@ -132,7 +132,8 @@ OPTAP_HOOK_FAMILY(reset_device,
                   "rtDeviceReset rtDeviceResetEx rtDeviceResetForce rtsResetDevice rtsDeviceResetForce"
                   ACL(aclrtResetDevice) ACL(aclrtResetDeviceForce), 0, (int32_t device), (device)) {
     close_events((struct selection){ON_DEVICE, .device = OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, device)});
-    if (OPTAP_FORWARD(id_for_runtime(device)) == 0) flush_mspti();
+    await_mspti();
+    OPTAP_FORWARD(id_for_runtime(device));
 }
 
 OPTAP_HOOK_FAMILY(destroy_context, "rtCtxDestroy rtCtxDestroyEx" ACL(aclrtDestroyContext), 0, (void *handle),
@@ -144,6 +145,6 @@ OPTAP_HOOK_FAMILY(destroy_context, "rtCtxDestroy rtCtxDestroyEx" ACL(aclrtDestro
 }
 
 OPTAP_HOOK_FAMILY(finalize, ACL(aclFinalize), 0, (), ()) {
-    await_mspti();
     close_events((struct selection){.scope = EVERYWHERE});
+    await_mspti();
 }

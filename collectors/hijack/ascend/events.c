@@ -195,6 +195,7 @@ bool begin_events(struct task *task) {
     if (calibration_due) calibrate(task->events, task->stream);
     if (record_event(task->events->start, task->stream) == 0) return true;
     end_events(task, false);
+    task->events = NULL;
     return false;
 }
 

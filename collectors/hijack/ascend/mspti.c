@@ -1,284 +1,175 @@
-/* Times kernels by msPTI, CANN's activity library. While it runs, its records are the only kernel rows, and
- * a launch adds only what msPTI cannot know: the op, the call and the block count. */
+/* Holds msPTI for as long as it reports and the program has no use for it. It serves one subscriber, and while it
+ * has one, CANN's own profiler gets no task records. */
 #define _GNU_SOURCE
-#include <dlfcn.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "mspti.h"
 
-#include "../clock.h"
-#include "background.h"
-#include "tasks.h"
+#include <signal.h>
 
-#define BUFFER_BYTES (4 << 20)
-#define MAX_LAUNCHES 65536 /* outstanding; an older one's kernel still comes, without its op */
-#define MAX_CORRELATIONS (4 * MAX_LAUNCHES)
-#define MAX_DEVICES 64
-#define TURN_WAIT_NS 5000000
-#define SILENCE_NS 5000000000
-
-enum { KIND_KERNEL = 2, KIND_CORRELATION = 8 };
-#define OUR_CORRELATIONS 4 /* the last custom kind, which a program is least likely to use */
-
-struct __attribute__((packed)) kernel_activity {
-    uint32_t kind;
-    uint64_t start, end; /* CLOCK_REALTIME */
-    uint32_t device, stream;
-    uint64_t correlation;
-    const char *type, *name;
-};
-
-struct __attribute__((packed)) correlation_activity {
-    uint32_t kind, external_kind;
-    uint64_t external_id, correlation;
-};
-
-struct launch {
-    uint64_t id;
-    bool owed;
-    bool overlapped; /* another thread launched meanwhile, so its kernel may carry this id too */
-    struct task task;
-};
+#define SILENCE_NS 2000000000
+#define ERROR_HAS_SUBSCRIBER 2
+#define INIT_WITHOUT_PROFILING 0xFF /* what aclInit gives MsprofInit when nothing asks for a profile */
 
 static enum { UNTRIED, RUNNING, OFF } phase;
-static pthread_mutex_t phase_lock = PTHREAD_MUTEX_INITIALIZER;
-
-/* msPTI has one stack of correlation ids for all threads, so launches take turns. */
-static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the rest; never held across a call to msPTI */
-static pthread_cond_t launch_ended = PTHREAD_COND_INITIALIZER;
-static struct launch *launches;
-static struct correlation_activity *correlations;
-static uint64_t last_id, id_in_flight, arrived, owed;
-static uint64_t owed_without_launch;
-static uint32_t owed_generation;
-static int64_t graph_launched_ns;
-static optap_device devices[MAX_DEVICES]; /* by msPTI's number, which ASCEND_RT_VISIBLE_DEVICES does not change */
-static struct optap_clock wall_clock;
-
-static int64_t wall_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held across each call that starts, flushes or stops */
+static void *subscriber;
+static bool has_collectives, inherited;
 
 bool mspti_running(void) { return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) == RUNNING; }
+bool mspti_has_collectives(void) { return has_collectives; }
 
-/* ---- Records ---- */
+static int enable(int kind) { return OPTAP_CALL_ORIGINAL(msptiActivityEnable, (int), kind); }
+static void disable(int kind) { OPTAP_CALL_ORIGINAL(msptiActivityDisable, (int), kind); }
+static void flush(void) { OPTAP_CALL_ORIGINAL(msptiActivityFlushAll, (uint32_t), 1); }
 
-static enum optap_engine engine_of_type(const char *type) {
-    if (!type || !*type) return OPTAP_ENGINE_UNKNOWN;
-    return strstr(type, "MIX")      ? OPTAP_ENGINE_MIXED
-           : strstr(type, "AIVEC")  ? OPTAP_ENGINE_AI_VECTOR
-           : strstr(type, "AICPU")  ? OPTAP_ENGINE_AI_CPU
-           : strstr(type, "AICORE") ? OPTAP_ENGINE_AI_CORE
-                                    : OPTAP_ENGINE_UNKNOWN;
+/* ---- Stopping ---- */
+
+static void unsubscribe(void) {
+    disable(KIND_KERNEL);
+    disable(KIND_COMMUNICATION);
+    disable(KIND_CORRELATION);
+    flush();
+    OPTAP_CALL_ORIGINAL(msptiUnsubscribe, (void *), subscriber);
 }
 
-/* What an earlier session was owed, it has counted. */
-static void forget_old_debts(void) {
-    if (owed_generation == optap_generation()) return;
-    owed_generation = optap_generation();
-    owed = owed_without_launch = 0;
-    for (size_t i = 0; i < MAX_LAUNCHES; i++) launches[i].owed = false;
+/* With the lock held. Returns whether it was running. */
+static bool stop(bool exiting) {
+    if (__atomic_exchange_n(&phase, OFF, __ATOMIC_ACQ_REL) != RUNNING) return false;
+    unsubscribe();
+    close_launch_table(exiting);
+    return true;
 }
 
-static void take_kernel(const struct kernel_activity *activity) {
-    const struct correlation_activity *link = &correlations[activity->correlation % MAX_CORRELATIONS];
-    uint64_t id = link->correlation == activity->correlation ? link->external_id : 0;
-    struct launch *launch = id && launches[id % MAX_LAUNCHES].id == id ? &launches[id % MAX_LAUNCHES] : NULL;
-    if (launch && launch->task.generation != owed_generation) return;
-    if (launch && launch->overlapped && launch->task.work.kernel.stream != activity->stream) launch = NULL;
-
-    optap_device *known = &devices[activity->device % MAX_DEVICES];
-    if (launch) *known = launch->task.work.kernel.device;
-    struct optap_kernel_record kernel = {.origin = OPTAP_NO_ORIGIN, .stream = activity->stream};
-    if (launch) kernel = launch->task.work.kernel;
-    kernel.device = *known ? *known : OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, activity->device);
-    if (activity->name && *activity->name) kernel.name = optap_intern_string(activity->name);
-    else if (!launch) kernel.name = optap_intern_string(OPTAP_UNNAMED_KERNEL);
-    if (engine_of_type(activity->type)) kernel.engine = engine_of_type(activity->type);
-    kernel.timing = OPTAP_TIMING_DEVICE;
-    kernel.start_ns = activity->start ? optap_clock_to_host(&wall_clock, activity->start) : 0;
-    kernel.duration_ns = (int64_t)(activity->end - activity->start);
-    optap_record_kernel(&kernel);
-
-    arrived++;
-    if (launch ? !launch->owed : !owed_without_launch) return;
-    if (launch) launch->owed = false;
-    else owed_without_launch--;
-    owed--;
-    optap_await(-1);
-}
-
-static void take_activity(const void *activity) {
+void stop_mspti_at_exit(void) {
     HOLD(lock);
-    forget_old_debts();
-    const struct correlation_activity *link = activity;
-    if (link->kind == KIND_CORRELATION && link->external_kind == OUR_CORRELATIONS)
-        correlations[link->correlation % MAX_CORRELATIONS] = *link;
-    if (link->kind != KIND_KERNEL) return;
-    /* A quick kernel can be reported before its launch has returned. */
-    const struct kernel_activity *kernel = activity;
-    link = &correlations[kernel->correlation % MAX_CORRELATIONS];
-    struct timespec deadline = optap_deadline_in(TURN_WAIT_NS);
-    while (id_in_flight && link->correlation == kernel->correlation && link->external_id == id_in_flight &&
-           pthread_cond_timedwait(&launch_ended, &lock, &deadline) == 0) {}
-    take_kernel(kernel);
+    stop(true);
 }
 
-static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
-    *buffer = malloc(BUFFER_BYTES);
-    *bytes = *buffer ? BUFFER_BYTES : 0;
-    *most_records = 0;
+/* A forked child lacks msPTI's threads, and its destructors would wait for them. */
+static bool before_destructor(void) {
+    if (inherited) return false;
+    if (!mspti_running() || mutexes_held) return true;
+    if (optap_attached()) optap_ascend_flush();
+    optap_begin_own_calls();
+    stop_mspti_at_exit();
+    optap_end_own_calls();
+    return true;
 }
 
-static void take_buffer(uint8_t *buffer, size_t bytes, size_t used) {
-    {
-        HOLD(lock);
-        int64_t before_ns = optap_now(), wall = wall_ns();
-        optap_clock_observe(&wall_clock, before_ns, (uint64_t)wall, optap_now());
-    }
-    void *activity;
-    /* Always to the end, which is what rewinds msPTI's cursor. */
-    while (OPTAP_CALL_ORIGINAL(msptiActivityGetNextRecord, (uint8_t *, size_t, void **), buffer, used, &activity) == 0)
-        take_activity(activity);
-    free(buffer);
+/* ---- Collecting, with the lock held ---- */
+
+/* A flush takes only what msPTI has read. Nothing but disabling a kind makes the driver hand over the rest. */
+static void empty_driver(void) {
+    disable(KIND_KERNEL);
+    enable(KIND_KERNEL);
+    flush();
 }
 
-/* ---- Launches ---- */
-
-/* The turn's holder may be stuck on a full queue, and is waited for only briefly and once. */
-static bool take_turn(void) {
-    {
-        HOLD(lock);
-        if (id_in_flight && launches[id_in_flight % MAX_LAUNCHES].overlapped) return false;
-    }
-    struct timespec deadline = optap_deadline_in(TURN_WAIT_NS);
-    return pthread_mutex_timedlock(&turn, &deadline) == 0;
-}
-
-void begin_mspti(struct task *task) {
-    bool has_turn = take_turn();
-    {
-        HOLD(lock);
-        forget_old_debts();
-        if (!has_turn) {
-            if (id_in_flight) launches[id_in_flight % MAX_LAUNCHES].overlapped = true;
-            return;
-        }
-        task->mspti_id = id_in_flight = ++last_id;
-        struct launch *launch = &launches[last_id % MAX_LAUNCHES];
-        owed_without_launch += launch->owed;
-        *launch = (struct launch){0};
-    }
-    OPTAP_CALL_ORIGINAL(msptiActivityPushExternalCorrelationId, (int, uint64_t), OUR_CORRELATIONS, task->mspti_id);
-}
-
-void end_mspti(struct task *task, bool enqueued) {
-    uint64_t id = task->mspti_id, popped;
-    if (id) OPTAP_CALL_ORIGINAL(msptiActivityPopExternalCorrelationId, (int, uint64_t *), OUR_CORRELATIONS, &popped);
-    bool silent;
-    {
-        HOLD(lock);
-        struct launch *launch = &launches[id % MAX_LAUNCHES], *next = &launches[(id + 1) % MAX_LAUNCHES];
-        owed += enqueued;
-        if (!id) owed_without_launch += enqueued;
-        else if (enqueued) *launch = (struct launch){id, true, launch->overlapped, *task};
-        if (id) id_in_flight = 0;
-        pthread_cond_broadcast(&launch_ended);
-        silent = !arrived && next->owed && optap_now() - enqueued_at(&next->task) > SILENCE_NS;
-    }
-    if (id) pthread_mutex_unlock(&turn);
-    if (silent) stop_mspti();
-    else if (enqueued) wake_poller();
-}
-
-/* How many kernels a graph has is unknown, so flushing goes on for a while. */
-void expect_graph_kernels(void) {
-    __atomic_store_n(&graph_launched_ns, optap_now(), __ATOMIC_RELAXED);
-    wake_poller();
-}
-
-/* ---- Starting and stopping ---- */
-
-static uint64_t flush_and_count(const void *unused) {
-    OPTAP_CALL_ORIGINAL(msptiActivityFlushAll, (uint32_t), 1);
-    HOLD(lock);
-    forget_old_debts();
-    return owed;
+static void stop_if_silent(int64_t patience_ns) {
+    if (!is_silent(patience_ns)) return;
+    stop(false);
+    optap_warn("msPTI did not report Ascend kernels that had run, so they are timed by events; "
+               "OPTAP_ASCEND_TIMING=event does so from the start");
 }
 
 bool flush_mspti(void) {
     if (!mspti_running()) return false;
-    return flush_and_count(NULL) || optap_now() - __atomic_load_n(&graph_launched_ns, __ATOMIC_RELAXED) < SILENCE_NS;
+    HOLD(lock);
+    if (phase != RUNNING) return false;
+    flush();
+    if (is_silent(SILENCE_NS)) {
+        empty_driver();
+        stop_if_silent(SILENCE_NS);
+    }
+    return count_owed() || graph_kernels_may_come();
 }
+
+static uint64_t flush_and_count(const void *unused) { return flush_mspti() && mspti_running() ? count_owed() : 0; }
 
 void await_mspti(void) {
-    if (mspti_running()) wait_for_device(flush_and_count, NULL);
+    if (!mspti_running()) return;
+    wait_for_device(flush_and_count, NULL);
+    HOLD(lock);
+    if (phase != RUNNING || !(count_owed() || graph_kernels_may_come())) return;
+    empty_driver();
+    stop_if_silent(0);
+    deliver_finished();
 }
 
-static void load_library(void) {
-    static const char *const folders[] = {"lib64", "tools/mspti/lib64"};
-    const char *home = getenv("ASCEND_HOME_PATH");
-    bool loaded = dlopen("libmspti.so", RTLD_LAZY);
-    for (size_t i = 0; !loaded && home && i < sizeof folders / sizeof *folders; i++) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/%s/libmspti.so", home, folders[i]);
-        loaded = dlopen(path, RTLD_LAZY);
-    }
-    dlerror(); /* the program must not find our failure there */
+/* ---- Starting ---- */
+
+static void ignore_callback(void *data, int domain, uint32_t id, const void *call) {}
+
+/* Only subscribing starts the threads that read the driver. Enabling a kind succeeds without it. */
+static int subscribe(void) {
+    int status = OPTAP_CALL_ORIGINAL(msptiSubscribe, (void **, void *, void *), &subscriber, ignore_callback, NULL);
+    if (status) return status;
+    status = OPTAP_CALL_ORIGINAL(msptiActivityRegisterCallbacks, (void *, void *), give_buffer, take_buffer);
+    if (status || (status = enable(KIND_CORRELATION)) || (status = enable(KIND_KERNEL))) unsubscribe();
+    else has_collectives = enable(KIND_COMMUNICATION) == 0;
+    return status;
 }
 
-static bool enable(void) {
+/* msprof says what to collect in the first, and that it may start later in the second. */
+static bool runs_under_msprof(void) {
+    const char *mode = getenv("PROFILING_MODE") ?: "";
+    return *(getenv("PROFILER_SAMPLECONFIG") ?: "") || (*mode && strcmp(mode, "false") != 0);
+}
+
+static void say_who_has_it(const char *profiler) {
+    optap_warn("optap has left msPTI to the program's own profiler (%s), and times Ascend kernels by events", profiler);
+}
+
+static bool begin(void) {
     bool (*is_enabled)(int) = OPTAP_ORIGINAL(bool, msptiActivityIsEnabled, (int));
-    if (!OPTAP_ORIGINAL(int, msptiActivityEnable, (int)) || (is_enabled && is_enabled(KIND_KERNEL))) return false;
-    launches = calloc(MAX_LAUNCHES, sizeof *launches);
-    correlations = calloc(MAX_CORRELATIONS, sizeof *correlations);
-    if (!launches || !correlations) return false;
-    owed_generation = optap_generation();
-    int status = OPTAP_CALL_ORIGINAL(msptiActivityRegisterCallbacks, (void *, void *), give_buffer, take_buffer);
-    if (status || (status = OPTAP_CALL_ORIGINAL(msptiActivityEnable, (int), KIND_KERNEL))) {
-        optap_warn("msPTI could not be started (error %d), so Ascend kernels are timed by events", status);
-        return false;
-    }
-    OPTAP_CALL_ORIGINAL(msptiActivityEnable, (int), KIND_CORRELATION);
-    return true;
+    if (!open_launch_table()) return false;
+    guard_mspti_destructors(before_destructor);
+    sigset_t all, programs; /* its threads must not take the program's signals */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &programs);
+    int status = is_enabled && is_enabled(KIND_KERNEL) ? ERROR_HAS_SUBSCRIBER : subscribe();
+    pthread_sigmask(SIG_SETMASK, &programs, NULL);
+    if (status == ERROR_HAS_SUBSCRIBER) say_who_has_it("msptiSubscribe");
+    else if (status) optap_warn("msPTI could not be started (error %d), so Ascend kernels are timed by events", status);
+    return status == 0;
 }
 
 void start_mspti(void) {
     if (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) != UNTRIED) return;
     bool wanted = optap_attached() && timing_allowed(OPTAP_TIMING_DEVICE) && !runtime_is_simulated();
-    if (wanted) load_library(); /* not under the lock: a constructor that holds the loader's may want it */
-    HOLD(phase_lock);
-    if (phase == UNTRIED) __atomic_store_n(&phase, wanted && enable() ? RUNNING : OFF, __ATOMIC_RELEASE);
-}
-
-void stop_mspti(void) {
-    HOLD(phase_lock);
-    if (__atomic_exchange_n(&phase, OFF, __ATOMIC_ACQ_REL) != RUNNING) return;
-    OPTAP_CALL_ORIGINAL(msptiActivityDisable, (int), KIND_KERNEL); /* which empties the driver's channels */
-    OPTAP_CALL_ORIGINAL(msptiActivityDisable, (int), KIND_CORRELATION);
-    if (!flush_and_count(NULL)) return;
+    if (wanted && runs_under_msprof()) say_who_has_it("msprof");
+    /* Not under the lock: a constructor that holds the loader's may want it. */
+    wanted = wanted && !runs_under_msprof() && load_mspti();
     HOLD(lock);
-    if (arrived) return; /* some launch may have had its row already, without its id */
-    optap_warn("msPTI reported no kernel, so launches have only their enqueue times; another profiler may hold the "
-               "device, and OPTAP_ASCEND_TIMING=event does without msPTI");
-    for (size_t i = 0; i < MAX_LAUNCHES; i++)
-        if (launches[i].owed) deliver_as_enqueued(&launches[i].task);
+    if (phase == UNTRIED) __atomic_store_n(&phase, wanted && begin() ? RUNNING : OFF, __ATOMIC_RELEASE);
 }
 
-/* msPTI serves one client, and the program's own use of it comes first. */
-OPTAP_HOOK_FAMILY(program_takes_over, "msptiActivityRegisterCallbacks", OPTAP_UNREPORTED, (word a, word b), (a, b)) {
-    await_mspti();
-    stop_mspti();
+/* ---- Giving way ---- */
+
+static void give_way(const struct optap_call *call) {
+    if (mutexes_held) return; /* the call is msPTI's own, made for us */
+    if (mspti_running()) optap_ascend_flush();
+    HOLD(lock);
+    if (stop(false)) say_who_has_it(call->name);
+}
+
+/* torch_npu's profiler begins with aclprofInit, and the graph engine's with ProfAclInit. */
+OPTAP_HOOK_FAMILY(own_profiler,
+                  "msptiSubscribe msptiActivityRegisterCallbacks msptiActivityEnable aclprofInit aclprofWarmup "
+                  "aclprofStart aclprofModelSubscribe ProfAclInit ProfAclSubscribe ProfOpSubscribe MsprofStart",
+                  OPTAP_UNREPORTED | OPTAP_EVEN_NESTED, (word a, word b, word c, word d), (a, b, c, d)) {
+    give_way(call);
+}
+
+/* A profile that acl.json or the graph engine's options ask for. */
+OPTAP_HOOK_FAMILY(configured_profiler, "MsprofInit", OPTAP_UNREPORTED | OPTAP_EVEN_NESTED,
+                  (uint32_t source, word a, word b), (source, a, b)) {
+    if (source != INIT_WITHOUT_PROFILING) give_way(call);
 }
 
 /* Its threads are gone, so a child uses events. */
 static void reset_in_child(void) {
-    phase_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    inherited = subscriber != NULL;
     if (phase == RUNNING) phase = OFF;
 }
 

@@ -41,11 +41,10 @@ void wait_for_device(uint64_t (*count_outstanding)(const void *), const void *ar
     }
 }
 
-/* Also for the end of an optap.profile() block. */
-OPTAP_EXPORT void optap_ascend_flush(void) {
+void optap_ascend_flush(void) {
     optap_begin_own_calls();
-    await_mspti();
     await_events();
+    await_mspti();
     optap_end_own_calls();
 }
 
@@ -55,7 +54,7 @@ static void finish(void) {
     HOLD(lock);
     exiting = true;
     optap_begin_own_calls();
-    stop_mspti();
+    stop_mspti_at_exit();
     optap_end_own_calls();
     abandon_events();
 }

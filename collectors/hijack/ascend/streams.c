@@ -11,11 +11,38 @@ OPTAP_HOOK_FAMILY(wait,
     if (OPTAP_FORWARD(a, b) == 0) read_own_events();
 }
 
+static void *updating; /* the streams between the two calls below */
+
+bool is_updating_graph(const void *stream) {
+    if (!__atomic_load_n(&updating, __ATOMIC_RELAXED)) return false;
+    HOLD(tables_lock);
+    return span_at(&updating, stream);
+}
+
+static void forget_update(const void *stream) {
+    HOLD(tables_lock);
+    remove_span(&updating, span_at(&updating, stream));
+}
+
+OPTAP_HOOK_FAMILY(begin_update, "rtsStreamBeginTaskUpdate" ACL(aclmdlRICaptureTaskUpdateBegin), 0,
+                  (void *stream, word tasks), (stream, tasks)) {
+    if (OPTAP_FORWARD(stream, tasks) != 0) return;
+    HOLD(tables_lock);
+    add_span(&updating, stream, 0, sizeof(struct span));
+}
+
+/* The update ends even if this fails, as it does when some task was left out. */
+OPTAP_HOOK_FAMILY(end_update, "rtsStreamEndTaskUpdate" ACL(aclmdlRICaptureTaskUpdateEnd), 0, (void *stream), (stream)) {
+    forget_update(stream);
+}
+
 OPTAP_HOOK_FAMILY(destroy_stream, "rtStreamDestroy" ACL(aclrtDestroyStream), 0, (void *stream), (stream)) {
+    forget_update(stream);
     settle_events((struct selection){ON_STREAM, .handle = stream}, true);
 }
 
 OPTAP_HOOK_FAMILY(abandon_stream, "rtStreamDestroyForce" ACL(aclrtDestroyStreamForce), 0, (void *stream), (stream)) {
+    forget_update(stream);
     settle_events((struct selection){ON_STREAM, .handle = stream}, false);
 }
 

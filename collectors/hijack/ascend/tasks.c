@@ -22,6 +22,7 @@ int64_t enqueued_at(const struct task *task) { return OPTAP_WORK_FIELD(&task->wo
 
 void deliver_as_enqueued(struct task *task) {
     if (task->generation != optap_generation()) return; /* its session has ended, and has counted it */
+    if (task->timer == BY_MSPTI) return keep_event_times(task);
     optap_record_work(&task->work);
     optap_await(-1);
 }
@@ -33,15 +34,12 @@ void deliver_task(struct task *task, enum optap_timing timing, int64_t start_ns,
 
 static int choose_timer(struct task *task) {
     if (!optap_recording()) return UNRECORDED;
+    if (is_updating_graph(task->stream)) return UNRECORDED; /* and the runtime would refuse an event */
     if (runtime_is_simulated()) return BY_SIMULATOR;
     if (task->stream == NO_STREAM) return BY_ENQUEUE;
     /* Captured work runs only when its graph does, and an event recorded now would become part of that graph. */
     if (is_capturing(task->stream)) return UNRECORDED;
-    if (task->kind == KERNEL && mspti_running()) return BY_MSPTI;
-    if (task->kind == GRAPH && mspti_running()) {
-        expect_graph_kernels();
-        return UNRECORDED;
-    }
+    if (task->kind != TRANSFER && task->kind != RANDOM && mspti_running()) return BY_MSPTI;
     return timing_allowed(OPTAP_TIMING_EVENT) && begin_events(task) ? BY_EVENTS : BY_ENQUEUE;
 }
 
@@ -49,12 +47,12 @@ void begin_task(struct task *task, void *stream) {
     task->stream = stream;
     task->timer = choose_timer(task);
     task->generation = optap_generation();
-    if (task->timer == BY_MSPTI) begin_mspti(task);
+    if (task->timer == BY_MSPTI && begin_mspti(task)) begin_events(task);
 }
 
 void end_task(struct task *task, struct optap_call *call) {
     bool enqueued = task->timer != UNRECORDED && call->recording && (int)call->result == 0;
-    if (task->timer == BY_EVENTS && enqueued) mark_end(task);
+    if (task->events && enqueued) mark_end(task);
     if (enqueued) {
         int64_t start_ns = call->start_ns, duration_ns = call->end_ns - call->start_ns;
         if (task->timer == BY_SIMULATOR) read_simulated_times(&start_ns, &duration_ns);
@@ -64,9 +62,9 @@ void end_task(struct task *task, struct optap_call *call) {
         work->origin = optap_call_origin(call);
         OPTAP_WORK_FIELD(work, device) = this_device();
         OPTAP_WORK_FIELD(work, stream) = task->stream == NO_STREAM ? -1 : read_stream_id(task->stream);
-        if (task->timer == BY_EVENTS || task->timer == BY_MSPTI) optap_await(1);
-        else optap_record_work(work);
+        if (task->timer == BY_EVENTS) optap_await(1);
+        else if (task->timer != BY_MSPTI) optap_record_work(work);
     }
-    if (task->timer == BY_EVENTS) end_events(task, enqueued);
     if (task->timer == BY_MSPTI) end_mspti(task, enqueued);
+    if (task->events) end_events(task, enqueued);
 }

@@ -11,12 +11,13 @@
 #define LONGEST_WAIT_NS 5000000000
 
 struct task {
-    enum { KERNEL, TRANSFER, GRAPH, RANDOM } kind;
+    enum { KERNEL, TRANSFER, GRAPH, RANDOM, COLLECTIVE } kind;
     enum { UNRECORDED, BY_ENQUEUE, BY_EVENTS, BY_MSPTI, BY_SIMULATOR } timer;
     uint32_t generation;
     void *stream;
-    struct event_pair *events;
+    struct event_pair *events; /* which a task that msPTI times may have as well */
     uint64_t mspti_id;
+    bool has_turn; /* to give msPTI its id */
     struct optap_work work; /* with the enqueue's times until better ones come */
 };
 
@@ -44,6 +45,9 @@ void wake_poller(void);
 
 /* Timing events are polled, and used again, whether or not the program has closed their library. */
 void keep_runtime_loaded(void);
+
+/* Waits for outstanding work. Also for the end of an optap.profile() block. */
+OPTAP_EXPORT void optap_ascend_flush(void);
 
 /* Repeats `count_outstanding` until it gives zero or has waited long enough. */
 void wait_for_device(uint64_t (*count_outstanding)(const void *), const void *argument);
@@ -73,15 +77,24 @@ bool stop_using_events(void); /* returns whether any were given back */
 /* Makes no further call into the runtime, and leaves unfinished work owed. */
 void abandon_events(void);
 
+/* ---- streams.c ---- */
+
+/* Whether a launch on this stream only rewrites a task of a graph. */
+bool is_updating_graph(const void *stream);
+
 /* ---- mspti.c ---- */
 
 void start_mspti(void);
 bool mspti_running(void);
-void begin_mspti(struct task *task);
-void end_mspti(struct task *task, bool enqueued);
-void expect_graph_kernels(void);
+bool mspti_has_collectives(void);
 bool flush_mspti(void); /* returns whether more records may come */
-void await_mspti(void);
-void stop_mspti(void);
+void await_mspti(void); /* after the events, which tell it what has finished */
+void stop_mspti_at_exit(void);
+
+/* ---- mspti_records.c ---- */
+
+bool begin_mspti(struct task *task); /* returns whether its record is in doubt, so that events should time it too */
+void end_mspti(struct task *task, bool enqueued);
+void keep_event_times(const struct task *task);
 
 #endif
