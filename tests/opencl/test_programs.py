@@ -2,14 +2,18 @@
 
 import json
 import re
+import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
-from interpose.hooked import record
+from interpose.hooked import Recording, prepared, record
+from optap.collectors.hijack.collector import HijackCollector
 from optap.collectors.hijack.opencl import trial_program
 from optap.collectors.hijack.opencl.tap import TAP
-from support import execute, need_program, profile, python_script
+from optap.plugins import Options
+from support import execute, need_program, profile, python_script, wait_until
 
 pytestmark = pytest.mark.usefixtures("pocl")
 
@@ -65,6 +69,28 @@ def test_clblasts_own_test_passes_alike(tmp_path):
 def test_a_loader_that_is_opened_closed_and_opened_again(build, tmp_path):
     session = profile(tmp_path, [build("opened", "-ldl")]).session
     assert list(session.transfers.bytes) == [64, 64]
+
+
+def test_commands_are_still_watched_after_a_second_loader_has_closed(tmp_path):
+    program = """
+        import ctypes, os
+        queue, buffer, run = start("late", cl.command_queue_properties.PROFILING_ENABLE)
+        # What the Khronos loader does to a layer as it is opened and closed.
+        layer = ctypes.CDLL(os.environ["OPENCL_LAYERS"])
+        below, count, hooks = (ctypes.c_void_p * 149)(), ctypes.c_uint(), ctypes.c_void_p()
+        assert layer.clInitLayerWithProperties(len(below), below, ctypes.byref(count), ctypes.byref(hooks), None) == 0
+        assert layer.clDeinitLayer() == 0
+        gate = cl.UserEvent(queue.context)
+        cl.enqueue_barrier(queue, [gate])
+        event = run()
+        queue.flush()
+        gate.set_status(cl.command_execution_status.COMPLETE)
+        os.read(0, 1)
+    """
+    with closing(HijackCollector(Options())) as collector:
+        environment, recording = prepared(collector), Recording(collector)
+        with subprocess.Popen(pyopencl_script(tmp_path, program), env=environment, stdin=subprocess.PIPE):
+            assert wait_until(lambda: recording.collect().rows("kernels", "name"), "the kernel") == ["late"]
 
 
 def test_pyopencl_beside_ctypes_on_the_systems_loader(tmp_path):

@@ -14,6 +14,7 @@ pthread_mutex_t tables_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static dispatch_entry hooks[SLOTS]; /* the loader passes an empty slot through */
 static bool installed;
+static int loaders; /* that have taken the layer and not let go of it */
 
 cl_int give_answer(const void *value, size_t size, size_t room, void *answer, size_t *answer_size) {
     if (answer && room < size) return CL_INVALID_VALUE;
@@ -86,6 +87,7 @@ static cl_int start(cl_uint count, const dispatch_entry *below, cl_uint *hook_co
         optap_warn_unrecorded("OpenCL is not recorded: its loader lacks functions of OpenCL 1.1; install a current ocl-icd");
         return CL_INVALID_OPERATION;
     }
+    __atomic_add_fetch(&loaders, 1, __ATOMIC_RELAXED);
     optap_note_loaded(OPTAP_RUNTIME_OPENCL);
     *hook_count = count < SLOTS ? count : SLOTS;
     *table = hooks;
@@ -104,7 +106,9 @@ OPTAP_EXPORT cl_int clInitLayerWithProperties(cl_uint count, const dispatch_entr
     return start(count, below, hook_count, table);
 }
 
+/* The Khronos loader calls this as it is unloaded, and then may unload its drivers. Other loaders go on. */
 OPTAP_EXPORT cl_int clDeinitLayer(void) {
-    KEEPING_ERRNO(stop_watching());
+    bool was_last = __atomic_sub_fetch(&loaders, 1, __ATOMIC_RELAXED) == 0;
+    KEEPING_ERRNO(was_last ? stop_watching() : sweep_everything());
     return CL_SUCCESS;
 }

@@ -158,6 +158,7 @@ void await_command(const struct command *command);
 void sweep_after_wait(void);
 void sweep_if_free(void);
 cl_int count_event_references(cl_event event, size_t room, void *answer, size_t *answer_size);
+void sweep_everything(void);
 void stop_watching(void);
 void forget_commands_after_fork(void);
 

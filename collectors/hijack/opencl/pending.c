@@ -192,7 +192,7 @@ void sweep_if_free(void) {
     pthread_mutex_unlock(&sweep_lock);
 }
 
-static void sweep_everything(void) {
+void sweep_everything(void) {
     if (!any_pending() || !lock_sweeps()) return;
     if (!__atomic_load_n(&stopped, __ATOMIC_RELAXED)) sweep(TO_THE_END);
     pthread_mutex_unlock(&sweep_lock);
