@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-lowest lint bench cuda-check wheel install clean
+.PHONY: demo test test-slow test-lowest vendor-files lint bench cuda-check wheel install clean
 
 demo: install $(VENV)/.demo
 	rm -rf build/demo
@@ -19,6 +19,24 @@ test-lowest:
 	mkdir -p build
 	$(PYTHON) .ci/lowest.py > build/lowest.txt
 	$(MAKE) test VENV=build/lowest PIP_ARGS='--constraint build/lowest.txt'
+
+# Other makers' builds that some tests use for real. Needs micromamba, and x86-64.
+vendor-files: build/conda-torch/.done build/conda-hip/.done build/triton/.done
+
+build/conda-torch/.done:
+	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge 'pytorch=2.13.0=cpu_generic_py311*'
+	touch $@
+
+build/conda-hip/.done:
+	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge hip-runtime-amd=6.3.3
+	touch $@
+
+# Only for the ROCm headers in it. Installed, it would change what PyTorch does.
+build/triton/.done: | $(BIN)/python
+	$(BIN)/pip download --quiet --no-deps --dest $(@D) triton==3.9.0
+	cd $(@D) && $(abspath $(BIN))/python -c 'import glob, zipfile; wheel = zipfile.ZipFile(*glob.glob("*.whl")); \
+		wheel.extractall(members=[name for name in wheel.namelist() if "/amd/include/" in name])' && rm *.whl
+	touch $@
 
 lint: install $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

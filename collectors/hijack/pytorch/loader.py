@@ -63,19 +63,19 @@ def build_probe(torch: ModuleType, core: str) -> Path:
     if release < OLDEST_TORCH:
         raise BuildError(f"PyTorch {torch.__version__} is older than {'.'.join(map(str, OLDEST_TORCH))}")
     root = Path(str(torch.__file__)).parent
-    if not (root / "include/ATen/record_function.h").exists():
-        raise BuildError(f"{root / 'include'} lacks PyTorch's C++ headers")
-    library = (root / "lib/libtorch_cpu.so").stat()
+    library = root / "lib/libtorch_cpu.so"
+    headers = find_headers(root)
     here = Path(__file__).parent
     flags = [
         "-std=c++20" if release >= (2, 12) else "-std=c++17",
         "-DNDEBUG",  # or RecordFunction's layout differs from the released library's
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
         f"-DOPTAP_TORCH_IS_ROCM={int(bool(getattr(torch.version, 'hip', None)))}",
-        *("-isystem", str(root / "include")),
+        # Naming the compiler's own folder would put it before the C++ library's, whose headers then fail.
+        *(("-isystem", str(headers)) if headers != Path("/usr/include") else ()),
         core,
         str(build_library("redirect", [here / "redirect.c", here.parent / "interpose/tables.c"])),
-        f"-L{root / 'lib'}",
+        f"-L{library.parent}",
         *("-ltorch_cpu", "-lc10", "-ldl"),
     ]
     notice = f"building the probe for PyTorch {torch.__version__}; this takes about 15 s, once"
@@ -83,6 +83,21 @@ def build_probe(torch: ModuleType, core: str) -> Path:
         "pytorch",
         [here / "probe.cpp"],
         flags,
-        depends_on=f"{torch.__version__} {torch.version.git_version} {library.st_size}",
+        depends_on=f"{torch.__version__} {torch.version.git_version} {library.stat().st_size}",
         before_compiling=lambda: leave_message("notice", notice),
+    )
+
+
+def find_headers(root: Path) -> Path:
+    """A wheel has them inside the package at `root`. conda-forge and Linux distributions put them in the prefix that
+    has PyTorch's libraries, to which the package has links. Any other prefix might have those of another PyTorch."""
+    libraries = (root / "lib/libtorch_cpu.so").resolve().parent  # PREFIX/lib, or PREFIX/lib/ARCHITECTURE
+    prefix = libraries.parent if libraries.name in ("lib", "lib64") else libraries.parent.parent
+    folders = list(dict.fromkeys([root / "include", prefix / "include"]))
+    for folder in folders:
+        if (folder / "ATen/record_function.h").exists():
+            return folder
+    raise BuildError(
+        f"PyTorch's C++ headers are not in {' or '.join(map(str, folders))}; if it came from a Linux distribution, "
+        "install its development package, such as libtorch-dev"
     )
