@@ -60,7 +60,7 @@ def test_hip_with_and_without_its_sdk(tmp_path):
                 launch(stub)
     """
     rocms = build_installations(tmp_path)
-    for installation, timing in (("whole", "device"), ("wheel", "enqueue")):
+    for installation, timing in (("whole", "device"), ("wheel", "device"), ("old", "enqueue")):
         recording, _ = record_paused(tmp_path, textwrap.dedent(source) + TWO_WINDOWS, rocms[installation].env)
         assert_only_the_windows(recording, "kernels", "Stand-in")
         assert set(recording.rows("kernels", "timing")) == {timing}

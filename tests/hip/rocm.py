@@ -8,6 +8,7 @@ from support import ROOT, compile_native, python_script
 
 HERE = Path(__file__).parent
 SCALE = "void scale<float>(float*, int)"
+UNKNOWN_HIP = {"HIP_VERSION": "71300000"}  # one whose tracer callback optap leaves alone
 _FLAGS = ["-shared", "-fPIC", f"-I{ROOT}/collectors/hijack/hip", "-Wno-unused-parameter", "-Wno-attribute-alias"]
 
 
@@ -21,9 +22,8 @@ class Rocm:
 
 
 def build_hip(folder, *flags):
-    compile_native(
-        folder / "libamdhip64.so", HERE / "stand_in_hip.c", *_FLAGS, "-Wl,--no-as-needed", *flags, "-lstdc++"
-    )
+    sources = [HERE / "stand_in_hip.c", HERE / "stand_in_activity.c"]
+    compile_native(folder / "libamdhip64.so", *sources, *_FLAGS, "-Wl,--no-as-needed", *flags, "-lstdc++")
 
 
 def build_installations(folder):
@@ -35,6 +35,7 @@ def build_installations(folder):
     compile_native(wheel / "librocprofiler-register.so", HERE / "stand_in_register.c", *_FLAGS)
     build_hip(wheel, f"-L{wheel}", "-lrocprofiler-register", "-Wl,-rpath,$ORIGIN")
     compile_native(wheel / "libhiprtc.so", HERE / "stand_in_hiprtc.c", *_FLAGS)
+    compile_native(wheel / "libroctracer64.so", HERE / "stand_in_roctracer.c", *_FLAGS, "-ldl")
     shutil.copytree(wheel, whole)
     compile_native(whole / "librocprofiler-sdk.so.1", HERE / "stand_in_sdk.c", *_FLAGS)
     return {path.name: Rocm(path) for path in (old, wheel, whole)}

@@ -60,10 +60,13 @@ static void *dispatch(void *arguments) {
 }
 
 static int run(struct task task, void *stream) {
+    API_CALL;
     if (end(task.kernel && task.block.x ? 0 : 9)) return last_error;
     announce(task.kernel, true);
     struct stream one = {device_of(stream), .graph = {task}};
     pthread_t worker;
+    if (task.kernel != kernels && !(real(stream) && real(stream)->capturing))
+        make_command(COMMAND_KERNEL, one.device, 1000 + task.work_items.x, 0, task.kernel->name);
     if (real(stream) && real(stream)->capturing) {
         real(stream)->graph[real(stream)->captured++] = task;
     } else if (tracer.dispatch && getenv("AMD_DIRECT_DISPATCH")) {
@@ -136,6 +139,7 @@ int hipDrvLaunchKernelEx(const struct hip_driver_launch_config *config, struct k
 }
 
 int hipExtLaunchMultiKernelMultiDevice(const struct hip_launch *list, int count) {
+    API_CALL;
     for (int i = 0; i < count; i++) launch(kernel_of(list[i].stub), list[i].grid, list[i].block, list[i].stream);
     return last_error;
 }
@@ -159,12 +163,16 @@ int hipStreamIsCapturing(void *stream, int *status) {
 }
 
 int hipGraphLaunch(struct stream *graph, void *stream) {
+    API_CALL;
     for (int i = 0; i < graph->captured; i++) run(graph->graph[i], stream);
     return end(0);
 }
 
 int hipMemcpyAsync(void *to, const void *from, size_t bytes, int kind, void *stream) {
+    API_CALL;
     if (end(to ? 0 : 1)) return last_error;
+    uint32_t command = kind == 1 ? COMMAND_WRITE : kind == 2 ? COMMAND_READ : COMMAND_COPY;
+    if (bytes > 16) make_command(command, device_of(stream), bytes, bytes, NULL);
     uint64_t agent = AGENT_OF(device_of(stream));
     for (size_t done = 0; tracer.copy && bytes > 16 && done < bytes; done += PIECE_BYTES)
         tracer.copy(kind + 1, kind == 2 ? CPU_AGENT : agent, kind == 1 ? CPU_AGENT : agent,
@@ -178,11 +186,15 @@ int hipMemcpy(void *to, const void *from, size_t bytes, int kind) {
 }
 
 int hipMemcpyPeer(void *to, int to_device, const void *from, int from_device, size_t bytes) {
+    API_CALL;
+    make_command(COMMAND_COPY, device, bytes, bytes, NULL);
     if (!end(0) && tracer.copy) tracer.copy(4, AGENT_OF(to_device), AGENT_OF(from_device), bytes);
     return 0;
 }
 
 int hipMemsetAsync(void *to, int value, size_t bytes, void *stream) {
+    API_CALL;
+    make_command(COMMAND_FILL, device_of(stream), bytes, bytes, NULL);
     launch(kernels, (hip_dim3){1, 1, 1}, (hip_dim3){64, 1, 1}, stream);
     return bytes % 4 ? launch(kernels, (hip_dim3){1, 1, 1}, (hip_dim3){1, 1, 1}, stream) : 0; /* the unaligned end */
 }
@@ -206,7 +218,7 @@ int hipFree(void *address) {
 ALIAS(hipHostFree, hipFree)
 int hipFreeAsync(void *address, void *stream) { return stream == (void *)1 ? end(400) : hipFree(address); }
 
-int hipDeviceSynchronize(void) { return end(0); }
+int hipDeviceSynchronize(void) { return finish_commands(), end(0); }
 ALIAS(hipStreamSynchronize, hipDeviceSynchronize)
 ALIAS(hipMemcpy2DAsync, hipDeviceSynchronize)
 ALIAS(hipMemcpyDtoH, hipDeviceSynchronize)

@@ -15,7 +15,8 @@ static struct sdk_tool *tool;
 static sdk_buffer_callback *deliver;
 static sdk_event_callback *on_symbol;
 static sdk_ticket_callback *ask_ticket;
-static bool started, finalized;
+static bool active[8], finalized;
+static uint64_t contexts, symbols_context, tasks_context;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static union record {
@@ -36,7 +37,7 @@ int rocprofiler_get_timestamp(uint64_t *ns) {
 }
 
 static void add(uint32_t kind, union record record, uint64_t duration_ns) {
-    if (!started) return;
+    if (!active[tasks_context] || setting("SDK_TOO_LATE")) return;
     ask_ticket(0, 1, kind, 1, 0, &record.span.ticket, NULL);
     rocprofiler_get_timestamp(&record.span.start_ns);
     record.span.end_ns = record.span.start_ns + duration_ns;
@@ -68,7 +69,7 @@ static void symbol(uint64_t kernel, const char *name, bool loaded) {
     struct sdk_event event = {SDK_CALLBACK_CODE_OBJECT, SDK_KERNEL_SYMBOL, loaded ? SDK_PHASE_LOAD : 2, &payload};
     struct sdk_callback record = {0};
     *(setting("SDK_EARLY_LAYOUT") ? &record.early : &record.late.event) = event;
-    if (started) on_symbol(record, NULL, NULL);
+    if (active[symbols_context] && !setting("SDK_TOO_LATE")) on_symbol(record, NULL, NULL);
 }
 
 int rocprofiler_flush_buffer(uint64_t buffer) {
@@ -88,9 +89,15 @@ int rocprofiler_query_available_agents(uint32_t version, sdk_agents_callback *ca
     return callback(version, (const struct sdk_agent *[]){agents, agents + 1, agents + 2, agents + 3}, 4, data);
 }
 
-int rocprofiler_create_context(uint64_t *context) { return !(*context = 1); }
-int rocprofiler_configure_buffer_tracing_service() { return (int)setting("SDK_REFUSAL"); }
-int rocprofiler_start_context(uint64_t context) { return !(started = true); }
+int rocprofiler_create_context(uint64_t *context) { return !(*context = ++contexts); }
+int rocprofiler_start_context(uint64_t context) { return !(active[context] = true); }
+int rocprofiler_stop_context(uint64_t context) { return active[context] ? (active[context] = false) : 2; }
+int timed_tasks(void) { return (int)tasks; }
+
+int rocprofiler_configure_buffer_tracing_service(uint64_t context) {
+    tasks_context = context;
+    return (int)setting("SDK_REFUSAL");
+}
 
 int rocprofiler_create_buffer(uint64_t context, size_t size, size_t watermark, uint32_t policy,
                               sdk_buffer_callback *callback, void *data, uint64_t *buffer) {
@@ -99,6 +106,7 @@ int rocprofiler_create_buffer(uint64_t context, size_t size, size_t watermark, u
 
 int rocprofiler_configure_callback_tracing_service(uint64_t context, uint32_t kind, const uint32_t *operations,
                                                    size_t count, sdk_event_callback *callback, void *data) {
+    symbols_context = context;
     return !(on_symbol = callback);
 }
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,17 +13,18 @@ HIJACK = ROOT / "collectors/hijack"
 INCLUDES = [f"-I{HIJACK}/hip", f"-I{HIJACK}/interpose", f"-I{ROOT}/collectors/probe"]
 
 
-@pytest.fixture(params=["Debian", "triton", "ROCm"])
+# Debian's are of HIP 5.2 or later, and those in Triton's wheel of HIP 7.1, with parts of the SDK and of roctracer.
+HEADERS = {"Debian": Path("/usr/include"), "Triton": ROOT / "build/triton/triton/backends/amd/include"}
+if (ROCM := Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "include").is_dir():
+    HEADERS["ROCm"] = ROCM
+with_profilers = pytest.mark.parametrize("headers", sorted(HEADERS.keys() - {"Debian"}), indirect=True)
+
+
+@pytest.fixture(params=HEADERS)
 def headers(request):
-    triton = find_spec("triton")
-    folder = {
-        "Debian": Path("/usr/include"),
-        "triton": triton and Path(triton.origin).parent / "backends/amd/include",
-        "ROCm": Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "include",
-    }[request.param]
-    if not (folder and (folder / "hip/hip_runtime_api.h").exists()):
-        (missing if request.param == "Debian" else pytest.skip)(f"the HIP headers of {request.param} are not installed")
-    return folder
+    if not (HEADERS[request.param] / "hip/hip_runtime_api.h").exists():
+        missing(f"the HIP headers of {request.param} are not installed: see .ci/run")
+    return HEADERS[request.param]
 
 
 def compiled(compiler, headers, *arguments):
@@ -38,12 +38,21 @@ def test_hips_structs_and_constants(headers, tmp_path):
     assert execute([tmp_path / "check"]).returncode == 0
 
 
+@with_profilers
 def test_the_sdks_structs_and_constants(headers):
     records = headers / "rocprofiler-sdk/buffer_tracing.h"
     if not records.exists():
         pytest.skip("these headers do not include rocprofiler-sdk")
     flags = ["-DHAS_COPY_RECORD"] * ("} rocprofiler_buffer_tracing_memory_copy_record_t" in records.read_text())
     compiled("c++", headers, "-std=c++17", "-fsyntax-only", *flags, HERE / "check_sdk_abi.cpp")
+
+
+@with_profilers
+def test_the_tracer_callbacks_structs_and_constants(headers):
+    if not (headers / "roctracer/ext/prof_protocol.h").exists():
+        pytest.skip("these headers do not include roctracer")
+    flags = ["-std=c++17", "-fsyntax-only", "-isystem", headers / "roctracer"]
+    compiled("c++", headers, *flags, HERE / "check_tracer_abi.cpp")
 
 
 def test_the_hooks_compile_for_aarch64():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hip.rocm import SCALE
+from hip.rocm import SCALE, UNKNOWN_HIP
 from optap.collectors.hijack.hip.tap import TAP
 from optap.collectors.probe.compiler import build_core
 from optap.collectors.ring.folder import RingFolder
@@ -44,18 +44,29 @@ BLOCKS = """
 """
 
 
-def blocks(rocm, folder, before, count=1):
-    done = execute(python_script(folder, BLOCKS.format(before=f"import ctypes; {before}", blocks=count)), env=rocm.env)
+def blocks(rocm, folder, before, count=1, **variables):
+    done = execute(
+        python_script(folder, BLOCKS.format(before=f"import ctypes; {before}", blocks=count)), env=rocm.env | variables
+    )
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_profile_blocks_have_device_times_if_hip_starts_in_the_first(rocms, tmp_path):
-    assert blocks(rocms["whole"], tmp_path, "pass", count=2) == [[[[SCALE, "device", 0]], []]] * 2
+@pytest.mark.parametrize("installation", ["wheel", "whole"])
+def test_profile_blocks_have_device_times_if_hip_starts_in_the_first(rocms, tmp_path, installation):
+    assert blocks(rocms[installation], tmp_path, "pass", count=2) == [[[[SCALE, "device", 0]], []]] * 2
 
 
-def test_a_profile_block_hooks_a_running_hip_and_says_how_to_get_device_times(rocms, tmp_path):
-    ((kernels, (warning,)),) = blocks(rocms["whole"], tmp_path, "import client; client.hip['hipSetDevice'](1)")
+RUNNING = "import client; client.hip['hipSetDevice'](1)"
+
+
+@pytest.mark.parametrize("installation", ["wheel", "whole"])
+def test_a_profile_block_has_device_times_from_a_running_hip(rocms, tmp_path, installation):
+    assert blocks(rocms[installation], tmp_path, RUNNING) == [[[[SCALE, "device", 1]], []]]
+
+
+def test_a_profile_block_that_cannot_have_device_times_says_how_to_get_them(rocms, tmp_path):
+    ((kernels, (warning,)),) = blocks(rocms["whole"], tmp_path, RUNNING, **UNKNOWN_HIP)
     assert kernels == [[SCALE, "enqueue", 1]]
     assert "enqueue times only" in warning and "optap run" in warning
 
@@ -64,11 +75,12 @@ def test_a_profile_block_hooks_a_running_hip_and_says_how_to_get_device_times(ro
     ("installation", "variables", "works", "detail"),
     [
         ("whole", {}, True, "2 device(s)"),
-        ("whole", {"SDK_REFUSAL": "16"}, False, "a kernel ran and got no device time"),
+        ("whole", {"SDK_REFUSAL": "16", **UNKNOWN_HIP}, False, "failed with status 16"),
         ("whole", {"SDK_LOST_TASK": "1"}, False, "a kernel ran and got no device time"),
         ("whole", {"SDK_UNTIMED_TASK": "1"}, False, "a kernel ran and got no device time"),
         ("whole", {"HIP_NO_DEVICE": "1"}, None, "finds no device"),
-        ("wheel", {}, False, "a kernel ran and got no device time"),
+        ("wheel", {}, True, "2 device(s)"),
+        ("wheel", UNKNOWN_HIP, False, "a kernel ran and got no device time"),
         ("old", {}, None, "no libhiprtc"),
     ],
 )

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from hip.rocm import SCALE
+from hip.rocm import SCALE, UNKNOWN_HIP
 from interpose.hooked import Recording, prepared, record_unharmed
 from optap.collectors.hijack.collector import HijackCollector
 from optap.plugins import Options
@@ -69,7 +69,7 @@ def test_what_the_sdk_loses_is_counted(run, fault, stored, dropped, invalid):
 
 
 def test_an_sdk_that_refuses_leaves_enqueue_times_and_one_warning(run):
-    recording = run("whole", TEN_LAUNCHES, SDK_REFUSAL=16)
+    recording = run("whole", TEN_LAUNCHES, SDK_REFUSAL=16, **UNKNOWN_HIP)
     assert recording.rows("kernels", "timing") == ["enqueue"] * 10
     (warning,) = recording.warnings
     assert "rocprofiler_configure_buffer_tracing_service failed with status 16" in warning
@@ -78,7 +78,7 @@ def test_an_sdk_that_refuses_leaves_enqueue_times_and_one_warning(run):
 def test_an_sdk_that_cannot_load_leaves_enqueue_times_and_one_warning(run, rocms, tmp_path):
     broken = shutil.copytree(rocms["wheel"].folder, tmp_path / "broken")
     (broken / "librocprofiler-sdk.so").write_text("not a library")
-    recording = run("wheel", TEN_LAUNCHES, HIP_LIBRARY=broken / "libamdhip64.so")
+    recording = run("wheel", TEN_LAUNCHES, HIP_LIBRARY=broken / "libamdhip64.so", **UNKNOWN_HIP)
     assert recording.rows("kernels", "timing") == ["enqueue"] * 10
     (warning,) = recording.warnings
     assert "rocprofiler-sdk did not load" in warning
@@ -106,7 +106,8 @@ def test_a_program_on_rocm_that_does_not_use_hip_is_left_alone(rocms, tmp_path):
 
 
 @pytest.mark.parametrize(("parent_launches", "expected"), [(True, ["parent"]), (False, ["child"])])
-def test_a_forked_child_reports_its_own_kernels_and_never_its_parents(run, parent_launches, expected):
+@pytest.mark.parametrize("installation", ["wheel", "whole"])
+def test_a_forked_child_reports_its_own_kernels_and_never_its_parents(run, installation, parent_launches, expected):
     source = f"""
         import os
         parent, child = register("parent"), register("child", 0x2000)
@@ -117,7 +118,7 @@ def test_a_forked_child_reports_its_own_kernels_and_never_its_parents(run, paren
         elif not {parent_launches}:
             launch(child)
     """
-    recording = run("whole", source)
+    recording = run(installation, source)
     assert (recording.rows("kernels", "name"), recording.dropped) == (expected, 0)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from hip.rocm import SCALE
 
-TIMINGS = {"old": "enqueue", "wheel": "enqueue", "whole": "device"}
+TIMINGS = {"old": "enqueue", "wheel": "device", "whole": "device"}
 everywhere = pytest.mark.parametrize("installation", TIMINGS)
 
 
@@ -76,8 +76,9 @@ def test_work_goes_to_the_device_of_its_stream_or_else_of_its_thread(run, instal
         hip.hipExtLaunchMultiKernelMultiDevice((Launch * 2)(*both), 2, 0)
     """
     recording = run(installation, source)
-    assert ordinals(recording, "kernels") == [1, 0, 1, 1, 0, 0, 1]
-    assert recording.rows("kernels", "stream")[:6] == [0, 1, 2, 3, 4, 1]
+    starts, streams = recording.rows("kernels", "start_ns"), recording.rows("kernels", "stream")
+    _, devices, streams = zip(*sorted(zip(starts, ordinals(recording, "kernels"), streams, strict=True)), strict=True)
+    assert (devices, streams[:6]) == ((1, 0, 1, 1, 0, 0, 1), (0, 1, 2, 3, 4, 1))
 
 
 @pytest.mark.parametrize(("installation", "uuid"), [("old", None), ("wheel", "GPU-0123456789abcde0")])
@@ -104,7 +105,9 @@ def test_a_function_from_hipgetprocaddress_is_hooked(run):
     assert run("wheel", source).rows("kernels", "name") == [SCALE]
 
 
-@pytest.mark.parametrize(("installation", "replay"), [("old", ["(graph)"]), ("whole", [SCALE, "second"])])
+@pytest.mark.parametrize(
+    ("installation", "replay"), [("old", ["(graph)"]), ("wheel", [SCALE, "second"]), ("whole", [SCALE, "second"])]
+)
 def test_captured_launches_count_only_when_the_graph_runs(run, installation, replay):
     source = """
         first, second, stream = register(), register("second", 0x2000), made_by(hip.hipStreamCreate)

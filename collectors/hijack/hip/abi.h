@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #define HIP_ERROR_NOT_SUPPORTED 801
+#define HIP_ERROR_CAPTURE_INVALIDATED 901
 #define HIP_STREAM_LEGACY ((void *)1)
 #define HIP_STREAM_PER_THREAD ((void *)2)
 #define HIP_COPY_DEVICE_TO_DEVICE_NO_CU 1024

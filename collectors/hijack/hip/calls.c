@@ -8,9 +8,7 @@ OPTAP_HOOK_FAMILY(on_one_object,
                   "hipModuleUnload hipHostUnregister hipGraphExecDestroy",
                   0, (void *object), (object)) {}
 
-OPTAP_HOOK_FAMILY(on_two_objects,
-                  "hipEventRecord hipEventRecord_spt hipModuleLoad hipModuleLoadData hipGraphUpload "
-                  "hipStreamEndCapture hipStreamEndCapture_spt",
+OPTAP_HOOK_FAMILY(on_two_objects, "hipEventRecord hipEventRecord_spt hipModuleLoad hipModuleLoadData hipGraphUpload",
                   0, (void *first, void *second), (first, second)) {}
 
 OPTAP_HOOK_FAMILY(on_event_and_stream, "hipStreamWaitEvent hipStreamWaitEvent_spt hipEventRecordWithFlags", 0,

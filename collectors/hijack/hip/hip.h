@@ -36,9 +36,11 @@ struct hip_stream hip_stream_of(const struct optap_call *call, void *handle);
 
 /* Whether work just accepted by this stream went into a graph, instead of to the device. */
 bool hip_captures(const struct hip_stream *stream);
+bool hip_any_capture_is_open(void);
 
 /* ---- names.c ---- */
 
+optap_text hip_name_of_symbol(const char *symbol);
 optap_text hip_name_of_stub(const void *stub, void *stream);
 optap_text hip_name_of_function(void *function);
 optap_text hip_name_of_sdk_kernel(uint64_t kernel);
@@ -53,7 +55,7 @@ struct hip_work {
     const void *stub; /* a launch has this, or a function, or neither if it is of a graph */
     void *function;
     hip_dim3 grid, block;
-    bool is_transfer;
+    bool is_transfer, is_one_of_several;
     enum optap_direction direction;
     int64_t bytes;
     struct optap_end_of_copy ends[2]; /* the target, and the source */
@@ -64,6 +66,7 @@ struct hip_cause {
     struct optap_origin origin;
     int64_t stream;
     int64_t bytes;
+    hip_dim3 grid, block;
     optap_device device;
     bool is_transfer;
     uint8_t direction;
@@ -84,7 +87,10 @@ void hip_end_work(struct optap_call *call, const struct hip_work *work);
         hip_end_work(call, &work);                      \
     }
 
-/* For the SDK, when this thread hands a task to the device: the SDK will report it, so the hook does not. */
+/* What this thread is asking HIP for, if that is being recorded. */
+const struct hip_work *hip_current_work(void);
+
+/* When this thread hands the device a task that the SDK or the tracer callback will report, so the hook does not. */
 struct hip_cause hip_claim_work(void);
 
 static inline hip_dim3 hip_blocks_for(hip_dim3 work_items, hip_dim3 block) {
@@ -105,10 +111,29 @@ void hip_record_transfer(const struct hip_cause *cause, struct hip_times times);
 
 /* ---- sdk_loading.c and sdk_tool.c ---- */
 
-/* Whether rocprofiler-sdk is known to see this process's kernels. */
+/* False if the user wants no device times. */
+bool hip_device_times_are_wanted(void);
+
+/* Whether rocprofiler-sdk has taken optap as a tool, and whether it is known to see this process's kernels. */
+bool hip_sdk_is_on(void);
 bool hip_sdk_is_tracing(void);
+
+/* Has the SDK trace only while the current session records. Cheap to repeat. */
+void hip_sdk_follow_session(void);
+
+/* For an SDK that came too late to see a kernel. */
+void hip_sdk_give_up(void);
+void hip_sdk_flush(void);
 
 /* When a kernel has only its enqueue time: warns if an SDK is there and could have given more. */
 void hip_explain_enqueue_times(void);
+
+/* ---- tracer_sharing.c and tracer_records.c: device times without the SDK ---- */
+
+/* Before each piece of work. Does nothing on a HIP whose tracer callback is unknown. */
+void hip_use_tracer(void);
+bool hip_tracer_is_on(void);
+void hip_tracer_call_ended(bool succeeded);
+void hip_tracer_flush(void);
 
 #endif

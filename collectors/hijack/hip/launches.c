@@ -74,8 +74,9 @@ WORK_ITEM_HOOK(hipHccModuleLaunchKernel,
                (FUNCTION_ARGUMENTS, shared, stream, values, extra, start, stop))
 
 /* One kernel on each of several devices. `code` is the field that names it. */
-#define LAUNCH_AT(code, i) \
-    &(struct hip_work){.code = list[i].code, .stream = list[i].stream, .grid = list[i].grid, .block = list[i].block}
+#define LAUNCH_AT(code, i)                                                                                        \
+    &(struct hip_work){.code = list[i].code, .stream = list[i].stream, .grid = list[i].grid, .block = list[i].block, \
+                       .is_one_of_several = count > 1}
 #define MULTI_DEVICE_HOOK(id, symbols, type, code)                                                        \
     OPTAP_HOOK_FAMILY(id, symbols, 0, (const type *list, int count, unsigned flags), (list, count, flags)) { \
         if (!list || count <= 0) return;                                                                  \

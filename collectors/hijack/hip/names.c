@@ -20,7 +20,7 @@ static optap_demangler *demangler;
 /* Now, while the loader's lock is ours anyway. */
 __attribute__((constructor)) static void find_demangler(void) { demangler = optap_find_demangler(); }
 
-static optap_text intern_name(const char *symbol) {
+optap_text hip_name_of_symbol(const char *symbol) {
     return optap_intern_demangled(demangler, symbol && *symbol ? symbol : OPTAP_UNNAMED_KERNEL);
 }
 
@@ -36,7 +36,7 @@ static void remember(void **table, const void *key, const char *name) {
 static optap_text recall(void **table, const void *key) {
     HOLD(tables_lock);
     const struct named *entry = span_at(table, key);
-    return entry ? intern_name(entry->name) : 0;
+    return entry ? hip_name_of_symbol(entry->name) : 0;
 }
 
 optap_text hip_name_of_stub(const void *stub, void *stream) {
@@ -44,7 +44,7 @@ optap_text hip_name_of_stub(const void *stub, void *stream) {
     if (text) return text;
     const char *(*ask)(const void *, void *) =
         OPTAP_ORIGINAL(const char *, hipKernelNameRefByPtr, (const void *, void *));
-    return intern_name(ask ? ask(stub, stream) : NULL);
+    return hip_name_of_symbol(ask ? ask(stub, stream) : NULL);
 }
 
 /* HIP is asked first, since it reuses the handles of unloaded modules and has other ways to make them. */
@@ -52,12 +52,12 @@ optap_text hip_name_of_function(void *function) {
     const char *(*ask)(void *) = OPTAP_ORIGINAL(const char *, hipKernelNameRef, (void *));
     const char *name = ask ? ask(function) : NULL;
     optap_text text = name ? 0 : recall(&functions, function);
-    return text ? text : intern_name(name);
+    return text ? text : hip_name_of_symbol(name);
 }
 
 optap_text hip_name_of_sdk_kernel(uint64_t kernel) {
     optap_text text = recall(&sdk_kernels, (void *)kernel);
-    return text ? text : intern_name(NULL);
+    return text ? text : hip_name_of_symbol(NULL);
 }
 
 void hip_sdk_kernel_loaded(uint64_t kernel, const char *name) { remember(&sdk_kernels, (void *)kernel, name); }

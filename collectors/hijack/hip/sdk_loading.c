@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,16 +16,33 @@
 #define REGISTER_TABLE "rocprofiler_register_library_api_table"
 
 static bool offered, stood_down;
+static char reason[512];
 
-bool hip_tool_is_offered(void) { return __atomic_load_n(&offered, __ATOMIC_RELAXED); }
+bool hip_tool_is_offered(void) { return __atomic_load_n(&offered, __ATOMIC_RELAXED) && !hip_tracer_is_on(); }
 
-void hip_sdk_stands_down(void) { __atomic_store_n(&stood_down, true, __ATOMIC_RELAXED); }
+void hip_sdk_stands_down(const char *format, ...) {
+    if (format && !__atomic_load_n(&stood_down, __ATOMIC_ACQUIRE)) {
+        va_list values;
+        va_start(values, format);
+        vsnprintf(reason, sizeof reason, format, values);
+        va_end(values);
+    }
+    __atomic_store_n(&stood_down, true, __ATOMIC_RELEASE);
+}
 
 static void *loaded_sdk(void) { return optap_find_original("rocprofiler_create_context"); }
 
+bool hip_device_times_are_wanted(void) {
+    static int answer = -1;
+    if (__atomic_load_n(&answer, __ATOMIC_RELAXED) < 0) {
+        const char *choice = getenv("OPTAP_ROCPROFILER");
+        __atomic_store_n(&answer, !(choice && strcmp(choice, "0") == 0), __ATOMIC_RELAXED);
+    }
+    return __atomic_load_n(&answer, __ATOMIC_RELAXED);
+}
+
 static bool sdk_is_wanted(void) {
-    const char *choice = getenv("OPTAP_ROCPROFILER");
-    return getenv("OPTAP_RINGS") && !(choice && strcmp(choice, "0") == 0);
+    return getenv("OPTAP_RINGS") && hip_device_times_are_wanted() && !hip_tracer_is_on();
 }
 
 /* Only the SDK beside librocprofiler-register will do: one from another ROCm would bring a second runtime. */
@@ -45,8 +63,7 @@ static bool find_sdk(char path[static PATH_MAX]) {
 /* HIP and the SDK look for each other, and for tools, among the global symbols. */
 static bool make_global(const char *path) {
     if (dlopen(path, RTLD_LAZY | RTLD_GLOBAL)) return true;
-    optap_warn("HIP kernels have enqueue times only, since rocprofiler-sdk did not load: %s", dlerror());
-    hip_sdk_stands_down();
+    hip_sdk_stands_down("rocprofiler-sdk did not load: %s", dlerror());
     return false;
 }
 
@@ -72,7 +89,7 @@ OPTAP_HOOK_FAMILY(register_table, REGISTER_TABLE, OFFER,
     offer_tool();
 }
 
-/* Another tool, such as torch.profiler's, may start the SDK before HIP does. It takes no tools after that. */
+/* Another tool, such as torch.profiler's, may start the SDK before HIP does. It may take no tools after that. */
 OPTAP_HOOK_FAMILY(force_configure, "rocprofiler_force_configure", OFFER, (void *configure), (configure)) {
     offer_tool();
 }
@@ -83,7 +100,10 @@ void hip_explain_enqueue_times(void) {
     if (__atomic_load_n(&explained_in, __ATOMIC_RELAXED) == generation) return;
     __atomic_store_n(&explained_in, generation, __ATOMIC_RELAXED);
     char path[PATH_MAX];
-    if (!__atomic_load_n(&stood_down, __ATOMIC_RELAXED) && sdk_is_wanted() && (loaded_sdk() || find_sdk(path)))
-        optap_warn("HIP kernels have enqueue times only, since it was too late to join rocprofiler-sdk; "
+    if (__atomic_load_n(&stood_down, __ATOMIC_ACQUIRE)) {
+        if (*reason) optap_warn("HIP kernels have enqueue times only, since %s", reason);
+    } else if (sdk_is_wanted() && (loaded_sdk() || find_sdk(path))) {
+        optap_warn("HIP kernels have enqueue times only, since optap joins rocprofiler-sdk only as HIP starts; "
                    "for device times, start the program with `optap run`");
+    }
 }

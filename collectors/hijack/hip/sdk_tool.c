@@ -9,16 +9,17 @@
 #define BUFFER_BYTES (8u << 20)
 #define FLUSH_INTERVAL_NS 100000000
 
-static uint64_t context, buffer;
+/* Tasks have a context to themselves, which is stopped in a pause. Kernels are named as they load, so that goes on. */
+static uint64_t names_context, context, buffer;
 static bool started, sees_kernels;
 
 static pthread_mutex_t flush_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool finalized;
 static pid_t working_process; /* the first to give the device work: its forks inherit records that are not theirs */
 
-bool hip_sdk_is_tracing(void) {
-    return __atomic_load_n(&started, __ATOMIC_RELAXED) && __atomic_load_n(&sees_kernels, __ATOMIC_RELAXED);
-}
+bool hip_sdk_is_on(void) { return __atomic_load_n(&started, __ATOMIC_RELAXED); }
+
+bool hip_sdk_is_tracing(void) { return hip_sdk_is_on() && __atomic_load_n(&sees_kernels, __ATOMIC_RELAXED); }
 
 static bool owns_records(void) { return __atomic_load_n(&working_process, __ATOMIC_RELAXED) == getpid(); }
 
@@ -32,8 +33,35 @@ static bool flush(bool finally) {
     return open;
 }
 
-/* For the end of an optap.profile() block. */
-OPTAP_EXPORT void optap_hip_flush(void) { flush(false); }
+void hip_sdk_flush(void) { flush(false); }
+
+/* While any context traces tasks, the SDK makes a signal for each. Those under way are reported all the same. */
+static void trace_tasks(bool wanted) {
+    pid_t worker = __atomic_load_n(&working_process, __ATOMIC_RELAXED);
+    if (worker && worker != getpid()) return;
+    pthread_mutex_lock(&flush_lock);
+    if (hip_sdk_is_on() && !wanted) OPTAP_CALL_ORIGINAL(rocprofiler_stop_context, (uint64_t), context);
+    int status = hip_sdk_is_on() && wanted ? OPTAP_CALL_ORIGINAL(rocprofiler_start_context, (uint64_t), context) : 0;
+    if (status != 0) {
+        __atomic_store_n(&started, false, __ATOMIC_RELAXED);
+        hip_sdk_stands_down("rocprofiler_start_context failed with status %d", status);
+    }
+    pthread_mutex_unlock(&flush_lock);
+}
+
+void hip_sdk_follow_session(void) {
+    static uint64_t followed = UINT64_MAX;
+    uint32_t generation = optap_generation();
+    if (!hip_sdk_is_on() || __atomic_load_n(&followed, __ATOMIC_ACQUIRE) == generation) return;
+    optap_follow_switch(trace_tasks);
+    __atomic_store_n(&followed, generation, __ATOMIC_RELEASE);
+}
+
+void hip_sdk_give_up(void) {
+    if (!hip_sdk_is_on()) return;
+    trace_tasks(false);
+    __atomic_store_n(&started, false, __ATOMIC_RELAXED);
+}
 
 /* Left alone, the SDK delivers only half-full buffers. */
 static void *keep_flushing(void *unused) {
@@ -80,22 +108,22 @@ static void on_code_object(struct sdk_callback record, void *event_data, void *d
     }
 }
 
-#define OR_STAND_DOWN(name, ...)                                                                          \
-    do {                                                                                                  \
-        int status = OPTAP_CALL_ORIGINAL(name, __VA_ARGS__);                                              \
-        if (status == 0) break;                                                                           \
-        optap_warn("HIP kernels have enqueue times only, since " #name " failed with status %d", status); \
-        hip_sdk_stands_down();                                                                            \
-        return -1;                                                                                        \
+#define OR_STAND_DOWN(name, ...)                                     \
+    do {                                                             \
+        int status = OPTAP_CALL_ORIGINAL(name, __VA_ARGS__);         \
+        if (status == 0) break;                                      \
+        hip_sdk_stands_down(#name " failed with status %d", status); \
+        return -1;                                                   \
     } while (0)
 
 static int initialize(void *finalize_now, void *data) {
     static const uint32_t symbols[] = {SDK_KERNEL_SYMBOL}, tasks[] = {SDK_REQUEST_COPY, SDK_REQUEST_DISPATCH};
     OR_STAND_DOWN(rocprofiler_query_available_agents, (uint32_t, sdk_agents_callback *, size_t, void *),
                   SDK_AGENT_VERSION, hip_note_agents, sizeof(struct sdk_agent), NULL);
+    OR_STAND_DOWN(rocprofiler_create_context, (uint64_t *), &names_context);
     OR_STAND_DOWN(rocprofiler_create_context, (uint64_t *), &context);
     OR_STAND_DOWN(rocprofiler_configure_callback_tracing_service,
-                  (uint64_t, uint32_t, const uint32_t *, size_t, sdk_event_callback *, void *), context,
+                  (uint64_t, uint32_t, const uint32_t *, size_t, sdk_event_callback *, void *), names_context,
                   SDK_CALLBACK_CODE_OBJECT, symbols, 1, on_code_object, NULL);
     /* Discarding, because the lossless policy makes the program's completion signals wait for us. */
     OR_STAND_DOWN(rocprofiler_create_buffer,
@@ -107,15 +135,16 @@ static int initialize(void *finalize_now, void *data) {
     OR_STAND_DOWN(rocprofiler_configure_external_correlation_id_request_service,
                   (uint64_t, const uint32_t *, size_t, sdk_ticket_callback *, void *), context, tasks, 2, on_task,
                   NULL);
+    OR_STAND_DOWN(rocprofiler_start_context, (uint64_t), names_context);
     OR_STAND_DOWN(rocprofiler_start_context, (uint64_t), context);
     __atomic_store_n(&started, true, __ATOMIC_RELAXED);
     return 0;
 }
 
-/* From the SDK's exit handler, once it has waited for the device. Later work is recorded at enqueue. */
+/* From the SDK's exit handler, once it has waited for the device. It reports no later work. */
 static void finalize(void *data) {
     __atomic_store_n(&started, false, __ATOMIC_RELAXED);
-    hip_sdk_stands_down();
+    hip_sdk_stands_down(NULL);
     flush(true);
 }
 

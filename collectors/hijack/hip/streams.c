@@ -13,6 +13,7 @@ static void *streams;
 static int64_t last_number;
 static __thread int64_t own_default_number;
 static bool has_captured;
+static int open_captures;
 
 static int64_t new_number(void) { return __atomic_add_fetch(&last_number, 1, __ATOMIC_RELAXED); }
 
@@ -67,11 +68,25 @@ CREATION_HOOK(hipExtStreamCreateWithCUMask, (void **stream, uint32_t words, cons
 /* Forgotten first: once it is destroyed, another thread may be given the same handle. */
 OPTAP_HOOK(hipStreamDestroy, (void *stream), (stream)) { forget_stream(stream); }
 
-HIP_HOOK(hipStreamBeginCapture, (void *stream, int mode), (stream, mode)) {
+bool hip_any_capture_is_open(void) { return __atomic_load_n(&open_captures, __ATOMIC_RELAXED) > 0; }
+
+static void note_capture(void) {
     __atomic_store_n(&has_captured, true, __ATOMIC_RELAXED);
+    __atomic_add_fetch(&open_captures, 1, __ATOMIC_RELAXED);
+}
+
+HIP_HOOK(hipStreamBeginCapture, (void *stream, int mode), (stream, mode)) {
+    if (OPTAP_FORWARD(stream, mode) == 0) note_capture();
 }
 
 OPTAP_HOOK(hipStreamBeginCaptureToGraph, (void *stream, void *graph, void *nodes, void *edges, size_t count, int mode),
            (stream, graph, nodes, edges, count, mode)) {
-    __atomic_store_n(&has_captured, true, __ATOMIC_RELAXED);
+    if (OPTAP_FORWARD(stream, graph, nodes, edges, count, mode) == 0) note_capture();
+}
+
+/* A capture that was spoilt ends too, with an error. */
+HIP_HOOK(hipStreamEndCapture, (void *stream, void **graph), (stream, graph)) {
+    int status = OPTAP_FORWARD(stream, graph);
+    if ((status == 0 || status == HIP_ERROR_CAPTURE_INVALIDATED) && hip_any_capture_is_open())
+        __atomic_sub_fetch(&open_captures, 1, __ATOMIC_RELAXED);
 }

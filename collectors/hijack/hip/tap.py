@@ -38,6 +38,8 @@ class HipTap:
                 "HIP was loaded before optap.profile(), so calls through pointers that the program had already "
                 "looked up, as Triton does, are not seen; `optap run` sees them all",
             )
+        if hooks := loaded_hooks(_LIBRARIES):
+            hooks.optap_hip_resume()
         try:
             yield
         finally:

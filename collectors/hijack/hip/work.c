@@ -1,10 +1,12 @@
-/* Launches and transfers. Each is recorded once: by the SDK if it reports it, or else here, at enqueue. */
+/* Launches and transfers. Each is recorded once: by the SDK or HIP's tracer callback if one of them reports it,
+ * or else here, at enqueue. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "hip.h"
 
 static __thread struct {
+    struct hip_work work;
     struct hip_cause cause;
     struct hip_stream stream;
     bool in_call, claimed;
@@ -16,6 +18,8 @@ static void describe(struct optap_call *call, const struct hip_work *work) {
         .origin = optap_call_origin(call),
         .stream = current.stream.number,
         .bytes = work->bytes,
+        .grid = work->grid,
+        .block = work->block,
         .device = current.stream.device,
         .is_transfer = work->is_transfer,
         .direction = (uint8_t)work->direction,
@@ -23,14 +27,19 @@ static void describe(struct optap_call *call, const struct hip_work *work) {
 }
 
 void hip_begin_work(struct optap_call *call, const struct hip_work *work) {
+    hip_sdk_follow_session();
     if (!call->recording) return;
+    if (!hip_sdk_is_on() && hip_device_times_are_wanted()) hip_use_tracer();
     if (work->is_transfer) optap_note_copy(&call->memory, work->direction, work->ends[0], work->ends[1]);
     describe(call, work);
     /* Already now, since the SDK may report the task before the call returns. */
     hip_declare_device(current.cause.device, false);
+    current.work = *work;
     current.in_call = true;
     current.claimed = false;
 }
+
+const struct hip_work *hip_current_work(void) { return current.in_call ? &current.work : NULL; }
 
 struct hip_cause hip_claim_work(void) {
     struct hip_cause cause = current.in_call ? current.cause : HIP_UNKNOWN_CAUSE;
@@ -55,7 +64,7 @@ static bool dispatches_later(void) {
 }
 
 /* The SDK sees every kernel, but not the copies that HIP makes with the CPU. */
-static bool left_to_sdk(const struct hip_work *work) {
+static bool is_reported(const struct hip_work *work) {
     return current.claimed || (hip_sdk_is_tracing() && (!work->is_transfer || dispatches_later()));
 }
 
@@ -67,17 +76,28 @@ static optap_text name_of(const struct hip_work *work) {
 void hip_end_work(struct optap_call *call, const struct hip_work *work) {
     bool is_first = current.in_call;
     current.in_call = false;
+    hip_tracer_call_ended((int)call->result == 0);
     if ((int)call->result != 0 || !call->recording) return;
     if (!is_first) describe(call, work);
     hip_declare_device(current.cause.device, true);
-    if (left_to_sdk(work) || (work->is_transfer && work->bytes == 0) || hip_captures(&current.stream)) return;
+    if (is_reported(work) || (work->is_transfer && work->bytes == 0) || hip_captures(&current.stream)) return;
     struct hip_times times = {call->start_ns, call->end_ns - call->start_ns, OPTAP_TIMING_ENQUEUE};
     if (work->is_transfer) {
         hip_record_transfer(&current.cause, times);
     } else {
-        hip_explain_enqueue_times();
+        if (hip_device_times_are_wanted()) hip_use_tracer();
+        if (hip_tracer_is_on()) hip_sdk_give_up();
+        else hip_explain_enqueue_times();
         hip_record_kernel(&current.cause, times, name_of(work), work->grid, work->block);
     }
+}
+
+/* Around an optap.profile() block. */
+OPTAP_EXPORT void optap_hip_resume(void) { hip_sdk_follow_session(); }
+
+OPTAP_EXPORT void optap_hip_flush(void) {
+    hip_sdk_flush();
+    hip_tracer_flush();
 }
 
 void hip_record_kernel(const struct hip_cause *cause, struct hip_times times, optap_text name, hip_dim3 grid,
