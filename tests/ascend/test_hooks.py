@@ -395,6 +395,7 @@ def test_everything_compiles_for_aarch64(tmp_path):
         "-Werror",
         '-DRUNTIME=""',
         '-DPUBLIC=""',
+        '-DOPERATORS=""',
         *(f"-I{each}" for each in folders),
     ]
     sources = [source for folder in folders[:2] for source in folder.glob("*.c")]

@@ -18,6 +18,14 @@ FUNCTION(aclrtDestroyContext, (void *context), (context), rtCtxDestroyEx(context
 FUNCTION(aclrtSetCurrentContext, (void *context), (context), rtCtxSetCurrent(context))
 FUNCTION(aclrtGetCurrentContext, (void **context), (context), rtCtxGetCurrent(context))
 
+/* Settings for device code, of which none runs. */
+FUNCTION(aclrtSetDeviceSatMode, (aclrtFloatOverflowMode mode), (mode), ACL_SUCCESS)
+FUNCTION(aclrtSetStreamOverflowSwitch, (void *stream, uint32_t on), (stream, on), rtGetStreamId(stream, &(int32_t){0}))
+FUNCTION(aclrtSetOpExecuteTimeOut, (uint32_t seconds), (seconds), ACL_SUCCESS)
+FUNCTION(aclrtCtxSetSysParamOpt, (aclSysParamOpt option, int64_t value), (option, value), ACL_SUCCESS)
+FUNCTION(aclrtSetSysParamOpt, (aclSysParamOpt option, int64_t value), (option, value), use_option(option, &value, true))
+FUNCTION(aclrtGetSysParamOpt, (aclSysParamOpt option, int64_t *value), (option, value), use_option(option, value, false))
+
 FUNCTION(aclrtMalloc, (void **out, size_t bytes, aclrtMemMallocPolicy policy), (out, bytes, policy),
          allocate(out, bytes, 32))
 FUNCTION(aclrtMallocCached, (void **out, size_t bytes, aclrtMemMallocPolicy policy), (out, bytes, policy),

@@ -9,6 +9,15 @@ static aclError initialize(bool wanted) {
     return was && wanted ? ACL_ERROR_REPEAT_INITIALIZE : ACL_SUCCESS;
 }
 
+static aclError use_option(aclSysParamOpt option, int64_t *value, bool set) {
+    static int64_t values[ACL_OPT_STRONG_CONSISTENCY + 1];
+    if (!value || (unsigned)option > ACL_OPT_STRONG_CONSISTENCY) return ACL_ERROR_INVALID_PARAM;
+    LOCKED;
+    if (set) values[option] = *value;
+    else *value = values[option];
+    return ACL_SUCCESS;
+}
+
 /* AscendCL rounds sizes up to 32 bytes and most forms pad them, which kernels rely on to overrun a tail. */
 static aclError allocate(void **memory, size_t bytes, size_t padding) {
     if (!memory || !bytes || bytes > SIZE_MAX - 64) return ACL_ERROR_INVALID_PARAM;

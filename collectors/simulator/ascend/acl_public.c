@@ -9,5 +9,5 @@
 const char *aclrtGetSocNameImpl(void);
 const char *aclrtGetSocName(void) { return aclrtGetSocNameImpl(); }
 
-/* The simulated runtime keeps no text beside its error codes, and NULL is how CANN says there is none. */
-const char *aclGetRecentErrMsg(void) { return NULL; }
+const char *aclGetRecentErrMsgImpl(void);
+const char *aclGetRecentErrMsg(void) { return aclGetRecentErrMsgImpl(); }

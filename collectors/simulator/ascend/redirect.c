@@ -1,7 +1,8 @@
 /* Has the loader open the simulated libraries wherever a program asks for CANN's.
  *
  * It is an audit library, because only that sees a name before RPATH does, and sees absolute paths too.
- * It links no libc, which the loader would have to load a second time. RUNTIME and PUBLIC are the two paths. */
+ * It links no libc, which the loader would have to load a second time. RUNTIME, PUBLIC and OPERATORS are
+ * the paths. */
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -14,11 +15,13 @@ static const struct {
 } libraries[] = {
     {"libascendcl.so", PUBLIC},      {"libacl_rt.so", PUBLIC},         {"libruntime.so", RUNTIME},
     {"libacl_rt_impl.so", RUNTIME},  {"libascendcl_impl.so", RUNTIME}, {"libruntime_camodel.so", RUNTIME},
+    {"libopapi_*", OPERATORS}, /* torch_npu opens each that an installed CANN has */
 };
 
-static bool same(const char *a, const char *b) {
-    while (*a && *a == *b) a++, b++;
-    return *a == *b;
+/* A pattern may end in a star. */
+static bool fits(const char *name, const char *pattern) {
+    while (*name && *name == *pattern) name++, pattern++;
+    return *name == *pattern || *pattern == '*';
 }
 
 EXPORT unsigned la_version(unsigned offered) { return offered; }
@@ -29,6 +32,6 @@ EXPORT const char *la_objsearch(const char *path, uintptr_t *cookie, unsigned st
     for (const char *letter = path; *letter; letter++)
         if (*letter == '/') file = letter + 1;
     for (size_t i = 0; stage == NAME_AS_ASKED && i < sizeof libraries / sizeof *libraries; i++)
-        if (same(file, libraries[i].name)) return libraries[i].replacement;
+        if (fits(file, libraries[i].name)) return libraries[i].replacement;
     return path;
 }

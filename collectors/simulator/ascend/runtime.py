@@ -15,7 +15,8 @@ from optap.errors import OptapError, describe
 _FOLDER = Path(__file__).parent
 _HEADERS = _FOLDER / "include"
 _IMAGE_READER = _FOLDER.parent.parent / "hijack/ascend/image.c"
-_RUNTIME_SOURCES = sorted(set(_FOLDER.glob("*.c")) - {_FOLDER / "acl_public.c", _FOLDER / "redirect.c"})
+_RUNTIME_SOURCES = sorted(path for path in _FOLDER.glob("*.c") if path.stem not in ("acl_public", "absent", "redirect"))
+_ABSENT_LIBRARIES = ("libacl_op_compiler.so", "libacl_tdt_channel.so", "libge_runner.so", "libgraph.so", "libhccl.so")
 
 
 def replace_runtime(environment: MutableMapping[str, str], device_name: str) -> None:
@@ -32,6 +33,8 @@ def replace_runtime(environment: MutableMapping[str, str], device_name: str) -> 
     prepend(environment, "LD_LIBRARY_PATH", libraries)
     prepend(environment, "LIBRARY_PATH", libraries)
     prepend(environment, "CPATH", _HEADERS)
+    if "ASCEND_HOME_PATH" not in environment:
+        environment.update(ASCEND_HOME_PATH=str(libraries.parent), ASCEND_OPP_PATH=str(libraries.parent / "opp"))
 
 
 def _model_line(device: DeviceModel) -> str:
@@ -51,12 +54,27 @@ def _build() -> tuple[Path, Path]:
         depends_on=headers,
     )
     public = build_library("ascend-public", [_FOLDER / "acl_public.c"], [str(runtime), "-Wl,-soname,libascendcl.so"])
-    folder = public.with_suffix("")
-    folder.mkdir(exist_ok=True)
-    for name, library in {"libruntime.so": runtime, "libascendcl.so": public, "libacl_rt.so": public}.items():
-        with suppress(FileExistsError):
-            (folder / name).symlink_to(library)
-    paths = {"RUNTIME": folder / "libruntime.so", "PUBLIC": folder / "libascendcl.so"}
-    defines = [f"-D{macro}={json.dumps(str(path), ensure_ascii=False)}" for macro, path in paths.items()]
+    above = [str(public), str(runtime)]
+    absent = build_library("ascend-absent", [_FOLDER / "absent.c"], ["-Wl,--no-as-needed", *above])
+    operators = build_library(
+        "ascend-operators",
+        sorted(_FOLDER.glob("operators/*.c")),
+        [*above, "-Wl,-soname,libopapi.so", "-lm"],
+        depends_on=absent.name,
+    )
+    libraries = {"libruntime.so": runtime, "libascendcl.so": public, "libacl_rt.so": public, "libopapi.so": operators}
+    folder = _install(operators.with_suffix(""), libraries | dict.fromkeys(_ABSENT_LIBRARIES, absent))
+    names = {"RUNTIME": "libruntime.so", "PUBLIC": "libascendcl.so", "OPERATORS": "libopapi.so"}
+    defines = [f"-D{macro}={json.dumps(str(folder / name), ensure_ascii=False)}" for macro, name in names.items()]
     freestanding = ["-nostdlib", "-ffreestanding", "-fno-stack-protector"]
     return folder, build_library("ascend-redirect", [_FOLDER / "redirect.c"], [*freestanding, *defines])
+
+
+def _install(home: Path, libraries: dict[str, Path]) -> Path:
+    """Lays `home` out as CANN's folder, as far as torch_npu checks it."""
+    for part in ("lib64", "compiler", "opp", "runtime"):
+        (home / part).mkdir(parents=True, exist_ok=True)
+    for name, library in libraries.items():
+        with suppress(FileExistsError):
+            (home / "lib64" / name).symlink_to(library)
+    return home / "lib64"

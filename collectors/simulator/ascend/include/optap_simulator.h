@@ -23,6 +23,9 @@ int optapSimDefineKernel(const char *name, optapSimKernel body);
 /* When this thread's latest kernel, copy or fill runs, in CLOCK_MONOTONIC nanoseconds. */
 void optapSimLastTask(int64_t *start_ns, int64_t *duration_ns);
 
+/* For an operator: leaves a text for this thread's next aclGetRecentErrMsg, and returns `code`. */
+int optapSimFail(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

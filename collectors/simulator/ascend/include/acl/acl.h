@@ -38,6 +38,9 @@ typedef enum {
     ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE = 301,
 } aclrtDevAttr;
 
+typedef enum { ACL_RT_OVERFLOW_MODE_SATURATION, ACL_RT_OVERFLOW_MODE_INFNAN } aclrtFloatOverflowMode;
+typedef enum { ACL_OPT_DETERMINISTIC, ACL_OPT_ENABLE_DEBUG_KERNEL, ACL_OPT_STRONG_CONSISTENCY } aclSysParamOpt;
+
 aclError aclInit(const char *config_path);
 aclError aclFinalize(void);
 const char *aclGetRecentErrMsg(void);
@@ -55,6 +58,12 @@ aclError aclrtCreateContext(aclrtContext *context, int32_t device);
 aclError aclrtDestroyContext(aclrtContext context);
 aclError aclrtSetCurrentContext(aclrtContext context);
 aclError aclrtGetCurrentContext(aclrtContext *context);
+aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode);
+aclError aclrtSetStreamOverflowSwitch(aclrtStream stream, uint32_t on);
+aclError aclrtSetOpExecuteTimeOut(uint32_t seconds);
+aclError aclrtCtxSetSysParamOpt(aclSysParamOpt option, int64_t value);
+aclError aclrtSetSysParamOpt(aclSysParamOpt option, int64_t value);
+aclError aclrtGetSysParamOpt(aclSysParamOpt option, int64_t *value);
 
 /* ---- Memory and copies ---- */
 
