@@ -56,7 +56,7 @@ static void plain(void) {
 
 static void *launch_many(void *name) {
     rtStream_t own;
-    OK(rtSetDevice(((char *)name)[1] - '0'));
+    OK(rtSetDevice(getenv("ONE_DEVICE") ? 1 : ((char *)name)[1] - '0'));
     OK(rtStreamCreate(&own, 0));
     for (int i = 0; i < 300; i++) OK(launch_on(own, name, 1));
     OK(rtStreamSynchronize(own));
@@ -135,6 +135,7 @@ static void own_mspti(void) {
     OK(launch("after", 10));
     OK(rtStreamSynchronize(stream));
     OK(((int (*)(uint32_t))dlsym(mspti, "msptiActivityFlushAll"))(1));
+    OK(((int (*)(void *))dlsym(mspti, "msptiUnsubscribe"))(subscriber));
 }
 
 static void own_profiler(void) {

@@ -4,6 +4,7 @@
  *   - all threads share one stack of correlation ids, and a replayed kernel gets none;
  *   - a collective is a record of kind 9, and of no other;
  *   - reading a buffer needs a static object, which is made at first use and destroyed at exit;
+ *   - its readers of two devices corrupt each other's tables;
  *   - its destructors wait for threads that a forked child lacks.
  * With -DEARLY_RELEASE it is 26.0.0-alpha.1, which takes the reports for good as it loads, and reads a device only if
  * its own aclrtSetDevice was called.
@@ -80,6 +81,9 @@ static uint64_t read_clock(clockid_t clock) {
 static void on_task(const struct task *task) {
     if (!subscribed || !knows_device || !enabled[task->group ? COMMUNICATION : KERNEL]) return;
     pthread_mutex_lock(&lock);
+    static int only_device = -1;
+    if (only_device >= 0 && only_device != task->device) abort(); /* rather than now and then */
+    only_device = task->device;
     uint64_t start = task->start_ns + read_clock(CLOCK_REALTIME) - read_clock(CLOCK_MONOTONIC);
     uint64_t end = strcmp(task->name, "backwards") ? start + task->blocks * 1000 : start - 1;
     uint64_t id = pushed.correlation = ++last_correlation;

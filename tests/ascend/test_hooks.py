@@ -89,6 +89,7 @@ def runs(tmp_path_factory, built):
         "early, own profiler": f"{EARLY_MSPTI} ./app own_profiler",
         "collectives refused": f"{MSPTI} STAND_IN_REFUSE=9 ./app collectives",
         "exits_at_once": f"{MSPTI} ./app exits_at_once",
+        "threads on one device": f"{MSPTI} ONE_DEVICE=1 ./app threads",
         "overtakes": f"{MSPTI} ./app overtakes",
         "own_mspti": f"{MSPTI} ./app own_mspti",
         "crowd": "STAND_IN_SOC=Ascend310P3 ./app crowd",
@@ -232,9 +233,17 @@ def test_a_program_that_uses_mspti_itself_gets_it(runs):
 def test_each_thread_has_its_own_device(runs, timing):
     run = runs[f"threads {timing}"]
     assert run.kernels.name.value_counts()[lambda counts: counts > 0].to_dict() == {f"t{i}": 300 for i in range(4)}
-    assert set(run.kernels.timing) == {timing}
     assert ordinals(run, run.kernels) == [int(name[1]) for name in run.kernels.name]
     assert run.kernels.call.nunique() == 1200
+    assert (run.kernels.timing == "event").sum() >= (1200 if timing == "event" else 900)
+    assert "msPTI can crash a process that uses several Ascend devices" in runs["stderr"]
+
+
+def test_kernels_from_several_threads_keep_their_calls_under_mspti(runs):
+    run = runs["threads on one device"]
+    assert list(run.kernels.timing) == ["device"] * 1200 and run.kernels.call.nunique() == 1200
+    tids = run.kernels.call.map(run.runtime_calls.set_index("id").tid)
+    assert len(set(zip(run.kernels.name, run.kernels.stream, tids, strict=True))) == 4
 
 
 @pytest.mark.parametrize("timing", ["device", "event"])

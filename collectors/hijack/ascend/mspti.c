@@ -12,6 +12,7 @@
 static enum { UNTRIED, RUNNING, OFF } phase;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held across each call that starts, flushes or stops */
 static void *subscriber;
+static bool reading; /* from the start until the end of stopping */
 static bool has_collectives, inherited;
 
 bool mspti_running(void) { return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) == RUNNING; }
@@ -29,6 +30,7 @@ static void unsubscribe(void) {
     disable(KIND_CORRELATION);
     flush();
     OPTAP_CALL_ORIGINAL(msptiUnsubscribe, (void *), subscriber);
+    __atomic_store_n(&reading, false, __ATOMIC_RELEASE);
 }
 
 /* With the lock held. Returns whether it was running. */
@@ -103,6 +105,7 @@ static void ignore_callback(void *data, int domain, uint32_t id, const void *cal
 static int subscribe(void) {
     int status = OPTAP_CALL_ORIGINAL(msptiSubscribe, (void **, void *, void *), &subscriber, ignore_callback, NULL);
     if (status) return status;
+    __atomic_store_n(&reading, true, __ATOMIC_RELEASE);
     status = OPTAP_CALL_ORIGINAL(msptiActivityRegisterCallbacks, (void *, void *), give_buffer, take_buffer);
     if (status || (status = enable(KIND_CORRELATION)) || (status = enable(KIND_KERNEL))) unsubscribe();
     else has_collectives = enable(KIND_COMMUNICATION) == 0;
@@ -145,11 +148,30 @@ void start_mspti(void) {
 
 /* ---- Giving way ---- */
 
+/* Returns whether it was running. */
+static bool leave(void) {
+    if (mspti_running()) {
+        doubt_later_launches();
+        optap_ascend_flush();
+    }
+    HOLD(lock);
+    return stop(false);
+}
+
+/* msPTI reads each device on a thread of its own, into tables that have no lock. */
+void keep_mspti_to_one_device(void) {
+    static optap_device only;
+    if (!__atomic_load_n(&reading, __ATOMIC_ACQUIRE)) return;
+    optap_device device = this_device(), first = 0;
+    if (__atomic_load_n(&only, __ATOMIC_RELAXED) == device ||
+        __atomic_compare_exchange_n(&only, &first, device, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED) || first == device)
+        return;
+    if (leave()) optap_warn("msPTI can crash a process that uses several Ascend devices, so kernels are timed by events");
+}
+
 static void give_way(const struct optap_call *call) {
     if (mutexes_held) return; /* the call is msPTI's own, made for us */
-    if (mspti_running()) optap_ascend_flush();
-    HOLD(lock);
-    if (stop(false)) say_who_has_it(call->name);
+    if (leave()) say_who_has_it(call->name);
 }
 
 /* torch_npu's profiler begins with aclprofInit, and the graph engine's with ProfAclInit. */
@@ -170,6 +192,7 @@ OPTAP_HOOK_FAMILY(configured_profiler, "MsprofInit", OPTAP_UNREPORTED | OPTAP_EV
 static void reset_in_child(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     inherited = subscriber != NULL;
+    reading = false;
     if (phase == RUNNING) phase = OFF;
 }
 

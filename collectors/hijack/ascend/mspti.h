@@ -20,6 +20,7 @@ bool open_launch_table(void);
 void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records);
 void take_buffer(uint8_t *buffer, size_t bytes, size_t used);
 
+void doubt_later_launches(void);
 uint64_t count_owed(void);
 bool graph_kernels_may_come(void);
 

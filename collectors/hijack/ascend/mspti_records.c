@@ -76,7 +76,7 @@ static size_t without_turn_count, in_flight_without_turn;
 static uint64_t last_id, id_with_turn, owed;
 static uint32_t generation;
 static int64_t graph_launched_ns;
-static bool closed;
+static bool closing, closed;
 static optap_device devices[MAX_DEVICES]; /* by msPTI's number, which ASCEND_RT_VISIBLE_DEVICES does not change */
 static struct optap_clock wall_clock;
 
@@ -270,7 +270,7 @@ static bool take_turn(void) {
 /* msPTI passes over a collective that needs no task, as in a group of one. */
 static bool is_in_doubt(const struct task *task) {
     const struct silence *silence = silence_of(task->work.kernel.device);
-    return task->kind == COLLECTIVE || !silence->ever_reported || silence->launches > DOUBT_LAUNCHES ||
+    return closing || task->kind == COLLECTIVE || !silence->ever_reported || silence->launches > DOUBT_LAUNCHES ||
            (silence->launches && optap_now() - silence->first_launch_ns > DOUBT_NS);
 }
 
@@ -354,6 +354,11 @@ void keep_event_times(const struct task *task) {
 }
 
 /* ---- What has not come ---- */
+
+void doubt_later_launches(void) {
+    HOLD(lock);
+    closing = true;
+}
 
 uint64_t count_owed(void) {
     HOLD(lock);

@@ -45,6 +45,7 @@ static int choose_timer(struct task *task) {
 
 void begin_task(struct task *task, void *stream) {
     task->stream = stream;
+    if (stream != NO_STREAM) keep_mspti_to_one_device();
     task->timer = choose_timer(task);
     task->generation = optap_generation();
     if (task->timer == BY_MSPTI && begin_mspti(task)) begin_events(task);

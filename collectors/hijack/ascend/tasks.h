@@ -87,6 +87,7 @@ bool is_updating_graph(const void *stream);
 void start_mspti(void);
 bool mspti_running(void);
 bool mspti_has_collectives(void);
+void keep_mspti_to_one_device(void); /* before each task, recorded or not */
 bool flush_mspti(void); /* returns whether more records may come */
 void await_mspti(void); /* after the events, which tell it what has finished */
 void stop_mspti_at_exit(void);
