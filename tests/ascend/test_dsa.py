@@ -34,6 +34,15 @@ def test_an_entry_byte_by_byte():
     assert task.parameters == ONE + bytes(4) + TWO + bytes(4)
 
 
+def test_a_definition_carries_the_fields_that_the_graph_engine_copies():
+    given = replace(BY_ADDRESS, entry_type=33, start=0, algorithm=5, valid_bitmap=0b10001, immediate_bitmap=0b0100010)
+    entry = dsa.build(given).entry
+    control = 1 << 1 | 6 << 4 | 5 << 7 | 0b10001 << 10 | 0b0100010 << 15
+    assert entry[:12] == bytes([33, *[0] * 7]) + struct.pack("<I", control)
+    assert entry[12:] == dsa.build(BY_ADDRESS).entry[12:]
+    assert dsa.build(replace(BY_ADDRESS, seed=1, valid_bitmap=0, immediate_bitmap=0)).entry[9:12] == bytes(3)
+
+
 def test_operands_by_address_come_from_the_inputs_and_input2_follows_input1():
     task = dsa.build(replace(BY_ADDRESS, input2=bytes(99)))
     assert words(task.entry[40:56]) == [SEED, COUNT]
@@ -64,6 +73,8 @@ def test_input2_and_the_state_depend_on_how_many_inputs_and_workspaces_there_are
         ({"count": bytes(9)}, Violation.IMMEDIATE_TOO_LONG),
         ({"distribution": "poisson"}, Violation.UNKNOWN_DISTRIBUTION),
         ({"dtype": "float64"}, Violation.UNKNOWN_DTYPE),
+        ({"algorithm": 8}, Violation.FIELD_TOO_WIDE),
+        ({"valid_bitmap": -1}, Violation.FIELD_TOO_WIDE),
         ({"outputs": [-1]}, Violation.BAD_ADDRESS),
     ],
 )
@@ -94,15 +105,18 @@ def test_the_c_builder_agrees_with_the_python_one(tmp_path):
         sizes = [*counts, *(len(value or b"") for value in operands)]
         fields = [(ctypes.addressof(value) if value else 0, size) for value, size in zip(values, sizes, strict=True)]
         built = ctypes.create_string_buffer(88)
-        status = builder.optapDsaBuild(struct.pack("<2I14Q", kind, dtype, *sum(fields, ())), built)
+        widths = {"entry_type": 6, "start": 1, "algorithm": 3, "valid_bitmap": 5, "immediate_bitmap": 7}
+        given = {name: pick.randrange(2**bits + 1) for name, bits in widths.items() if pick.random() < 0.3}
+        optional = [word for name in widths for word in (name in given, given.get(name, 0))]
+        status = builder.optapDsaBuild(struct.pack("<2I14Q10I", kind, dtype, *sum(fields, ()), *optional), built)
         names = (*dsa.DISTRIBUTIONS, "other")[kind], (*dsa.DTYPES, "other")[dtype]
         try:
-            expected = dsa.build(TaskDefinition(*names, *buffers, *operands))
+            expected = dsa.build(TaskDefinition(*names, *buffers, *operands, **given))
         except DsaError as error:
             expected = error.violation
         assert (status or (built[:64], built[64 : 64 + built.raw[80]])) == expected
         outcomes.add(status)
-    assert outcomes == set(range(7))
+    assert outcomes == {0, *Violation} - {Violation.BAD_ADDRESS}
 
 
 @pytest.fixture(scope="module")

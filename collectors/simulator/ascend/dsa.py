@@ -27,7 +27,8 @@ _IMMEDIATE_BYTES = 8
 # A bit each for the dropout ratio, minimum, maximum, mean and deviation; then the seed and the count.
 _PARAMETERS = {"bitmask": 0b00001, "uniform": 0b00110, "normal": 0b11000, "truncated_normal": 0b11000}
 _SEED, _COUNT = 1 << 5, 1 << 6
-_DISTRIBUTION_AT, _DTYPE_AT, _VALID_AT, _IMMEDIATES_AT = 1, 4, 10, 15
+_DISTRIBUTION_AT, _DTYPE_AT, _ALGORITHM_AT, _VALID_AT, _IMMEDIATES_AT = 1, 4, 7, 10, 15
+_FIELD_BITS = {"entry_type": 6, "start": 1, "algorithm": 3, "valid_bitmap": 5, "immediate_bitmap": 7}
 
 
 class Violation(IntEnum):
@@ -40,6 +41,7 @@ class Violation(IntEnum):
     UNKNOWN_DISTRIBUTION = 5
     UNKNOWN_DTYPE = 6
     BAD_ADDRESS = 7
+    FIELD_TOO_WIDE = 8
 
 
 class DsaError(OptapError):
@@ -61,6 +63,12 @@ class TaskDefinition:
     seed: bytes | int | None = None
     input1: bytes | None = None  # the dropout ratio, minimum or mean
     input2: bytes = b""  # the maximum or deviation; an immediate exactly when input1 is
+    # These go into the entry as they are.
+    entry_type: int = _ENTRY_TYPE
+    start: int = 1
+    algorithm: int = 0  # Philox
+    valid_bitmap: int | None = None  # the parameters in use; by default, those of the distribution
+    immediate_bitmap: int | None = None  # the operands that are no addresses; by default, those given above
 
     @property
     def has_input2(self) -> bool:
@@ -82,17 +90,20 @@ def build(task: TaskDefinition) -> Task:
         parameters += [_immediate("input2", task.input2)] if task.has_input2 else []
     seed = task.inputs[1] if task.seed is None else _immediate("seed", task.seed)
     count = task.inputs[0] if task.count is None else _immediate("count", task.count)
-    valid = _PARAMETERS[task.distribution]
-    flags = {valid: task.input1, _SEED: task.seed, _COUNT: task.count}
+    used = _PARAMETERS[task.distribution]
+    operands = {used: task.input1, _SEED: task.seed, _COUNT: task.count}
+    immediates = sum(bits for bits, operand in operands.items() if operand is not None)
     control = (
-        1  # start; the algorithm, Philox, is 0
+        task.start
         | DISTRIBUTIONS.index(task.distribution) << _DISTRIBUTION_AT
         | DTYPES.index(task.dtype) << _DTYPE_AT
-        | valid << _VALID_AT
-        | sum(bits for bits, operand in flags.items() if operand is not None) << _IMMEDIATES_AT
+        | task.algorithm << _ALGORITHM_AT
+        | (used if task.valid_bitmap is None else task.valid_bitmap) << _VALID_AT
+        | (immediates if task.immediate_bitmap is None else task.immediate_bitmap) << _IMMEDIATES_AT
     )
     state = task.workspaces[0] if len(task.workspaces) == 2 else task.inputs[-1]
-    entry = _ENTRY.pack(_ENTRY_TYPE, control, _KERNEL_CREDIT, task.outputs[0], state, task.workspaces[-1], seed, count)
+    addresses = task.outputs[0], state, task.workspaces[-1]
+    entry = _ENTRY.pack(task.entry_type, control, _KERNEL_CREDIT, *addresses, seed, count)
     return Task(entry, struct.pack(f"<{len(parameters)}Q", *parameters))
 
 
@@ -127,6 +138,9 @@ def _check(task: TaskDefinition) -> None:
         raise DsaError(Violation.UNKNOWN_DISTRIBUTION, f"{task.distribution!r} is none of {', '.join(DISTRIBUTIONS)}")
     if task.dtype not in DTYPES:
         raise DsaError(Violation.UNKNOWN_DTYPE, f"{task.dtype!r} is none of {', '.join(DTYPES)}")
+    for field, bits in _FIELD_BITS.items():
+        if not 0 <= (value := getattr(task, field) or 0) < 1 << bits:
+            raise DsaError(Violation.FIELD_TOO_WIDE, f"{field} must be from 0 to {(1 << bits) - 1}, not {value}")
     for address in (*task.inputs, *task.outputs, *task.workspaces):
         if not 0 <= address < 2**64:
             raise DsaError(Violation.BAD_ADDRESS, f"{address:#x} is not a 64-bit address")

@@ -19,6 +19,9 @@ static bool read_operand(bool by_value, optapDsaImmediate immediate, uint64_t ad
     return true;
 }
 
+static bool fits(optapDsaField field, unsigned bits) { return !field.isGiven || field.value >> bits == 0; }
+static uint32_t given_or(optapDsaField field, uint32_t usual) { return field.isGiven ? field.value : usual; }
+
 optapDsaViolation optapDsaBuild(const optapDsaDefinition *definition, optapDsaTask *task) {
     optapDsaBuffers inputs = definition->inputs, workspaces = definition->workspaces;
     if (definition->outputs.count != 1) return OPTAP_DSA_NOT_ONE_OUTPUT;
@@ -26,6 +29,9 @@ optapDsaViolation optapDsaBuild(const optapDsaDefinition *definition, optapDsaTa
     if (inputs.count < 3) return OPTAP_DSA_TOO_FEW_INPUTS;
     if ((unsigned)definition->distribution > OPTAP_DSA_TRUNCATED_NORMAL) return OPTAP_DSA_UNKNOWN_DISTRIBUTION;
     if ((unsigned)definition->dtype > OPTAP_DSA_FLOAT32) return OPTAP_DSA_UNKNOWN_DTYPE;
+    if (!fits(definition->entryType, 6) || !fits(definition->start, 1) || !fits(definition->algorithm, 3) ||
+        !fits(definition->validBitmap, 5) || !fits(definition->immediateBitmap, 7))
+        return OPTAP_DSA_FIELD_TOO_WIDE;
 
     bool has_input2 = inputs.count == 5 || (inputs.count == 4 && workspaces.count == 2);
     bool by_value = definition->input1.value;
@@ -36,15 +42,17 @@ optapDsaViolation optapDsaBuild(const optapDsaDefinition *definition, optapDsaTa
         (has_input2 && !read_operand(by_value, definition->input2, address_in(inputs, 3), &input2)))
         return OPTAP_DSA_IMMEDIATE_TOO_LONG;
 
-    unsigned valid = parameters_of(definition->distribution);
+    unsigned used = parameters_of(definition->distribution);
+    unsigned immediates =
+        (by_value ? used : 0) | (definition->seed.value ? SEED : 0) | (definition->count.value ? COUNT : 0);
     rtStarsDsaSqe_t entry = {
-        .sqeHeader.type = DSA_ENTRY_TYPE,
-        .start = 1,
+        .sqeHeader.type = given_or(definition->entryType, DSA_ENTRY_TYPE),
+        .start = given_or(definition->start, 1),
         .functionType = definition->distribution,
         .dataType = definition->dtype,
-        .paramVldBitmap = valid,
-        .paramAddrValBitmap =
-            (by_value ? valid : 0) | (definition->seed.value ? SEED : 0) | (definition->count.value ? COUNT : 0),
+        .algoType = given_or(definition->algorithm, 0),
+        .paramVldBitmap = given_or(definition->validBitmap, used),
+        .paramAddrValBitmap = given_or(definition->immediateBitmap, immediates),
         .kernelCredit = KERNEL_CREDIT,
     };
     uint64_t state = workspaces.count == 2 ? address_in(workspaces, 0) : address_in(inputs, inputs.count - 1);

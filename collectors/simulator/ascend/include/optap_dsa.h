@@ -34,6 +34,7 @@ typedef enum {
     OPTAP_DSA_IMMEDIATE_TOO_LONG,
     OPTAP_DSA_UNKNOWN_DISTRIBUTION,
     OPTAP_DSA_UNKNOWN_DTYPE,
+    OPTAP_DSA_FIELD_TOO_WIDE = 8,
 } optapDsaViolation;
 
 typedef struct {
@@ -47,6 +48,13 @@ typedef struct {
     size_t bytes;
 } optapDsaImmediate;
 
+/* A field that goes into the entry as it is. Left empty, it has its usual value. */
+typedef struct {
+    uint32_t isGiven, value;
+} optapDsaField;
+
+#define OPTAP_DSA_FIELD(value) {1, (value)}
+
 typedef struct {
     optapDsaDistribution distribution;
     optapDsaDtype dtype;    /* of input1 */
@@ -55,6 +63,11 @@ typedef struct {
     optapDsaImmediate count, seed;
     optapDsaImmediate input1; /* the dropout ratio, minimum or mean */
     optapDsaImmediate input2; /* the maximum or deviation; an immediate exactly when input1 is */
+    optapDsaField entryType;       /* 15 */
+    optapDsaField start;           /* 1 */
+    optapDsaField algorithm;       /* 0, Philox */
+    optapDsaField validBitmap;     /* the parameters in use: those of the distribution */
+    optapDsaField immediateBitmap; /* the operands that are no addresses: those given above */
 } optapDsaDefinition;
 
 typedef struct {
