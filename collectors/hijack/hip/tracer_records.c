@@ -6,6 +6,10 @@
 #include "background.h"
 #include "tracer.h"
 
+#ifndef CLOCK_BOOTTIME /* before glibc 2.14 */
+#define CLOCK_BOOTTIME 7
+#endif
+
 #define OPEN_CALLS (1u << 16) /* a call this many behind the newest is given up, and counted as dropped */
 #define MAX_NODES 512
 #define MAX_DEVICES 64
