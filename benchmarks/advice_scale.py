@@ -12,12 +12,13 @@ from common import OPTAP, Figure, alternate, scratch
 
 import optap
 from optap.advice.advisor import AT_EXIT, advise
-from optap.arrays import text_array
-from optap.devices import resolve
-from optap.info import Producer, SessionInfo, Status
+from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, Batch
-from optap.sinks.parquet.writer import ParquetSink
 from optap.store.manifest import create_session
+from optap.store.metadata import Producer, SessionInfo
+from optap.store.writer import SessionWriter
+from optap.transport.status import Status
+from optap.util.arrays import text_array
 
 LAUNCHES_A_STEP, STEPS_A_COMMIT, EVENTS_A_LAUNCH, PERIOD_NS = 1000, 100, 4, 30_000
 PROCESS = {"rank_id": 0, "pid": 1}
@@ -26,7 +27,7 @@ PROCESS = {"rank_id": 0, "pid": 1}
 def write_session(folder, events):
     """A launch-bound loop, in which each launch is two ops, a runtime call and a kernel."""
     create_session(folder, "long")
-    sink = ParquetSink(folder)
+    sink = SessionWriter(folder)
     info = SessionInfo(name="long", producers={"p": Producer(status=Status(state="finished"))})
     identity = resolve("NVIDIA H100 80GB HBM3").columns
     facts = {"device": 0, "ordinal": 0, "host": "host", "simulated": False, "runtime": "cuda"}
@@ -72,7 +73,7 @@ def run_advise(folder):
 
 def at_exit(folder):
     began, cpu_began = time.monotonic(), time.process_time()
-    advise(optap.load(folder)._view, AT_EXIT)
+    advise(optap.load(folder).query, AT_EXIT)
     return time.monotonic() - began, time.process_time() - cpu_began
 
 

@@ -23,14 +23,14 @@ import numpy as np
 import psutil
 from common import OPTAP, Figure, scratch, size_on_disk
 
-from optap.arrays import int_array, text_array
-from optap.bus.address import BrokerAddress, Topics
-from optap.bus.publisher import Publisher
-from optap.info import Status
-from optap.pipeline.pace import STATUS_INTERVAL_S
+from optap.recording.poll_schedule import STATUS_INTERVAL_S
 from optap.records import OPS
 from optap.store.snapshot import Snapshot
-from optap.wire.packets import Outgoing, encode_packet
+from optap.transport.address import BrokerAddress, Topics
+from optap.transport.packets import Outgoing, encode_packet
+from optap.transport.publisher import Publisher
+from optap.transport.status import Status
+from optap.util.arrays import int_array, text_array
 
 PRODUCERS = 64
 RECORDS = 100_000_000

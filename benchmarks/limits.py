@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 from common import OPTAP, Figure, scratch
 
-from optap.arrays import text_array
-from optap.cli.report import REPORTS
-from optap.devices import resolve
-from optap.info import Producer, SessionInfo, Status
+from optap.cli.commands.report import REPORTS
+from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, Batch
-from optap.sinks.parquet.writer import ParquetSink
 from optap.store.manifest import create_session
+from optap.store.metadata import Producer, SessionInfo
+from optap.store.writer import SessionWriter
+from optap.transport.status import Status
+from optap.util.arrays import text_array
 
 NAMES, NAMES_A_COMMIT, PERIOD_NS = 1_000_000, 100_000, 30_000
 PROCESS = {"rank_id": 0, "pid": 1}
@@ -33,7 +34,7 @@ sys.exit(status)
 def write_session(folder, names=NAMES):
     """Each range holds an op, its allocation, its launch and its kernel. No name, shape, file or module repeats."""
     create_session(folder, "names")
-    sink = ParquetSink(folder)
+    sink = SessionWriter(folder)
     info = SessionInfo(name="names", producers={"p": Producer(status=Status(state="finished"))})
     facts = {"device": 0, "ordinal": 0, "host": "host", "simulated": False, "runtime": "cuda"}
     sink.commit([DEVICES.batch(1, **resolve("NVIDIA H100 80GB HBM3").columns, **facts, **PROCESS)], info)

@@ -12,8 +12,8 @@ from common import Figure
 from simulator_fit import TRACES, Trace, compare, family, fit
 
 import optap
-from optap.catalog import find_device
-from optap.collectors.simulator.retarget import own_device
+from optap.collectors.simulator.replay.retarget import own_device
+from optap.hardware.catalog import find_device
 
 TARGET_PERCENT = 25
 OPS_SHOWN = 8
@@ -58,7 +58,7 @@ def figures(trace, device, standing, targets=True):
 
 def others(paths, name):
     for path in paths:
-        device = find_device(name) if name else own_device(optap.load(path)._view)
+        device = find_device(name) if name else own_device(optap.load(path).query)
         if device is None:
             print(f"{path} names no device of the catalog: give --device")
             continue

@@ -13,8 +13,8 @@ import pandas as pd
 from common import HERE
 
 import optap
-from optap.catalog import DeviceModel, find_device
-from optap.collectors.simulator.recost import cost_tasks
+from optap.collectors.simulator.replay.recost import cost_tasks
+from optap.hardware.catalog import DeviceModel, find_device
 
 SAMPLES = HERE.parent.parent / "shared/samples"
 # A parameter that no trace says much about stays near the catalog's default.
@@ -43,7 +43,7 @@ TRACES = [
 
 def compare(session, device):
     """A row per recorded task. `predicted` is null where there is no cost model."""
-    tasks, kernels = cost_tasks(session._view, device)
+    tasks, kernels = cost_tasks(session.query, device)
     predicted = [None if each is None else sum(kernel.duration_ns for kernel in each) for each in kernels]
     rows = {"op": tasks["label"].astype(str), "measured": tasks["duration_ns"], "shapes": tasks["op_input_shapes"]}
     rows["shapes"] = rows["shapes"].astype(object).fillna(tasks["input_shapes"].astype(object)).fillna("")

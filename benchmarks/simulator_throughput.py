@@ -27,5 +27,5 @@ def run(session):
     seconds = time.monotonic() - began
     stored = optap.load(session)
     assert stored.integrity.finished and not stored.integrity.dropped
-    tables = (table for frame in FRAMES.values() for table in stored._view.scan(frame, ["rank_id"]))
+    tables = (table for frame in FRAMES.values() for table in stored.query.scan(frame, ["rank_id"]))
     return sum(map(len, tables)), seconds

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 import numpy as np
 from common import HERE, OPTAP, Figure, scratch
 
-from optap.arrays import text_array
-from optap.bus.address import BrokerAddress
 from optap.collectors.probe.compiler import CORE_FOLDER, build_core
 from optap.monitor.boards import BusBoard
 from optap.records import OPS
-from optap.wire.packets import encode_packet
+from optap.transport.address import BrokerAddress
+from optap.transport.packets import encode_packet
+from optap.util.arrays import text_array
 
 OPS_PER_ROUND = 8
 PACKET_ROWS, PACKETS = 1 << 15, 60

@@ -1,3 +1,1 @@
 """The optap command."""
-
-LAUNCHER_VARIABLE = "OPTAP_IGNORED_SIGNALS"  # from launcher.c

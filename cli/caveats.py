@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from optap.analysis.caveats import caveats_of, losses, warnings_noted
 from optap.cli.messages import say
-from optap.text import format_duration, plural
+from optap.util.text import format_duration, plural
 
 if TYPE_CHECKING:
-    from optap.info import SessionInfo, Status
     from optap.monitor.hangs import Diagnosis
     from optap.session import Session
+    from optap.store.metadata import SessionInfo
+    from optap.transport.status import Status
 
 _OPEN_SHOWN = 5
 
@@ -28,7 +29,7 @@ def saying_warnings() -> Iterator[None]:
 
 def say_caveats(session: Session) -> None:
     """All of them, as each command that reads a session does last."""
-    say_timings(session._view.timings())
+    say_timings(session.query.timings())
     _say_each(session.integrity.warnings)
     say_integrity(session)
 
@@ -51,7 +52,7 @@ def say_hang(diagnosis: Diagnosis) -> None:
 def say_integrity(session: Session) -> None:
     from optap.monitor.hangs import diagnose_stored
 
-    info = session._view.snapshot.info
+    info = session.query.snapshot.info
     if len(windows := session.windows):
         longest = windows.groupby("rank_id")["duration_ns"].agg(["size", "sum"]).max()
         length, count = format_duration(longest["sum"]), plural(longest["size"], "window")

@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from optap.analysis.device_names import device_names
 from optap.cli.messages import say
+from optap.hardware.device_names import device_names
 from optap.sanitizer import PARTS, Names
 from optap.sanitizer.checks import check_session
 from optap.sanitizer.verdict import Verdict
 from optap.session import Session, load
-from optap.sinks.findings import write_findings
-from optap.text import plural
+from optap.sinks.terminal.findings import write_findings
+from optap.util.text import plural
 
 _SHOWN_AFTER_A_RUN = 20
 
@@ -24,7 +24,7 @@ _SHOWN_AFTER_A_RUN = 20
 def write_report(session: Session, verdict: Verdict, file: IO[str], limit: int | None = None) -> None:
     devices = session.devices.query("vendor != 'unknown' and family != 'cpu'")
     names = device_names(devices.to_dict("records")) if len(devices) > 1 else {}
-    producers = session._view.snapshot.info.producers.values()
+    producers = session.query.snapshot.info.producers.values()
     recorded_ns = max((producer.status.collected_until_ns for producer in producers), default=0)
     write_findings(verdict.findings[:limit], file, device_names=names, recorded_ns=recorded_ns)
 
@@ -53,7 +53,7 @@ def check_after_run(directory: Path | None, checks: Names) -> None:
         return
     session = load(directory)
     try:
-        verdict = check_session(session._view, checks)
+        verdict = check_session(session.query, checks)
     except (KeyboardInterrupt, MemoryError):  # the exit status is the program's
         say(f"the check was cut short: try `optap check {shlex.quote(str(directory))}`")
         return

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import click
 
-from optap.cli import LAUNCHER_VARIABLE
 from optap.cli.messages import say
 from optap.errors import OptapError, describe
+from optap.recording import LAUNCHER_VARIABLE
 
 BAD_INPUT = 2
 _INTERRUPTED = 130
@@ -68,7 +68,7 @@ def _spare_address_space() -> None:
 
 
 class _Commands(click.Group):
-    """Imports only the command that is asked for: `optap.cli.NAME` holds it under the same name."""
+    """Imports only the command that is asked for: `optap.cli.commands.NAME` holds it under the same name."""
 
     def list_commands(self, _context: click.Context) -> list[str]:
         return [name for names in _SECTIONS.values() for name in names]
@@ -79,7 +79,7 @@ class _Commands(click.Group):
         if name in _SECTIONS["Read one"] or name == "import":
             _spare_address_space()
         identifier = "import_" if name == "import" else name
-        command: click.Command = getattr(import_module(f"optap.cli.{identifier}"), identifier)
+        command: click.Command = getattr(import_module(f"optap.cli.commands.{identifier}"), identifier)
         return command
 
     def resolve_command(

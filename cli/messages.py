@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
-from optap.text import printable
+from optap.util.text import printable
 
 
 def say(message: str) -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from optap.bus.address import BrokerAddress
 from optap.errors import OptapError
-from optap.info import NAME_PATTERN
-from optap.pipeline.plan import Plan
+from optap.recording.plan import Plan
+from optap.transport.address import BrokerAddress
+from optap.transport.status import NAME_PATTERN
+
+if TYPE_CHECKING:
+    from optap.ingest.totals import Totals
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -63,6 +66,7 @@ def recording_options(command: Command) -> Command:
 
 def make_plan(command: list[str], output: Path | None, broker: str | None, drain_timeout: float) -> Plan:
     plan = Plan(command, output, BrokerAddress.parse(broker).checked() if broker else None, drain_timeout)
+    plan.make_totals = _running_totals
     plan.session = click.get_current_context().meta["optap.session"] or plan.session
     if output is None and not broker:
         plan.directory = Path(f"optap-{plan.session}")
@@ -75,6 +79,12 @@ def make_plan(command: list[str], output: Path | None, broker: str | None, drain
             raise OptapError(f"OPTAP_SPOOL_BYTES must be a whole number of bytes, not {limit!r}")
         plan.spool_bytes = int(limit)
     return plan
+
+
+def _running_totals() -> Totals:
+    from optap.analysis.running_totals import RunningTotals
+
+    return RunningTotals()
 
 
 def table_options(command: Command, formats: tuple[str, ...] = ("table", "csv", "json")) -> Command:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import shlex
 
+from optap.analysis.running_totals import RunningTotals
 from optap.cli.caveats import say_hang, say_integrity, say_losses, say_timings
 from optap.cli.messages import say
 from optap.monitor.hangs import diagnose
-from optap.pipeline.plan import Plan
-from optap.pipeline.recording import Outcome
-from optap.text import count_rows, plural
+from optap.recording.pipeline import Outcome
+from optap.recording.plan import Plan
+from optap.util.text import count_rows, plural
 
 
 def show_outcome(plan: Plan, outcome: Outcome) -> None:
@@ -18,6 +19,7 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
     if has_work := any(totals.rows[name] for name in ("ops", "kernels", "transfers")):
         from optap.cli import outcome_tables
 
+        assert isinstance(totals, RunningTotals)  # as make_plan asked
         outcome_tables.show_totals(totals)
     if consumer is None or plan.directory is None:
         if outcome.delivered:

@@ -9,17 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from optap.advice.advisor import AT_EXIT, advise
+from optap.analysis.running_totals import RunningTotals
 from optap.analysis.summaries import tells_engines
-from optap.cli.advice_text import write_top_advice
 from optap.cli.tables import has_ops, ops_for_people
-from optap.pipeline.totals import Totals
 from optap.session import load
-from optap.sinks.terminal import write_table
+from optap.sinks.terminal.advice import write_top_advice
+from optap.sinks.terminal.table import write_table
 
 _OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 20, 10, 3
 
 
-def show_totals(totals: Totals) -> None:
+def show_totals(totals: RunningTotals) -> None:
     ops, kernels = totals.ops.frame(), totals.kernels.frame()
     with suppress(OSError, ValueError, AttributeError, SystemExit):  # stderr may be closed or gone
         if has_ops(ops):
@@ -36,6 +36,6 @@ def show_totals(totals: Totals) -> None:
 def show_advice(directory: Path) -> None:
     """Says nothing if it fails, since the run itself has not: `optap advise` shows the error."""
     with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
-        advice = advise(load(directory)._view, AT_EXIT)
+        advice = advise(load(directory).query, AT_EXIT)
         if len(advice):
             write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {shlex.quote(str(directory))}")

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
-from optap.analysis.device_names import device_names, product_name
-from optap.analysis.grouping import ratio
 from optap.analysis.memory import EARLIER, SMALL_OR_EARLIER
 from optap.analysis.shapes import with_shapes
 from optap.analysis.summaries import UNATTRIBUTED, tells_engines
 from optap.cli.tables import ops_for_people
+from optap.hardware.device_names import device_names, product_name
+from optap.query.grouping import ratio
 from optap.records import KERNELS, TRANSFERS
 from optap.session import Session
-from optap.text import format_duration
+from optap.util.text import format_duration
 
 _TIME_SLICES = 20
 _BAR_WIDTH = 24
@@ -58,7 +58,7 @@ def remarks(by: str, result: pd.DataFrame, session: Session) -> Iterator[str]:
     elif by == "idle" and result["idle_ns"].any() and result["other_ns"].equals(result["idle_ns"]):
         yield "no gap ends in a task that the host is known to have launched late, so all count as other"
     elif by == "flops" and result["on_device"].any():
-        tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in session._view.scan(frame, ["duration_ns"]))
+        tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in session.query.scan(frame, ["duration_ns"]))
         device_ns = sum(rows["duration_ns"].to_numpy().sum() for rows in tasks)
         device_ns -= session.breakdown()["communication_ns"].sum()
         share = result["time_ns"][result["on_device"]].sum() / max(1, device_ns)

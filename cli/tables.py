@@ -11,9 +11,9 @@ import pandas as pd
 
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.cli.output import check_output, replacing
-from optap.sinks.csv import write_csv
-from optap.sinks.json import write_json
-from optap.sinks.terminal import write_table
+from optap.sinks.files.csv import write_csv
+from optap.sinks.files.json import write_json
+from optap.sinks.terminal.table import write_table
 
 _WRITERS = {"csv": write_csv, "json": write_json}
 

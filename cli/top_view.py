@@ -19,8 +19,8 @@ from rich.text import Text
 
 from optap.cli.messages import say
 from optap.monitor.boards import Board
-from optap.sinks.json import write_json
-from optap.sinks.top_screen import Screen
+from optap.sinks.files.json import write_json
+from optap.sinks.terminal.top_screen import Screen
 
 _REFRESH_S, _NEWS_CHECK_S = 0.25, 0.05
 _DRAWING_SHARE = 0.2  # of the time, at most

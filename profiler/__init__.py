@@ -7,9 +7,9 @@ from importlib import import_module
 TYPE_CHECKING = False  # importing typing would be most of this module's cost
 if TYPE_CHECKING:
     from optap.errors import OptapError, OptapWarning
-    from optap.live import profile
     from optap.markers import range, step
     from optap.monitor.watch import watch
+    from optap.profiling import profile
     from optap.session import Integrity, Session, load
 
 __all__ = ["Integrity", "OptapError", "OptapWarning", "Session", "load", "profile", "range", "step", "watch"]
@@ -22,7 +22,7 @@ _HOMES = {
     "Session": "session",
     "load": "session",
     "load_ipython_extension": "magic",
-    "profile": "live",
+    "profile": "profiling",
     "range": "markers",
     "step": "markers",
     "watch": "monitor.watch",

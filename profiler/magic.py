@@ -64,7 +64,7 @@ def _compiled(shell: Any, cell: str) -> Callable[[], object]:
 
 
 def _record(shell: Any, arguments: Any, run: Callable[[], object]) -> object:
-    from optap.live import profile
+    from optap.profiling import profile
 
     session = None
     try:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from optap.text import to_bytes
+from optap.util.text import to_bytes
 
 CORE_VARIABLE = "OPTAP_PROBE_CORE"
 _EXPLICIT_STEP = 1

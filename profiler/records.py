@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 # Collectors may import these from here, with the frames that they fill.
-from optap.arrays import ARROW_TYPES as ARROW_TYPES
-from optap.arrays import Flags as Flags
-from optap.arrays import Integers as Integers
-from optap.arrays import Type as Type
-from optap.arrays import int_array as int_array
-from optap.arrays import null_array
-from optap.arrays import text_array as text_array
+from optap.util.arrays import ARROW_TYPES as ARROW_TYPES
+from optap.util.arrays import Flags as Flags
+from optap.util.arrays import Integers as Integers
+from optap.util.arrays import Type as Type
+from optap.util.arrays import int_array as int_array
+from optap.util.arrays import null_array
+from optap.util.arrays import text_array as text_array
 
 MAX_ID = 2**53  # ids and device numbers are below it, so that a float holds them
 MAX_TIME = 2**62  # as times are below this, so that a start and a duration add up in int64

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
-import pyarrow as pa
 
 from optap import records
 from optap.analysis.breakdown import breakdown
@@ -19,27 +18,27 @@ from optap.analysis.diff import diff
 from optap.analysis.idle import idle_summary
 from optap.analysis.launches import launch_summary
 from optap.analysis.memory import memory_holders, memory_summary, memory_timeline
-from optap.analysis.narrowing import Names, Narrowing, Numbers, Seconds
-from optap.analysis.pieces import over_steps
-from optap.analysis.range_names import warn_of_unknown_ranges
 from optap.analysis.ranges import range_summary
 from optap.analysis.ranks import collective_summary, rank_summary
 from optap.analysis.rates import flop_summary
-from optap.analysis.repeats import repeated_in
 from optap.analysis.shapes import shape_summary
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
 from optap.analysis.summaries import CallSummary, KernelSummary, KernelTypeSummary, OpSummary, summarize
 from optap.analysis.transfers import transfer_summary
-from optap.analysis.view import View
 from optap.analysis.windows import Windows
 from optap.errors import OptapError
+from optap.query.engines import DaskCluster, Threads
+from optap.query.filters import Filter, Names, Numbers, Seconds
+from optap.query.frames import tidy, to_pandas
+from optap.query.partitions import over_steps
+from optap.query.query import Query
+from optap.query.range_names import warn_of_unknown_ranges
 from optap.records import Frame
-from optap.store.engines import DaskCluster
 from optap.store.manifest import MANIFEST
 from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
-from optap.text import format_duration
+from optap.util.text import format_duration
 
 if TYPE_CHECKING:
     from optap.charts.plots import Plots
@@ -67,16 +66,17 @@ class Integrity:
 class Session:
     """Made by `load` or `profile`. Each frame is read on first use; docs/frames.md lists the columns."""
 
-    def __init__(self, open_view: Callable[[], View]) -> None:
-        self._open_view = open_view
+    def __init__(self, open_query: Callable[[], Query]) -> None:
+        self._open_query = open_query
 
     @cached_property
-    def _view(self) -> View:
-        return self._open_view()
+    def query(self) -> Query:
+        """The query layer's object for these rows, which every analysis takes. It is for optap's own use."""
+        return self._open_query()
 
     @property
     def path(self) -> Path:
-        return self._view.snapshot.directory
+        return self.query.snapshot.directory
 
     @cached_property
     def devices(self) -> pd.DataFrame:
@@ -116,7 +116,7 @@ class Session:
 
     @cached_property
     def windows(self) -> pd.DataFrame:
-        return to_pandas(records.WINDOWS, Windows(self._view).table)
+        return to_pandas(records.WINDOWS, Windows(self.query).table)
 
     @cached_property
     def mstx(self) -> pd.DataFrame:
@@ -124,7 +124,7 @@ class Session:
 
     @cached_property
     def integrity(self) -> Integrity:
-        info = self._view.snapshot.info
+        info = self.query.snapshot.info
         open_ops = self._unfinished(records.OPS)
         return Integrity(info.finished, info.dropped, info.invalid, open_ops, info.all_warnings, info.unrecorded)
 
@@ -145,11 +145,11 @@ class Session:
         ranges: Names = None,
     ) -> Session:
         """The part of this session that meets all that is given, as in `load`. Warns of a range that it lacks."""
-        origin_ns = 0 if time is None else self._view.origin_ns
-        narrowing = Narrowing.asked(origin_ns, steps, ranks, devices, time, ranges)
-        for names in narrowing.ranges:
-            warn_of_unknown_ranges(self._view, names)
-        return _opened(self._view.within(narrowing))
+        origin_ns = 0 if time is None else self.query.origin_ns
+        row_filter = Filter.asked(origin_ns, steps, ranks, devices, time, ranges)
+        for names in row_filter.ranges:
+            warn_of_unknown_ranges(self.query, names)
+        return _opened(self.query.within(row_filter))
 
     def op_summary(self, *, by_shape: bool = False) -> pd.DataFrame:
         """A row per op name, or per name and inputs, costliest first by self time on host and device together."""
@@ -173,7 +173,7 @@ class Session:
 
     def step_summary(self) -> pd.DataFrame:
         """A row per step of each process, with the device work that it launched."""
-        return self._marked(over_steps(self._view, step_summary))
+        return self._marked(over_steps(self.query, step_summary))
 
     def range_summary(self) -> pd.DataFrame:
         """A row per range name, with the device work launched inside it."""
@@ -229,33 +229,33 @@ class Session:
         """A row per fault that the sanitizer's `checks` find, errors first. Warns if some may have been missed."""
         from optap.sanitizer.checks import check_session
 
-        return check_session(self._view, checks).frame()
+        return check_session(self.query, checks).frame()
 
     def diff(self, other: Session) -> pd.DataFrame:
         """The step, then its ranges, ops and kernels: whether each is new, gone, slower or faster in `other`."""
-        changes = self._marked(diff(self._view, other._view))
+        changes = self._marked(diff(self.query, other.query))
         changes.attrs["simulated"] |= bool(other.devices["simulated"].any())
         return changes
 
     def __repr__(self) -> str:
-        if "_view" not in vars(self):
+        if "query" not in vars(self):
             return "<optap.Session>"
-        return f"<optap.Session {str(self.path)!r}{'' if self._view.snapshot.info.finished else ', unfinished'}>"
+        return f"<optap.Session {str(self.path)!r}{'' if self.query.snapshot.info.finished else ', unfinished'}>"
 
     def _repr_html_(self) -> str | None:
         from optap.charts.summary import summary_html
 
         try:
-            return str(summary_html(self._view))
+            return str(summary_html(self.query))
         except OptapError:  # inside its profile() block, or damaged: the plain repr is shown instead
             return None
 
-    def _analyze(self, analysis: Callable[[View], pd.DataFrame]) -> pd.DataFrame:
-        return self._marked(analysis(self._view))
+    def _analyze(self, analysis: Callable[[Query], pd.DataFrame]) -> pd.DataFrame:
+        return self._marked(analysis(self.query))
 
     def _marked(self, result: pd.DataFrame) -> pd.DataFrame:
         for name in result.select_dtypes("category"):
-            result[name] = _tidy(result[name])
+            result[name] = tidy(result[name])
         result.attrs["simulated"] = bool(self.devices["simulated"].any())
         return result
 
@@ -270,10 +270,10 @@ class Session:
         ]
 
     def _unfinished(self, frame: Frame) -> pd.DataFrame:
-        return to_pandas(frame, self._view.unfinished(frame))
+        return to_pandas(frame, self.query.unfinished(frame))
 
     def _frame(self, frame: Frame) -> pd.DataFrame:
-        rows = to_pandas(frame, self._view.table(frame))
+        rows = to_pandas(frame, self.query.table(frame))
         rows.attrs["simulated"] = bool((rows if frame is records.DEVICES else self.devices)["simulated"].any())
         return rows
 
@@ -294,46 +294,22 @@ def load(
     an end in seconds after the first record. They narrow every frame.
     `cluster` is a Dask client, cluster or scheduler address, on which the summaries then run.
     """
-    whole = _opened(View(_snapshot(Path(path)), Narrowing()))
-    if cluster is not None:
-        whole._view.snapshot.engine = DaskCluster(cluster)
+    engine = Threads() if cluster is None else DaskCluster(cluster)
+    whole = _opened(Query(_snapshot(Path(path)), Filter(), engine))
     return whole.narrow(steps=steps, ranks=ranks, devices=devices, time=time, ranges=ranges)
 
 
-def _opened(view: View) -> Session:
-    session = Session(lambda: view)
-    session._view = view
+def _opened(query: Query) -> Session:
+    session = Session(lambda: query)
+    session.query = query
     return session
 
 
 def _snapshot(path: Path) -> Snapshot:
     if os.path.lexists(path / MANIFEST):
         return Snapshot(path)
-    from optap.pipeline.importing import import_traces
+    from optap.ingest.importing import import_traces
 
     folder = ScratchFolder()
     import_traces([path], folder.path)
     return Snapshot(folder)
-
-
-def to_pandas(frame: Frame, table: pa.Table) -> pd.DataFrame:
-    # Stored in the order they ended. A parent sorts before a child that starts in the same nanosecond.
-    order = [(name, "ascending") for name in ("start_ns", "id") if name in table.column_names]
-    table = table.unify_dictionaries().combine_chunks()
-    if order:
-        table = table.sort_by(order)
-    columns = {}
-    for column in frame.columns:
-        if column.name == "repeated":  # a live view may bring rows that were stored without it
-            columns[column.name] = pd.Series(repeated_in(table), copy=True)
-        elif column.type == "text":
-            columns[column.name] = _tidy(table[column.name].to_pandas())
-        else:
-            nullable = {pa.int64(): pd.Int64Dtype()}.get if column.nullable else None
-            columns[column.name] = table[column.name].to_pandas(types_mapper=nullable)
-    return pd.DataFrame(columns)
-
-
-def _tidy(texts: pd.Series[Any]) -> pd.Series[Any]:
-    used = texts.cat.remove_unused_categories()
-    return used.cat.set_categories(pd.Index(sorted(used.cat.categories), dtype=str))

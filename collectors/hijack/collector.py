@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optap.collectors.hijack.descendants import Descendants, Survivor
+from optap.collectors.hijack.descendants import Descendants
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
 from optap.collectors.probe.cache import CACHE_VARIABLE
@@ -22,16 +22,17 @@ from optap.collectors.probe.messages import RINGS_VARIABLE
 from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.switch import Switch
-from optap.collectors.simulator.substitute import hide_real_gpus, simulated_device
-from optap.communication import load_own_patterns
+from optap.collectors.simulator.programs.substitute import hide_real_gpus, simulated_device
 from optap.errors import OptapError
-from optap.pipeline.plan import SESSION_VARIABLE
+from optap.frameworks.communication import load_own_patterns
 from optap.plugins import Harvest, Options
+from optap.recording.plan import SESSION_VARIABLE
+from optap.recording.survivors import Survivor
 from optap.sanitizer import SANITIZE_VARIABLE, choose_checks
 
 if TYPE_CHECKING:
     from optap.collectors.ring.drain import Drain
-    from optap.collectors.simulator.shadow import ShadowDevices
+    from optap.collectors.simulator.programs.shadow import ShadowDevices
 
 
 class HijackCollector:
@@ -147,7 +148,7 @@ class HijackCollector:
     def _shadow(self) -> ShadowDevices | None:
         if self._simulated is None:
             return None
-        from optap.collectors.simulator.shadow import ShadowDevices
+        from optap.collectors.simulator.programs.shadow import ShadowDevices
 
         return ShadowDevices(self._simulated)
 

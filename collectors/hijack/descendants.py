@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
 from optap.collectors.hijack import processes
 from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
+from optap.collectors.ring.losses import name_process
+from optap.recording.survivors import Survivor
 
 _INTERVAL_S = 0.2
 _SHARE_OF_A_CORE = 0.005
@@ -23,14 +24,6 @@ _SETTLING_S, _SETTLING_PASSES = 0.005, 20
 _RUNTIME_SIZED_BYTES = 20 << 20  # of library code
 _INTERPRETER = re.compile(r"(lib)?i?python[\d.]*t?(\.so.*)?|(ba|da|k|z)?sh|busybox|make")
 _OUT_OF_REACH = "it was started in a way that optap cannot follow, as by sudo or a static launcher that drops variables"
-
-
-class Survivor(NamedTuple):
-    pid: int
-    command: tuple[str, ...]
-    age_s: float
-    uses_runtime: bool
-    is_interpreter: bool  # and so may yet start something that does
 
 
 @dataclass
@@ -169,7 +162,8 @@ class Descendants:
         except PermissionError:
             files, uses_runtime = {stat.name}, self._inbox.has_heard_from(pid)
         is_interpreter = any(map(_INTERPRETER.fullmatch, files))
-        return Survivor(pid, processes.command(pid), processes.now_s() - stat.started_s, uses_runtime, is_interpreter)
+        name = name_process(pid, processes.command(pid))
+        return Survivor(pid, name, processes.now_s() - stat.started_s, uses_runtime, is_interpreter)
 
 
 def _is_public(folder: Path) -> bool:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from optap import text
+from optap.util import text
 
 _FORKED_WITHOUT_EXEC = 0x40
 _KERNEL_THREAD = 0x200000

@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
 
-from optap import text
-from optap.collectors.importers.audit import Audit
 from optap.collectors.importers.format import HEAD_BYTES, Format, ImportContext, NoEventsError, TraceFile
-from optap.collectors.importers.limits import LimitError, RowLimits
+from optap.collectors.importers.parsing.audit import Audit
+from optap.collectors.importers.parsing.limits import LimitError, RowLimits
 from optap.errors import OptapError, describe
 from optap.plugins import Harvest
 from optap.records import Batch
+from optap.util import text
 
 _PROGRESS_FROM_BYTES = 8 << 20
 _KNOWN = "a PyTorch, Ascend, rocprof or Nsight Systems trace"
@@ -43,6 +43,10 @@ class TraceImporter:
                 raise OptapError(f"{path} {relation} {_KNOWN}")
         if not any(seen.values()):
             raise OptapError(f"{paths[0]} is empty, and so are the other files")
+
+    @staticmethod
+    def recognizes(paths: Sequence[Path]) -> bool:
+        return True
 
     def harvests(self) -> Iterator[Harvest]:
         total_bytes = sum(file.path.stat().st_size for _, files in self._claims for file in files)

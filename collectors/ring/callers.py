@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from optap import text
+from optap.util import text
 
 _INSTALLED = re.compile(
     r"^/(usr/)?lib(64)?/|-packages/|^/usr/(local/)?include/|^/(usr/local/cuda|opt/rocm)|/include/CL/"

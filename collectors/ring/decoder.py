@@ -11,7 +11,6 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from optap import records
-from optap.arrays import Flags, bool_array, factorize, int_array, text_array
 from optap.collectors.ring import layout
 from optap.collectors.ring.devices import HostDevices, ProcessDevices, on_ascend
 from optap.collectors.ring.layout import Kind
@@ -21,9 +20,10 @@ from optap.collectors.ring.random_tasks import random_columns
 from optap.collectors.ring.reader import Records, gather
 from optap.collectors.ring.steps import SOURCES, Loop, is_loop_event
 from optap.collectors.ring.texts import Texts
-from optap.communication import is_communication
+from optap.frameworks.communication import is_communication
 from optap.plugins import Harvest
 from optap.records import Batch
+from optap.util.arrays import Flags, bool_array, factorize, int_array, text_array
 
 # Mapped device clocks are not perfect, so only times well outside the session are impossible.
 _CLOCK_SLACK_NS = 10**9

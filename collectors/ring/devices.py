@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optap import text
-from optap.arrays import Flags, Integers, factorize
 from optap.collectors.ring.layout import RUNTIMES
 from optap.collectors.ring.reader import Records
 from optap.collectors.ring.texts import Texts
-from optap.devices import Identity, resolve
+from optap.hardware.identity import Identity, resolve
 from optap.records import DEVICES, Batch
+from optap.util import text
+from optap.util.arrays import Flags, Integers, factorize
 
 _HOST = 0
 _ORDINAL_BITS = 24

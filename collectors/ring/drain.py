@@ -18,8 +18,8 @@ from optap.collectors.ring.reader import Records, RingReader, load_core
 from optap.collectors.ring.switch import Switch
 from optap.plugins import Harvest
 from optap.records import WINDOWS, Batch
-from optap.text import plural
-from optap.vitals import Process
+from optap.transport.health import Process
+from optap.util.text import plural
 
 _BATCH_SLOTS = 1 << 17  # a full packet: much of the work is per batch
 _HARVEST_SLOTS = 1 << 18

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from optap import text
+from optap.util import text
 
 _MESSAGE_BYTES = 8192
 _QUEUE_LENGTH = 65535  # the kernel lowers it to its own limit

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from optap.collectors.ring.inbox import Message
-from optap.masking import mask_command
 from optap.plugins import Harvest
-from optap.text import valid
+from optap.util.masking import mask_command
+from optap.util.text import valid
 
 if TYPE_CHECKING:
     from optap.collectors.ring.reader import RingReader

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.arrays import factorize, int_array, text_array
 from optap.collectors.ring import layout
 from optap.collectors.ring.callers import Callers
 from optap.collectors.ring.reader import Records
 from optap.collectors.ring.texts import Texts
 from optap.records import MEMORY_CALLS, Batch
+from optap.util.arrays import factorize, int_array, text_array
 
 
 class MemoryCalls:

@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.arrays import int_array, text_array
 from optap.collectors.ring.layout import RANDOM_TASK
+from optap.util.arrays import int_array, text_array
 
 # In the order of the codes in a queue entry.
 DISTRIBUTIONS = ("bitmask", "uniform", "normal", "truncated_normal")

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.arrays import Flags
 from optap.collectors.ring.reader import Records
+from optap.util.arrays import Flags
 
 SOURCES = ("optimizer", "decoding", "loader")  # in order of priority
 

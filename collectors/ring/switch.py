@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from optap.collectors.ring.folder import RingFolder
-from optap.duty import Duty
+from optap.recording.duty import Duty
 
 _LONGEST_WAIT_NS = 10**9  # the wall clock may be set meanwhile
 _AFTERMATH_NS = 2 * 10**9  # in which a window's ops end and its kernels are reported

@@ -12,11 +12,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap import text
-from optap.arrays import factorize, int_array, text_array
 from optap.collectors.ring.layout import TEXT
 from optap.collectors.ring.reader import Records, payloads
 from optap.collectors.ring.shared import PAYLOAD_BYTES, TEXT_WINDOW
+from optap.util import text
+from optap.util.arrays import factorize, int_array, text_array
 
 FORGOTTEN = "(name lost)"
 

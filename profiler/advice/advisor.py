@@ -17,10 +17,10 @@ from optap.advice.stretches import both, either, without
 from optap.advice.timeline import Timeline
 from optap.advice.work import Work
 from optap.advice.workers import find_workers, spread
-from optap.analysis.columns import MISSING, optional
 from optap.analysis.ranks import missing_ranks
-from optap.analysis.view import View
-from optap.text import plural, sentence
+from optap.query.columns import MISSING, optional
+from optap.query.query import Query
+from optap.util.text import plural, sentence
 
 _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
 _BETWEEN_REQUESTS = (
@@ -51,13 +51,13 @@ class _Claim:
     simulated: bool
 
 
-def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
+def advise(query: Query, effort: Effort = THOROUGH) -> pd.DataFrame:
     # Twice as many rows as are examined, since they arrive a little out of order.
-    within_reach = last_stored(view, 2 * effort.events) if effort.only_last_stored else view
+    within_reach = last_stored(query, 2 * effort.events) if effort.only_last_stored else query
     scope = choose_scope(within_reach, effort.events)
     workers = find_workers(scope)
-    ranks = communication.summarize_ranks(scope.view, workers)
-    missing = missing_ranks(view, ranks["rank_id"]) if len(ranks) else None
+    ranks = communication.summarize_ranks(scope.query, workers)
+    missing = missing_ranks(query, ranks["rank_id"]) if len(ranks) else None
     chosen = spread(workers, ranks, effort.timelines)
     examined = [worker.rank for worker in chosen]
     waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
@@ -75,7 +75,7 @@ def advise(view: View, effort: Effort = THOROUGH) -> pd.DataFrame:
     for finding, rank, saving_ns in communication.stragglers(ranks, missing):
         if saving_ns >= finding.least_share * length_ns > 0:
             claims.append(_Claim(finding, rank, min(saving_ns, length_ns), length_ns, simulated))
-    for finding, rank, is_simulated in memory_growth(last_stored(view, effort.events // 4)):
+    for finding, rank, is_simulated in memory_growth(last_stored(query, effort.events // 4)):
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
     outside_ns = max((outside_steps_ns(within_reach, scope, worker.rank, worker.pid) for worker in chosen), default=0)

@@ -12,10 +12,10 @@ import pandas as pd
 from optap.advice.findings import Finding, kernel_label, label, largest, listed, percent, sentences, took
 from optap.advice.timeline import Timeline
 from optap.advice.work import Work
-from optap.analysis.costs import Arguments, dtype_bytes
-from optap.analysis.grouping import first_known, matches, pick_text, sum_by
-from optap.analysis.intervals import bounds
-from optap.text import compact_shapes, format_bytes, plural
+from optap.frameworks.costs import Arguments, dtype_bytes
+from optap.query.grouping import first_known, matches, pick_text, sum_by
+from optap.query.intervals import bounds
+from optap.util.text import compact_shapes, format_bytes, plural
 
 _FIXED_COST_NS = 5_000  # of a kernel, whatever its dtype
 # How cuBLAS, cuDNN, CUTLASS and Tensile name their kernels, for traces without shapes.

@@ -12,16 +12,16 @@ from optap.advice.findings import Finding, kernel_label, largest, listed, percen
 from optap.advice.stretches import share_of, without
 from optap.advice.timeline import Timeline
 from optap.advice.workers import Worker
-from optap.analysis.columns import MISSING, read
-from optap.analysis.grouping import first_known, matches
-from optap.analysis.intervals import Intervals, bounds
-from optap.analysis.kernel_names import without_serials
-from optap.analysis.narrowing import PROCESS
 from optap.analysis.ranks import rank_summary
-from optap.analysis.view import View
 from optap.errors import OptapWarning
+from optap.frameworks.kernel_names import without_serials
+from optap.query.columns import MISSING, read
+from optap.query.filters import PROCESS
+from optap.query.grouping import first_known, matches
+from optap.query.intervals import Intervals, bounds
+from optap.query.query import Query
 from optap.records import KERNELS, OPS
-from optap.text import format_bytes, plural, sentence
+from optap.util.text import format_bytes, plural, sentence
 
 _EXCHANGE = re.compile(r"send|recv|receive|all_?(to|2)_?all|a2a", re.IGNORECASE)  # which DDP's options do not affect
 _EXPERTS = re.compile(r"dispatch|combine|notify|moe", re.IGNORECASE)
@@ -95,17 +95,17 @@ def _cpu_compute(top_ops: pd.DataFrame) -> Intervals:
     return Intervals.of(top_ops[~matches(top_ops["name"], lambda name: "c10d" in name)])
 
 
-def summarize_ranks(view: View, workers: list[Worker]) -> pd.DataFrame:
+def summarize_ranks(query: Query, workers: list[Worker]) -> pd.DataFrame:
     """The rank summary, except that on the CPU it is ops that collectives overlap with."""
     if len({worker.rank for worker in workers}) < 2:
         return pd.DataFrame(columns=["rank_id", "matched", "wait_ns", "straggler"])
     with warnings.catch_warnings(action="ignore", category=OptapWarning):  # the scope cuts through some collectives
-        ranks = rank_summary(view)
+        ranks = rank_summary(query)
     if on_cpu := {(worker.rank, worker.pid) for worker in workers if worker.device is None}:
         columns = (*PROCESS, "start_ns", "duration_ns")
-        calls = read(view, KERNELS, *columns, "communication", only="communication")
+        calls = read(query, KERNELS, *columns, "communication", only="communication")
         collectives = {process: Intervals.of(own) for process, own in calls.groupby(PROCESS)}
-        ops = read(view, OPS, *columns, "name", "parent")
+        ops = read(query, OPS, *columns, "name", "parent")
         for process, own in ops[ops["parent"] == MISSING].groupby(PROCESS):
             if process in on_cpu and process in collectives:
                 overlap_ns = collectives[process].overlap_ns(_cpu_compute(own))

@@ -10,9 +10,9 @@ import pandas as pd
 from optap.advice.findings import Finding, commonest, label, largest, sentences, took
 from optap.advice.stretches import both, either, last_parts, without
 from optap.advice.timeline import LONG_GAP_NS, Timeline
-from optap.analysis.grouping import first_known, matches, pick
-from optap.analysis.intervals import Intervals, bounds
-from optap.text import format_bytes
+from optap.query.grouping import first_known, matches, pick
+from optap.query.intervals import Intervals, bounds
+from optap.util.text import format_bytes
 
 _SMALL_BYTES = 64 << 10  # a copy of this size takes about as long to move as to set up
 _LEAST_SMALL, _LEAST_SMALL_A_STEP = 20, 5

@@ -8,10 +8,10 @@ import numpy as np
 
 from optap.advice.findings import Finding, kernel_label, listed, took
 from optap.advice.timeline import Timeline
-from optap.analysis.columns import MISSING
-from optap.analysis.grouping import first_known
-from optap.arrays import Integers
-from optap.text import plural
+from optap.query.columns import MISSING
+from optap.query.grouping import first_known
+from optap.util.arrays import Integers
+from optap.util.text import plural
 
 _FIXED_COST_NS = 10_000  # of a kernel, which more cores would not shorten
 _MOST_ASCEND_CORES = {"ai_core": 36, "mixed": 36, "ai_vector": 72}

@@ -11,11 +11,11 @@ import pandas as pd
 from optap.advice.findings import Finding, label, listed, sentences, took
 from optap.advice.stretches import without
 from optap.advice.timeline import Timeline
-from optap.analysis.costs import Arguments, Tensor
-from optap.analysis.grouping import Groups, first_known, pick_text
-from optap.analysis.intervals import Intervals
-from optap.placement import find_rule
-from optap.text import plural
+from optap.frameworks.costs import Arguments, Tensor
+from optap.hardware.placement import find_rule
+from optap.query.grouping import Groups, first_known, pick_text
+from optap.query.intervals import Intervals
+from optap.util.text import plural
 
 # What the AI cores accept, by Huawei's advisor for CANN 8.0. Another dtype is to blame; these may fall back too.
 _EVERYWHERE = {"float32", "float16", "bfloat16", "bool", "int32", "uint8"}

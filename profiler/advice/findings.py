@@ -11,10 +11,10 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.advice.stretches import NEVER
-from optap.analysis.grouping import sum_by
-from optap.analysis.intervals import Intervals
-from optap.analysis.kernel_names import short_name
-from optap.text import format_duration
+from optap.frameworks.kernel_names import short_name
+from optap.query.grouping import sum_by
+from optap.query.intervals import Intervals
+from optap.util.text import format_duration
 
 LEAST_SHARE = 0.02
 LEAST_REPEATS = 3  # without steps, what happens less often may be the program's start-up

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import Finding, sentences
-from optap.analysis.columns import read
-from optap.analysis.grouping import Groups
 from optap.analysis.memory import memory_timeline
-from optap.analysis.view import View
+from optap.query.columns import read
+from optap.query.grouping import Groups
+from optap.query.query import Query
 from optap.records import DEVICES, MEMORY, STEPS
-from optap.text import format_bytes, plural
+from optap.util.text import format_bytes, plural
 
 _LEAST_STEPS = 4
 _PARTS = 8
@@ -23,14 +23,14 @@ _LEAST_SHARE = 0.005  # of the memory in use
 _MOST_POOLS = 64
 
 
-def memory_growth(view: View) -> Iterator[tuple[Finding, int, bool]]:
+def memory_growth(query: Query) -> Iterator[tuple[Finding, int, bool]]:
     """For the host and for the accelerators, the pool that grows fastest: its finding, rank, and if it is simulated."""
-    steps = read(view, STEPS, "step", "rank_id", "pid", "start_ns", "duration_ns", "source").sort_values("start_ns")
+    steps = read(query, STEPS, "step", "rank_id", "pid", "start_ns", "duration_ns", "source").sort_values("start_ns")
     steps = steps[steps["source"] != "decoding"]  # the cache of keys and values grows with every token
-    if len(steps) <= _LEAST_STEPS or _most_growth(read(view, MEMORY, "event", "bytes")) < _LEAST_BYTES:
+    if len(steps) <= _LEAST_STEPS or _most_growth(read(query, MEMORY, "event", "bytes")) < _LEAST_BYTES:
         return
-    levels = memory_timeline(view)
-    devices = read(view, DEVICES, "device", "rank_id", "runtime", "memory_bytes", "simulated").set_index("device")
+    levels = memory_timeline(query)
+    devices = read(query, DEVICES, "device", "rank_id", "runtime", "memory_bytes", "simulated").set_index("device")
     devices = devices[~devices.index.duplicated()]
     pools = Groups(levels, ["device", "pid", "allocator", "sampled"])
     rises = levels["bytes"].groupby(pools.codes).agg(["first", "last"])

@@ -10,9 +10,9 @@ import pandas as pd
 from optap.advice.findings import Finding, kernel_label, largest, listed, sentences, took
 from optap.advice.stretches import both
 from optap.advice.timeline import LONG_GAP_NS, Timeline
-from optap.analysis.grouping import matches
-from optap.analysis.intervals import Intervals, bounds
-from optap.text import plural
+from optap.query.grouping import matches
+from optap.query.intervals import Intervals, bounds
+from optap.util.text import plural
 
 _STATED = ["Lazy Function Loading", "Runtime Triggered Module Loading"]  # CUPTI's names, which importers keep
 _LOADING_CALL = re.compile(r"(cu|cuda|hip)(Module|Library)Load|aclrtBinaryLoad")

@@ -10,10 +10,10 @@ import pandas as pd
 from optap.advice.findings import Finding, commonest, kernel_label, largest, listed, percent, sentences, took
 from optap.advice.stretches import between, both, contains
 from optap.advice.timeline import LONG_GAP_NS, Timeline
-from optap.analysis.grouping import first_known
-from optap.analysis.intervals import Intervals, bounds
-from optap.arrays import Flags
-from optap.text import plural
+from optap.query.grouping import first_known
+from optap.query.intervals import Intervals, bounds
+from optap.util.arrays import Flags
+from optap.util.text import plural
 
 _NEIGHBOURS = 17
 _TINY_KERNEL_NS = 100_000

@@ -11,11 +11,11 @@ import pandas as pd
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
 from optap.advice.stretches import either, without
 from optap.advice.timeline import LONG_GAP_NS, Timeline
-from optap.analysis.grouping import matches, pick
-from optap.analysis.intervals import Intervals, bounds
-from optap.analysis.narrowing import unnumbered
-from optap.arrays import Integers
-from optap.text import plural
+from optap.query.filters import unnumbered
+from optap.query.grouping import matches, pick
+from optap.query.intervals import Intervals, bounds
+from optap.util.arrays import Integers
+from optap.util.text import plural
 
 _LIKE_LENGTH = 10  # times as long, at most
 _LONGER_THAN_SCHEDULING_NS = 250_000_000

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
-from optap.analysis.intervals import Intervals
-from optap.arrays import Flags, Integers
+from optap.query.intervals import Intervals
+from optap.util.arrays import Flags, Integers
 
 NEVER = Intervals(np.empty(0, np.int64), np.empty(0, np.int64))
 

@@ -14,16 +14,16 @@ from optap.advice.findings import NO_SOURCE, Source
 from optap.advice.scope import Scope
 from optap.advice.stretches import NEVER, between, both, doubled, either, last_parts, without
 from optap.advice.workers import Worker
-from optap.analysis.columns import MISSING, read, read_tasks
-from optap.analysis.grouping import Groups, locate, matches, pick, pick_text
 from optap.analysis.idle import read_syncs
-from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import with_launches
-from optap.analysis.narrowing import LATEST, Narrowing, unnumbered
 from optap.analysis.op_tree import OpTree
-from optap.arrays import Flags, Integers
-from optap.catalog import DeviceModel, match_device
+from optap.hardware.catalog import DeviceModel, match_device
+from optap.query.columns import MISSING, read, read_tasks
+from optap.query.filters import LATEST, Filter, unnumbered
+from optap.query.grouping import Groups, locate, matches, pick, pick_text
+from optap.query.intervals import Intervals, bounds
 from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+from optap.util.arrays import Flags, Integers
 
 LONG_GAP_NS = 1_000_000  # from here on, the host is doing more than preparing the next launch
 
@@ -45,25 +45,25 @@ class Timeline:
     def __init__(self, scope: Scope, worker: Worker) -> None:
         rank, pid, device = worker
         self.rank, self.device, self._scope = rank, device, scope
-        self._view = view = scope.view.within(Narrowing(ranks=(rank,)))
+        self._query = query = scope.query.within(Filter(ranks=(rank,)))
 
         def own(rows: pd.DataFrame) -> pd.DataFrame:
             return _in_order(rows[(rows["pid"] == pid) & rows.get("finished", True)])
 
         thread = (*_TIMES, "finished", "pid", "tid")
-        self.tree = OpTree(view, *thread, "input_shapes", "input_dtypes", "input_values", *_SOURCE)
+        self.tree = OpTree(query, *thread, "input_shapes", "input_dtypes", "input_values", *_SOURCE)
         self.ops = own(self.tree.ops)  # the index is each op's position in the tree
         self.top_ops = self.ops[self.tree.parents[self.ops.index] < 0]
-        self.calls = own(read(view, RUNTIME_CALLS, "id", "name", "op", *thread))
-        self.ranges = own(read(view, RANGES, "name", *thread))
-        self.steps = own(read(view, STEPS, *_TIMES, "pid", "source")).iloc[: None if scope.steps else 0]
+        self.calls = own(read(query, RUNTIME_CALLS, "id", "name", "op", *thread))
+        self.ranges = own(read(query, RANGES, "name", *thread))
+        self.steps = own(read(query, STEPS, *_TIMES, "pid", "source")).iloc[: None if scope.steps else 0]
 
-        tasks = read_tasks(view, *_TASK_COLUMNS)
-        host_memory = read(view, TRANSFERS, "host_memory")["host_memory"]
+        tasks = read_tasks(query, *_TASK_COLUMNS)
+        host_memory = read(query, TRANSFERS, "host_memory")["host_memory"]
         tasks["host_memory"] = pick_text(host_memory, np.maximum(np.arange(len(tasks)) - tasks["is_kernel"].sum(), -1))
         mine = tasks["pid"] == pid if device is None else tasks["device"] == device["device"]
         self._host_tasks = tasks.loc[~mine & (tasks["pid"] == pid) & (tasks["timing"] != "simulated"), list(_TIMES)]
-        tasks = with_launches(view, tasks[mine & (tasks["timing"] != "enqueue")])
+        tasks = with_launches(query, tasks[mine & (tasks["timing"] != "enqueue")])
         self.tasks = _in_order(tasks.assign(op=self.tree.locate(tasks["op"]))).reset_index(drop=True)
         self.claimed = NEVER
 
@@ -112,7 +112,7 @@ class Timeline:
         if asked.span:
             whole = both(whole, between(asked.span[:1], asked.span[1:]))
         if asked.steps and not len(self.steps):
-            whole = both(whole, Intervals.of(read(self._view, STEPS, *_TIMES)))
+            whole = both(whole, Intervals.of(read(self._query, STEPS, *_TIMES)))
         for names in asked.ranges:
             known = {name for name in self.ranges["name"].cat.categories if {name, unnumbered(name)} & {*names}}
             whole = both(whole, Intervals.of(self.ranges[self.ranges["name"].isin(known)]))
@@ -122,7 +122,7 @@ class Timeline:
     @cached_property
     def between_requests(self) -> Intervals:
         """A model that is run with no steps, loader or training may be a server's, which waits for its work."""
-        ops, steps = self.top_ops, read(self._view, STEPS, *_TIMES, "source")  # whole or not
+        ops, steps = self.top_ops, read(self._query, STEPS, *_TIMES, "source")  # whole or not
         is_loop = len(self.steps) or (steps["source"] != "decoding").any() or len(self.fetches)
         if is_loop or self.in_optimizer.total_ns or ops.empty or matches(self.ops["name"], _BACKWARD.search).any():
             return NEVER
@@ -154,7 +154,7 @@ class Timeline:
     @cached_property
     def batches(self) -> pd.DataFrame:
         """The ranges in which this rank's loader workers made a batch."""
-        ranges = read(self._view, RANGES, "name", *_TIMES, "pid", "finished", only="finished")
+        ranges = read(self._query, RANGES, "name", *_TIMES, "pid", "finished", only="finished")
         return ranges[ranges["name"] == "DataLoader worker: batch"]
 
     @cached_property
@@ -218,7 +218,7 @@ class Timeline:
         """The calls in which a launching thread waited for the device. A copy to pageable memory always does."""
         tasks = self.tasks
         reading = tasks.loc[(tasks["name"] == "device_to_host") & (tasks["host_memory"] == "pageable"), "call"]
-        blocking = locate(np.r_[read_syncs(self._view, "id")["id"], reading], self.calls["id"]) >= 0
+        blocking = locate(np.r_[read_syncs(self._query, "id")["id"], reading], self.calls["id"]) >= 0
         return self.calls[blocking & self.calls["tid"].isin(self.launching_threads)]
 
     @cached_property

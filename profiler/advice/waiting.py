@@ -12,9 +12,9 @@ import pandas as pd
 from optap.advice.findings import LEAST_REPEATS, Finding, label, sentences, took
 from optap.advice.stretches import between, both, contains, first_of, without
 from optap.advice.timeline import Timeline
-from optap.analysis.grouping import first_known, matches
-from optap.analysis.intervals import Intervals, bounds
-from optap.text import plural
+from optap.query.grouping import first_known, matches
+from optap.query.intervals import Intervals, bounds
+from optap.util.text import plural
 
 _REGION = re.compile(r"Torch-Compiled Region: (\d+)/(\d{1,9})")
 _SHORTEST_COMPILATION_NS = 1_000_000

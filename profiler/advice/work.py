@@ -10,10 +10,10 @@ import pandas as pd
 
 from optap.advice.findings import LEAST_SHARE
 from optap.advice.timeline import Timeline
-from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, dtype_bytes, op_cost
-from optap.analysis.grouping import Groups, locate, pick, ratio, stack, sum_by
-from optap.analysis.kernel_costs import kernel_cost
-from optap.arrays import Integers
+from optap.frameworks.costs import WRAPPERS, Cost, MalformedInputs, dtype_bytes, op_cost
+from optap.frameworks.kernel_costs import kernel_cost
+from optap.query.grouping import Groups, locate, pick, ratio, stack, sum_by
+from optap.util.arrays import Integers
 
 _KEYS = ["name", "input_shapes", "input_dtypes"]
 _MOST_GROUPS = 500  # the costliest; a formula is worked out in Python

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.scope import Scope
-from optap.analysis.columns import read, read_tasks
-from optap.analysis.grouping import matches
-from optap.analysis.narrowing import PROCESS
+from optap.query.columns import read, read_tasks
+from optap.query.filters import PROCESS
+from optap.query.grouping import matches
 from optap.records import DEVICES, OPS, RANGES, STEPS
 
 _DEVICE_COLUMNS = ("device", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id")
@@ -24,7 +24,7 @@ class Worker(NamedTuple):
 
 def find_workers(scope: Scope) -> list[Worker]:
     """Leaves out processes that only serve another of their rank, as a loader's do."""
-    view = scope.view
+    view = scope.query
     devices = read(view, DEVICES, *_DEVICE_COLUMNS)
     accelerators = devices[devices["runtime"] != "host"].drop_duplicates("device").set_index("device", drop=False)
     tasks = read_tasks(view, *PROCESS, "device", "timing")

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import integer_frame, read_tasks
-from optap.analysis.intervals import Intervals, bounds
-from optap.analysis.pieces import Stretch, over_stretches
-from optap.analysis.view import View
 from optap.analysis.windows import observed
+from optap.query.columns import integer_frame, read_tasks
+from optap.query.intervals import Intervals, bounds
+from optap.query.partitions import Stretch, over_stretches
+from optap.query.query import Query
 from optap.records import KERNELS, TRANSFERS
 
 TIMES = ["span_ns", "idle_ns", "compute_ns", "communication_ns", "overlap_ns"]
@@ -20,10 +20,10 @@ TIMES = ["span_ns", "idle_ns", "compute_ns", "communication_ns", "overlap_ns"]
 _MERGED_BY = {"first_ns": "min", "last_ns": "max", "busy_ns": "sum", **dict.fromkeys(TIMES[2:], "sum")}
 
 
-def breakdown(view: View, keys: Sequence[str] = ("device",)) -> pd.DataFrame:
+def breakdown(query: Query, keys: Sequence[str] = ("device",)) -> pd.DataFrame:
     keys = list(keys)
-    times: pd.DataFrame = over_stretches(view, [KERNELS, TRANSFERS], partial(_times_in, keys), partial(_merged, keys))
-    if known := observed(view, keys):
+    times: pd.DataFrame = over_stretches(query, [KERNELS, TRANSFERS], partial(_times_in, keys), partial(_merged, keys))
+    if known := observed(query, keys):
         spans = np.array([known[key].total_ns for key in times[keys].itertuples(index=False, name=None)], np.int64)
     else:
         spans = (times["last_ns"] - times["first_ns"]).to_numpy()

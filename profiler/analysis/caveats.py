@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from optap.errors import OptapWarning
-from optap.info import SessionInfo, Status
-from optap.text import plural
+from optap.store.metadata import SessionInfo
+from optap.transport.status import Status
+from optap.util.text import plural
 
 _TIMING_CAVEATS = {
     "simulated": "device times are simulated, not measured",

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import warn
-from optap.text import plural
+from optap.query.columns import warn
+from optap.util.text import plural
 
 _DECODER = msgspec.json.Decoder(dict[str, float | None])
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import read, warn
 from optap.analysis.estimates import AMOUNTS, KEYS, Calls, estimate, paired_variance, read_calls
-from optap.analysis.grouping import ratio
 from optap.analysis.host_noise import blamed_on_scheduler, host_drift
-from optap.analysis.kernel_names import short_names
-from optap.analysis.limits import Limit
 from optap.analysis.ranks import rank_list, ranks_in
 from optap.analysis.step_diff import LEADING, Row, outside_row, outside_steps_rows, range_rows, step_row
 from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import Run, comparable_runs
 from optap.analysis.summaries import KERNEL_NAMES, OP_NAMES, UNATTRIBUTED
-from optap.analysis.view import View
 from optap.analysis.windows import Windows
+from optap.frameworks.kernel_names import short_names
+from optap.query.columns import read, warn
+from optap.query.grouping import ratio
+from optap.query.limits import Limit
+from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, OPS
 
 TOTAL = "(total)"
@@ -32,7 +32,7 @@ _ACCOUNTS_FOR, _OWN_CHANGE = 0.1, 1.05
 _HARDLY_ATTRIBUTED = 0.1
 
 
-def diff(before: View, after: View) -> pd.DataFrame:
+def diff(before: Query, after: Query) -> pd.DataFrame:
     crosses_vendors = _compare_devices(before, after)
     _compare_ranks(before, after)
     runs = comparable_runs([before, after])
@@ -56,12 +56,12 @@ def _read_calls(runs: list[Run], crosses_vendors: bool) -> list[Calls]:
     views = [run.whole for run in runs]
     limits = [Limit(views, OP_NAMES, "op names"), Limit(views, KERNEL_NAMES, "kernel names")]
 
-    def with_few_names(view: View) -> View:
-        return limits[1].applied(limits[0].applied(view))
+    def with_few_names(query: Query) -> Query:
+        return limits[1].applied(limits[0].applied(query))
 
-    op_names = [with_few_names(view).values(OPS, "name") for view in views] if crosses_vendors else []
+    op_names = [with_few_names(query).values(OPS, "name") for query in views] if crosses_vendors else []
     shared_ops = op_names[0] & op_names[1] if op_names else None
-    return [read_calls(with_few_names(run.view), shared_ops) for run in runs]
+    return [read_calls(with_few_names(run.query), shared_ops) for run in runs]
 
 
 def _ops_and_kernels(runs: list[Run], calls: list[Calls], crosses_vendors: bool) -> pd.DataFrame:
@@ -104,7 +104,7 @@ def _parts(runs: list[Run], calls: list[Calls], step: Change, rows: pd.DataFrame
     parts = [*range_rows(runs, step, drift, float(noise.iloc[0]) if len(noise) else None)]
     # Where ops were not recorded or were narrowed away, their time would pass for time outside them.
     alike = calls[0]["op", "host"].empty == calls[1]["op", "host"].empty
-    if len(rows) and alike and not any(run.whole.narrowing.ranges for run in runs):
+    if len(rows) and alike and not any(run.whole.row_filter.ranges for run in runs):
         parts.append(outside_row(runs, step, drift))
     return [*parts, *outside_steps_rows(runs, step)]
 
@@ -185,7 +185,7 @@ def _called_more(rows: pd.DataFrame, more: str, fewer: str) -> pd.Series[bool]:
     return same_shapes & grew[0] & grew[1] & (rows[f"calls_{more}"] - rows[f"calls_{fewer}"] >= 1)
 
 
-def _compare_devices(before: View, after: View) -> bool:
+def _compare_devices(before: Query, after: Query) -> bool:
     """Says when the devices differ, and returns whether their vendors do."""
     a, b = _devices_used(before), _devices_used(after)
     if a and b and a != b:
@@ -194,17 +194,17 @@ def _compare_devices(before: View, after: View) -> bool:
     return bool(a and b) and {vendor for vendor, _ in a} != {vendor for vendor, _ in b}
 
 
-def _compare_ranks(before: View, after: View) -> None:
+def _compare_ranks(before: Query, after: Query) -> None:
     a, b = ranks_in(before), ranks_in(after)
     if a and b and a != b:
         warn(f"the ranks differ: {rank_list(a)} against {rank_list(b)}")
 
 
-def _devices_used(view: View) -> set[tuple[str, str]]:
-    devices = read(view, DEVICES, "device", "vendor", "name", "simulated", "runtime")
+def _devices_used(query: Query) -> set[tuple[str, str]]:
+    devices = read(query, DEVICES, "device", "vendor", "name", "simulated", "runtime")
     accelerators = devices[devices["runtime"] != "host"]
     devices = accelerators if len(accelerators) else devices
-    used = devices[devices["device"].isin(view.values(KERNELS, "device"))]
+    used = devices[devices["device"].isin(query.values(KERNELS, "device"))]
     return {
         (row["vendor"], "simulated " * row["simulated"] + row["vendor" if row["name"] in ("", "unknown") else "name"])
         for row in (used if len(used) else devices).to_dict("records")

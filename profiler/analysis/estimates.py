@@ -10,14 +10,14 @@ from collections.abc import Container
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import read_tasks, warn
-from optap.analysis.grouping import Groups, first_known, matches, pick, ratio, stack, sum_by
 from optap.analysis.idle import read_syncs
-from optap.analysis.kernel_names import without_serials
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import UNATTRIBUTED
-from optap.analysis.view import View
-from optap.arrays import Integers
+from optap.frameworks.kernel_names import without_serials
+from optap.query.columns import read_tasks, warn
+from optap.query.grouping import Groups, first_known, matches, pick, ratio, stack, sum_by
+from optap.query.query import Query
+from optap.util.arrays import Integers
 
 KEYS = ["kind", "clock", "name"]
 AMOUNTS = ["calls", "time", "low", "high", "variance"]
@@ -40,9 +40,9 @@ _PREEMPTION_NS = 20_000_000
 Calls = dict[tuple[str, str], pd.DataFrame]
 
 
-def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
+def read_calls(query: Query, shared_ops: Container[str] | None = None) -> Calls:
     """Each call's time, by kind and clock. An op that is not among `shared_ops` is charged to a caller that is."""
-    tree = OpTree(view, "input_shapes", *_ORDER, "pid", "self_ns", "finished")
+    tree = OpTree(query, "input_shapes", *_ORDER, "pid", "self_ns", "finished")
     ops = tree.ops
     owners = tree.calls()
     if shared_ops is not None:
@@ -52,7 +52,7 @@ def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
 
     likeness = ["name", "input_shapes", "grid_x", "grid_y", "grid_z", "bytes"]
     origin = ["op", "op_name", "op_type"]
-    tasks = read_tasks(view, *likeness, *origin, *_ORDER, "duration_ns", "communication", "engine", "timing")
+    tasks = read_tasks(query, *likeness, *origin, *_ORDER, "duration_ns", "communication", "engine", "timing")
     for column in ("name", "op_name", "op_type"):
         tasks[column] = first_known(without_serials(tasks[column]).where(tasks["communication"]), tasks[column])
     launchers = pick(owners, tree.locate(tasks["op"]))
@@ -63,7 +63,7 @@ def read_calls(view: View, shared_ops: Container[str] | None = None) -> Calls:
     tasks["noisy"] = on_host & (tasks["timing"] != "simulated")
 
     # Time blocked in a sync is the device's, and grows when the host gets faster.
-    syncs = read_syncs(view, "op", "duration_ns")
+    syncs = read_syncs(query, "op", "duration_ns")
     blocked_ns = sum_by(tree.locate(syncs["op"]), syncs["duration_ns"], len(tree))
     host_ns = sum_by(owners, np.maximum(ops["self_ns"] - blocked_ns, 0) * ops["finished"], len(tree))
     device_ns = sum_by(launchers, tasks["duration_ns"], len(tree))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import warn
+from optap.query.columns import warn
 
 _LEAST_TIME_SLICE_NS, _STALL_FACTOR = 500_000, 3
 _OPS_THAT_SHOW_DRIFT = 10

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import integer_frame, read, read_tasks
-from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import with_launches
-from optap.analysis.narrowing import THREAD
-from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_stretches
-from optap.analysis.view import Filtered, Rows, View, named
 from optap.analysis.windows import Observed, observed
+from optap.query.columns import integer_frame, read, read_tasks
+from optap.query.filters import THREAD
+from optap.query.intervals import Intervals, bounds
+from optap.query.partitions import LAUNCHERS_BY_ID, Stretch, over_stretches
+from optap.query.query import Filtered, Query, Rows, named
 from optap.records import KERNELS, RUNTIME_CALLS, TRANSFERS
 
 _SUMS = ["idle_ns", "host_ns", "sync_ns", "other_ns", "after_sync_ns", "gaps"]
@@ -35,11 +35,11 @@ def read_syncs(rows: Rows, *columns: str) -> pd.DataFrame:
     return read(Filtered(rows, ["name"], lambda calls: named(calls, _BLOCKING.search)), RUNTIME_CALLS, "name", *columns)
 
 
-def idle_summary(view: View) -> pd.DataFrame:
-    known = observed(view, ["device"])
-    within = over_stretches(view, [KERNELS, TRANSFERS], partial(_in_stretch, known), _merged, LAUNCHERS_BY_ID)
+def idle_summary(query: Query) -> pd.DataFrame:
+    known = observed(query, ["device"])
+    within = over_stretches(query, [KERNELS, TRANSFERS], partial(_in_stretch, known), _merged, LAUNCHERS_BY_ID)
     # The gaps that cross from one stretch into another are those between the outlines.
-    return _added(within.sums, _explain(_in_order(within.outlines), view, known))
+    return _added(within.sums, _explain(_in_order(within.outlines), query, known))
 
 
 def _in_stretch(known: Observed, stretch: Stretch) -> _Explained:

@@ -7,20 +7,20 @@ import operator
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, read, warn
-from optap.analysis.grouping import largest_first, locate, pick
-from optap.analysis.intervals import bounds
-from optap.analysis.kernel_names import with_short_names
-from optap.analysis.limits import limited
-from optap.analysis.pieces import Stretch, over_stretches
-from optap.analysis.totals import Totals
-from optap.analysis.view import Rows, View
-from optap.arrays import Flags, Integers
+from optap.frameworks.kernel_names import with_short_names
+from optap.query.columns import MISSING, read, warn
+from optap.query.grouping import largest_first, locate, pick
+from optap.query.intervals import bounds
+from optap.query.limits import limited
+from optap.query.partitions import Stretch, over_stretches
+from optap.query.query import Query, Rows
+from optap.query.totals import Totals
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, Frame
-from optap.text import plural
+from optap.util.arrays import Flags, Integers
+from optap.util.text import plural
 
 
-def with_launches(source: View | Stretch, tasks: pd.DataFrame) -> pd.DataFrame:
+def with_launches(source: Query | Stretch, tasks: pd.DataFrame) -> pd.DataFrame:
     """Adds `launched`, `tid`, `launch_start_ns` and `launch_end_ns`: of the runtime call, or else the op, or MISSING.
 
     A stretch needs the links LAUNCHERS_BY_ID.
@@ -36,7 +36,7 @@ def with_launches(source: View | Stretch, tasks: pd.DataFrame) -> pd.DataFrame:
     return tasks.assign(launched=launched, tid=launches[0], launch_start_ns=launches[1], launch_end_ns=launches[2])
 
 
-def launch_moments(source: View | Stretch, tasks: pd.DataFrame) -> Integers:
+def launch_moments(source: Query | Stretch, tasks: pd.DataFrame) -> Integers:
     """With no known launch, a task's own start."""
     launches = with_launches(source, tasks)
     return np.where(launches["launched"], launches["launch_start_ns"], tasks["start_ns"])
@@ -53,9 +53,9 @@ def _look_up(rows: Rows, frame: Frame, ids: Integers) -> tuple[Flags, Integers]:
     return found, values
 
 
-def launch_summary(view: View) -> pd.DataFrame:
-    view = limited(view, {KERNELS: ["name"]}, "kernel names")
-    totals = over_stretches(view, [RUNTIME_CALLS], _launch_totals, operator.add, {KERNELS: "call"}).frame()
+def launch_summary(query: Query) -> pd.DataFrame:
+    query = limited(query, {KERNELS: ["name"]}, "kernel names")
+    totals = over_stretches(query, [RUNTIME_CALLS], _launch_totals, operator.add, {KERNELS: "call"}).frame()
     if early := int(totals["early"].sum()):
         warn(f"{plural(early, 'kernel')} began before the launch, so the clocks disagree; those delays count as 0")
     delays = {f"delay_{name}": totals[name] for name in ("min_ns", "p50_ns", "p99_ns", "max_ns")}

@@ -15,9 +15,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, optional, read, warn
-from optap.analysis.costs import Arguments
-from optap.analysis.grouping import (
+from optap.analysis.op_tree import OpTree
+from optap.analysis.summaries import UNATTRIBUTED
+from optap.analysis.windows import Windows
+from optap.frameworks.costs import Arguments
+from optap.query.columns import MISSING, optional, read, warn
+from optap.query.filters import LATEST
+from optap.query.grouping import (
     Groups,
     distinct,
     first_known,
@@ -30,16 +34,12 @@ from optap.analysis.grouping import (
     stack,
     sum_by,
 )
-from optap.analysis.limits import heaviest
-from optap.analysis.narrowing import LATEST
-from optap.analysis.op_tree import OpTree
-from optap.analysis.pieces import over_runs, stretches
-from optap.analysis.summaries import UNATTRIBUTED
-from optap.analysis.view import Rows, View, having
-from optap.analysis.windows import Windows
-from optap.arrays import Flags, Integers
+from optap.query.limits import heaviest
+from optap.query.partitions import over_runs, stretches
+from optap.query.query import Query, Rows, having
 from optap.records import MEMORY, OPS
-from optap.text import format_bytes
+from optap.util.arrays import Flags, Integers
+from optap.util.text import format_bytes
 
 EARLIER = "(before the first sample)"
 SMALL_OR_EARLIER = "(small or earlier blocks)"
@@ -54,34 +54,34 @@ _MOST_CALLERS = 16  # each costs a pass over the ops
 _NEGLIGIBLE_BYTES = 1 << 20
 
 
-def memory_timeline(view: View) -> pd.DataFrame:
-    return stack(*memory_timeline_in_pieces(view))
+def memory_timeline(query: Query) -> pd.DataFrame:
+    return stack(*memory_timeline_in_pieces(query))
 
 
-def memory_timeline_in_pieces(view: View) -> Iterator[pd.DataFrame]:
-    for events in _followed(view):
+def memory_timeline_in_pieces(query: Query) -> Iterator[pd.DataFrame]:
+    for events in _followed(query):
         shown = events[events["shown"]].reset_index(drop=True)
         yield shown[["start_ns", *_POOL]].assign(
             bytes=shown["level"], reserved_bytes=optional(shown["reserved_bytes"]), op=optional(shown["op"])
         )
 
 
-def memory_summary(view: View) -> pd.DataFrame:
-    return summary_and_holders(view)[0]
+def memory_summary(query: Query) -> pd.DataFrame:
+    return summary_and_holders(query)[0]
 
 
-def memory_holders(view: View) -> pd.DataFrame:
-    return summary_and_holders(view)[1]
+def memory_holders(query: Query) -> pd.DataFrame:
+    return summary_and_holders(query)[1]
 
 
-def peak_levels(view: View) -> pd.DataFrame:
+def peak_levels(query: Query) -> pd.DataFrame:
     """Each pool's peak, as `level`."""
-    return _peaks_and_holders(view)[0]
+    return _peaks_and_holders(query)[0]
 
 
-def summary_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
-    peaks, holders = _peaks_and_holders(view)
-    _warn_of_uncounted_tensors(view, peaks[peaks["allocator"] == "pytorch"])
+def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
+    peaks, holders = _peaks_and_holders(query)
+    _warn_of_uncounted_tensors(query, peaks[peaks["allocator"] == "pytorch"])
     top = holders.drop_duplicates("peak")
     summary = peaks[_POOL].assign(
         peak_bytes=peaks["level"],
@@ -94,11 +94,11 @@ def summary_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
     return summary, holders.drop(columns="peak")
 
 
-def _warn_of_uncounted_tensors(view: View, peaks: pd.DataFrame) -> None:
+def _warn_of_uncounted_tensors(query: Query, peaks: pd.DataFrame) -> None:
     """Inputs do not say which device they are on, so each is compared with its process's highest peak."""
-    if peaks.empty or view.narrowing.devices is not None:
+    if peaks.empty or query.row_filter.devices is not None:
         return
-    inputs = over_runs(view, [OPS], _largest_inputs_in, _largest_inputs)
+    inputs = over_runs(query, [OPS], _largest_inputs_in, _largest_inputs)
     inputs["peak"] = inputs["pid"].map(peaks.groupby("pid")["level"].max())
     uncounted = inputs[inputs["bytes"] >= inputs["peak"] + _NEGLIGIBLE_BYTES]
     for name, pid, size, peak in uncounted.nlargest(1, "bytes")[["name", "pid", "bytes", "peak"]].to_numpy():
@@ -130,10 +130,10 @@ def _largest_tensor_bytes(shapes: str, dtypes: object) -> int:
         return 0
 
 
-def _followed(view: View) -> Iterator[pd.DataFrame]:
+def _followed(query: Query) -> Iterator[pd.DataFrame]:
     """Each stretch's events with their levels, after the earlier ones that still hold memory."""
     # What was allocated before the chosen steps is still held during them.
-    whole_run, windows = view.at_any_time(), Windows(view)
+    whole_run, windows = query.at_any_time(), Windows(query)
     pools = over_runs(whole_run, [MEMORY], _pools_in, distinct)
     followed, sampled = (pools.loc[pools["sampled"] == kind, _ALLOCATOR] for kind in (False, True))
     earlier: list[pd.DataFrame] = []
@@ -144,7 +144,7 @@ def _followed(view: View) -> Iterator[pd.DataFrame]:
         events["has_blocks"] = locate_rows(followed, events) >= 0
         # Where an allocator is both followed and sampled, only the samples include what came before the recording.
         gives_level = events["sampled"] == (locate_rows(sampled, events) >= 0)
-        events["shown"] = stretch.owns(events["start_ns"]) & view.during(events) & gives_level
+        events["shown"] = stretch.owns(events["start_ns"]) & query.during(events) & gives_level
         yield events
         if stretch.end == LATEST:
             break
@@ -164,10 +164,10 @@ def _sets_level(events: pd.DataFrame) -> Flags:
     return np.array((events["event"] == "alloc") | ((events["event"] == "sample") & (events["bytes"] != MISSING)))
 
 
-def _peaks_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _peaks_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks: list[pd.DataFrame] = []  # a row for each pool so far
     held: list[pd.DataFrame] = []  # at those peaks
-    for events in _followed(view):
+    for events in _followed(query):
         shown = events.loc[
             events["shown"], [*_POOL, "level", "start_ns", "reserved_bytes", "window", "op", "has_blocks"]
         ]
@@ -177,7 +177,9 @@ def _peaks_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
         unchanged = (rows[locate_rows(risen[_ALLOCATOR], rows) < 0] for rows in held)
         peaks, held = [highest.assign(position=MISSING)], [stack(*unchanged, _held_at(risen, events))]
     # Named together, in one search of the ops.
-    names = _holder_names(view.at_any_time(), stack(held[0], peaks[0].assign(bytes=peaks[0]["level"])[held[0].columns]))
+    names = _holder_names(
+        query.at_any_time(), stack(held[0], peaks[0].assign(bytes=peaks[0]["level"])[held[0].columns])
+    )
     held_by, peak_ops = names.array[: len(held[0])], names.array[len(held[0]) :]
     return peaks[0].assign(peak_op=peak_ops), _by_holder(peaks[0], held[0].assign(name=held_by))
 
@@ -227,11 +229,11 @@ def _by_holder(peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
     return holders.sort_values(["peak", "bytes"], ascending=[True, False], ignore_index=True)
 
 
-def _holder_names(view: View, held: pd.DataFrame) -> pd.Series[Any]:
+def _holder_names(query: Query, held: pd.DataFrame) -> pd.Series[Any]:
     """Reads only these ops, and the callers of those that allocate for another."""
     wanted = np.unique(held["op"])
     for _ in range(_MOST_CALLERS):
-        tree = OpTree(having(view, "id", wanted))
+        tree = OpTree(having(query, "id", wanted))
         names = tree.ops["name"]
         for_caller = matches(names, _ALLOCATING_OP.match)
         if not len(further := np.setdiff1d(tree.ops["parent"][for_caller], np.r_[wanted, MISSING])):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
-from optap.analysis.columns import read
-from optap.analysis.grouping import locate, pick, sum_by
-from optap.analysis.repeats import outermost_alike
-from optap.analysis.view import Rows
-from optap.arrays import Flags, Integers
+from optap.query.columns import read
+from optap.query.grouping import locate, pick, sum_by
+from optap.query.query import Rows
+from optap.query.repeats import outermost_alike
 from optap.records import OPS
+from optap.util.arrays import Flags, Integers
 
 _MOST_ANCESTORS = 1000  # as deep as Python recurses; each costs a pass over the ops
 

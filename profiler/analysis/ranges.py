@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from optap.analysis.columns import read, read_tasks
-from optap.analysis.grouping import Groups, distinct, largest_first, locate_rows
 from optap.analysis.launches import with_launches
-from optap.analysis.limits import limited
-from optap.analysis.narrowing import PROCESS, THREAD, unnumbered
-from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_runs, over_stretches
-from optap.analysis.totals import Totals
-from optap.analysis.view import AUTOGRAD, Rewritten, Rows, View
-from optap.arrays import Integers, respelled
+from optap.query.columns import read, read_tasks
+from optap.query.filters import PROCESS, THREAD, unnumbered
+from optap.query.grouping import Groups, distinct, largest_first, locate_rows
+from optap.query.limits import limited
+from optap.query.partitions import LAUNCHERS_BY_ID, Stretch, over_runs, over_stretches
+from optap.query.query import AUTOGRAD, Query, Rewritten, Rows
+from optap.query.totals import Totals
 from optap.records import KERNELS, RANGES, TRANSFERS
+from optap.util.arrays import Integers, respelled
 
 
 class _Found(NamedTuple):
@@ -27,20 +27,20 @@ class _Found(NamedTuple):
     passed_over: pd.DataFrame  # the threads whose ranges were taken to have launched none
 
 
-def with_few_range_names(view: View) -> View:
+def with_few_range_names(query: Query) -> Query:
     names = {RANGES: ["name"]}
-    return limited(Rewritten(view, names, _without_serial_numbers), names, "range names")
+    return limited(Rewritten(query, names, _without_serial_numbers), names, "range names")
 
 
-def range_summary(view: View) -> pd.DataFrame:
-    view = Rewritten(
-        with_few_range_names(view), {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}, _only_whether_backward
+def range_summary(query: Query) -> pd.DataFrame:
+    query = Rewritten(
+        with_few_range_names(query), {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}, _only_whether_backward
     )
-    annotated = over_runs(view, [RANGES], _threads_with_ranges, distinct)
+    annotated = over_runs(query, [RANGES], _threads_with_ranges, distinct)
 
     def search(launching: pd.DataFrame) -> _Found:
         work = partial(_found_in, annotated, launching)
-        return over_stretches(view, [RANGES, KERNELS, TRANSFERS], work, _merged, LAUNCHERS_BY_ID)
+        return over_stretches(query, [RANGES, KERNELS, TRANSFERS], work, _merged, LAUNCHERS_BY_ID)
 
     found = search(annotated[:0])
     if (locate_rows(found.launching, found.passed_over) >= 0).any():  # rare: it launches only in other stretches

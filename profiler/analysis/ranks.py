@@ -14,17 +14,17 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.analysis.breakdown import TIMES, breakdown
-from optap.analysis.columns import MISSING, optional, read, warn
-from optap.analysis.grouping import Groups, first_known, largest_first, locate, pick, ratio, sum_by
-from optap.analysis.kernel_names import with_short_names
-from optap.analysis.narrowing import Narrowing
-from optap.analysis.pieces import over_runs
 from optap.analysis.steps import read_steps, step_of_tasks
-from optap.analysis.view import Rows, View
 from optap.analysis.windows import Windows
-from optap.arrays import Flags, Integers
+from optap.frameworks.kernel_names import with_short_names
+from optap.query.columns import MISSING, optional, read, warn
+from optap.query.filters import Filter
+from optap.query.grouping import Groups, first_known, largest_first, locate, pick, ratio, sum_by
+from optap.query.partitions import over_runs
+from optap.query.query import Query, Rows
 from optap.records import DEVICES, KERNELS, OPS, STEPS
-from optap.text import plural
+from optap.util.arrays import Flags, Integers
+from optap.util.text import plural
 
 # A straggler costs each other rank at least this share of the run, and this many times what the others cause.
 _STRAGGLER_SHARE = 0.05
@@ -33,12 +33,12 @@ _SLOWER_THAN_PEERS = 1.1
 _RUNS_NAMED = 12
 
 
-def missing_ranks(view: View, present: Iterable[int]) -> str | None:
+def missing_ranks(query: Query, present: Iterable[int]) -> str | None:
     """Names the job's ranks that are not among these. Where its size is unknown, those below the highest."""
     ranks = sorted({rank for rank in map(int, present) if rank >= 0})
     if not ranks:
         return None
-    stated = view.snapshot.info.world_size
+    stated = query.snapshot.info.world_size
     size = max(stated, ranks[-1] + 1)
     gaps = [(low + 1, high - 1) for low, high in pairwise([-1, *ranks, size]) if high - low > 1]
     if not gaps:
@@ -53,8 +53,8 @@ def _listed(spans: Iterable[tuple[int, int]]) -> str:
     return ", ".join(runs[:_RUNS_NAMED] + ["..."] * (len(runs) > _RUNS_NAMED))
 
 
-def ranks_in(view: View) -> set[int]:
-    return {rank for frame in (DEVICES, STEPS) for rank in view.values(frame, "rank_id") if rank >= 0}
+def ranks_in(query: Query) -> set[int]:
+    return {rank for frame in (DEVICES, STEPS) for rank in query.values(frame, "rank_id") if rank >= 0}
 
 
 def rank_list(ranks: set[int]) -> str:
@@ -63,24 +63,24 @@ def rank_list(ranks: set[int]) -> str:
     return _listed(zip(firsts, lasts, strict=True))
 
 
-def unrecorded_ranks(view: View, present: Iterable[int]) -> str | None:
+def unrecorded_ranks(query: Query, present: Iterable[int]) -> str | None:
     """Ranks that the caller has narrowed away are no news."""
-    if view.narrowing != Narrowing():
-        present = {*present, *View(view.snapshot, Narrowing()).values(DEVICES, "rank_id")}
-    return missing_ranks(view, present)
+    if query.row_filter != Filter():
+        present = {*present, *Query(query.snapshot, Filter()).values(DEVICES, "rank_id")}
+    return missing_ranks(query, present)
 
 
-def _noting_missing_ranks(view: View, result: pd.DataFrame, present: Iterable[int]) -> pd.DataFrame:
-    result.attrs["missing_ranks"] = missing = unrecorded_ranks(view, present) if len(result) else None
+def _noting_missing_ranks(query: Query, result: pd.DataFrame, present: Iterable[int]) -> pd.DataFrame:
+    result.attrs["missing_ranks"] = missing = unrecorded_ranks(query, present) if len(result) else None
     if missing:
         warn(f"{missing}; a wait for a missing rank counts as communication")
     return result
 
 
-def rank_summary(view: View) -> pd.DataFrame:
-    steps, ops = read_steps(view), over_runs(view, [OPS], _op_times, _summed_by_rank)
-    devices = breakdown(view, ["rank_id", "device"])
-    calls = _collective_calls(view, steps)
+def rank_summary(query: Query) -> pd.DataFrame:
+    steps, ops = read_steps(query), over_runs(query, [OPS], _op_times, _summed_by_rank)
+    devices = breakdown(query, ["rank_id", "device"])
+    calls = _collective_calls(query, steps)
     ranks = np.unique(np.concatenate([rows["rank_id"].unique() for rows in (steps, ops, devices)]))
 
     def per_rank(rows: pd.DataFrame, values: npt.ArrayLike) -> Integers:
@@ -100,7 +100,7 @@ def rank_summary(view: View) -> pd.DataFrame:
         clock_skew_ns=_clock_skews(calls).reindex(ranks, fill_value=0).to_numpy(np.int64),
     )
     summary["straggler"] = _stragglers(summary, per_rank(calls, calls["caused_each_ns"]))
-    return _noting_missing_ranks(view, summary, ranks)
+    return _noting_missing_ranks(query, summary, ranks)
 
 
 def _clock_skews(calls: pd.DataFrame) -> pd.Series[float]:
@@ -119,8 +119,8 @@ def _summed_by_rank(*parts: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts).groupby("rank_id", as_index=False)[["self_ns"]].sum()
 
 
-def collective_summary(view: View) -> pd.DataFrame:
-    calls = _collective_calls(view, read_steps(view))
+def collective_summary(query: Query) -> pd.DataFrame:
+    calls = _collective_calls(query, read_steps(query))
     groups = Groups(calls, ["name", "group"])
     sized = (calls["bytes"] != MISSING).to_numpy()
     blame = Groups(calls.assign(row=groups.codes), ["row", "rank_id"])
@@ -137,17 +137,17 @@ def collective_summary(view: View) -> pd.DataFrame:
         gb_per_s=ratio(total_bytes, groups.sum((calls["duration_ns"] - calls["wait_ns"]) * sized)),
     )
     summary = with_short_names(largest_first(summary, summary["total_ns"]))
-    return _noting_missing_ranks(view, summary, view.values(DEVICES, "rank_id") | {*calls["rank_id"].unique()})
+    return _noting_missing_ranks(query, summary, query.values(DEVICES, "rank_id") | {*calls["rank_id"].unique()})
 
 
-def _collective_calls(view: View, steps: pd.DataFrame) -> pd.DataFrame:
+def _collective_calls(query: Query, steps: pd.DataFrame) -> pd.DataFrame:
     """A row for each device's part in each collective."""
     columns = ["name", "op_type", "group", "sequence", "bytes", "start_ns", "duration_ns", "op", "call"]
-    kernels = read(view, KERNELS, *columns, "device", "rank_id", "pid", "communication", only="communication")
+    kernels = read(query, KERNELS, *columns, "device", "rank_id", "pid", "communication", only="communication")
     kernels = kernels.sort_values("start_ns", kind="stable", ignore_index=True)
     kernels["name"] = first_known(kernels["op_type"], kernels["name"])
-    in_steps = pick(steps["step"], step_of_tasks(view, steps, kernels))
-    if Windows(view):  # outside whole steps, each rank's window begins at another collective
+    in_steps = pick(steps["step"], step_of_tasks(query, steps, kernels))
+    if Windows(query):  # outside whole steps, each rank's window begins at another collective
         in_steps = np.where(in_steps == MISSING, MISSING - np.arange(len(kernels)), in_steps)
     kernels["collective"] = _identify(kernels, in_steps)
     parts = Groups(kernels, ["collective", "device"])  # one call may take several kernels

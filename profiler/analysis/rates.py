@@ -10,19 +10,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from optap.analysis.columns import MISSING, read, read_tasks, warn
-from optap.analysis.costs import WRAPPERS, Cost, MalformedInputs, has_formula, is_product, odd_tensors, op_cost
-from optap.analysis.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
-from optap.analysis.intervals import bounds
-from optap.analysis.kernel_costs import kernel_cost
-from optap.analysis.limits import limited, replaced_unless
 from optap.analysis.op_tree import OpTree
-from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
-from optap.analysis.repeats import ancestors_of
-from optap.analysis.view import Filtered, Rewritten, Rows, View, named
-from optap.arrays import Flags
+from optap.frameworks.costs import WRAPPERS, Cost, MalformedInputs, has_formula, is_product, odd_tensors, op_cost
+from optap.frameworks.kernel_costs import kernel_cost
+from optap.query.columns import MISSING, read, read_tasks, warn
+from optap.query.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
+from optap.query.intervals import bounds
+from optap.query.limits import limited, replaced_unless
+from optap.query.partitions import TASKS_BY_OP, Stretch, over_stretches
+from optap.query.query import Filtered, Query, Rewritten, Rows, named
+from optap.query.repeats import ancestors_of
 from optap.records import KERNELS, OPS
-from optap.text import plural
+from optap.util.arrays import Flags
+from optap.util.text import plural
 
 _OP_INPUTS = ["input_shapes", "input_dtypes", "input_values"]
 _KERNEL_INPUTS = ["op_type", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
@@ -37,17 +37,17 @@ class _Costed(NamedTuple):
     unknown: Counter[str]  # calls left out, by op
 
 
-def flop_summary(view: View) -> pd.DataFrame:
+def flop_summary(query: Query) -> pd.DataFrame:
     keys = {OPS: ["name", *_OP_INPUTS], KERNELS: _KERNEL_INPUTS}
-    view = Rewritten(view, {OPS: keys[OPS]}, _only_formulas)
-    view = limited(view, keys, "shapes", dict.fromkeys([*_OP_INPUTS, *_KERNEL_INPUTS]))
-    sums, malformed, unknown = over_stretches(view, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
+    query = Rewritten(query, {OPS: keys[OPS]}, _only_formulas)
+    query = limited(query, keys, "shapes", dict.fromkeys([*_OP_INPUTS, *_KERNEL_INPUTS]))
+    sums, malformed, unknown = over_stretches(query, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
     for noun, count in (+malformed).items():
         warn(f"left out {plural(count, noun)} with malformed shapes")
     if unknown:
         calls = ", ".join(f"{plural(count, 'call')} of {name}" for name, count in sorted(unknown.items()))
         warn(f"left out {calls}: on sparse, nested or wrapped tensors, their work is unknown")
-    if view.narrowing.devices is not None:  # the other devices' ops are still here, without their kernels
+    if query.row_filter.devices is not None:  # the other devices' ops are still here, without their kernels
         sums = sums[sums["on_device"]]
     summary = sums.assign(
         tflop_per_s=ratio(sums["flops"], sums["time_ns"]) / 1000,

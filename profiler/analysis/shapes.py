@@ -7,16 +7,16 @@ import operator
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import read, read_tasks
-from optap.analysis.grouping import first_known, largest_first, sum_by
-from optap.analysis.limits import limited
 from optap.analysis.op_tree import OpTree
-from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_runs, over_stretches
 from optap.analysis.summaries import OP_NAMES, UNATTRIBUTED
-from optap.analysis.totals import Totals
-from optap.analysis.view import Rows, View
+from optap.query.columns import read, read_tasks
+from optap.query.grouping import first_known, largest_first, sum_by
+from optap.query.limits import limited
+from optap.query.partitions import TASKS_BY_OP, Stretch, over_runs, over_stretches
+from optap.query.query import Query, Rows
+from optap.query.totals import Totals
 from optap.records import KERNELS, OPS, TRANSFERS
-from optap.text import compact_shapes
+from optap.util.text import compact_shapes
 
 _INPUTS = ["input_shapes", "input_dtypes"]
 _KEYS = ["name", *_INPUTS]
@@ -24,14 +24,14 @@ _TASK_COLUMNS = ["op", "op_name", "op_type", *_INPUTS, "duration_ns"]
 _SUMS = ["tasks", "self_ns", "device_ns", "self_device_ns"]
 
 
-def shape_summary(view: View) -> pd.DataFrame:
-    view = limited(view, OP_NAMES, "op names")
-    view = limited(view, {OPS: _KEYS}, "shapes", dict.fromkeys(_INPUTS))
-    view = limited(view, {KERNELS: ["op_type"]}, "kernel types")
-    view = limited(view, {KERNELS: ["op_type", *_INPUTS]}, "kernel shapes", dict.fromkeys(_INPUTS))
+def shape_summary(query: Query) -> pd.DataFrame:
+    query = limited(query, OP_NAMES, "op names")
+    query = limited(query, {OPS: _KEYS}, "shapes", dict.fromkeys(_INPUTS))
+    query = limited(query, {KERNELS: ["op_type"]}, "kernel types")
+    query = limited(query, {KERNELS: ["op_type", *_INPUTS]}, "kernel shapes", dict.fromkeys(_INPUTS))
     # Whether a task's op was stored shows only in that op's stretch. So all count as loose, until their op claims them.
-    totals = over_runs(view, [OPS, KERNELS, TRANSFERS], _count, operator.add)
-    totals += over_stretches(view, [OPS], _claim, operator.add, TASKS_BY_OP)
+    totals = over_runs(query, [OPS, KERNELS, TRANSFERS], _count, operator.add)
+    totals += over_stretches(query, [OPS], _claim, operator.add, TASKS_BY_OP)
     summary = totals.frame()
     summary["calls"] += summary["tasks"]
     summary = summary[[*_KEYS, "calls", "total_ns", *_SUMS[1:], "p50_ns", "p99_ns"]]

@@ -8,26 +8,26 @@ import operator
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, optional, read, read_tasks
-from optap.analysis.grouping import Groups, largest_first, locate, pick_text, sum_by
-from optap.analysis.limits import limited
-from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
-from optap.analysis.totals import Totals
-from optap.analysis.view import View
+from optap.query.columns import MISSING, optional, read, read_tasks
+from optap.query.grouping import Groups, largest_first, locate, pick_text, sum_by
+from optap.query.limits import limited
+from optap.query.partitions import TASKS_BY_OP, Stretch, over_stretches
+from optap.query.query import Query
+from optap.query.totals import Totals
 from optap.records import OPS
 
 _SUMS = ["ops", "self_ns", "self_device_ns"]
 _MOST_LEVELS = 64
 
 
-def line_summary(view: View) -> pd.DataFrame:
-    summary = _summarize(view, ["file", "line"])
+def line_summary(query: Query) -> pd.DataFrame:
+    summary = _summarize(query, ["file", "line"])
     summary["line"] = optional(summary["line"].astype(np.int64))
     return largest_first(summary, summary["self_ns"] + summary["self_device_ns"])
 
 
-def module_summary(view: View) -> pd.DataFrame:
-    own = _summarize(view, ["module"])
+def module_summary(query: Query) -> pd.DataFrame:
+    own = _summarize(query, ["module"])
     # A container such as a ModuleList calls no op, and still gets a row.
     shares = pd.DataFrame(
         [(row, outer) for row, path in enumerate(own["module"]) for outer in _outer_paths(path)],
@@ -52,10 +52,10 @@ def _outer_paths(path: object) -> list[str | None]:
     return [path, *(".".join(outermost[:level]) for level in range(len(outermost), 0, -1))]
 
 
-def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
+def _summarize(query: Query, keys: list[str]) -> pd.DataFrame:
     """Empty if no op has a source. Otherwise those without one share a row."""
-    view = limited(view, {OPS: [*keys, "name"]}, f"pairs of {keys[-1]} and op")
-    by_op = over_stretches(view, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
+    query = limited(query, {OPS: [*keys, "name"]}, f"pairs of {keys[-1]} and op")
+    by_op = over_stretches(query, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
     by_op = by_op if by_op[keys[0]].notna().any() else by_op[:0]
     sources = Groups(by_op, keys)
     costliest = sources.last_by(by_op["self_ns"] + by_op["self_device_ns"])

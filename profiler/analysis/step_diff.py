@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import warn
-from optap.analysis.grouping import stack
 from optap.analysis.host_noise import preemption_ns
 from optap.analysis.ranges import range_summary
 from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import Run
 from optap.analysis.windows import Windows
-from optap.arrays import Integers
-from optap.text import format_duration
+from optap.query.columns import warn
+from optap.query.grouping import stack
+from optap.util.arrays import Integers
+from optap.util.text import format_duration
 
 STEP, OUTSIDE_OPS, OUTSIDE_STEPS = "(step)", "(outside ops)", "(outside steps)"
 LEADING = ["step", "run"]  # the kinds of the first row
@@ -107,7 +107,7 @@ def range_rows(runs: list[Run], step: Change, drift: float, device_noise: float 
 
 
 def _launched_per_step(run: Run) -> dict[str, float]:
-    summary = range_summary(run.view)
+    summary = range_summary(run.query)
     return dict(zip(summary["name"], summary["device_ns"] / len(run.steps), strict=True))
 
 

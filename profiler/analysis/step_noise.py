@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.arrays import Integers
+from optap.util.arrays import Integers
 
 _LARGE = 0.09  # so that a change of 10% that was measured a little low is still not `same`
 _BESIDE_THE_MACHINE = 0.05

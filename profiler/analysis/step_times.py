@@ -9,17 +9,17 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import read, read_tasks, warn
-from optap.analysis.grouping import Groups, matches, stack, sum_by
 from optap.analysis.idle import read_syncs
-from optap.analysis.intervals import Intervals, bounds
-from optap.analysis.narrowing import EARLIEST, LATEST, PROCESS
 from optap.analysis.ranges import with_few_range_names
 from optap.analysis.steps import between_steps, read_steps, step_of, step_of_tasks
-from optap.analysis.tally import OTHER_NAMES
-from optap.analysis.view import View
-from optap.arrays import Integers
+from optap.query.columns import read, read_tasks, warn
+from optap.query.filters import EARLIEST, LATEST, PROCESS
+from optap.query.grouping import Groups, matches, stack, sum_by
+from optap.query.histogram import OTHER_NAMES
+from optap.query.intervals import Intervals, bounds
+from optap.query.query import Query
 from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+from optap.util.arrays import Integers
 
 _TIMES = ["start_ns", "duration_ns", *PROCESS]
 _STEPS_TO_SPARE_THE_FIRST = 3
@@ -30,12 +30,12 @@ _STILL_WARMING_UP = 1.25  # times the median step
 class Run:
     """One side of a comparison. Without steps, each rank's whole run stands for one."""
 
-    whole: View
+    whole: Query
     steps: pd.DataFrame  # of every process, with `time_ns` and, for real steps, `done_ns`
     has_steps: bool = True
 
     @cached_property
-    def view(self) -> View:
+    def query(self) -> Query:
         return self.whole.in_steps(self.steps["step"].unique()) if self.has_steps else self.whole
 
     @cached_property
@@ -110,9 +110,9 @@ class Run:
         return ranges[~matches(ranges["name"], ("ProfilerStep", OTHER_NAMES).__contains__)]
 
 
-def comparable_runs(views: Iterable[View]) -> list[Run]:
+def comparable_runs(views: Iterable[Query]) -> list[Run]:
     """By their steps after the warm-up, if both have steps, and otherwise whole."""
-    runs = [Run(view, _timed_steps(view)) for view in views]
+    runs = [Run(query, _timed_steps(query)) for query in views]
     if not all(len(run.steps) for run in runs):
         if any(len(run.steps) for run in runs):
             warn("only one of the two has steps, so the whole runs are compared")
@@ -153,14 +153,14 @@ def _without_first(run: Run, count: int) -> Run:
     return Run(run.whole, run.steps[run.steps["step"] >= run.slowest["step"].iloc[count]].reset_index(drop=True))
 
 
-def _timed_steps(view: View) -> pd.DataFrame:
+def _timed_steps(query: Query) -> pd.DataFrame:
     """A step lasts until its device work is done, or a host that runs ahead would hide a slower device."""
-    steps = read_steps(view)
+    steps = read_steps(query)
     if steps.empty:
         return steps.assign(time_ns=steps["duration_ns"])
-    tasks = read_tasks(view, *_TIMES, "op", "call")
+    tasks = read_tasks(query, *_TIMES, "op", "call")
     (starts, ends), (task_starts, task_ends) = bounds(steps), bounds(tasks)
-    positions = step_of_tasks(view, steps, tasks)
+    positions = step_of_tasks(query, steps, tasks)
     first, last = np.full(len(steps) + 1, LATEST), np.full(len(steps) + 1, EARLIEST)
     np.minimum.at(first, positions, task_starts)
     np.maximum.at(last, positions, task_ends)
@@ -177,9 +177,9 @@ def _timed_steps(view: View) -> pd.DataFrame:
     return steps.assign(time_ns=np.maximum(done - starts - left_over, 0), done_ns=done)
 
 
-def _whole_run(view: View) -> pd.DataFrame:
+def _whole_run(query: Query) -> pd.DataFrame:
     """From each rank's first record to its last, under the process that has most records."""
-    rows = stack(*(read(view, frame, *_TIMES) for frame in (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, RANGES)))
+    rows = stack(*(read(query, frame, *_TIMES) for frame in (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, RANGES)))
     (starts, ends), ranks, processes = bounds(rows), Groups(rows, ["rank_id"]), Groups(rows, PROCESS)
     records = sum_by(processes.codes, 1, len(processes))[processes.codes]
     length_ns = ranks.max(ends) - ranks.min(starts)

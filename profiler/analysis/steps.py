@@ -8,23 +8,23 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.analysis.columns import MISSING, read, read_tasks
-from optap.analysis.grouping import Groups, locate_rows, pick, sum_by
-from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import with_launches
-from optap.analysis.narrowing import PROCESS, THREAD
-from optap.analysis.view import View
-from optap.arrays import Integers
+from optap.query.columns import MISSING, read, read_tasks
+from optap.query.filters import PROCESS, THREAD
+from optap.query.grouping import Groups, locate_rows, pick, sum_by
+from optap.query.intervals import Intervals, bounds
+from optap.query.query import Query
 from optap.records import OPS, STEPS
+from optap.util.arrays import Integers
 
 
-def step_summary(view: View) -> pd.DataFrame:
-    steps = read_steps(view.at_any_time())  # so that a row's step does not depend on which others were chosen
-    ops = read(view, OPS, "start_ns", "self_ns", "finished", "repeated", *THREAD)
+def step_summary(query: Query) -> pd.DataFrame:
+    steps = read_steps(query.at_any_time())  # so that a row's step does not depend on which others were chosen
+    ops = read(query, OPS, "start_ns", "self_ns", "finished", "repeated", *THREAD)
     ops = ops[ops["finished"]]
     op_steps = step_of(steps, ops, ops["start_ns"])
-    tasks = read_tasks(view, "device", "start_ns", "duration_ns", "communication", "op", "call", *PROCESS)
-    tasks["step"] = step_of_tasks(view, steps, tasks)
+    tasks = read_tasks(query, "device", "start_ns", "duration_ns", "communication", "op", "call", *PROCESS)
+    tasks["step"] = step_of_tasks(query, steps, tasks)
 
     def union_ns(chosen: pd.DataFrame) -> Integers:
         starts, ends = Groups(chosen, ["step", "device"]).first_covered(chosen)
@@ -42,11 +42,11 @@ def step_summary(view: View) -> pd.DataFrame:
         communication_ns=communication_ns,
         overlap_ns=compute_ns + communication_ns - union_ns(kernels),
     )
-    return summary[locate_rows(read_steps(view), steps) >= 0].reset_index(drop=True)
+    return summary[locate_rows(read_steps(query), steps) >= 0].reset_index(drop=True)
 
 
-def read_steps(view: View) -> pd.DataFrame:
-    steps = read(view, STEPS, "step", *THREAD, "start_ns", "duration_ns")
+def read_steps(query: Query) -> pd.DataFrame:
+    steps = read(query, STEPS, "step", *THREAD, "start_ns", "duration_ns")
     return steps.sort_values(["step", *PROCESS, "start_ns"], ignore_index=True)
 
 
@@ -60,10 +60,10 @@ def between_steps(steps: pd.DataFrame, until_ns: int) -> Intervals:
     return Intervals.union(ends[kept], resumes[kept])
 
 
-def step_of_tasks(view: View, steps: pd.DataFrame, tasks: pd.DataFrame) -> Integers:
+def step_of_tasks(query: Query, steps: pd.DataFrame, tasks: pd.DataFrame) -> Integers:
     if not len(steps):
         return np.full(len(tasks), -1)
-    launches = with_launches(view, tasks)
+    launches = with_launches(query, tasks)
     return step_of(steps, launches, np.where(launches["launched"], launches["launch_start_ns"], tasks["start_ns"]))
 
 

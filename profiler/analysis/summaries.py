@@ -16,14 +16,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optap.analysis.kernel_names import short_name, with_short_names
-from optap.analysis.limits import Keys, Limit, limited
-from optap.analysis.pieces import over_runs
-from optap.analysis.repeats import repeated_in
-from optap.analysis.tally import OTHER_NAMES, Tally
-from optap.analysis.view import Rewritten, Rows, View
-from optap.arrays import bool_array, presence, raw_values, text_array
+from optap.frameworks.kernel_names import short_name, with_short_names
+from optap.query.histogram import OTHER_NAMES, Tally
+from optap.query.limits import Keys, Limit, limited
+from optap.query.partitions import over_runs
+from optap.query.query import Query, Rewritten, Rows
+from optap.query.repeats import repeated_in
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame
+from optap.util.arrays import bool_array, presence, raw_values, text_array
 
 UNATTRIBUTED = "(unattributed)"
 OP_NAMES: Keys = {OPS: ["name"], KERNELS: ["op_name"], TRANSFERS: ["op_name"]}
@@ -41,10 +41,10 @@ class OpSummary:
     }
 
     @staticmethod
-    def within_limits(view: View) -> View:
-        limit = Limit([view], OP_NAMES, "op names")
+    def within_limits(query: Query) -> Query:
+        limit = Limit([query], OP_NAMES, "op names")
         stacks = {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}
-        return Rewritten(limit.applied(view), stacks, partial(_limited_stacks, limit)) if limit.is_reached else view
+        return Rewritten(limit.applied(query), stacks, partial(_limited_stacks, limit)) if limit.is_reached else query
 
     def __init__(self, max_names: int | None = None) -> None:
         self._max_names = max_names
@@ -95,8 +95,8 @@ class KernelSummary:
     reads: ClassVar[dict[Frame, list[str]]] = {KERNELS: ["name", "duration_ns", "engine"]}
 
     @staticmethod
-    def within_limits(view: View) -> View:
-        return limited(view, KERNEL_NAMES, "kernel names")
+    def within_limits(query: Query) -> Query:
+        return limited(query, KERNEL_NAMES, "kernel names")
 
     def __init__(self, max_names: int | None = None) -> None:
         self._tally, self._max_names = Tally(max_names=max_names), max_names
@@ -135,9 +135,9 @@ class KernelTypeSummary(KernelSummary):
     """Kernels of one `op_type` together. Those without one go by their short name."""
 
     @staticmethod
-    def within_limits(view: View) -> View:
+    def within_limits(query: Query) -> Query:
         return limited(
-            Rewritten(view, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"]), KERNEL_NAMES, "kernel types"
+            Rewritten(query, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"]), KERNEL_NAMES, "kernel types"
         )
 
 
@@ -147,8 +147,8 @@ class CallSummary(KernelSummary):
     reads: ClassVar[dict[Frame, list[str]]] = {RUNTIME_CALLS: ["name", "duration_ns", "finished"]}
 
     @staticmethod
-    def within_limits(view: View) -> View:
-        return limited(view, {RUNTIME_CALLS: ["name"]}, "names of runtime calls")
+    def within_limits(query: Query) -> Query:
+        return limited(query, {RUNTIME_CALLS: ["name"]}, "names of runtime calls")
 
     def add(self, batch: Batch) -> None:
         for rows in batch.table.filter(batch.table["finished"]).combine_chunks().to_batches():
@@ -158,9 +158,9 @@ class CallSummary(KernelSummary):
         return super().frame().drop(columns=["engine", "short_name"])
 
 
-def summarize(kind: type[OpSummary | KernelSummary], view: View) -> pd.DataFrame:
+def summarize(kind: type[OpSummary | KernelSummary], query: Query) -> pd.DataFrame:
     work = partial(_summary_of, kind)
-    summary: OpSummary | KernelSummary = over_runs(kind.within_limits(view), list(kind.reads), work, operator.add)
+    summary: OpSummary | KernelSummary = over_runs(kind.within_limits(query), list(kind.reads), work, operator.add)
     return summary.frame()
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, optional, read
-from optap.analysis.grouping import Groups, ratio, stack
-from optap.analysis.pieces import over_runs
-from optap.analysis.view import Rows, View
+from optap.query.columns import MISSING, optional, read
+from optap.query.grouping import Groups, ratio, stack
+from optap.query.partitions import over_runs
+from optap.query.query import Query, Rows
 from optap.records import TRANSFERS
 
 _KEYS = ["direction", "device"]
 _SUMS = ["calls", "total_ns", "sized_calls", "bytes", "timed_bytes", "timed_ns"]
 
 
-def transfer_summary(view: View) -> pd.DataFrame:
-    sums = over_runs(view, [TRANSFERS], _sums, _merged)
+def transfer_summary(query: Query) -> pd.DataFrame:
+    sums = over_runs(query, [TRANSFERS], _sums, _merged)
     sized = (sums["sized_calls"] > 0).to_numpy()
     summary = sums[[*_KEYS, "calls", "total_ns"]].assign(
         bytes=optional(sums["bytes"], sized),

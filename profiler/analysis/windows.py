@@ -9,14 +9,14 @@ import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from optap.analysis.columns import read_tasks
-from optap.analysis.intervals import Intervals, bounds
 from optap.analysis.launches import launch_moments
-from optap.analysis.pieces import LAUNCHERS_BY_ID, Stretch, over_stretches
-from optap.analysis.view import View
-from optap.arrays import Integers
+from optap.query.columns import read_tasks
+from optap.query.intervals import Intervals, bounds
+from optap.query.partitions import LAUNCHERS_BY_ID, Stretch, over_stretches
+from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, TRANSFERS, WINDOWS
 from optap.store.snapshot import Snapshot
+from optap.util.arrays import Integers
 
 Observed = dict[tuple[object, ...], Intervals] | None
 
@@ -24,10 +24,10 @@ Observed = dict[tuple[object, ...], Intervals] | None
 class Windows:
     """False for a session that was recorded throughout, whose rows are all in window 0."""
 
-    def __init__(self, view: View) -> None:
-        snapshot = view.snapshot
+    def __init__(self, query: Query) -> None:
+        snapshot = query.snapshot
         table = pa.concat_tables([WINDOWS.schema.empty_table(), *snapshot.scan(WINDOWS), *_still_open(snapshot)])
-        self.table = table.filter(view.narrowing.keeps(table))
+        self.table = table.filter(query.row_filter.keeps(table))
         self.frame: pd.DataFrame = self.table.to_pandas()
         self._by_rank = {rank: Intervals.of(own) for rank, own in self.frame.groupby("rank_id")}
 
@@ -53,12 +53,12 @@ class Windows:
         return self._by_rank[rank].total_ns if rank in self._by_rank else None
 
 
-def observed(view: View, keys: list[str]) -> Observed:
+def observed(query: Query, keys: list[str]) -> Observed:
     """When each device's work is known: from the first task of each window to the end of its last. None if always."""
-    if not (windows := Windows(view)):
+    if not (windows := Windows(query)):
         return None
     work, merge = partial(_reach_in, windows, keys), partial(_widest, keys)
-    reach = over_stretches(view, [KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
+    reach = over_stretches(query, [KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
     return {key: Intervals.union(own["first"].to_numpy(), own["last"].to_numpy()) for key, own in reach.groupby(keys)}
 
 

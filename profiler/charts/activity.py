@@ -9,13 +9,13 @@ import numpy.typing as npt
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.analysis.intervals import Intervals
-from optap.analysis.narrowing import Place
 from optap.charts.pauses import shade_pauses
 from optap.charts.style import BLUE, Chart, NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
 from optap.charts.subject import Subject
+from optap.query.filters import Place
+from optap.query.intervals import Intervals
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS
-from optap.text import format_duration
+from optap.util.text import format_duration
 
 _SLICES, _MOST_ROWS = 600, 128
 
@@ -27,7 +27,7 @@ def activity(subject: Subject) -> Chart:
     busy_ns: dict[Place, npt.NDArray[np.float64]] = defaultdict(lambda: np.zeros(_SLICES))
     for frame in (OPS if subject.rows(OPS) else RUNTIME_CALLS, KERNELS, TRANSFERS):
         places = ["rank_id", "device"] if "device" in frame.schema.names else ["rank_id"]
-        for table in subject.view.scan(frame, [*places, "start_ns", "duration_ns"]):
+        for table in subject.query.scan(frame, [*places, "start_ns", "duration_ns"]):
             for place, rows in table.to_pandas().groupby(places):
                 busy_ns[(*place, -1)[:2]] += Intervals.of(rows).within(edges[:-1], edges[1:])
     if not busy_ns:
@@ -38,11 +38,11 @@ def activity(subject: Subject) -> Chart:
         plain(f"rank {rank} · " * has_ranks + f"host, {host}" if device < 0 else subject.device_label(device), 44)
         for rank, device in shown
     ]
-    unit = time_unit(extent.last_ns - subject.view.origin_ns)
+    unit = time_unit(extent.last_ns - subject.query.origin_ns)
     heat = go.Heatmap(
         # Batches are summed, and two of them may cover the same moment.
         z=np.minimum(np.array([busy_ns[place] for place in shown]) / slice_ns, 1).astype(np.float32),
-        x=(edges - subject.view.origin_ns) / unit.size,
+        x=(edges - subject.query.origin_ns) / unit.size,
         zmin=0,
         zmax=1,
         ygap=3,

@@ -18,7 +18,7 @@ from optap.charts.flame import Clock
 from optap.charts.style import Chart, NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
 from optap.charts.subject import Subject
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Frame
-from optap.text import format_duration
+from optap.util.text import format_duration
 
 TIMED_FRAMES: tuple[Frame, ...] = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS)
 

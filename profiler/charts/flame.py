@@ -9,19 +9,19 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import read_tasks
-from optap.analysis.grouping import Groups, pick, sum_by
-from optap.analysis.kernel_names import short_name
-from optap.analysis.limits import limited
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import KERNEL_NAMES
-from optap.analysis.view import View
-from optap.arrays import Integers
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, MOST_DRAWN, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import Chart, NothingToShow, labelled_rows, new_figure, time_unit
 from optap.charts.subject import Subject
+from optap.frameworks.kernel_names import short_name
+from optap.query.columns import read_tasks
+from optap.query.grouping import Groups, pick, sum_by
+from optap.query.limits import limited
+from optap.query.query import Query
 from optap.records import KERNELS, OPS, TRANSFERS
-from optap.text import format_duration, plural
+from optap.util.arrays import Integers
+from optap.util.text import format_duration, plural
 
 Clock = Literal["host", "device"]
 
@@ -48,8 +48,8 @@ class _Node:
 
 
 def flame(subject: Subject, clock: Clock) -> Chart:
-    view, notes = subject.portion(OPS, *([KERNELS, TRANSFERS] if clock == "device" else []))
-    root = _call_tree(view, clock)
+    query, notes = subject.portion(OPS, *([KERNELS, TRANSFERS] if clock == "device" else []))
+    root = _call_tree(query, clock)
     if not root.add_up():
         raise NothingToShow("There are no ops." if clock == "host" else "There are no kernels or transfers.")
     every = list(_laid_out(root, 0, 0, _LEAST_SHARE * root.total_ns))
@@ -71,16 +71,16 @@ def flame(subject: Subject, clock: Clock) -> Chart:
     return Chart(figure, notes, slices)
 
 
-def _call_tree(view: View, clock: Clock) -> _Node:
-    view = limited(limited(view, {OPS: ["name"]}, "op names"), KERNEL_NAMES, "kernel names")
-    tree = OpTree(view, "self_ns", "finished")
+def _call_tree(query: Query, clock: Clock) -> _Node:
+    query = limited(limited(query, {OPS: ["name"]}, "op names"), KERNEL_NAMES, "kernel names")
+    tree = OpTree(query, "self_ns", "finished")
     nodes = [_Node(f"all {clock} time" if clock == "device" else "all host time in ops", NEUTRAL)]
     places = _place_ops(tree, nodes)
     own_ns = tree.ops["self_ns"].clip(lower=0) * tree.ops["finished"] * (clock == "host")
     for node, total_ns in zip(nodes, sum_by(places, own_ns, len(nodes)).tolist(), strict=True):
         node.total_ns = total_ns
     if clock == "device":
-        tasks = read_tasks(view, "name", "op", "op_type", "communication", "duration_ns")
+        tasks = read_tasks(query, "name", "op", "op_type", "communication", "duration_ns")
         tasks["place"] = pick(places, tree.locate(tasks["op"]), 0)
         groups = Groups(tasks, ["place", "op_type", "name", "communication"])
         amounts = zip(groups.sum(1).tolist(), groups.sum(tasks["duration_ns"]).tolist(), strict=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
-from optap.text import printable
+from optap.util.text import printable
 
 
 class Markup(str):

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.analysis.grouping import stack
 from optap.analysis.memory import memory_timeline_in_pieces
 from optap.charts.pauses import shade_pauses
 from optap.charts.style import SERIES, Chart, NothingToShow, Unit, band, new_figure, plain, time_unit
 from optap.charts.subject import Subject
+from optap.query.grouping import stack
 from optap.records import MEMORY
-from optap.text import format_duration
+from optap.util.text import format_duration
 
 _SLICES = 1500
 # Past this many steps or records, the rises and falls would fill the chart.
@@ -41,7 +41,7 @@ def memory(subject: Subject) -> Chart:
     if len(pools) > len(SERIES):
         notes.append(f"Shows the {len(SERIES)} largest of {len(pools):,} pools.")
 
-    time = time_unit(extent.last_ns - subject.view.origin_ns)
+    time = time_unit(extent.last_ns - subject.query.origin_ns)
     size = next((unit for unit in _BYTE_UNITS if points["bytes"].max() >= 2 * unit.size), Unit("B", 1))
     shares_device = points.groupby("device")["pid"].nunique().max() > 1
     traces: list[go.Scatter] = []
@@ -49,7 +49,7 @@ def memory(subject: Subject) -> Chart:
         words = [subject.device_label(device), allocator, f"pid {pid}" if shares_device else None]
         name = " · ".join(plain(word, 44) for word in words if isinstance(word, str))
         scaled = rows[["bytes", "reserved_bytes"]].astype(np.float64) / size.size
-        scaled["at"] = (rows["start_ns"] - subject.view.origin_ns) / time.size
+        scaled["at"] = (rows["start_ns"] - subject.query.origin_ns) / time.size
         if as_band:
             slices = scaled.groupby((rows["start_ns"] - extent.first_ns) // slice_ns)
             scaled, lowest = slices.max(), slices["bytes"].min()
@@ -77,7 +77,7 @@ def _levels(subject: Subject, slice_ns: int) -> pd.DataFrame:
     def thinned(levels: pd.DataFrame) -> pd.DataFrame:
         return _outline(levels, subject.extent.first_ns, slice_ns) if subject.rows(MEMORY) > _SLICES else levels
 
-    return thinned(stack(*map(thinned, memory_timeline_in_pieces(subject.view))))
+    return thinned(stack(*map(thinned, memory_timeline_in_pieces(subject.query))))
 
 
 def _outline(levels: pd.DataFrame, first_ns: int, slice_ns: int) -> pd.DataFrame:

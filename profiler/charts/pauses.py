@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import plotly.graph_objects as go
 
-from optap.analysis.intervals import Intervals
 from optap.analysis.windows import Windows
 from optap.charts.style import GREY, Unit, faded
 from optap.charts.subject import Subject
+from optap.query.intervals import Intervals
 
 _MOST_SHADED = 200
 
@@ -16,8 +16,8 @@ _MOST_SHADED = 200
 def shade_pauses(figure: go.Figure, subject: Subject, unit: Unit, span: tuple[int, int] | None = None) -> list[str]:
     """Returns what to say about them. `span` is what the figure shows, if not the whole run."""
     first_ns, last_ns = span or (subject.extent.first_ns, subject.extent.last_ns)
-    gaps = Intervals.of(Windows(subject.view).frame).gaps()
-    starts, ends = (np.clip(edges, first_ns, last_ns) - subject.view.origin_ns for edges in (gaps.starts, gaps.ends))
+    gaps = Intervals.of(Windows(subject.query).frame).gaps()
+    starts, ends = (np.clip(edges, first_ns, last_ns) - subject.query.origin_ns for edges in (gaps.starts, gaps.ends))
     count = int((ends > starts).sum())
     box = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": faded(GREY, 0.25), "line": {"width": 0}}
     longest = np.argsort(starts - ends, kind="stable")[: min(count, _MOST_SHADED)]

@@ -33,7 +33,7 @@ class Plots:
     """
 
     def __init__(self, session: Session) -> None:
-        self._subject = Subject(session._view)
+        self._subject = Subject(session.query)
         self._diff = session.diff
 
     def ops(self, clock: Clock | None = None) -> go.Figure:

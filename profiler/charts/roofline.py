@@ -10,12 +10,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.rates import flop_summary
-from optap.catalog import DeviceModel, match_device
 from optap.charts import style
 from optap.charts.style import Chart, NothingToShow, new_figure, plain
 from optap.charts.subject import Subject
+from optap.hardware.catalog import DeviceModel, match_device
 from optap.records import KERNELS, OPS, TRANSFERS
-from optap.text import compact_shapes, format_duration
+from optap.util.text import compact_shapes, format_duration
 
 _MOST_POINTS = 400
 _KINDS = {"matmul": style.BLUE, "convolution": style.GREEN, "attention": style.PURPLE, "elementwise": style.ORANGE}

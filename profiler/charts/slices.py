@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.analysis.intervals import bounds
 from optap.charts.markup import clipped
 from optap.charts.style import INK, Unit, faded, plain
-from optap.text import format_duration
+from optap.query.intervals import bounds
+from optap.util.text import format_duration
 
 MOST_DRAWN = 4000  # each zoom redraws every bar, so more would make it sluggish
 LANE_PIXELS = 19

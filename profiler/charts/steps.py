@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.analysis.narrowing import PROCESS
 from optap.charts.style import SERIES, Chart, NothingToShow, Unit, band, new_figure, plain, time_unit
 from optap.charts.subject import Subject
-from optap.text import format_duration
+from optap.query.filters import PROCESS
+from optap.util.text import format_duration
 
 STEPS_WORTH_A_CHART = 3
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
-from optap.analysis.columns import read
-from optap.analysis.device_names import Device, device_names
-from optap.analysis.extent import EVENT_FRAMES, Extent, excerpt, extent_of
-from optap.analysis.narrowing import LATEST, PROCESS, Narrowing
 from optap.analysis.summaries import UNATTRIBUTED, KernelSummary, KernelTypeSummary, OpSummary, summarize
-from optap.analysis.view import View
+from optap.hardware.device_names import Device, device_names
+from optap.query.columns import read
+from optap.query.extent import EVENT_FRAMES, Extent, excerpt, extent_of
+from optap.query.filters import LATEST, PROCESS, Filter
+from optap.query.query import Query
 from optap.records import DEVICES, STEPS, Frame
-from optap.text import format_duration, plural
+from optap.util.text import format_duration, plural
 
 MOST_ROWS_HELD = 1_000_000
 
@@ -24,23 +24,23 @@ _RUNS_LISTED = 6
 
 
 class Portion(NamedTuple):
-    view: View
+    query: Query
     notes: tuple[str, ...] = ()  # says so if it is not the whole
 
 
 class Subject:
-    def __init__(self, view: View) -> None:
-        self.view = view
-        self._results: dict[tuple[Callable[[View], pd.DataFrame], View], pd.DataFrame] = {}
+    def __init__(self, query: Query) -> None:
+        self.query = query
+        self._results: dict[tuple[Callable[[Query], pd.DataFrame], Query], pd.DataFrame] = {}
 
     @cached_property
     def extent(self) -> Extent:
-        return extent_of(self.view)
+        return extent_of(self.query)
 
     @cached_property
     def devices(self) -> pd.DataFrame:
         columns = ["device", "ordinal", "name", "vendor", "runtime", "simulated", "memory_bytes", "rank_id", "pid"]
-        return read(self.view, DEVICES, *columns, "host")
+        return read(self.query, DEVICES, *columns, "host")
 
     @cached_property
     def simulated(self) -> bool:
@@ -52,19 +52,19 @@ class Subject:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return read(self.view, STEPS, "step", "duration_ns", *PROCESS)
+        return read(self.query, STEPS, "step", "duration_ns", *PROCESS)
 
     @cached_property
     def ops(self) -> pd.DataFrame:
-        return summarize(OpSummary, self.view)
+        return summarize(OpSummary, self.query)
 
     @cached_property
     def kernels(self) -> pd.DataFrame:
-        return summarize(KernelSummary, self.view)
+        return summarize(KernelSummary, self.query)
 
     @cached_property
     def kernel_types(self) -> pd.DataFrame:
-        return summarize(KernelTypeSummary, self.view)
+        return summarize(KernelTypeSummary, self.query)
 
     @property
     def ops_launch_work(self) -> bool:
@@ -75,14 +75,16 @@ class Subject:
 
     def portion(self, *frames: Frame) -> Portion:
         """For an analysis that holds these frames in memory."""
-        return Portion(self.view) if self.rows(*frames) <= MOST_ROWS_HELD else self._excerpt
+        return Portion(self.query) if self.rows(*frames) <= MOST_ROWS_HELD else self._excerpt
 
-    def analyze(self, analysis: Callable[[View], pd.DataFrame], *frames: Frame) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    def analyze(
+        self, analysis: Callable[[Query], pd.DataFrame], *frames: Frame
+    ) -> tuple[pd.DataFrame, tuple[str, ...]]:
         """Its result on the portion for these frames, worked out once, and the portion's notes."""
-        view, notes = self.portion(*frames)
-        if (analysis, view) not in self._results:
-            self._results[analysis, view] = analysis(view)
-        return self._results[analysis, view], notes
+        query, notes = self.portion(*frames)
+        if (analysis, query) not in self._results:
+            self._results[analysis, query] = analysis(query)
+        return self._results[analysis, query], notes
 
     def device_label(self, device: Any, *, with_rank: bool = True) -> str:
         """Such as "rank 1 · GPU 1 · H100"."""
@@ -109,22 +111,22 @@ class Subject:
 
     @cached_property
     def _excerpt(self) -> Portion:
-        narrowing = excerpt(self.view, self.extent, MOST_ROWS_HELD)
-        note = f"From {describe(narrowing, self.view)} only, of a run of {plural(self.extent.events, 'event')}."
-        return Portion(self.view.within(narrowing).located(EVENT_FRAMES), (note,))
+        row_filter = excerpt(self.query, self.extent, MOST_ROWS_HELD)
+        note = f"From {describe(row_filter, self.query)} only, of a run of {plural(self.extent.events, 'event')}."
+        return Portion(self.query.within(row_filter).located(EVENT_FRAMES), (note,))
 
 
-def describe(narrowing: Narrowing, view: View) -> str:
+def describe(row_filter: Filter, query: Query) -> str:
     """Such as "steps 10-12, rank 0". Empty for a whole session."""
-    chosen = {"step": narrowing.steps, "rank": narrowing.ranks}
+    chosen = {"step": row_filter.steps, "rank": row_filter.ranks}
     parts = [f"{noun}{'s' * (len(it) != 1)} {listed(it)}" for noun, it in chosen.items() if it is not None]
-    if narrowing.devices is not None:
-        names = device_names(View(view.snapshot, Narrowing()).table(DEVICES).to_pylist())
-        known = [names[device] for device in narrowing.devices if device in names]
+    if row_filter.devices is not None:
+        names = device_names(Query(query.snapshot, Filter()).table(DEVICES).to_pylist())
+        known = [names[device] for device in row_filter.devices if device in names]
         parts += known[:_RUNS_LISTED] + ["…"] * (len(known) > _RUNS_LISTED) or ["no device"]
-    parts += [f"range {' or '.join(names)}" for names in narrowing.ranges]
-    if narrowing.span:
-        (first, last), origin_ns = narrowing.span, view.origin_ns
+    parts += [f"range {' or '.join(names)}" for names in row_filter.ranges]
+    if row_filter.span:
+        (first, last), origin_ns = row_filter.span, query.origin_ns
         length = "the time" if last >= LATEST - 1 else f"the {format_duration(max(0, last + 1 - first))}"
         parts.append(
             f"{length} after {format_duration(first - origin_ns)}" if first > origin_ns else f"{length} from the start"

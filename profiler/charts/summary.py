@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from optap.analysis.caveats import losses
-from optap.analysis.device_names import product_name
-from optap.analysis.extent import EVENT_FRAMES
-from optap.analysis.narrowing import Narrowing
 from optap.analysis.summaries import UNATTRIBUTED
-from optap.analysis.view import View
 from optap.charts.markup import Markup, clipped, tag
 from optap.charts.subject import Subject, describe
-from optap.info import SessionInfo
-from optap.text import count_rows, format_duration, plural, sentence
+from optap.hardware.device_names import product_name
+from optap.query.extent import EVENT_FRAMES
+from optap.query.filters import Filter
+from optap.query.query import Query
+from optap.store.metadata import SessionInfo
+from optap.util.text import count_rows, format_duration, plural, sentence
 
 MOST_ROWS_READ = 2_000_000  # displaying a value must not keep anyone waiting
 
@@ -47,15 +47,15 @@ def losses_of(info: SessionInfo) -> list[str]:
     return [*map(sentence, losses(info))]
 
 
-def summary_html(view: View) -> Markup:
+def summary_html(query: Query) -> Markup:
     """Past MOST_ROWS_READ, only what the manifest and the devices frame say."""
-    subject, info = Subject(view), view.snapshot.info
-    stored = {frame.name: view.snapshot.rows(frame) for frame in EVENT_FRAMES}
-    is_small, is_narrowed = sum(stored.values()) <= MOST_ROWS_READ, view.narrowing != Narrowing()
+    subject, info = Subject(query), query.snapshot.info
+    stored = {frame.name: query.snapshot.rows(frame) for frame in EVENT_FRAMES}
+    is_small, is_narrowed = sum(stored.values()) <= MOST_ROWS_READ, query.row_filter != Filter()
     rows = subject.extent.rows if is_small else stored
     facts = {
         "Command": command_of(info),
-        "Narrowed to": is_narrowed and clipped(describe(view.narrowing, view), 200),
+        "Narrowed to": is_narrowed and clipped(describe(query.row_filter, query), 200),
         "Devices": hardware(subject),
         "Length": is_small and _length(subject),
         "Before narrowing" if is_narrowed and not is_small else "Records": count_rows(rows) or "none",
@@ -64,7 +64,7 @@ def summary_html(view: View) -> Markup:
     hint = "Next: .advice(), .op_summary(), .plot.timeline(), .narrow(steps=...)"
     return tag(
         "div",
-        tag("div", tag("b", "optap session "), tag("code", str(view.snapshot.directory))),
+        tag("div", tag("b", "optap session "), tag("code", str(query.snapshot.directory))),
         _table(
             [_cell(name, "left;opacity:.65"), _cell(text, "left;white-space:normal")]
             for name, text in facts.items()

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, read, read_tasks
-from optap.analysis.extent import EVENT_FRAMES, excerpt, extent_of
-from optap.analysis.grouping import Groups
-from optap.analysis.intervals import bounds
-from optap.analysis.kernel_names import short_name
-from optap.analysis.narrowing import PROCESS, THREAD, Narrowing
-from optap.analysis.view import View
-from optap.arrays import Integers
 from optap.charts.pauses import shade_pauses
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import GRID, Chart, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.charts.subject import Subject, describe, listed
+from optap.frameworks.kernel_names import short_name
+from optap.query.columns import MISSING, read, read_tasks
+from optap.query.extent import EVENT_FRAMES, excerpt, extent_of
+from optap.query.filters import PROCESS, THREAD, Filter
+from optap.query.grouping import Groups
+from optap.query.intervals import bounds
+from optap.query.query import Query
 from optap.records import OPS, RANGES, RUNTIME_CALLS, STEPS
-from optap.text import compact_shapes, format_bytes, plural
+from optap.util.arrays import Integers
+from optap.util.text import compact_shapes, format_bytes, plural
 
 MOST_EVENTS = 150_000
 
@@ -41,9 +41,9 @@ class _Track(NamedTuple):
 
 
 def timeline(subject: Subject) -> Chart:
-    view, notes = _small_enough(subject)
+    query, notes = _small_enough(subject)
     labels: list[Label] = []
-    tracks = [*_host_tracks(view, labels, notes), *_device_tracks(subject, view, labels, notes)]
+    tracks = [*_host_tracks(query, labels, notes), *_device_tracks(subject, query, labels, notes)]
     tracks.sort(key=lambda track: track.rank)
     if not tracks:
         raise NothingToShow("There are no events.")
@@ -58,7 +58,7 @@ def timeline(subject: Subject) -> Chart:
     if hidden := sum(len(track.rows) for track in tracks) - len(rows):
         notes.append(f"Left out: {plural(hidden, 'event')} nested more than {deepest} deep.")
 
-    origin_ns = subject.view.origin_ns
+    origin_ns = subject.query.origin_ns
     rows["start_ns"] -= origin_ns
     first_ns, last_ns = rows["start_ns"].min(), max(bounds(rows)[1].max(), rows["start_ns"].min() + 1)
     slices = Slices.of(rows[["lane", *_TIMES, "label"]], labels, time_unit(last_ns))
@@ -84,19 +84,19 @@ def _rule(lane: int) -> dict[str, Any]:
     return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": {"color": GRID, "width": 1}}
 
 
-def _small_enough(subject: Subject) -> tuple[View, list[str]]:
-    view, extent, notes = subject.view, subject.extent, []
+def _small_enough(subject: Subject) -> tuple[Query, list[str]]:
+    query, extent, notes = subject.query, subject.extent, []
     ranks = sorted(subject.devices["rank_id"].unique().tolist())
     if len(ranks) > _MOST_RANKS:
         shown = tuple(ranks[:_MOST_RANKS])
-        view = view.within(Narrowing(ranks=shown))
-        extent = extent_of(view)
+        query = query.within(Filter(ranks=shown))
+        extent = extent_of(query)
         notes.append(f"Shows ranks {listed(shown)} of {len(ranks):,}. Narrow by rank to see others.")
-    if (narrowing := excerpt(view, extent, MOST_EVENTS)) != Narrowing():
-        view = view.within(narrowing).located(EVENT_FRAMES)
-        shown_part, events = describe(narrowing, subject.view), plural(extent.events, "event")
+    if (row_filter := excerpt(query, extent, MOST_EVENTS)) != Filter():
+        query = query.within(row_filter).located(EVENT_FRAMES)
+        shown_part, events = describe(row_filter, subject.query), plural(extent.events, "event")
         notes.append(f"Shows {shown_part} only, of a run of {events}. Narrow by step or time to see another part.")
-    return view, notes
+    return query, notes
 
 
 def _fitted(tracks: list[_Track], notes: list[str]) -> tuple[list[_Track], int]:
@@ -109,13 +109,13 @@ def _fitted(tracks: list[_Track], notes: list[str]) -> tuple[list[_Track], int]:
     return [tracks[position] for position in sorted(busiest)], 1
 
 
-def _host_tracks(view: View, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
-    steps = read(view, STEPS, "step", *_TIMES, *PROCESS).assign(tid=MISSING)
+def _host_tracks(query: Query, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
+    steps = read(query, STEPS, "step", *_TIMES, *PROCESS).assign(tid=MISSING)
     steps["label"] = _labelled(labels, steps, ["step"], lambda step: Label(f"step {step}", "", NEUTRAL))
     kinds = {"steps": steps}
     for kind, frame in (("ranges", RANGES), ("ops", OPS), ("calls", RUNTIME_CALLS)):
         keys = ["name", "finished", *(["input_shapes"] if frame is OPS else [])]
-        rows = kinds[kind] = read(view, frame, *keys, *_TIMES, *THREAD)
+        rows = kinds[kind] = read(query, frame, *keys, *_TIMES, *THREAD)
         rows["label"] = _labelled(labels, rows, keys, _host_label)
     events = pd.concat(
         rows[[*THREAD, *_TIMES, "label"]].assign(kind=order) for order, rows in enumerate(kinds.values())
@@ -135,9 +135,9 @@ def _host_label(name: str, finished: bool, shapes: object = None) -> Label:
     return Label(name, ", ".join(filter(None, details)), colour_of(name))
 
 
-def _device_tracks(subject: Subject, view: View, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
+def _device_tracks(subject: Subject, query: Query, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
     keys = ["name", "op_name", "bytes", "communication"]
-    tasks = read_tasks(view, *keys, *_TIMES, "device", "stream", "rank_id")
+    tasks = read_tasks(query, *keys, *_TIMES, "device", "stream", "rank_id")
     tasks["label"] = _labelled(labels, tasks, [*keys, "is_kernel"], _task_label)
     for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"], notes):
         name = subject.device_label(device, with_rank=False)

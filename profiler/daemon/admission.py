@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from optap.info import SessionInfo
-from optap.pipeline.reruns import Run
-from optap.wire.packets import Probe
+from optap.ingest.reruns import Run
+from optap.store.metadata import SessionInfo
+from optap.transport.packets import Probe
 
 # Producers that are alive probe once a second, so a few seconds of silence mean that they were killed.
 _SILENCE_S = 4.0

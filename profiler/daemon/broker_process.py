@@ -13,8 +13,8 @@ import signal
 import socket
 import sys
 
-from optap.bus.broker import Listener, serve
 from optap.daemon.listeners import server_context
+from optap.transport.broker import Listener, serve
 
 _LAST_MESSAGES_S = 0.2
 

@@ -11,9 +11,9 @@ import secrets
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from optap.bus.address import SYSTEM_SOCKET, local_socket
 from optap.daemon.settings import Settings, default_store
 from optap.store.manifest import MANIFEST
+from optap.transport.address import SYSTEM_SOCKET, local_socket
 
 _PATTERN = "*.store"
 _MOST_PATH_BYTES = 4096

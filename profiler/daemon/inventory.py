@@ -11,9 +11,10 @@ from pathlib import Path
 from optap.daemon.finding import stored_session
 from optap.daemon.store import is_daemons
 from optap.errors import OptapError
-from optap.info import SessionInfo, Status
 from optap.monitor.hangs import diagnose_stored
 from optap.store.manifest import MANIFEST, read_manifest
+from optap.store.metadata import SessionInfo
+from optap.transport.status import Status
 
 CLOSED_AFTER_S = 60.0  # of silence, after which a daemon lets go of a session
 

@@ -11,9 +11,9 @@ import ssl
 from contextlib import ExitStack
 from pathlib import Path
 
-from optap.bus.address import find_password
 from optap.daemon.settings import Listen, split_host_port
 from optap.errors import OptapError, describe
+from optap.transport.address import find_password
 
 _BACKLOG = 1024
 

@@ -12,8 +12,6 @@ from typing import NoReturn
 import aiomqtt
 
 from optap import plugins
-from optap.bus.address import Topics
-from optap.bus.client import RefusedError, stay_connected, subscribe, whole_messages
 from optap.daemon.finding import announce
 from optap.daemon.health import Health
 from optap.daemon.retention import Retention
@@ -22,11 +20,13 @@ from optap.daemon.settings import Settings
 from optap.daemon.store import TakenError, prepare_store
 from optap.daemon.supervisor import EmbeddedBroker
 from optap.errors import OptapError, describe
-from optap.info import NAME_PATTERN
-from optap.pipeline.intake import Answers
-from optap.pipeline.side_sinks import SideSink
-from optap.text import valid
-from optap.wire.packets import Ack, BadContentError, PacketError, Probe, decode_from_producer
+from optap.ingest.intake import Answers
+from optap.ingest.side_sinks import SideSink
+from optap.transport.address import Topics
+from optap.transport.client import RefusedError, stay_connected, subscribe, whole_messages
+from optap.transport.packets import Ack, BadContentError, PacketError, Probe, decode_from_producer
+from optap.transport.status import NAME_PATTERN
+from optap.util.text import valid
 
 _TIDY_INTERVAL_S, _SWEEP_INTERVAL_S = 0.5, 10.0
 _IN_FLIGHT_BYTES = 12 << 20  # from all producers together, which is all that the broker can be left holding
@@ -50,7 +50,6 @@ class Daemon:
         self._settings, self._say = settings, say
         self._is_one_of_several = settings.share.count > 1  # then it subscribes only to the sessions that it has open
         self._openers = {**plugins.sinks(), **(sinks or {})}
-        del self._openers[plugins.STORE_SINK]
         self._answers = Answers(_IN_FLIGHT_BYTES)
         self._stopping = asyncio.Event()
         self._connected_at = 0.0

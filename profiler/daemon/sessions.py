@@ -11,20 +11,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from optap.bus.address import Topics
 from optap.daemon.admission import Admission
 from optap.daemon.health import Health
 from optap.daemon.inventory import CLOSED_AFTER_S
 from optap.daemon.settings import Settings
 from optap.daemon.store import Claim, claim_session, is_daemons
 from optap.errors import OptapError, describe
-from optap.pipeline.consumer import Consumer, Pending
-from optap.pipeline.intake import Answers, Intake, Writers
-from optap.pipeline.side_sinks import SideSink
-from optap.pipeline.storage import Lease
-from optap.room import SHARE, room_left
-from optap.text import plural
-from optap.wire.packets import Ack, PacketError, Probe, decode_from_producer
+from optap.ingest.consumer import Consumer, Pending
+from optap.ingest.intake import Answers, Intake, Writers
+from optap.ingest.side_sinks import SideSink
+from optap.ingest.storage import Lease
+from optap.transport.address import Topics
+from optap.transport.packets import Ack, PacketError, Probe, decode_from_producer
+from optap.util.room import SHARE, room_left
+from optap.util.text import plural
 
 _BACKLOG_BYTES = 80 << 20  # of decoded rows, in all sessions together
 _GATHER_S = 0.3  # with many producers one is always asking for a commit, and small parts cost more merging

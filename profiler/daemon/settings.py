@@ -1,4 +1,4 @@
-"""The daemon's settings, and reading them from TOML. configs/daemon.toml explains each."""
+"""The daemon's settings, and reading them from TOML. configs/deploy/daemon.toml explains each."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from optap.bus.address import BrokerAddress
 from optap.errors import OptapError, describe
+from optap.transport.address import BrokerAddress
 
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optap.errors import OptapError, describe
-from optap.info import SessionInfo
 from optap.store.manifest import MANIFEST, Manifest, read_manifest, sync, write_manifest
+from optap.store.metadata import SessionInfo
 
 LOCK = ".daemon"  # also marks the folders that a daemon may write to, and says which one a daemon made
 _TRASH = ".removed-"

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NoReturn
 
-from optap.bus.address import BrokerAddress, local_socket
 from optap.daemon.health import Health
 from optap.daemon.listeners import bind_tcp, bind_unix, credentials, server_context
 from optap.daemon.settings import Listen
+from optap.transport.address import BrokerAddress, local_socket
 
 _CHECK_INTERVAL_S = 0.5
 _EXIT_PATIENCE_S = 5

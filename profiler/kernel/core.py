@@ -13,7 +13,7 @@ from optap.errors import OptapError
 from optap.kernel.tensors import Tensor, operand
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import BLOCK_BYTES, FULL_MASK, Interface, Site
-from optap.text import valid
+from optap.util.text import valid
 
 Report = Callable[[Site, int, int, bytes | None], None]
 

@@ -10,7 +10,7 @@ import struct
 from optap.markers import CORE_VARIABLE, adopt_settings
 from optap.sanitizer import SANITIZE_VARIABLE
 from optap.sanitizer.interfaces import Site
-from optap.text import to_bytes
+from optap.util.text import to_bytes
 
 _ASCEND = 3 << 24  # OPTAP_DEVICE in probe/records.h
 _SITE = struct.Struct("PQIIII")  # optap_mstx_site

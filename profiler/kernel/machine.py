@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from optap.devices import resolve
 from optap.errors import OptapError
+from optap.hardware.identity import resolve
 from optap.kernel.core import Core, packed, site_of
 from optap.kernel.journal import Journal
 from optap.kernel.link import Link

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import chain
 
-from optap.analysis.narrowing import Narrowing
-from optap.analysis.view import View
-from optap.devices import resolve
-from optap.info import Producer, SessionInfo, Status
-from optap.pipeline.importing import store_harvests
+from optap.hardware.identity import resolve
+from optap.ingest.importing import store_harvests
 from optap.plugins import Harvest
+from optap.query.filters import Filter
+from optap.query.query import Query
 from optap.records import DEVICES, Batch
 from optap.sanitizer import CHECKS
 from optap.session import Session
 from optap.store.manifest import create_session
+from optap.store.metadata import Producer, SessionInfo
 from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
+from optap.transport.status import Status
 
 
 def temporary_session(chip: str, devices: int, batches: Iterable[Batch]) -> Session:
@@ -26,4 +27,4 @@ def temporary_session(chip: str, devices: int, batches: Iterable[Batch]) -> Sess
     summary = DEVICES.batch(devices, device=numbers, ordinal=numbers, **place, **resolve(chip).columns)
     create_session(folder.path, info.name)
     store_harvests((Harvest([batch]) for batch in chain([summary], batches)), folder.path, info)
-    return Session(lambda: View(Snapshot(folder), Narrowing()))
+    return Session(lambda: Query(Snapshot(folder), Filter()))

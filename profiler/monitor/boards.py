@@ -11,15 +11,15 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from optap.bus.address import BrokerAddress
-from optap.info import Status
 from optap.monitor.costs import COST_COLUMNS, RECENT_S
 from optap.monitor.jobs import Job, Picture
 from optap.monitor.listener import Heard, Listener
 from optap.monitor.tail import Tail
-from optap.pipeline.pulse_rows import groups
+from optap.recording.batch_rows import groups
 from optap.records import Batch, Frame
-from optap.text import plural
+from optap.transport.address import BrokerAddress
+from optap.transport.status import Status
+from optap.util.text import plural
 
 MAX_JOBS = 128
 MAX_ENTRIES = 1 << 14  # producers, ranks and devices, of all jobs together

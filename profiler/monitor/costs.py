@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from optap.analysis.kernel_names import short_name
-from optap.analysis.repeats import repeated_in
-from optap.analysis.tally import OTHER_NAMES
-from optap.arrays import raw_values
-from optap.pipeline.pulse_rows import clipped
+from optap.frameworks.kernel_names import short_name
+from optap.query.histogram import OTHER_NAMES
+from optap.query.repeats import repeated_in
+from optap.recording.batch_rows import clipped
 from optap.records import KERNELS, OPS, Frame
+from optap.util.arrays import raw_values
 
 RECENT_S = 10
 COST_COLUMNS = {OPS: "self_ns", KERNELS: "duration_ns"}

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from optap.monitor.hangs import ENDED, Diagnosis, Rank
-from optap.text import plural
+from optap.util.text import plural
 
 _MOST_GROUPS = 4  # of each role
 _MOST_RUNS = 6

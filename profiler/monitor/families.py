@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from optap.text import printable
+from optap.util.text import printable
 
 if TYPE_CHECKING:
     from optap.daemon.health import Health

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from optap.info import Producer, SessionInfo, Status
-from optap.vitals import RankVitals
+from optap.store.metadata import Producer, SessionInfo
+from optap.transport.health import RankVitals
+from optap.transport.status import Status
 
 HANG_AFTER_S = 10.0
 SILENT_AFTER_NS = 5 * 10**9  # a producer sends a status at least once a second

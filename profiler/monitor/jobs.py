@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from optap.info import Status
+from optap.ingest.reruns import Run
 from optap.monitor.costs import COST_COLUMNS, RECENT_S, Cost, RecentCosts
 from optap.monitor.explain import explain, place
 from optap.monitor.hangs import ENDED, SILENT_AFTER_NS, Diagnosis, Rank, diagnose, sent_ns
-from optap.pipeline.pulse_ranks import is_collective
-from optap.pipeline.pulse_rows import clipped
-from optap.pipeline.reruns import Run
+from optap.recording.batch_rows import clipped
+from optap.recording.rank_health import is_collective
 from optap.records import KERNELS, OPS, RANGES
-from optap.vitals import DeviceVitals
+from optap.transport.health import DeviceVitals
+from optap.transport.status import Status
 
 _MOST_IN_FLIGHT = 16
 _MOST_WORDS = 32

@@ -12,12 +12,12 @@ from typing import Annotated, Literal, NamedTuple, Self
 import aiomqtt
 import msgspec
 
-from optap.bus.address import BrokerAddress, Topics
-from optap.bus.client import stay_connected, whole_messages
 from optap.errors import OptapError, describe
-from optap.info import NAME_PATTERN, Count, Name, Status
 from optap.records import Batch
-from optap.wire.packets import MAX_PACKET_BYTES, MAX_ROWS, Packet, PacketError, decode_from_producer
+from optap.transport.address import BrokerAddress, Topics
+from optap.transport.client import stay_connected, whole_messages
+from optap.transport.packets import MAX_PACKET_BYTES, MAX_ROWS, Packet, PacketError, decode_from_producer
+from optap.transport.status import NAME_PATTERN, Count, Name, Status
 
 _STOP_CHECK_S = 0.1
 _MAX_PRODUCERS = 1 << 14

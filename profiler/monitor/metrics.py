@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Flags
-from optap.info import SessionInfo
 from optap.monitor.costs import COST_COLUMNS, Costs
 from optap.monitor.explain import place
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Point
 from optap.monitor.hangs import ENDED, HANG_AFTER_S, Diagnosis, Silences, diagnose
-from optap.pipeline.pulse_rows import clipped, equals
+from optap.recording.batch_rows import clipped, equals
 from optap.records import DEVICES, KERNELS, OPS, STEPS, Batch, Frame
+from optap.store.metadata import SessionInfo
+from optap.util.arrays import Flags
 
 MAX_SESSIONS = 64
 MAX_NAMES = 200  # of ops and of kernels, in a session

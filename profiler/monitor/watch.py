@@ -15,13 +15,13 @@ from pathlib import Path
 import pandas as pd
 
 from optap.analysis.counters import spread_counters
-from optap.bus.address import BrokerAddress
 from optap.errors import OptapError, OptapWarning
 from optap.monitor.listener import Heard, Listener
 from optap.monitor.tail import Tail
+from optap.query.frames import to_pandas
 from optap.records import FRAMES, KERNELS, Batch, Frame
-from optap.session import to_pandas
-from optap.wire.packets import PacketError
+from optap.transport.address import BrokerAddress
+from optap.transport.packets import PacketError
 
 BACKLOG_BYTES = 32 << 20  # of packets as they came, which are compressed
 

@@ -1,9 +1,10 @@
-"""What a collector and a sink must do, and how they are found. Provisional: see docs/plugins.md."""
+"""What a collector, an importer and a sink must do, and how they are found. Provisional: see docs/plugins.md."""
 
 from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,14 +12,14 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from optap.errors import OptapError, describe
-from optap.text import valid
+from optap.errors import OptapError, OptapWarning, describe
+from optap.util.text import valid
 
 if TYPE_CHECKING:
-    from optap.duty import Duty
-    from optap.info import SessionInfo
+    from optap.recording.duty import Duty
     from optap.records import Batch
-    from optap.vitals import Process
+    from optap.store.metadata import SessionInfo
+    from optap.transport.health import Process
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,13 @@ class Collector(Source, Protocol):
 
 
 class Importer(Protocol):
-    """Reads files. Built with their paths, it raises OptapError unless it can read them."""
+    """Reads other tools' files. Registered under ``optap.importers``."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        """Raises OptapError unless it can read them."""
+
+    @staticmethod
+    def recognizes(paths: Sequence[Path]) -> bool: ...
 
     def harvests(self) -> Iterator[Harvest]: ...
 
@@ -107,7 +114,6 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-STORE_SINK = "parquet"
 FAILURES = (Exception, SystemExit)  # of another package's code
 
 
@@ -118,9 +124,18 @@ def collectors() -> list[type[Collector]]:
     return [entry.load() if _is_ours(entry) else guarded(name, entry, place) for place, (name, entry) in entries]
 
 
-def importer() -> Callable[[Sequence[Path]], Importer]:
-    found: Callable[[Sequence[Path]], Importer] = _entries("optap.importers")["traces"].load()
-    return found
+def importer(paths: Sequence[Path]) -> Importer:
+    """Ours is asked last. It takes whatever is left, and says why it cannot read that."""
+    for name, entry in reversed(_entries("optap.importers").items()):
+        try:
+            candidate: type[Importer] = entry.load()
+            is_chosen = candidate.recognizes(paths)
+        except FAILURES as error:
+            warnings.warn(f"the {name} importer failed and is passed over: {blame(error)}", OptapWarning, 1)
+            continue
+        if is_chosen:
+            return candidate(paths)
+    raise OptapError(f"no importer reads {paths[0]}")
 
 
 def sinks() -> dict[str, Callable[[Path], Sink]]:
@@ -130,7 +145,9 @@ def sinks() -> dict[str, Callable[[Path], Sink]]:
 
 def of_other_packages() -> dict[str, EntryPoint]:
     """By titles such as "toy collector"."""
-    entries = ((kind, *named) for kind in ("collector", "sink") for named in _entries(f"optap.{kind}s").items())
+    entries = (
+        (kind, *named) for kind in ("collector", "sink", "importer") for named in _entries(f"optap.{kind}s").items()
+    )
     return {f"{name} {kind}": entry for kind, name, entry in entries if not _is_ours(entry)}
 
 
@@ -154,7 +171,10 @@ def _open_sink(entry: EntryPoint, directory: Path) -> Sink:
 @functools.cache
 def _installed() -> Any:
     """Read once: it opens a file for every package in the environment."""
-    return entry_points()
+    installed = entry_points()
+    if not any(map(_is_ours, installed.select(group="optap.collectors"))):
+        raise OptapError("optap's entry points were not found: install it with pip")
+    return installed
 
 
 def _entries(group: str) -> dict[str, EntryPoint]:
@@ -162,8 +182,6 @@ def _entries(group: str) -> dict[str, EntryPoint]:
     found: dict[str, EntryPoint] = {}
     for entry in sorted(_installed().select(group=group), key=_is_ours, reverse=True):
         found[f"{entry.module}.{entry.name}" if entry.name in found else entry.name] = entry
-    if not any(map(_is_ours, found.values())):
-        raise OptapError(f"no {group} entry points were found: install optap with pip")
     return found
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from optap.plugins import Harvest
 from optap.records import FRAMES, MAX_ID, MAX_TIME, Batch
-from optap.text import valid
+from optap.util.text import valid
 
 _OWN_BITS = 48  # of a collector's ids and device numbers; its place is above them
 

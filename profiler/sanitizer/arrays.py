@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.arrays import Flags, Integers
+from optap.util.arrays import Flags, Integers
 
 Numbers = npt.NDArray[Any]
 

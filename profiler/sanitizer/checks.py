@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from optap.analysis.narrowing import Narrowing
-from optap.analysis.view import View
+from optap.query.filters import Filter
+from optap.query.query import Query
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import CHECKS, PARTS, Names, choose_checks, choose_parts, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
@@ -25,13 +25,13 @@ from optap.sanitizer.rules.races import check_overwrites, check_races
 from optap.sanitizer.rules.sync import SyncCheck
 from optap.sanitizer.rules.unwritten import check_unused, check_unwritten
 from optap.sanitizer.verdict import Verdict
-from optap.text import plural
+from optap.util.text import plural
 
 _T = TypeVar("_T")
 
 
-def check_session(view: View, names: Names = None) -> Verdict:
-    info, asked = view.snapshot.info, choose_checks(names)
+def check_session(query: Query, names: Names = None) -> Verdict:
+    info, asked = query.snapshot.info, choose_checks(names)
     statuses = [producer.status for producer in info.producers.values()]
     recorded = [name for name in CHECKS if statuses and all(name in status.checks for status in statuses)]
     verdict = Verdict({part for part in choose_parts(names) if any(part in PARTS[name] for name in recorded)})
@@ -48,13 +48,13 @@ def check_session(view: View, names: Names = None) -> Verdict:
         verdict.losses.append(f"{lost} dropped: faults may be missed, and some findings may be false")
     if not info.finished:
         verdict.gaps.append("the session is unfinished (still running, or killed), so its last records may be missing")
-    if set(verdict.checks) - {"host-memory"} and view.snapshot.rows(MSTX):
-        program = Program(view.snapshot.scan(MSTX), View(view.snapshot, Narrowing()).table(DEVICES))
-        if view.narrowing != Narrowing():
-            _narrow(program, view.scan(MSTX, ["device", "launch"]))
+    if set(verdict.checks) - {"host-memory"} and query.snapshot.rows(MSTX):
+        program = Program(query.snapshot.scan(MSTX), Query(query.snapshot, Filter()).table(DEVICES))
+        if query.row_filter != Filter():
+            _narrow(program, query.scan(MSTX, ["device", "launch"]))
         KernelChecks(program, recorded).run(verdict)
     if "host-memory" in verdict.checks:
-        verdict.add("host-memory", check_host_memory(view))
+        verdict.add("host-memory", check_host_memory(query))
     return verdict
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
-from optap.text import to_bytes
+from optap.util.text import to_bytes
 
 SPACES = ("PRIVATE", "GM", "L1", "L0A", "L0B", "L0C", "UB", "BT", "FB")
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "ALL", "MTE4", "MTE5", "V2", "FIX", "S_CAL")

@@ -12,7 +12,7 @@ from optap.sanitizer import CHECKS, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import FULL_MASK, Interface, Site
 from optap.sanitizer.rows import Rows
-from optap.text import from_bytes
+from optap.util.text import from_bytes
 
 _MASKS = struct.Struct("<QQ")
 _BOUNDS = (mstx.KERNEL_BEGIN, mstx.KERNEL_END)

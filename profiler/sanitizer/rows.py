@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.arrays import int_array, text_array
 from optap.records import MSTX, Batch
 from optap.sanitizer.interfaces import CHOICES, ERROR, Interface, Site
-from optap.text import from_bytes
+from optap.util.arrays import int_array, text_array
+from optap.util.text import from_bytes
 
 INVALID = "invalid"  # stands for a number that is none of its field's choices
 

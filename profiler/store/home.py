@@ -12,6 +12,7 @@ from pathlib import Path
 from optap.errors import OptapError
 from optap.store.manifest import MANIFEST, create_session, read_manifest, sync
 
+SOCKET_FILE = "broker.path"  # in the folder of a running job with a private broker
 _QUIET_S, _MOST_LOOKS = 0.1, 30
 
 

@@ -9,7 +9,8 @@ from typing import Annotated
 import msgspec
 
 from optap.errors import OptapError, describe
-from optap.info import Count, SessionInfo
+from optap.store.metadata import SessionInfo
+from optap.transport.status import Count
 
 FORMAT = "optap-session"
 FORMAT_VERSION = 1

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from optap.errors import OptapError, describe
 from optap.records import Frame
-from optap.store.engines import Engine, Threads
 from optap.store.manifest import Part, read_manifest
 from optap.store.part_file import open_part, read_part, verify
 from optap.store.scratch import ScratchFolder
@@ -19,7 +18,6 @@ class Snapshot:
     """Frames only grow and compaction keeps their order, so a snapshot is just a row count per frame."""
 
     def __init__(self, directory: Path | ScratchFolder) -> None:
-        self.engine: Engine = Threads()
         self._location = directory  # keeps a scratch folder alive
         if isinstance(directory, ScratchFolder):
             directory = directory.path

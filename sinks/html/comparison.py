@@ -15,7 +15,7 @@ from optap.session import Session
 from optap.sinks.html.overview import about
 from optap.sinks.html.page import Section, banner, page, tile
 from optap.sinks.html.tables import Table
-from optap.text import format_duration, sentence
+from optap.util.text import format_duration, sentence
 
 _TONES = {"slower": "bad", "faster": "good"}
 _TILES = {
@@ -31,7 +31,7 @@ _WORK = ["op", "kernel"]
 
 def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.DataFrame, remarks: Sequence[str]) -> str:
     """`changes` is the diff of the two sessions, and `remarks` all that the command says about it."""
-    subjects = [Subject(session._view) for session in sessions]
+    subjects = [Subject(session.query) for session in sessions]
     steps = {side: it.steps for side, it in zip("AB", subjects, strict=True)}
     title = " → ".join(clipped(name, 100) for name in names)
     header = join(

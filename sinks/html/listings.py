@@ -7,10 +7,6 @@ from functools import cached_property
 
 import pandas as pd
 
-from optap.analysis.columns import read
-from optap.analysis.device_names import device_name
-from optap.analysis.grouping import Groups, first_known, largest_first, locate, pick_text, ratio
-from optap.analysis.kernel_names import with_short_names
 from optap.analysis.launches import launch_summary
 from optap.analysis.memory import summary_and_holders
 from optap.analysis.ranges import range_summary
@@ -20,11 +16,15 @@ from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.steps import step_summary
 from optap.analysis.summaries import UNATTRIBUTED, CallSummary, summarize, tells_engines
 from optap.analysis.transfers import transfer_summary
-from optap.analysis.view import View
 from optap.charts.bars import TIMED_FRAMES
 from optap.charts.roofline import rates
 from optap.charts.style import NothingToShow
 from optap.charts.subject import Subject
+from optap.frameworks.kernel_names import with_short_names
+from optap.hardware.device_names import device_name
+from optap.query.columns import read
+from optap.query.grouping import Groups, first_known, largest_first, locate, pick_text, ratio
+from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS
 from optap.sinks.html.tables import Table
 
@@ -80,10 +80,10 @@ class Listings:
         return Table(rows, "name calls launch_ns device_ns delay_p50_ns delay_p99_ns", notes, "launch_ns")
 
     def calls(self) -> Table:
-        return _of_kernels(_needed(summarize(CallSummary, self._subject.view), "runtime calls"), "name")
+        return _of_kernels(_needed(summarize(CallSummary, self._subject.query), "runtime calls"), "name")
 
     def transfers(self) -> Table:
-        rows = self._on_devices(_needed(transfer_summary(self._subject.view), "transfers"))
+        rows = self._on_devices(_needed(transfer_summary(self._subject.query), "transfers"))
         return Table(rows, "direction on calls total_ns bytes mean_bytes gb_per_s best_gb_per_s", bars="total_ns")
 
     def ranges(self) -> Table:
@@ -124,18 +124,18 @@ class Listings:
         return Table(rows, "name group calls matched total_ns wait_ns waited_for bytes gb_per_s", notes, "total_ns")
 
     def devices(self) -> Table:
-        rows = _needed(self._subject.view.table(DEVICES).to_pandas(integer_object_nulls=False), "devices")
+        rows = _needed(self._subject.query.table(DEVICES).to_pandas(integer_object_nulls=False), "devices")
         rows = rows.rename(columns={"name": "product"}).astype({"cores": "Int64", "memory_bytes": "Int64"})
         rows["on"] = list(map(device_name, rows.to_dict("records")))
         columns = "on product simulated vendor arch runtime cores memory_bytes host rank_id pid"
         return Table(rows.sort_values("device"), columns)
 
-    def _analyze(self, analysis: Callable[[View], pd.DataFrame], what: str) -> tuple[pd.DataFrame, Sequence[str]]:
+    def _analyze(self, analysis: Callable[[Query], pd.DataFrame], what: str) -> tuple[pd.DataFrame, Sequence[str]]:
         rows, notes = self._subject.analyze(analysis, *TIMED_FRAMES)
         return _needed(rows, what), notes
 
-    def _from_stacks(self, analysis: Callable[[View], pd.DataFrame]) -> tuple[pd.DataFrame, Sequence[str]]:
-        if all(rows["file"].null_count == len(rows) for rows in self._subject.portion(OPS).view.scan(OPS, ["file"])):
+    def _from_stacks(self, analysis: Callable[[Query], pd.DataFrame]) -> tuple[pd.DataFrame, Sequence[str]]:
+        if all(rows["file"].null_count == len(rows) for rows in self._subject.portion(OPS).query.scan(OPS, ["file"])):
             raise NothingToShow("No source lines were recorded.")
         return self._analyze(analysis, "source lines")
 
@@ -143,7 +143,7 @@ class Listings:
     def _memory(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         if not self._subject.rows(MEMORY):
             raise NothingToShow("There are no memory records.")
-        return summary_and_holders(self._subject.view)
+        return summary_and_holders(self._subject.query)
 
     def _of_memory(self, rows: pd.DataFrame, columns: str) -> Table:
         return Table(self._on_devices(_needed(rows, "sized memory records")), columns, bars="bytes peak_bytes")
@@ -175,10 +175,10 @@ def _of_kernels(rows: pd.DataFrame, keys: str) -> Table:
     return Table(rows.assign(share=share), f"{keys} {'engine ' * tells_engines(rows)}{_KERNEL_TIMES}", bars="total_ns")
 
 
-def _kernels_by_shape(view: View) -> pd.DataFrame:
+def _kernels_by_shape(query: Query) -> pd.DataFrame:
     """A kernel that does not give its own inputs takes those of the op that launched it."""
-    kernels = read(view, KERNELS, "name", "engine", "op", "op_name", *_INPUTS, "duration_ns")
-    ops = read(view, OPS, "id", *_INPUTS)
+    kernels = read(query, KERNELS, "name", "engine", "op", "op_name", *_INPUTS, "duration_ns")
+    ops = read(query, OPS, "id", *_INPUTS)
     launchers = locate(ops["id"], kernels["op"])
     kernels = kernels.assign(**{name: first_known(kernels[name], pick_text(ops[name], launchers)) for name in _INPUTS})
     groups = Groups(kernels, ["name", "engine", "op_name", *_INPUTS])

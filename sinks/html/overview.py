@@ -11,7 +11,6 @@ import pandas as pd
 from optap.advice.findings import percent
 from optap.analysis.breakdown import breakdown
 from optap.analysis.caveats import caveats_of
-from optap.analysis.narrowing import Narrowing
 from optap.analysis.windows import Windows
 from optap.charts.bars import TIMED_FRAMES
 from optap.charts.markup import Markup, clipped, join, tag
@@ -19,10 +18,11 @@ from optap.charts.subject import Subject, describe
 from optap.charts.summary import command_of, hardware, losses_of
 from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose_stored
+from optap.query.filters import Filter
 from optap.records import KERNELS, OPS
 from optap.session import Session
 from optap.sinks.html.page import banner, tile
-from optap.text import count_rows, format_duration, plural, sentence
+from optap.util.text import count_rows, format_duration, plural, sentence
 
 _MOST_LISTED, _FINDINGS_UNFOLDED, _MOST_FINDINGS = 20, 3, 50
 _TEXT_CHARACTERS = 2000
@@ -31,22 +31,22 @@ _FINISHED = {"finished": "yes", "incomplete": "yes, but not all of it was record
 
 
 def header(subject: Subject, name: str) -> Markup:
-    info = subject.view.snapshot.info
+    info = subject.query.snapshot.info
     return join(
         tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if subject.simulated else None),
         tag("p", about(subject), class_="hint"),
-        banner([*map(sentence, caveats_of(subject.view.timings())), *losses_of(info)]),
+        banner([*map(sentence, caveats_of(subject.query.timings())), *losses_of(info)]),
         tag("dl", _tiles(subject), class_="tiles"),
     )
 
 
 def about(subject: Subject) -> Markup:
-    view, info = subject.view, subject.view.snapshot.info
+    query, info = subject.query, subject.query.snapshot.info
     started_ns = min((it.status.started_ns for it in info.producers.values() if it.status.started_ns), default=0)
     started = datetime.datetime.fromtimestamp(started_ns / 1e9, datetime.UTC)
     command = command_of(info)
     facts = [
-        view.narrowing != Narrowing() and tag("b", f"Only {clipped(describe(view.narrowing, view), 200)}"),
+        query.row_filter != Filter() and tag("b", f"Only {clipped(describe(query.row_filter, query), 200)}"),
         hardware(subject),
         command and tag("code", command),
         command and started_ns and f"{started:%Y-%m-%d %H:%M} UTC",
@@ -55,8 +55,8 @@ def about(subject: Subject) -> Markup:
 
 
 def _tiles(subject: Subject) -> Iterator[Markup]:
-    extent, info = subject.extent, subject.view.snapshot.info
-    pauses = ", with pauses" * bool(Windows(subject.view))
+    extent, info = subject.extent, subject.query.snapshot.info
+    pauses = ", with pauses" * bool(Windows(subject.query))
     yield tile("Length", format_duration(extent.last_ns - extent.first_ns), plural(extent.events, "event") + pauses)
     if len(steps := subject.steps):
         median = format_duration(int(steps["duration_ns"].median()))
@@ -118,7 +118,7 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
 
 
 def integrity(session: Session, subject: Subject) -> Markup:
-    state, info = session.integrity, subject.view.snapshot.info
+    state, info = session.integrity, subject.query.snapshot.info
     diagnosis = diagnose_stored(info)
     statuses = sorted({it.status.exit_status for it in info.producers.values() if it.status.exit_status})
     facts = {

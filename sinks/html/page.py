@@ -18,7 +18,7 @@ from optap.analysis.caveats import warnings_noted
 from optap.charts.markup import Content, Markup, clipped, join, tag
 from optap.charts.style import Chart, NothingToShow
 from optap.sinks.html.tables import Table
-from optap.text import sentence
+from optap.util.text import sentence
 
 MOST_BYTES = 9_500_000
 MOST_ROWS = 1000

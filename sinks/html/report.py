@@ -19,7 +19,7 @@ _ZOOMING = "Drag across a stretch to zoom in, and double-click to zoom out."
 
 
 def report_page(session: Session, name: str, most_rows: int | None = None) -> str:
-    subject = Subject(session._view)
+    subject = Subject(session.query)
     sections = [Section("Advice").add({"": lambda: overview.advice(session)}), *_times(subject), *_rest(subject)]
     sections.append(Section("Integrity").add({"": lambda: overview.integrity(session, subject)}))
     return page(f"{name} · optap", overview.header(subject, name), sections, most_rows or MOST_ROWS)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from optap.charts.bars import signed_duration
 from optap.charts.markup import Markup, clipped, join, tag
-from optap.sinks.terminal import format_cell
+from optap.sinks.terminal.table import format_cell
 
 ROWS_UNFOLDED = 12
 

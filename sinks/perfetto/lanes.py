@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.arrays import Integers
+from optap.util.arrays import Integers
 
 _MOST_LANES = 256
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optap.arrays import Integers
+from optap.util.arrays import Integers
 
 Part: TypeAlias = str | pa.Array
 

@@ -16,14 +16,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optap.analysis.narrowing import PROCESS, THREAD
-from optap.analysis.pieces import stretches
-from optap.analysis.view import View
 from optap.analysis.windows import Windows
-from optap.arrays import Integers, bounded_slices, text_array
+from optap.query.filters import PROCESS, THREAD
+from optap.query.partitions import stretches
+from optap.query.query import Query
 from optap.records import DEVICES, FRAMES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
 from optap.sinks.perfetto.tracks import Tracks
+from optap.util.arrays import Integers, bounded_slices, text_array
 
 VERSION = 1
 
@@ -39,8 +39,8 @@ _TRANSFER_NAMES = {
 }
 
 
-def write_timeline(view: View, file: IO[bytes]) -> None:
-    timeline = _Timeline(view)
+def write_timeline(query: Query, file: IO[bytes]) -> None:
+    timeline = _Timeline(query)
     # A member to a line, because HolisticTraceAnalysis looks for the rank line by line.
     header = "".join(f"{json.dumps(key)}: {json.dumps(member)},\n" for key, member in timeline.header().items())
     file.write(f'{{\n{header}"traceEvents": ['.encode())
@@ -53,11 +53,11 @@ def write_timeline(view: View, file: IO[bytes]) -> None:
 
 
 class _Timeline:
-    def __init__(self, view: View) -> None:
-        self._view, self._origin_ns = view, _origin_ns(view)
-        self._devices = view.table(DEVICES).sort_by("device").to_pylist()
+    def __init__(self, query: Query) -> None:
+        self._query, self._origin_ns = query, _origin_ns(query)
+        self._devices = query.table(DEVICES).sort_by("device").to_pylist()
         self._tracks = Tracks(self._devices)
-        tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in view.scan(frame, ["call", "op"]))
+        tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in query.scan(frame, ["call", "op"]))
         launchers = [np.unique(_launchers(rows).drop_null().to_numpy()) for rows in tasks]
         self._launchers = np.unique(np.concatenate([[-1], *launchers]))
         self._flow_started = np.zeros(len(self._launchers), np.bool_)
@@ -68,10 +68,10 @@ class _Timeline:
         last_id = 0
         for frame in FRAMES.values():
             ids = [column.name for column in frame.columns if column.refers_to == "id"]
-            for rows in self._view.scan(frame, ["rank_id", *ids]):
+            for rows in self._query.scan(frame, ["rank_id", *ids]):
                 ranks.update(pc.unique(rows["rank_id"]).to_pylist())
                 last_id = max([last_id, *(pc.max(rows[name]).as_py() or 0 for name in ids)])
-        info = self._view.snapshot.info
+        info = self._query.snapshot.info
         return {
             "optap": {
                 "version": VERSION,
@@ -96,13 +96,13 @@ class _Timeline:
             marks_step = pc.starts_with(rows["name"].cast(pa.string()), "ProfilerStep#")
             self._ranks_with_step_ranges.update(pc.unique(rows["rank_id"].filter(marks_step)).to_pylist())
             yield _slices(rows, '"user_annotation"', value(rows["name"]), where)
-        if (rows := self._view.table(STEPS).unify_dictionaries()).num_rows:
+        if (rows := self._query.table(STEPS).unify_dictionaries()).num_rows:
             # Other tools find steps by this name, and must find each once.
             marked = np.isin(rows["rank_id"].to_numpy(), list(self._ranks_with_step_ranges))
             prefixes = pa.array(np.where(marked, '"Step ', '"ProfilerStep#').tolist(), pa.large_string())
             where = self._where(rows, *tracks.beside_threads("steps", rows.drop_columns("tid")))
             yield _slices(rows, '"step"', joined(prefixes, value(rows["step"]), '"'), where)
-        if (rows := Windows(self._view).since(self._origin_ns)).num_rows:
+        if (rows := Windows(self._query).since(self._origin_ns)).num_rows:
             where = self._where(rows, *tracks.beside_threads("recording; paused in between", rows))
             yield _slices(rows, '"window"', '"Recording"', where)
         for frame, rows, where in self._placed([OPS, RUNTIME_CALLS], THREAD, tracks.threads):
@@ -117,7 +117,7 @@ class _Timeline:
         self, frames: Sequence[Frame], keys: Sequence[str], place: Callable[[pa.Table], tuple[Integers, Integers]]
     ) -> Iterator[tuple[Frame, pa.Table, pa.Array]]:
         """A few rows at a time, with where they go. That is settled for a whole stretch of these frames at once."""
-        for stretch in stretches(self._view, frames):
+        for stretch in stretches(self._query, frames):
             outlines = [it for frame in frames for it in stretch.own.scan(frame, [*keys, "start_ns", "duration_ns"])]
             if not any(outlines):
                 continue
@@ -177,10 +177,10 @@ class _Timeline:
             yield joined(',\n{"ph":"C","name":', name, where, *levels, "}}")
 
 
-def _origin_ns(view: View) -> int:
+def _origin_ns(query: Query) -> int:
     """The first moment of any rank, so that files of a rank each line up."""
-    view = View(view.snapshot, replace(view.narrowing, ranks=None, devices=None))
-    tables = (table for frame in FRAMES.values() if frame is not DEVICES for table in view.scan(frame, ["start_ns"]))
+    query = Query(query.snapshot, replace(query.row_filter, ranks=None, devices=None))
+    tables = (table for frame in FRAMES.values() if frame is not DEVICES for table in query.scan(frame, ["start_ns"]))
     return min((pc.min(table["start_ns"]).as_py() for table in tables if table.num_rows), default=0)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.analysis.device_names import device_names
-from optap.analysis.intervals import bounds
-from optap.arrays import Integers
+from optap.hardware.device_names import device_names
+from optap.query.intervals import bounds
 from optap.sinks.perfetto.lanes import Lanes
+from optap.util.arrays import Integers
 
 # Linux's ids are below this, so a number made by adding it takes no real thread's place.
 _STRIDE = 1 << 22

@@ -15,8 +15,8 @@ from analysis.building import Build
 from optap.advice import stretches
 from optap.advice.advisor import Effort, advise
 from optap.cli import outcome_tables
-from optap.cli.advice_text import write_advice, write_top_advice
-from optap.cli.advise import advise as command
+from optap.cli.commands.advise import advise as command
+from optap.sinks.terminal.advice import write_advice, write_top_advice
 from optap.store import snapshot
 from support import assert_one_clear_line, cli
 
@@ -107,8 +107,8 @@ def test_what_a_narrowing_leaves_out_is_not_idle_time(tmp_path):
         loop.sync()
 
     build = run(tmp_path, step, 10).build
-    for narrowing in ({"steps": [1, 3, 5, 9]}, {"ranges": "forward"}, {"time": (0.045, 0.1)}, {"ranks": 7}):
-        assert rules(build.load(**narrowing).advice()) == [], narrowing
+    for row_filter in ({"steps": [1, 3, 5, 9]}, {"ranges": "forward"}, {"time": (0.045, 0.1)}, {"ranks": 7}):
+        assert rules(build.load(**row_filter).advice()) == [], row_filter
 
 
 @pytest.mark.parametrize("only_last_stored", [False, True])
@@ -118,16 +118,16 @@ def test_a_long_run_is_judged_by_its_last_whole_steps(tmp_path, only_last_stored
         loop.launch(10 * MS)
         loop.sync()
 
-    advice = advise(run(tmp_path, step, 60).build.load()._view, Effort(62, 1, only_last_stored))
+    advice = advise(run(tmp_path, step, 60).build.load().query, Effort(62, 1, only_last_stored))
     assert advice.attrs["scope"] == "Examined the last 10 steps (200 ms)."
     assert only(advice, "data_wait")["saving_share"] == pytest.approx(0.45, abs=0.01)
 
 
 def test_advice_at_exit_reads_a_bounded_number_of_rows(tmp_path, monkeypatch):
-    view = run(tmp_path, lambda loop: loop.launch(1 * MS), 300).build.load()._view
+    query = run(tmp_path, lambda loop: loop.launch(1 * MS), 300).build.load().query
     counts, read = [], snapshot.read_part
     monkeypatch.setattr(snapshot, "read_part", lambda *given: counts.append(len(given[-1])) or read(*given))
-    advise(view, Effort(50, 1, only_last_stored=True))
+    advise(query, Effort(50, 1, only_last_stored=True))
     assert max(counts) == 100
 
 

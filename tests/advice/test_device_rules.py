@@ -273,7 +273,7 @@ def test_memory_that_grows_to_the_end(build, level, grows):
             loop.python(1 * MS)
             build.memory("sample", loop.host_ns - 1, bytes=mib * MIB, allocator="pytorch")
         loop.step()
-    messages = [finding.message for finding, _, _ in memory_growth(build.load()._view)]
+    messages = [finding.message for finding, _, _ in memory_growth(build.load().query)]
     assert messages == ["Device memory grows by 10.0 MiB a step"] * grows
 
 

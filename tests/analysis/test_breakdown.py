@@ -3,7 +3,7 @@ import pytest
 
 import optap
 from analysis.building import rows
-from optap.analysis.intervals import Intervals
+from optap.query.intervals import Intervals
 from optap.records import KERNELS
 
 

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import optap
 from analysis.building import Build
 from optap.analysis.gate import regressions
-from optap.cli.diff import diff
+from optap.cli.commands.diff import diff
 from support import cli
 
 US = 1000

@@ -9,10 +9,11 @@ from pandas.testing import assert_frame_equal
 
 import optap
 from analysis.building import Build, rows
-from optap.analysis import limits, pieces
-from optap.analysis.tally import OTHER_NAMES
-from optap.cli.report import REPORTS
+from optap.cli.commands.report import REPORTS
 from optap.cli.report_tables import for_people
+from optap.query import limits
+from optap.query import partitions as pieces
+from optap.query.histogram import OTHER_NAMES
 from optap.sinks.html.report import report_page
 from support import assert_one_clear_line, cli, execute
 

@@ -5,9 +5,9 @@ import pytest
 
 import optap
 from analysis.building import EPOCH
-from optap.analysis.extent import excerpt, extent_of
-from optap.analysis.narrowing import Narrowing
 from optap.cli.main import optap as commands
+from optap.query.extent import excerpt, extent_of
+from optap.query.filters import Filter
 from support import cli, sample
 
 MS = 1_000_000
@@ -117,12 +117,12 @@ def test_a_flag_that_matches_nothing_says_what_there_is(training, flags, message
 
 
 def test_an_excerpt_is_whole_steps_from_the_middle_or_else_a_stretch_of_time(training):
-    view = training.load()._view
-    extent = extent_of(view)
+    query = training.load().query
+    extent = extent_of(query)
     assert (extent.events, extent.first_ns, extent.last_ns) == (42, EPOCH, EPOCH + 321 * MS)
-    assert excerpt(view, extent, 42) == Narrowing()
-    assert excerpt(view, extent, 20) == Narrowing(steps=(1,))
-    first, last = excerpt(view, extent, 6).span
+    assert excerpt(query, extent, 42) == Filter()
+    assert excerpt(query, extent, 20) == Filter(steps=(1,))
+    first, last = excerpt(query, extent, 6).span
     assert EPOCH + 100 * MS < first < last < EPOCH + 200 * MS
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from analysis.building import rows
-from optap.analysis.kernel_names import short_name, short_names
+from optap.frameworks.kernel_names import short_name, short_names
 
 SMALL, LARGE = "[[2, 2]]", "[[8, 8]]"
 

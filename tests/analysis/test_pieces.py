@@ -5,10 +5,10 @@ from pandas.testing import assert_frame_equal
 
 import optap
 from analysis.awkward import awkward
-from optap.analysis import pieces
-from optap.cli.report import REPORTS
-from optap.pipeline.importing import import_traces
-from optap.store.engines import Threads
+from optap.cli.commands.report import REPORTS
+from optap.ingest.importing import import_traces
+from optap.query import partitions as pieces
+from optap.query.engines import Threads
 from support import sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")

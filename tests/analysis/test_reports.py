@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from analysis.building import Build
-from optap.cli.diff import diff
-from optap.cli.report import REPORTS, report
+from optap.cli.commands.diff import diff
+from optap.cli.commands.report import REPORTS, report
 from optap.cli.report_tables import for_people
-from optap.sinks.terminal import write_table
+from optap.sinks.terminal.table import write_table
 
 LONG = "void space::" + "long_" * 30 + "kernel<float>(float*)"
 

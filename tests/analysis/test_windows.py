@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import optap
 from analysis.building import EPOCH, Build, rows
-from optap.cli.export import export
+from optap.cli.commands.export import export
 from optap.store.manifest import read_manifest, write_manifest
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from ascend.ascend_programs import HERE, ordinals, rows, run_together, stand_in_cann
-from optap.catalog import catalog, find_device
-from optap.devices import resolve
+from optap.hardware.catalog import catalog, find_device
+from optap.hardware.identity import resolve
 from support import ROOT, assert_one_clear_line, cli, compile_native, need_program, profile, python_script
 
 CHIP = find_device("Ascend910B3")

@@ -8,8 +8,8 @@ import optap
 from commands.running import running
 from interpose.hooked import Recording, prepared
 from optap.collectors.hijack.collector import HijackCollector
-from optap.pipeline.capture import ask, find_job
 from optap.plugins import Options
+from optap.recording.capture import ask, find_job
 from support import TIMEOUT_S, python_script
 
 PRELUDE = """

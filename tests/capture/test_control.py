@@ -10,18 +10,19 @@ import pytest
 import optap
 from commands.running import running
 from interpose.hooked import Recording, prepared
-from optap.bus.address import BrokerAddress
-from optap.bus.broker import embedded_broker
-from optap.bus.client import stay_connected
 from optap.collectors.hijack.collector import HijackCollector
 from optap.collectors.ring import switch
-from optap.duty import Duty
 from optap.errors import OptapError
-from optap.pipeline.capture import ask, find_job
-from optap.pipeline.control import SOCKET_FILE, Answer, answer_topic, control_topic, obeying
-from optap.pipeline.plan import Plan
 from optap.plugins import Options
+from optap.recording.capture import ask, find_job
+from optap.recording.duty import Duty
+from optap.recording.pausing import Answer, answer_topic, control_topic, obeying
+from optap.recording.plan import Plan
+from optap.store.home import SOCKET_FILE
 from optap.store.manifest import create_session
+from optap.transport.address import BrokerAddress
+from optap.transport.broker import embedded_broker
+from optap.transport.client import stay_connected
 from pipeline.brokers import Mosquitto
 from support import TIMEOUT_S, assert_one_clear_line, cli, wait_until
 

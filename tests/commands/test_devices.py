@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from optap.devices import resolve
+from optap.hardware.identity import resolve
 from support import cli
 
 

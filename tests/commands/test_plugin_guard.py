@@ -12,8 +12,9 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
+import optap
 from optap import plugins
-from optap.cli.doctor import doctor
+from optap.cli.commands.doctor import doctor
 from optap.collectors.hijack import taps
 from optap.errors import OptapWarning
 from optap.plugins import Collector, Harvest, Options
@@ -31,7 +32,8 @@ def transfers(rows=1, **columns):
 
 
 def install(monkeypatch, name, value, group):
-    ours = [entry for kind in ("collectors", "sinks") for entry in plugins._installed().select(group=f"optap.{kind}")]
+    installed = plugins._installed()
+    ours = [entry for kind in ("collectors", "importers") for entry in installed.select(group=f"optap.{kind}")]
     others = EntryPoints([*ours, EntryPoint(name, value, group)])
     monkeypatch.setattr(plugins, "_installed", lambda: others)
 
@@ -98,10 +100,38 @@ def test_inside_the_program_it_can_neither_raise_nor_swallow():
         pass
 
 
-def test_no_package_takes_the_place_of_the_store(monkeypatch):
-    install(monkeypatch, "parquet", "builtins:str", "optap.sinks")
-    assert list(plugins.sinks()) == ["parquet", "builtins.parquet"]
-    assert plugins.sinks()["builtins.parquet"](Path("run")) == "run"
+class ToyImporter:
+    def __init__(self, paths):
+        self.rows = len(paths[0].read_text().splitlines())
+
+    @staticmethod
+    def recognizes(paths):
+        return paths[0].suffix == ".toy"
+
+    def harvests(self):
+        yield Harvest([transfers(self.rows)])
+
+
+def test_another_packages_importer_reads_its_own_files_and_leaves_the_rest(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "toy", SimpleNamespace(Importer=ToyImporter))
+    install(monkeypatch, "toy", "toy:Importer", "optap.importers")
+    for name in ("a.toy", "a.txt"):
+        (tmp_path / name).write_text("one\ntwo\n")
+    assert len(optap.load(tmp_path / "a.toy").transfers) == 2
+    with pytest.raises(optap.OptapError, match="is not an optap session or a PyTorch"):
+        optap.load(tmp_path / "a.txt")
+
+
+def test_a_broken_importer_is_passed_over(monkeypatch, tmp_path):
+    install(monkeypatch, "toy", "no_such_module:Importer", "optap.importers")
+    with pytest.warns(OptapWarning, match="toy importer failed"), pytest.raises(optap.OptapError, match="not exist"):
+        optap.load(tmp_path / "a.toy")
+
+
+def test_no_package_takes_the_place_of_optaps_collector(monkeypatch):
+    install(monkeypatch, "hijack", "builtins:str", "optap.collectors")
+    assert [collector.__name__ for collector in plugins.collectors()][:1] == ["HijackCollector"]
+    assert list(plugins.of_other_packages()) == ["builtins.hijack collector"]
 
 
 def test_doctor_names_one_that_cannot_be_imported(monkeypatch):

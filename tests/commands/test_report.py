@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from optap.cli.main import optap as commands
 from optap.records import KERNELS
-from optap.sinks.terminal import write_table
-from optap.text import format_duration
+from optap.sinks.terminal.table import write_table
+from optap.util.text import format_duration
 from pipeline.sessions import store
 from support import cli, profile
 

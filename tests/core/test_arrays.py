@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optap.arrays import ARROW_TYPES, bounded_slices, factorize, presence, present_values, text_array
+from optap.util.arrays import ARROW_TYPES, bounded_slices, factorize, presence, present_values, text_array
 
 INTEGERS = st.integers(-(2**63), 2**63 - 1)
 

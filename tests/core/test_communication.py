@@ -2,7 +2,7 @@
 
 import pytest
 
-from optap.communication import is_communication
+from optap.frameworks.communication import is_communication
 from support import assert_one_clear_line, cli
 
 EXCHANGES = """

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optap.masking import mask_command
+from optap.util.masking import mask_command
 
 CASES = [
     ("python train.py --token hunter2 --lr 3e-4 --epochs=10", "python train.py --token *** --lr 3e-4 --epochs=10"),

@@ -1,7 +1,8 @@
 import pytest
 
-from optap.bus import publisher
-from optap.pipeline import consumer, recording
+from optap.ingest import consumer
+from optap.recording import pipeline as recording
+from optap.transport import publisher
 
 
 @pytest.fixture

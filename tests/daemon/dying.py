@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from optap.cli.main import main
-from optap.sinks.parquet import writer
+from optap.store import writer
 
 trigger, write_manifest = Path(sys.argv.pop(1)), writer.write_manifest
 last_rows = None

@@ -8,13 +8,13 @@ import aiomqtt
 
 import optap
 from daemon.daemons import until
-from optap.bus.address import BrokerAddress
 from optap.errors import OptapError
-from optap.pipeline.plan import Ending, Plan
-from optap.pipeline.recording import record
 from optap.plugins import Harvest
+from optap.recording.pipeline import record
+from optap.recording.plan import Ending, Plan
 from optap.records import OPS
 from optap.store.snapshot import Snapshot
+from optap.transport.address import BrokerAddress
 from pipeline.sessions import device, ops
 
 PACKET_OPS = 500

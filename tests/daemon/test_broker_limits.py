@@ -10,17 +10,17 @@ import pytest
 import optap
 from daemon.daemons import serving, until
 from daemon.jobs import Job, assert_whole
-from optap.bus.address import BrokerAddress
 from optap.daemon.service import Daemon
 from optap.daemon.settings import Broker, Settings, Share, Store
-from optap.info import Status
+from optap.ingest.forward import forward
+from optap.ingest.replay import replay
 from optap.monitor.listener import Listener
-from optap.pipeline.forward import forward
-from optap.pipeline.packer import Packer
-from optap.pipeline.replay import replay
-from optap.wire.fragments import Reassembler, fragments
-from optap.wire.packets import decode_from_producer, encode_packet
-from optap.wire.spool import LENGTH, MAGIC
+from optap.recording.packer import Packer
+from optap.transport.address import BrokerAddress
+from optap.transport.fragments import Reassembler, fragments
+from optap.transport.packets import decode_from_producer, encode_packet
+from optap.transport.spool_file import LENGTH, MAGIC
+from optap.transport.status import Status
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import ops
 from support import missing

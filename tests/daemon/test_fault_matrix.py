@@ -17,9 +17,9 @@ import optap
 from commands.running import running
 from daemon.daemons import DaemonProcess, until
 from daemon.jobs import Job, assert_whole, stored_ops, until_stored
-from optap.bus.address import BrokerAddress
-from optap.pipeline.forward import forward
-from optap.pipeline.replay import replay
+from optap.ingest.forward import forward
+from optap.ingest.replay import replay
+from optap.transport.address import BrokerAddress
 from pipeline.brokers import Mosquitto
 from support import ROOT, TIMEOUT_S
 

@@ -8,15 +8,16 @@ import pytest
 import optap
 from daemon.daemons import serving, until
 from daemon.jobs import Job, assert_whole, stored_ops, until_stored
-from optap.bus.address import BrokerAddress
 from optap.daemon import admission, sessions
-from optap.info import Producer, SessionInfo, Status
+from optap.ingest.forward import forward
+from optap.ingest.replay import replay
+from optap.ingest.reruns import find_slot
 from optap.monitor.boards import BusBoard
 from optap.monitor.metrics import Metrics
-from optap.pipeline.forward import forward
-from optap.pipeline.replay import replay
-from optap.pipeline.reruns import find_slot
-from optap.wire.packets import Probe, encode_packet
+from optap.store.metadata import Producer, SessionInfo
+from optap.transport.address import BrokerAddress
+from optap.transport.packets import Probe, encode_packet
+from optap.transport.status import Status
 from pipeline.sessions import ops
 
 pytestmark = pytest.mark.usefixtures("impatient")

@@ -12,17 +12,17 @@ import pytest
 
 from daemon.daemons import serving, until
 from daemon.jobs import Job
-from optap.bus.address import BrokerAddress
 from optap.daemon.settings import Listen, Settings
-from optap.info import Status
+from optap.ingest.forward import forward
+from optap.ingest.replay import replay
 from optap.monitor.boards import BusBoard
 from optap.monitor.listener import Listener
-from optap.pipeline.forward import forward
-from optap.pipeline.packer import Packer
-from optap.pipeline.replay import replay
+from optap.recording.packer import Packer
 from optap.store.manifest import read_manifest
-from optap.wire.packets import decode_from_producer, encode_packet
-from optap.wire.spool import LENGTH, MAGIC
+from optap.transport.address import BrokerAddress
+from optap.transport.packets import decode_from_producer, encode_packet
+from optap.transport.spool_file import LENGTH, MAGIC
+from optap.transport.status import Status
 from pipeline.sessions import ops
 from support import ROOT, cli
 
@@ -106,11 +106,11 @@ async def test_an_older_spool_is_masked_when_it_is_imported_or_sent_on(tmp_path)
 @pytest.mark.parametrize(
     "view", ["report {0}/old --format html", "sessions {0} --format csv", "top {0}/old --format json"]
 )
-def test_an_older_session_is_shown_masked(tmp_path, view):
+def test_an_older_session_is_shown_masked(tmp_path, query):
     path = shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "old") / "session.json"
     manifest = json.loads(path.read_text())
     for producer in manifest["session"]["producers"].values():
         producer["status"]["command"] = COMMAND
     path.write_text(json.dumps(manifest))
-    shown = cli(*view.format(tmp_path).split()).stdout
+    shown = cli(*query.format(tmp_path).split()).stdout
     assert "HF_TOKEN=***" in shown and "hunter2" not in shown

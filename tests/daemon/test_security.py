@@ -12,16 +12,16 @@ import pytest
 
 from daemon.daemons import DaemonProcess, serving, until
 from daemon.jobs import Job, assert_whole, raw_client, until_stored
-from optap.bus import relay
-from optap.bus.address import BrokerAddress, Topics
-from optap.bus.broker import embedded_broker
 from optap.daemon.listeners import bind_tcp, bind_unix
 from optap.daemon.settings import Listen, Settings, Share
 from optap.errors import OptapError
-from optap.pipeline import consumer
-from optap.pipeline.control import answer_topic, control_topic
+from optap.ingest import consumer
+from optap.recording.pausing import answer_topic, control_topic
 from optap.store.snapshot import Snapshot
-from optap.wire.packets import encode_packet
+from optap.transport import relay
+from optap.transport.address import BrokerAddress, Topics
+from optap.transport.broker import embedded_broker
+from optap.transport.packets import encode_packet
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import ops, store
 from support import ROOT, execute, need_program
@@ -48,12 +48,12 @@ def make_certificate(folder, name="broker"):
 def guarded(tmp_path):
     """Mosquitto with the example settings and access rules, and only their folder and port changed."""
     make_certificate(tmp_path)
-    (tmp_path / "mosquitto.acl").write_text((ROOT / "configs/mosquitto.acl").read_text())
+    (tmp_path / "mosquitto.acl").write_text((ROOT / "configs/deploy/mosquitto.acl").read_text())
     (tmp_path / "passwords").write_text("".join(f"{user}:s3cret-{user}\n" for user in USERS))
     execute([need_program("mosquitto_passwd"), "-U", tmp_path / "passwords"], check=True)
     for user in USERS:
         (tmp_path / f"{user}.password").write_text(f"s3cret-{user}\n")
-    example = (ROOT / "configs/mosquitto.conf").read_text()
+    example = (ROOT / "configs/deploy/mosquitto.conf").read_text()
     with Mosquitto(
         tmp_path, example.replace("/etc/mosquitto/optap", str(tmp_path)).replace("listener 8883", "")
     ) as broker:
@@ -66,7 +66,7 @@ def guarded(tmp_path):
 
 @pytest.mark.slow
 async def test_the_example_broker_carries_a_job_and_no_password_shows(tmp_path, guarded):
-    example = (ROOT / "configs/daemon-cluster.toml").read_text().split("[metrics]")[0]
+    example = (ROOT / "configs/deploy/daemon-cluster.toml").read_text().split("[metrics]")[0]
     settings = example.replace("broker.example", f"127.0.0.1:{guarded.port}").replace("authority", "broker")
     with DaemonProcess(tmp_path, "--store", tmp_path / "store", settings=settings) as daemon:
         name = next(name for index in range(99) if Share(count=4).holds(name := f"job{index}"))
@@ -83,7 +83,7 @@ async def test_the_example_broker_carries_a_job_and_no_password_shows(tmp_path, 
     [("password", "Not authorized"), ("authority", "certificate verify failed"), ("host", "Hostname mismatch")],
 )
 async def test_a_wrong_password_authority_or_host_name_gets_nowhere(tmp_path, guarded, change, cause, monkeypatch):
-    monkeypatch.setattr("optap.bus.client._TIMEOUT_S", 120)  # a job tells only the first cause
+    monkeypatch.setattr("optap.transport.client._TIMEOUT_S", 120)  # a job tells only the first cause
     changes = {
         "password": {"password_file": tmp_path / "viewer.password"},
         "authority": {"ca_file": make_certificate(tmp_path, "stranger")},

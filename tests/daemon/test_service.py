@@ -13,11 +13,11 @@ import pytest
 import optap
 from daemon.daemons import DaemonProcess, serving, until
 from daemon.jobs import Job, assert_whole, until_stored
-from optap.bus import publisher
 from optap.daemon import sessions
 from optap.daemon.settings import Broker, Settings, Share, Store
-from optap.pipeline import side_sinks
+from optap.ingest import side_sinks
 from optap.store.snapshot import Snapshot
+from optap.transport import publisher
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import Disk, noisy_ops, ops
 from support import assert_one_clear_line, cli, execute

@@ -5,12 +5,12 @@ import tomllib
 import msgspec
 import pytest
 
-from optap.bus.address import BrokerAddress
 from optap.daemon.settings import Settings, read_settings, split_host_port
 from optap.errors import OptapError
+from optap.transport.address import BrokerAddress
 from support import ROOT, assert_one_clear_line, cli, execute, need_program
 
-EXAMPLES = sorted((ROOT / "configs").glob("daemon*.toml"))
+EXAMPLES = sorted((ROOT / "configs/deploy").glob("daemon*.toml"))
 
 
 def read(folder, text):
@@ -24,7 +24,7 @@ def test_the_examples_are_valid(example):
 
 
 def test_the_full_example_names_every_setting_and_its_numbers_are_the_defaults_or_have_none(tmp_path):
-    text = re.sub(r"^# (\w+ = )", r"\1", (ROOT / "configs/daemon.toml").read_text(), flags=re.MULTILINE)
+    text = re.sub(r"^# (\w+ = )", r"\1", (ROOT / "configs/deploy/daemon.toml").read_text(), flags=re.MULTILINE)
     shown, defaults = tomllib.loads(text), msgspec.to_builtins(Settings())
     read(tmp_path, text)
     assert shown.keys() == defaults.keys()
@@ -82,7 +82,7 @@ def test_addresses_to_listen_on(address, expected):
 def test_local_is_the_users_own_daemon_or_else_the_systems(tmp_path, monkeypatch):
     own, system = tmp_path / "optap/broker.sock", tmp_path / "system/broker.sock"
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    monkeypatch.setattr("optap.bus.address.SYSTEM_SOCKET", system)
+    monkeypatch.setattr("optap.transport.address.SYSTEM_SOCKET", system)
     for appears, expected in [(tmp_path / "other/file", own), (system, system), (own, own)]:
         appears.parent.mkdir()
         appears.touch()
@@ -97,7 +97,7 @@ def test_a_bad_session_name_is_refused_before_the_program_starts(tmp_path):
 def test_systemd_accepts_the_unit(tmp_path):
     if not (analyze := shutil.which("systemd-analyze")):
         pytest.skip("systemd is not installed")
-    unit = (ROOT / "configs/optap.service").read_text().replace("/usr/local/bin/optap", need_program("true"))
+    unit = (ROOT / "configs/deploy/optap.service").read_text().replace("/usr/local/bin/optap", need_program("true"))
     (tmp_path / "optap.service").write_text(unit)
     done = execute([analyze, "verify", "--man=no", tmp_path / "optap.service"])
     assert done.returncode == 0 and "optap.service" not in done.stderr, done.stderr

@@ -9,13 +9,14 @@ import time
 import pytest
 from click.testing import CliRunner
 
-from optap.cli.sessions import sessions
+from optap.cli.commands.sessions import sessions
 from optap.daemon.health import Health
 from optap.daemon.retention import Retention
 from optap.daemon.settings import Settings, Share, Store
 from optap.daemon.store import TakenError, claim_session
-from optap.info import Producer, SessionInfo, Status
-from optap.sinks.parquet.writer import ParquetSink
+from optap.store.metadata import Producer, SessionInfo
+from optap.store.writer import SessionWriter
+from optap.transport.status import Status
 from pipeline.sessions import ops, store
 
 DAY_S = 86400
@@ -28,7 +29,7 @@ def claim(folder, name):
 
 def add_session(folder, name, days_old, state="finished", **status):
     held = claim(folder, name)
-    sink = ParquetSink(held.directory)
+    sink = SessionWriter(held.directory)
     producer = Producer(status=Status(state=state, **{"collected_until_ns": time.time_ns(), **status}))
     sink.commit([ops(1, 10)], SessionInfo(name=name, producers={"p": producer}))
     sink.close()

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 import optap
 from analysis.building import Build
 from kineto.traces import annotation, call, kernel, op, rows, write
-from optap.analysis import pieces
-from optap.cli.export import export as command
+from optap.cli.commands.export import export as command
 from optap.errors import OptapError
+from optap.query import partitions as pieces
 from optap.records import FRAMES
 from optap.sinks.perfetto import timeline
 from simulator.simulating import simulate

@@ -16,12 +16,12 @@ import pyarrow as pa
 
 with atheris.instrument_imports(include=["optap"]):
     import optap
-    from optap.info import Clock, Status
-    from optap.pipeline.consumer import Consumer
+    from optap.ingest.consumer import Consumer
     from optap.records import FRAMES
     from optap.store.manifest import create_session
-    from optap.vitals import RankVitals, Vitals
-    from optap.wire import packets
+    from optap.transport import packets
+    from optap.transport.health import RankVitals, Vitals
+    from optap.transport.status import Clock, Status
 
 EDGES = [0, 1, 2, 7, 8, 9, 255, 2**17, 2**31, 2**32, 2**53 - 1, 2**53, 2**62 - 1, 2**63 - 1, 2**64 - 1, -1, -(2**63)]
 ODDITIES = [None, True, 1.5, float("nan"), "", "a", "\0", "../x", "int", "text", "bool", "probe", "status", b"", [], {}]

@@ -9,7 +9,7 @@ import pytest
 
 import optap
 from importers.vendor_files import EPOCH_US, KERNEL_DETAILS, refusal, task, write
-from optap.collectors.importers import tables
+from optap.collectors.importers.parsing import tables
 from support import assert_one_clear_line, cli
 
 CLEAN = (

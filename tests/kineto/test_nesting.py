@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optap.collectors.importers.nesting import MAX_STACK, NONE, Nesting, op_names_and_stacks
+from optap.collectors.importers.parsing.nesting import MAX_STACK, NONE, Nesting, op_names_and_stacks
 
 INTERVALS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12), st.integers(0, 12)), max_size=25)
 

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from optap.collectors.importers import trace_events
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.trace_events import NO_TIME, Event, TraceEvents
+from optap.collectors.importers.parsing import trace_events
+from optap.collectors.importers.parsing.trace_events import NO_TIME, Event, TraceEvents
 from optap.errors import OptapError
 
 NAMES = ["plain", 'a"}, {"b', "back\\", "é漢😀", "]}", '"traceEvents": [']

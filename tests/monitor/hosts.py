@@ -7,15 +7,16 @@ from contextlib import asynccontextmanager
 import aiomqtt
 import msgspec
 
-from optap.bus.broker import embedded_broker
-from optap.info import Producer, SessionInfo, Status
 from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose
-from optap.pipeline.pulse import Pulse
 from optap.plugins import Harvest
+from optap.recording.health import Pulse
 from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS
-from optap.vitals import Process
-from optap.wire.packets import encode_packet
+from optap.store.metadata import Producer, SessionInfo
+from optap.transport.broker import embedded_broker
+from optap.transport.health import Process
+from optap.transport.packets import encode_packet
+from optap.transport.status import Status
 
 SECOND = 10**9
 MS = 10**6

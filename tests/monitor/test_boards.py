@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from daemon.daemons import until
 from monitor.hosts import MS, SECOND, Host, bus, hung_host, info_of, packet
-from optap.bus.address import BrokerAddress
 from optap.errors import OptapError
-from optap.info import Status
 from optap.monitor import boards
 from optap.monitor.boards import BusBoard, FolderBoard
 from optap.monitor.listener import Seen
-from optap.sinks.top_screen import Screen
-from optap.wire.packets import Probe, encode_message
+from optap.sinks.terminal.top_screen import Screen
+from optap.transport.address import BrokerAddress
+from optap.transport.packets import Probe, encode_message
+from optap.transport.status import Status
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import open_sink, ops
 from support import wait_until

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from monitor.hosts import MS, SECOND, Host
-from optap.analysis.intervals import Intervals
+from optap.query.intervals import Intervals
 from optap.records import MEMORY
 
 

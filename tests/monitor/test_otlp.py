@@ -19,10 +19,10 @@ import optap
 from daemon.daemons import DaemonProcess
 from monitor.hosts import MS, hung_host, info_of
 from optap.daemon.health import Health
-from optap.info import Status
 from optap.records import STEPS
-from optap.sinks import otlp
-from optap.sinks.otlp import OtlpExporter
+from optap.sinks.metrics import otlp
+from optap.sinks.metrics.otlp import OtlpExporter
+from optap.transport.status import Status
 from pipeline.sessions import ops
 from support import cli, wait_until
 
@@ -81,7 +81,7 @@ def receiver(monkeypatch):
         # Were an exporter ever to fall back to a default, it would come here too.
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{receiver.url}/default")
         monkeypatch.setattr(otlp, "_LAST_EXPORT_S", 120)
-        monkeypatch.setattr("optap.sinks.otlp_client._TIMEOUT_S", 60)
+        monkeypatch.setattr("optap.sinks.metrics.otlp_client._TIMEOUT_S", 60)
         threading.Thread(target=receiver.serve_forever, args=(0.01,)).start()
         yield receiver
         receiver.may_answer.set()
@@ -177,7 +177,7 @@ def test_a_malformed_endpoint_is_refused_without_being_repeated(receiver, form):
 
 
 def test_without_the_extra_it_says_what_to_install(receiver, monkeypatch):
-    monkeypatch.delitem(sys.modules, "optap.sinks.otlp_client", raising=False)
+    monkeypatch.delitem(sys.modules, "optap.sinks.metrics.otlp_client", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.http.metric_exporter", None)
     with pytest.raises(optap.OptapError, match=r"pip install 'optap\[otlp\]'"):
         OtlpExporter(receiver.url, Health(), print)

@@ -14,15 +14,15 @@ import optap
 from daemon.daemons import DaemonProcess
 from monitor.hosts import MS, SECOND, hung_host, info_of
 from optap.daemon.health import Health
-from optap.info import Status
 from optap.monitor import metrics
 from optap.monitor.families import FAMILIES
 from optap.records import KERNELS, STEPS
-from optap.sinks.prometheus import PrometheusExporter
+from optap.sinks.metrics.prometheus import PrometheusExporter
+from optap.transport.status import Status
 from pipeline.sessions import ops
 from support import ROOT, cli, execute, need_program, wait_until
 
-RULES = ROOT / "configs/alerts.yml"
+RULES = ROOT / "configs/deploy/alerts.yml"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

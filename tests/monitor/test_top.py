@@ -12,7 +12,7 @@ from monitor.hosts import Host, hung_host, info_of
 from optap.monitor.boards import FolderBoard
 from optap.monitor.jobs import Job
 from optap.records import KERNELS, MEMORY, OPS
-from optap.sinks.top_screen import Screen
+from optap.sinks.terminal.top_screen import Screen
 from pipeline.sessions import open_sink, ops
 from support import OPTAP, assert_one_clear_line, cli, execute, need_program, wait_until
 

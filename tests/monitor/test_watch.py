@@ -9,10 +9,10 @@ import pytest
 import optap
 from daemon.daemons import until
 from monitor.hosts import bus, info_of, packet
-from optap.bus.address import BrokerAddress
-from optap.info import Status
 from optap.monitor.listener import Listener
 from optap.records import OPS, STEPS
+from optap.transport.address import BrokerAddress
+from optap.transport.status import Status
 from pipeline.sessions import open_sink, ops
 
 watching = importlib.import_module("optap.monitor.watch")

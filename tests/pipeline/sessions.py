@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from optap.info import Producer, SessionInfo, Status
 from optap.records import DEVICES, OPS
-from optap.sinks.parquet.writer import ParquetSink
 from optap.store.manifest import create_session
+from optap.store.metadata import Producer, SessionInfo
+from optap.store.writer import SessionWriter
+from optap.transport.status import Status
 
 FINISHED = SessionInfo(name="test", producers={"p": Producer(status=Status(state="finished"))})
 
@@ -56,7 +57,7 @@ class Disk:
 
 def open_sink(directory):
     create_session(directory, "test")
-    return ParquetSink(directory)
+    return SessionWriter(directory)
 
 
 def store(directory, *batches):

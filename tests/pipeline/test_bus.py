@@ -9,14 +9,14 @@ import psutil
 import pytest
 
 import optap
-from optap.bus import publisher as publisher_module
-from optap.bus.address import BrokerAddress, Topics
-from optap.bus.broker import embedded_broker
-from optap.bus.publisher import Publisher
-from optap.pipeline.consumer import Consumer
-from optap.pipeline.subscriber import Subscriber
+from optap.ingest.consumer import Consumer
+from optap.ingest.subscriber import Subscriber
 from optap.store.manifest import create_session
-from optap.wire.packets import Outgoing, encode_packet
+from optap.transport import publisher as publisher_module
+from optap.transport.address import BrokerAddress, Topics
+from optap.transport.broker import embedded_broker
+from optap.transport.packets import Outgoing, encode_packet
+from optap.transport.publisher import Publisher
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import ops
 

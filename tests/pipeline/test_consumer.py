@@ -3,11 +3,11 @@ import pytest
 
 import optap
 from optap import plugins
-from optap.info import Status
-from optap.pipeline.consumer import Consumer
+from optap.ingest.consumer import Consumer
 from optap.records import KERNELS
 from optap.store.manifest import create_session
-from optap.wire.packets import encode_packet
+from optap.transport.packets import encode_packet
+from optap.transport.status import Status
 from pipeline.sessions import ops
 
 

@@ -9,10 +9,11 @@ import pytest
 
 import optap
 from optap.records import OPS, STEPS
-from optap.sinks.parquet import folders, writer
-from optap.sinks.parquet.compaction import FAN_IN
-from optap.sinks.parquet.writer import ParquetSink
+from optap.store import frame_folder as folders
+from optap.store import writer
+from optap.store.compaction import FAN_IN
 from optap.store.snapshot import Snapshot
+from optap.store.writer import SessionWriter
 from pipeline.sessions import FINISHED, open_sink, ops, store
 from support import ROOT
 
@@ -103,7 +104,7 @@ def test_a_kill_at_any_point_of_compaction_doubles_and_loses_no_row(tmp_path, mo
         assert [id for table in Snapshot(state).scan(OPS) for id in table["id"].to_pylist()] == every_id
         seen = plain_ids(state)
         assert seen == every_id if can_swap else len(seen) == len(set(seen))
-        ParquetSink(state).close()  # as a daemon resumes it
+        SessionWriter(state).close()  # as a daemon resumes it
         assert list(pd.read_parquet(state / "ops")["id"]) == every_id and not list(state.rglob(".ops*"))
 
 

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from optap.bus.address import Topics
-from optap.pipeline import consumer, intake
+from optap.ingest import consumer, intake
 from optap.store.manifest import create_session
-from optap.wire.packets import encode_packet
+from optap.transport.address import Topics
+from optap.transport.packets import encode_packet
 from pipeline.sessions import ops
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from optap.collectors.hijack.collector import HijackCollector
-from optap.pipeline import pace
 from optap.plugins import Options
+from optap.recording import poll_schedule as pace
 
 
 class Clock:

@@ -5,17 +5,17 @@ import threading
 import pytest
 
 import optap
-from optap.bus import publisher, spool_room
-from optap.bus.address import BrokerAddress, Topics
-from optap.pipeline import consumer as consuming
-from optap.pipeline import recording
-from optap.pipeline.consumer import Consumer
-from optap.pipeline.plan import Ending, Plan
-from optap.pipeline.replay import replay
-from optap.pipeline.subscriber import Subscriber
+from optap.ingest import consumer as consuming
+from optap.ingest.consumer import Consumer
+from optap.ingest.replay import replay
+from optap.ingest.subscriber import Subscriber
 from optap.plugins import Harvest
-from optap.sinks.parquet.writer import ParquetSink
+from optap.recording import pipeline as recording
+from optap.recording.plan import Ending, Plan
 from optap.store.manifest import create_session
+from optap.store.writer import SessionWriter
+from optap.transport import publisher, spool_room
+from optap.transport.address import BrokerAddress, Topics
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import ops
 
@@ -79,7 +79,7 @@ async def test_packets_wait_undecoded_while_the_disk_holds_a_commit_up(tmp_path,
     monkeypatch.setattr(consuming, "COMMIT_ROWS", 200)
     monkeypatch.setattr(recording, "_OWN_CONSUMER_PATIENCE_S", 600)
     plan, ending, all_made, sizes = Plan([], tmp_path / "run"), Ending(), threading.Event(), []
-    rounds, real_commit = Rounds(40, Ending()), ParquetSink.commit
+    rounds, real_commit = Rounds(40, Ending()), SessionWriter.commit
 
     class Lasting:
         """Ends only once all is stored, since a run that has ended does not wait for a full disk."""
@@ -97,7 +97,7 @@ async def test_packets_wait_undecoded_while_the_disk_holds_a_commit_up(tmp_path,
         real_commit(sink, batches, info)
         sizes.append(sum(len(batch.table) for batch in batches))
 
-    monkeypatch.setattr(ParquetSink, "commit", commit)
+    monkeypatch.setattr(SessionWriter, "commit", commit)
     create_session(plan.directory, plan.session)
     await recording.record(plan, [Lasting()], ending, print)
     session = optap.load(plan.directory)

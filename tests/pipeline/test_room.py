@@ -1,6 +1,6 @@
 import pytest
 
-from optap.room import room_on
+from optap.util.room import room_on
 
 MIB, GIB, TIB = 2**20, 2**30, 2**40
 

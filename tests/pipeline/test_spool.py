@@ -7,15 +7,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from optap import room
-from optap.bus import spool_room
-from optap.bus.backlog import Backlog
-from optap.bus.clock import ClockEstimator
-from optap.bus.spool import Spool
-from optap.info import Clock, Producer, SessionInfo, Status
-from optap.pipeline.clocks import choose_shift, has_drifted
-from optap.wire.packets import Outgoing, as_outgoing, encode_message
-from optap.wire.spool import read_spool
+from optap.ingest.clocks import choose_shift, has_drifted
+from optap.store.metadata import Producer, SessionInfo
+from optap.transport import spool_room
+from optap.transport.backlog import Backlog
+from optap.transport.clock import ClockEstimator
+from optap.transport.packets import Outgoing, as_outgoing, encode_message
+from optap.transport.spool import Spool
+from optap.transport.spool_file import read_spool
+from optap.transport.status import Clock, Status
+from optap.util import room
 
 
 def packet(sequence):

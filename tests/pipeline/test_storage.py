@@ -11,12 +11,13 @@ import pytest
 import optap
 from commands.running import running, wait_for_ops
 from commands.test_faults import assert_accounted_for
-from optap.info import Status
-from optap.pipeline.consumer import Consumer
+from optap.analysis.running_totals import RunningTotals
+from optap.ingest.consumer import Consumer
 from optap.records import KERNELS
-from optap.sinks.parquet.compaction import FAN_IN
+from optap.store.compaction import FAN_IN
 from optap.store.manifest import create_session
-from optap.wire.packets import encode_packet
+from optap.transport.packets import encode_packet
+from optap.transport.status import Status
 from pipeline.sessions import Disk, device, noisy_ops, ops
 from support import OPTAP, in_a_mount_namespace
 
@@ -32,7 +33,7 @@ class Run:
         create_session(folder, "s")
         before()
         self.said, self._sequence = [], 0
-        self.consumer = Consumer("s", folder, self.said.append)
+        self.consumer = Consumer("s", folder, self.said.append, totals=RunningTotals())
 
     def store(self, *contents):
         for content in contents:

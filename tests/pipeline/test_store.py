@@ -7,8 +7,8 @@ import pytest
 
 import optap
 from optap.records import FRAMES, STEPS
-from optap.sinks.parquet import compaction
-from optap.sinks.parquet.compaction import FAN_IN, FULL_ROWS, choose_run
+from optap.store import compaction
+from optap.store.compaction import FAN_IN, FULL_ROWS, choose_run
 from optap.store.manifest import Part
 from pipeline.sessions import FINISHED, open_sink, ops, store
 from support import assert_one_clear_line, cli

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.summaries import OpSummary
-from optap.arrays import text_array
+from optap.util.arrays import text_array
 from pipeline.sessions import ops
 
 

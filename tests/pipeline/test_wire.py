@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optap.info import Status
 from optap.records import FRAMES, OPS, Batch
-from optap.wire import packets
-from optap.wire.packets import MAX_ROWS, PacketError, decode_from_producer, encode_packet
+from optap.transport import packets
+from optap.transport.packets import MAX_ROWS, PacketError, decode_from_producer, encode_packet
+from optap.transport.status import Status
 from pipeline.sessions import ops
 
 

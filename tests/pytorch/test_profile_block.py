@@ -134,7 +134,7 @@ def test_a_block_says_what_it_missed(tmp_path):
         print(list(inner.ranges["name"]))
         multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True).start()
         with optap.profile():
-            [child.kill() for child in psutil.Process().children() if "optap.cli.helper" in child.cmdline()]
+            [child.kill() for child in psutil.Process().children() if "optap.recording.helper" in child.cmdline()]
     """
     done = execute(python_script(tmp_path, source), env={"PYTHONPATH": tmp_path})
     assert (done.returncode, done.stdout) == (0, "chatty\n['kept']\n"), done.stderr

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import optap
-from optap.cli.report import REPORTS
+from optap.cli.commands.report import REPORTS
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 ROWS = {

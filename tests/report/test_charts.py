@@ -7,10 +7,10 @@ import pytest
 
 import optap
 from analysis.building import Build
-from optap.analysis import pieces
 from optap.charts import memory, slices, steps, subject, summary, timeline
 from optap.charts.plots import Plots
 from optap.charts.style import Unit
+from optap.query import partitions as pieces
 from optap.records import MEMORY
 from pipeline.sessions import store
 from report.made_up import HOSTILE, US, many_ops, training
@@ -128,7 +128,7 @@ def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
     build = Build(tmp_path / "session")
     for tid in range(1, 601):
         build.op("op", 0, tid, tid=tid)
-    chart = timeline.timeline(subject.Subject(build.load()._view))
+    chart = timeline.timeline(subject.Subject(build.load().query))
     assert "Left out: the 88 threads or streams with least time in them." in chart.notes
     assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(537, 601))
 

@@ -10,9 +10,10 @@ import pytest
 import optap
 from analysis.building import Build
 from optap.cli.main import optap as commands
-from optap.info import Producer, SessionInfo, Status
 from optap.sinks.html import page
 from optap.sinks.html.report import report_page
+from optap.store.metadata import Producer, SessionInfo
+from optap.transport.status import Status
 from pipeline import sessions
 from pipeline.sessions import open_sink, ops, store
 from report.made_up import HOSTILE, training

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 import optap
-from optap.cli.check import check
+from optap.cli.commands.check import check
 from optap.kernel import Machine
 from sanitizer.kernel_records import GM, alloc, begin, copy, write_records
 from support import ROOT, assert_one_clear_line, cli, profile, python_script
@@ -31,7 +31,7 @@ def edit_status(session, **changes):
 
 @pytest.fixture
 def imported(tmp_path):
-    from optap.pipeline.importing import import_traces
+    from optap.ingest.importing import import_traces
 
     import_traces([write_records(tmp_path / "k.jsonl", OVERRUN)], tmp_path / "session")
     return tmp_path / "session"

@@ -5,11 +5,12 @@ import json
 import msgspec
 
 import optap
-from optap.collectors.simulator.simulation import Simulation
-from optap.collectors.simulator.workloads import find_workload
-from optap.info import Producer, SessionInfo, Status
-from optap.pipeline.importing import store_harvests
+from optap.collectors.simulator.workloads.files import find_workload
+from optap.collectors.simulator.workloads.simulation import Simulation
+from optap.ingest.importing import store_harvests
 from optap.store.manifest import create_session
+from optap.store.metadata import Producer, SessionInfo
+from optap.transport.status import Status
 
 
 def keep(folder, harvests):

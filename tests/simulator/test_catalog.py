@@ -3,8 +3,8 @@ import json
 import pandas as pd
 import pytest
 
-from optap.catalog import catalog, find_device, match_device
 from optap.errors import OptapError
+from optap.hardware.catalog import catalog, find_device, match_device
 from support import cli
 
 

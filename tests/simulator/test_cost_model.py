@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optap.catalog import catalog, find_device
-from optap.collectors.simulator import op_work
-from optap.collectors.simulator.costing import CostModel
-from optap.user_files import read_toml
+from optap.collectors.simulator.model import op_work
+from optap.collectors.simulator.model.costing import CostModel
+from optap.hardware.catalog import catalog, find_device
+from optap.util.user_files import read_toml
 from simulator.simulating import inputs
 from support import ROOT
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 
 import optap
-from optap.catalog import find_device
-from optap.collectors.simulator import launchers
-from optap.collectors.simulator.retarget import own_device, retarget
-from optap.collectors.simulator.shadow import ShadowDevices
+from optap.collectors.simulator.model import launchers
+from optap.collectors.simulator.programs.shadow import ShadowDevices
+from optap.collectors.simulator.replay.retarget import own_device, retarget
 from optap.errors import OptapError
+from optap.hardware.catalog import find_device
 from optap.plugins import Harvest
 from optap.records import FRAMES, KERNELS, OPS, Batch
 from pipeline.sessions import store
@@ -50,7 +50,7 @@ def shadowed(folder, pieces):
 
 
 def recosted(folder, session, device):
-    return keep(folder, retarget(session._view, find_device(device)))
+    return keep(folder, retarget(session.query, find_device(device)))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 9])
@@ -124,7 +124,7 @@ def test_a_real_program_gets_a_kernel_for_each_launch(tmp_path):
     # The ops alone, as a plain `optap run` would have stored them, give the same kernels afterwards.
     plain = optap.load(
         store(
-            tmp_path / "plain", *(Batch(FRAMES[name], session._view.table(FRAMES[name])) for name in ("ops", "steps"))
+            tmp_path / "plain", *(Batch(FRAMES[name], session.query.table(FRAMES[name])) for name in ("ops", "steps"))
         )
     )
     later = recosted(tmp_path / "later", plain, "Ascend310P3").kernels
@@ -161,7 +161,7 @@ def test_simulating_needs_shapes(tmp_path):
     assert_one_clear_line(done, "--no-shapes")
     for trace in ("kineto/mi210_gpu_only.json.gz", "ascend/level0"):
         with pytest.raises(OptapError, match="with shapes"):
-            retarget(optap.load(sample(trace))._view, find_device("H100"))
+            retarget(optap.load(sample(trace)).query, find_device("H100"))
 
 
 def test_a_workload_costs_the_same_when_run_on_a_device_or_moved_to_it(tmp_path):
@@ -181,7 +181,7 @@ def test_a_session_that_would_not_fit_says_so(tmp_path):
 def test_measured_durations_play_no_part(tmp_path, trace):
     session, batches = optap.load(sample(trace)), []
     for frame in FRAMES.values():
-        if len(table := session._view.table(frame)):
+        if len(table := session.query.table(frame)):
             if "duration_ns" in table.column_names and frame.name != "steps":
                 at = table.column_names.index("duration_ns")
                 table = table.set_column(at, table.field(at), pa.array(np.full(len(table), 77)))
@@ -202,7 +202,7 @@ def test_measured_durations_play_no_part(tmp_path, trace):
 )
 def test_a_real_trace_on_its_own_device_comes_out_near_what_was_measured(tmp_path, trace, device, key):
     session = optap.load(sample(trace))
-    again = recosted(tmp_path / "s", session, device or own_device(session._view).name)
+    again = recosted(tmp_path / "s", session, device or own_device(session.query).name)
     measured, predicted = (
         each.kernels.astype({key: str}).groupby(key)["duration_ns"].sum() for each in (session, again)
     )

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import optap
-from optap.collectors.simulator.schedule import QUEUE_DEPTH
-from optap.collectors.simulator.workloads import SHIPPED
+from optap.collectors.simulator.workloads.files import SHIPPED
+from optap.collectors.simulator.workloads.schedule import QUEUE_DEPTH
 from optap.errors import OptapError
 from simulator.simulating import ends, simulate, simulation
 from support import assert_one_clear_line, cli

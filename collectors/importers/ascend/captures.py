@@ -14,8 +14,8 @@ from optap.collectors.importers.ascend.memory import memory_ordinals, memory_sam
 from optap.collectors.importers.ascend.tasks import TaskReader
 from optap.collectors.importers.ascend.timeline import Timeline
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.runs import Run, assign_ranks
-from optap.collectors.importers.tables import Table
+from optap.collectors.importers.parsing.runs import Run, assign_ranks
+from optap.collectors.importers.parsing.tables import Table
 from optap.errors import OptapError
 from optap.records import Batch
 

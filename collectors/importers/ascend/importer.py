@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
-from optap.collectors.importers.tables import find_table
-from optap.collectors.importers.trace_events import head_text
+from optap.collectors.importers.parsing.tables import find_table
+from optap.collectors.importers.parsing.trace_events import head_text
 from optap.records import Batch
 
 _NAME, _CORE = "(op)?name", "tasktype|acceleratorcore"

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from optap.collectors.importers.cells import Rows
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.runs import Run
-from optap.collectors.importers.tables import Table
+from optap.collectors.importers.parsing.cells import Rows
+from optap.collectors.importers.parsing.runs import Run
+from optap.collectors.importers.parsing.tables import Table
 from optap.errors import OptapError
 from optap.records import MEMORY, Batch
 

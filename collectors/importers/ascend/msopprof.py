@@ -13,8 +13,8 @@ import numpy as np
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.tasks import block_counts
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.runs import Run, communicates
-from optap.collectors.importers.tables import Table
+from optap.collectors.importers.parsing.runs import Run, communicates
+from optap.collectors.importers.parsing.tables import Table
 from optap.records import KERNELS, Batch
 
 

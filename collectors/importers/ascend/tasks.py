@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from optap.arrays import Integers
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.timeline import NO_STREAM, Timeline
-from optap.collectors.importers.cells import Rows
-from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, possible
-from optap.collectors.importers.tables import Table
-from optap.communication import is_communication
+from optap.collectors.importers.parsing.cells import Rows
+from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, possible
+from optap.collectors.importers.parsing.tables import Table
+from optap.frameworks.communication import is_communication
 from optap.records import KERNELS, STEPS, Batch
+from optap.util.arrays import Integers
 
 _UNITS = ("us", "ns", "ms")
 _NAMES = ("opname", "name")

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.events import COLLECTIVES, HARDWARE, Events
-from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, profiler_steps, slices
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, pick, pick_texts
-from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, optional
+from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, is_annotation, profiler_steps, slices
+from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick, pick_texts
+from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
+from optap.util.arrays import Flags, Integers
 
 NO_STREAM = -1  # a collective spans several
 _ROUNDING_NS = 2  # the tables and the timeline round a start differently

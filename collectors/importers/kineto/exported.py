@@ -13,15 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap import records
-from optap.arrays import ARROW_TYPES, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.header import base_ns, member
 from optap.collectors.importers.kineto.ranks import Extent, Ranks
-from optap.collectors.importers.trace_events import Chunk, Event, TraceEvents
+from optap.collectors.importers.parsing.trace_events import Chunk, Event, TraceEvents
 from optap.errors import OptapError, describe
-from optap.info import Count
 from optap.records import Batch, Frame
-from optap.text import plural
+from optap.transport.status import Count
+from optap.util.arrays import ARROW_TYPES, text_array
+from optap.util.text import plural
 
 _VERSION = 1
 _ID_LIMIT = 2**53

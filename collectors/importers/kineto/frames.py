@@ -11,8 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from optap import records
-from optap.analysis.repeats import outermost_alike
-from optap.arrays import bool_array, int_array, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered
 from optap.collectors.importers.kineto.header import CPU, Header
@@ -22,8 +20,18 @@ from optap.collectors.importers.kineto.ranks import Ranks, extent_of
 from optap.collectors.importers.kineto.sources import Sources
 from optap.collectors.importers.kineto.spool import Rows
 from optap.collectors.importers.kineto.steps import optimizer_steps, profiler_steps
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick, pick_texts
+from optap.collectors.importers.parsing.nesting import (
+    NONE,
+    Nesting,
+    Numbers,
+    compacted,
+    op_names_and_stacks,
+    pick,
+    pick_texts,
+)
+from optap.query.repeats import outermost_alike
 from optap.records import Batch
+from optap.util.arrays import bool_array, int_array, text_array
 
 _COPY = re.compile(r"\b([HDAPSM])(?:to|2)([HDAPSM])\b|Copy(Host|Device)To(Host|Device)")
 _SIDES = {"H": "host", "M": "host", "D": "device", "A": "device", "P": "peer"}

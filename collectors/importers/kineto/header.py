@@ -10,10 +10,10 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from optap.collectors.importers.trace_events import MAX_TIME_NS
-from optap.devices import Identity, resolve
+from optap.collectors.importers.parsing.trace_events import MAX_TIME_NS
 from optap.errors import OptapError
-from optap.info import Count
+from optap.hardware.identity import Identity, resolve
+from optap.transport.status import Count
 
 T = TypeVar("T")
 

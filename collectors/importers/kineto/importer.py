@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from optap.collectors.importers.format import ImportContext, TraceFile
-from optap.collectors.importers.trace_events import head_text
+from optap.collectors.importers.parsing.trace_events import head_text
 from optap.records import Batch
 
 # Other tools write Trace Event JSON too, often beside files that another importer reads.

@@ -6,11 +6,11 @@ from collections import Counter
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.collectors.importers.kineto.events import KERNEL, Gathered
 from optap.collectors.importers.kineto.spool import Rows
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, pick
-from optap.communication import is_communication
+from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick
+from optap.frameworks.communication import is_communication
+from optap.util.arrays import Flags, Integers
 
 
 class _Lookup:

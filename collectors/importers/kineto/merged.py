@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.arrays import Flags
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.spool import Rows
-from optap.collectors.importers.nesting import NONE, Numbers, pick
-from optap.collectors.importers.runs import Lookup
+from optap.collectors.importers.parsing.nesting import NONE, Numbers, pick
+from optap.collectors.importers.parsing.runs import Lookup
 from optap.errors import OptapError
+from optap.util.arrays import Flags
 
 # SGLang puts a label such as [TP00-DP01-PP02] before each pid.
 _PARALLEL_LABEL = re.compile(r"\[TP\d[^]]*\]")

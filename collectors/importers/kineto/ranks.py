@@ -11,8 +11,8 @@ from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.header import Header
 from optap.collectors.importers.kineto.steps import profiler_steps
-from optap.collectors.importers.runs import RANK_IN_NAME
-from optap.collectors.importers.trace_events import MAX_TIME_NS
+from optap.collectors.importers.parsing.runs import RANK_IN_NAME
+from optap.collectors.importers.parsing.trace_events import MAX_TIME_NS
 from optap.errors import OptapError
 
 _YEAR_2001_NS = 10**18

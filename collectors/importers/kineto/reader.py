@@ -17,11 +17,11 @@ from optap.collectors.importers.kineto.header import Header
 from optap.collectors.importers.kineto.importer import EXPORTED
 from optap.collectors.importers.kineto.merged import Part, parts_of
 from optap.collectors.importers.kineto.ranks import Ranks, extent_of, rank_in_name
-from optap.collectors.importers.runs import unset_times
-from optap.collectors.importers.trace_events import TraceEvents, head_text
+from optap.collectors.importers.parsing.runs import unset_times
+from optap.collectors.importers.parsing.trace_events import TraceEvents, head_text
 from optap.errors import OptapError
 from optap.records import Batch
-from optap.text import plural
+from optap.util.text import plural
 
 _ONNX_RUNTIME = re.compile(r'"cat"\s*:\s*"(Session|Node)"')
 _LIKELY_SECONDARY = re.compile(r"merged|\.async_llm\b")

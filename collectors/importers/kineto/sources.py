@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optap.arrays import Flags, int_array, text_array
-from optap.collectors.importers.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick
+from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick
+from optap.util.arrays import Flags, int_array, text_array
 
 if TYPE_CHECKING:
     from optap.collectors.importers.kineto.events import Gathered

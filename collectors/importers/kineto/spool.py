@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optap.arrays import Flags
+from optap.util.arrays import Flags
 
 Rows = npt.NDArray[np.void]
 

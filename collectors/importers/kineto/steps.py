@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.collectors.importers.host_ops import PROFILER_STEP
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.inputs import SEPARATOR
+from optap.collectors.importers.parsing.host_ops import PROFILER_STEP
 from optap.collectors.ring.steps import Event, Kind, Loop
 
 _BACKWARD = re.compile(r"^autograd::engine|Backward\d*$")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import int_array
 from optap.records import MEMORY_CALLS, Batch
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import Interface, Site
+from optap.util.arrays import int_array
 
 _ACTIONS = {mstx.ALLOC: "allocate", mstx.FREE: "free", mstx.HOST_WRITE: "write"}
 _LARGEST = 2**63 - 1

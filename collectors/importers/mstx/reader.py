@@ -11,17 +11,17 @@ from typing import Any
 
 import msgspec
 
-from optap import text
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.limits import check_blank_lines
 from optap.collectors.importers.mstx.host_calls import HostCalls
 from optap.collectors.importers.mstx.structs import pack, whole_number
-from optap.devices import resolve
+from optap.collectors.importers.parsing.limits import check_blank_lines
 from optap.errors import OptapError
+from optap.hardware.identity import resolve
 from optap.records import DEVICES, Batch
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import Site
 from optap.sanitizer.recorder import Recorder
+from optap.util import text
 
 _LONGEST_LINE = 1 << 20
 _BATCH_ROWS, _BATCH_CHARACTERS = 1 << 15, 16 << 20

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from optap.collectors.importers.nsys.database import Export
-from optap.collectors.importers.runs import ABSENT, UNKNOWN, DeviceFacts
+from optap.collectors.importers.parsing.runs import ABSENT, UNKNOWN, DeviceFacts
 
 
 class Hardware:

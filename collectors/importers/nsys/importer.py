@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
-from optap.collectors.importers.runs import Run, assign_ranks
+from optap.collectors.importers.parsing.runs import Run, assign_ranks
 from optap.records import Batch
 
 _SQLITE = b"SQLite format 3\0"

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Integers, text_array
-from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, profiler_steps
-from optap.collectors.importers.limits import Codes
 from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export
 from optap.collectors.importers.nsys.hardware import Hardware
-from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, optional, possible
+from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, is_annotation, profiler_steps
+from optap.collectors.importers.parsing.limits import Codes
+from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional, possible
 from optap.records import KERNELS, MEMORY, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
+from optap.util.arrays import Integers, text_array
 
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
 _WORK = ("start end deviceId", "streamId correlationId globalPid ")

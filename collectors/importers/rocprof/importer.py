@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
-from optap.collectors.importers.runs import Run, assign_ranks
-from optap.collectors.importers.tables import Table, find_table
+from optap.collectors.importers.parsing.runs import Run, assign_ranks
+from optap.collectors.importers.parsing.tables import Table, find_table
 from optap.records import Batch
 
 _TIMES = ("starttimestamp|beginns", "endtimestamp|endns")

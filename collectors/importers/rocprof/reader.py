@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Integers
-from optap.collectors.importers.cells import Rows
-from optap.collectors.importers.runs import (
+from optap.collectors.importers.parsing.cells import Rows
+from optap.collectors.importers.parsing.runs import (
     ABSENT,
     UNKNOWN,
     DeviceFacts,
@@ -22,8 +21,9 @@ from optap.collectors.importers.runs import (
     possible,
     unset_times,
 )
-from optap.collectors.importers.tables import Table
+from optap.collectors.importers.parsing.tables import Table
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
+from optap.util.arrays import Integers
 
 # A node's number, bare or as "Agent 2"; with --agent-index type-relative, a number among its own kind.
 _AGENT = re.compile(r"(agent|gpu|cpu)?\s*(\d{1,9})(?:[.,]0)?", re.IGNORECASE)

@@ -7,10 +7,10 @@ from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
-from optap.catalog import DeviceModel, find_device
 from optap.collectors.hijack.tap import prepend
 from optap.collectors.probe.compiler import BuildError, build_library
 from optap.errors import OptapError, describe
+from optap.hardware.catalog import DeviceModel, find_device
 
 _FOLDER = Path(__file__).parent
 _HEADERS = _FOLDER / "include"

@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import Numbers, first_of_each, number_distinct, places_in_runs
 from optap.sanitizer.limits import TooTangled
 from optap.sanitizer.model.columns import FARTHEST, TextNumbers, clamped, numbers
 from optap.sanitizer.model.operands import GM, OPERANDS, Operand
 from optap.sanitizer.model.shapes import BadInstruction, Shape
 from optap.sanitizer.model.strides import Strided
+from optap.util.arrays import Flags, Integers
 
 READ, WRITE, ATOMIC = 0, 1, 2
 

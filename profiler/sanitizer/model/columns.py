@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Integers
 from optap.sanitizer.arrays import Numbers
 from optap.sanitizer.interfaces import BY_KIND, CHOICES, ERROR
+from optap.util.arrays import Integers
 
 FARTHEST = 2**61  # addresses and sizes stop here, so that sums of a few cannot overflow
 

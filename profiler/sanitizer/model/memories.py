@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.arrays import Integers
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import NEVER, starts_of_runs
 from optap.sanitizer.interfaces import SPACES
@@ -16,7 +15,8 @@ from optap.sanitizer.model.columns import clamped
 from optap.sanitizer.model.operands import GM
 from optap.sanitizer.model.program import Program
 from optap.sanitizer.model.shapes import LARGEST_BUFFER
-from optap.text import plural
+from optap.util.arrays import Integers
+from optap.util.text import plural
 
 NOWHERE = -1
 

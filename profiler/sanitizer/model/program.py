@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Flags, Integers
 from optap.records import MSTX
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import Numbers, first_of_each, number_distinct, starts_of_runs
@@ -23,6 +22,7 @@ from optap.sanitizer.model.accesses import ATOMIC, READ, WRITE, AccessReader
 from optap.sanitizer.model.columns import TextNumbers, numbers
 from optap.sanitizer.model.operands import GM
 from optap.sanitizer.model.strides import Run
+from optap.util.arrays import Flags, Integers
 
 _KEPT = (
     *("kind", "kernel", "launch", "device", "block", "file", "line", "name", "collective", "address", "bytes"),

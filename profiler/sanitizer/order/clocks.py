@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.arrays import Integers
 from optap.sanitizer.arrays import Numbers
 from optap.sanitizer.limits import TooTangled
+from optap.util.arrays import Integers
 
 Clock = tuple[int, ...]
 DELAY, SHARED = -2, -1

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.arrays import Flags
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import first_of_each, number_distinct
 from optap.sanitizer.interfaces import COMPARISONS, CROSS_SYNCS, PIPES
 from optap.sanitizer.model.operands import ALL, S
 from optap.sanitizer.model.program import Program
+from optap.util.arrays import Flags
 
 PIPE_FLAGS = (mstx.SET_FLAG, mstx.WAIT_FLAG)
 CORE_FLAGS = (mstx.CROSS_CORE_SET_FLAG, mstx.CROSS_CORE_WAIT_FLAG)

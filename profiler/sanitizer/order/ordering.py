@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import NEVER, starts_of_runs
 from optap.sanitizer.interfaces import KERNEL_BEGIN, PIPES
 from optap.sanitizer.model.operands import S, V
@@ -12,6 +11,7 @@ from optap.sanitizer.model.program import Program
 from optap.sanitizer.order.clocks import DELAY, SHARED
 from optap.sanitizer.order.events import Events
 from optap.sanitizer.order.replay import Replay
+from optap.util.arrays import Flags, Integers
 
 # A pipe may start an instruction while this many before it are still at work.
 IN_FLIGHT = 16

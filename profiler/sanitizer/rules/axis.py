@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import on_one_axis
+from optap.util.arrays import Flags, Integers
 
 
 def cluster_starts(low: Integers, high: Integers) -> Flags:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.arrays import Flags
 from optap.sanitizer.findings import Finding, Place
 from optap.sanitizer.interfaces import SPACES
 from optap.sanitizer.model.accesses import READ
@@ -15,7 +14,8 @@ from optap.sanitizer.model.memories import NOWHERE, Memories
 from optap.sanitizer.model.operands import GM
 from optap.sanitizer.model.program import Program
 from optap.sanitizer.model.strides import Run
-from optap.text import plural
+from optap.util.arrays import Flags
+from optap.util.text import plural
 
 
 def check_bounds(program: Program, memories: Memories) -> Iterator[Finding]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import (
     NEVER,
     Numbers,
@@ -24,6 +23,7 @@ from optap.sanitizer.limits import MOST_FINDINGS, PYTHON_STEP
 from optap.sanitizer.model.program import Program
 from optap.sanitizer.model.shapes import bitmap, first_run
 from optap.sanitizer.model.strides import Run, Strided, first_uncovered
+from optap.util.arrays import Flags, Integers
 
 SOLID = -1  # in place of a shape's number
 

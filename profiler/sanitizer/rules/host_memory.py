@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from optap.analysis.view import View
+from optap.query.query import Query
 from optap.records import MEMORY_CALLS
 from optap.sanitizer.findings import Finding, Place, Severity
 from optap.sanitizer.rules.host_memory_blocks import AddressSpace, Block, Note
-from optap.text import plural
+from optap.util.text import plural
 
 # What each runtime answers to a bad address. Any other error, such as an earlier kernel's, says nothing of it.
 _REFUSALS = {"cuda": {1, 17}, "hip": {1, 17}, "ascend": {100000, 107000, 507899}, "opencl": {-30, -38}}
@@ -29,12 +29,12 @@ _NOUNS = {"object": "memory object", "device": "device allocation", "host": "pin
 _BATCH_ROWS = 1 << 14
 
 
-def check_host_memory(view: View) -> Iterator[Finding]:
-    rows = view.at_any_time().table(MEMORY_CALLS).sort_by("start_ns").select(Note._fields)
+def check_host_memory(query: Query) -> Iterator[Finding]:
+    rows = query.at_any_time().table(MEMORY_CALLS).sort_by("start_ns").select(Note._fields)
     batches = ([_values(column) for column in batch.columns] for batch in rows.to_batches(_BATCH_ROWS))
     notes = itertools.chain.from_iterable(map(Note, *columns) for columns in batches)
     # With a free missing from the record, its block would look leaked.
-    return replay(notes, find_leaks=not view.snapshot.info.dropped)
+    return replay(notes, find_leaks=not query.snapshot.info.dropped)
 
 
 def replay(notes: Iterable[Note], *, find_leaks: bool = True) -> Iterator[Finding]:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import (
     first_of_each,
     number_distinct,
@@ -27,6 +26,7 @@ from optap.sanitizer.model.shapes import LARGEST_BUFFER, first_shared
 from optap.sanitizer.model.strides import Run
 from optap.sanitizer.order.ordering import Ordering
 from optap.sanitizer.rules.axis import cluster_starts, lay_out
+from optap.util.arrays import Flags, Integers
 
 NONE = -1
 

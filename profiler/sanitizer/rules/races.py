@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import first_of_each, number_distinct
 from optap.sanitizer.findings import Finding, Place
 from optap.sanitizer.interfaces import PIPES
@@ -17,6 +16,7 @@ from optap.sanitizer.model.operands import GM
 from optap.sanitizer.model.program import Program
 from optap.sanitizer.order.ordering import Ordering
 from optap.sanitizer.rules.pairs import NONE, Pairs
+from optap.util.arrays import Flags, Integers
 
 _CONFLICTS = {READ: (WRITE, ATOMIC), WRITE: (READ, WRITE, ATOMIC), ATOMIC: (READ, WRITE)}
 _HAZARDS = {(False, True): ("raw", "read after write"), (True, False): ("war", "write after read")}

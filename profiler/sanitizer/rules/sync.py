@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.arrays import Integers
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import places_in_runs, starts_of_runs
 from optap.sanitizer.findings import Finding, Place
@@ -14,7 +13,8 @@ from optap.sanitizer.interfaces import CROSS_SYNCS, PIPES
 from optap.sanitizer.model.program import Program
 from optap.sanitizer.order.events import BARRIERS, CORE_FLAGS, PIPE_FLAGS, SETS, SIGNALS, Events
 from optap.sanitizer.order.ordering import Ordering
-from optap.text import plural
+from optap.util.arrays import Integers
+from optap.util.text import plural
 
 _BLOCKS_NAMED = 4
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.arrays import Flags, Integers
 from optap.sanitizer.arrays import Numbers
 from optap.sanitizer.findings import Finding, Place
 from optap.sanitizer.interfaces import SPACES
@@ -17,6 +16,7 @@ from optap.sanitizer.model.program import Program
 from optap.sanitizer.order.ordering import Ordering
 from optap.sanitizer.rules.coverage import SOLID, Coverage, Spans
 from optap.sanitizer.rules.pairs import Pairs
+from optap.util.arrays import Flags, Integers
 
 
 def check_unwritten(program: Program, memories: Memories, ordering: Ordering, has_all_syncs: bool) -> Iterator[Finding]:

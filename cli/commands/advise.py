@@ -1,0 +1,44 @@
+"""optap advise"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from optap.cli.filter_options import Choice, narrowing_options
+from optap.cli.messages import say
+from optap.cli.options import table_options
+from optap.cli.output import check_output
+from optap.cli.session_argument import SessionPath
+
+
+@click.command()
+@click.argument("session", type=SessionPath())
+@click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show the first N findings.")
+@narrowing_options
+@table_options
+def advise(session: Path, top: int | None, chosen: Choice, format: str, output: Path | None) -> None:
+    """Say what to change, ranked by the time it could save.
+
+    Each finding has its evidence and a remedy. Advice is not a failure, so the exit status is 0 with or without it.
+
+    \b
+    optap advise run1
+    optap advise trace.json.gz --top 3
+    optap advise run1 --steps 100-120 --format json
+    """
+    from optap.cli.caveats import say_caveats, saying_warnings
+    from optap.cli.tables import emit, write_out
+    from optap.sinks.terminal.advice import write_advice
+
+    check_output(output, session)
+    loaded = chosen.load(session)
+    with saying_warnings():
+        advice = loaded.advice()
+        if format == "table":
+            write_out(lambda file: write_advice(advice, file, limit=top), output, as_utf8=False)
+        else:
+            emit(advice, format, output, limit=top)
+            say(advice.attrs["scope"])
+    say_caveats(loaded)

@@ -1,0 +1,72 @@
+"""optap import"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from optap.cli.messages import say
+from optap.recording.tuning import tune_own_process
+
+
+@click.command("import")
+@click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="DIR",
+    help="A new or empty folder for the session.",
+)
+@click.option("--broker", metavar="URL", help="Send spools on to the daemon there, which completes their sessions.")
+def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) -> None:
+    """Make one session from other profilers' files or folders, or from spools.
+
+    Formats are recognized by content. A run leaves a spool when no daemon answers.
+
+    \b
+    optap import rank-0.json.gz rank-1.json.gz -o run1
+    optap import optap-20260101-120000-1a2b3c.spool -o run1
+    optap import optap-job1.spool --broker local
+    """
+    if broker and not output:
+        _send_on(paths, broker)
+        return
+    if broker or not output:
+        raise click.UsageError("give -o DIR for a new session, or else --broker URL to send spools to a daemon")
+
+    from optap.cli.caveats import say_losses
+    from optap.cli.output import check_output
+    from optap.ingest.importing import import_traces
+    from optap.ingest.replay import replay
+    from optap.records import FRAMES
+    from optap.store.snapshot import Snapshot
+    from optap.transport.spool_file import is_spool
+    from optap.util.text import count_rows
+
+    check_output(output)
+    if any(map(is_spool, paths)):
+        replay(paths, output)
+    else:
+        import_traces(paths, output)
+    snapshot = Snapshot(output)
+    for warning in snapshot.info.all_warnings:
+        say(warning)
+    say(f"{count_rows({name: snapshot.rows(frame) for name, frame in FRAMES.items()}) or 'no records'} in {output}")
+    say_losses(snapshot.info)
+
+
+def _send_on(spools: tuple[Path, ...], broker: str) -> None:
+    tune_own_process()
+    import asyncio
+
+    from optap.ingest.forward import forward
+    from optap.transport.address import BrokerAddress
+    from optap.transport.spool_file import is_spool
+
+    address = BrokerAddress.parse(broker).checked()
+    if other := next((path for path in spools if not is_spool(path)), None):
+        raise click.UsageError(f"{other} is not a spool, and only spools go to a daemon: import it with -o DIR")
+    for spool in spools:
+        say(f"a daemon has stored {spool} in {asyncio.run(forward(spool, address, say))}; the spool can be deleted")

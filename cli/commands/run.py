@@ -1,0 +1,96 @@
+"""optap run"""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from optap.cli.messages import say
+from optap.cli.options import make_plan, recording_options
+from optap.errors import OptapError
+
+if TYPE_CHECKING:
+    from optap.plugins import Options
+    from optap.recording.pipeline import Outcome
+    from optap.recording.plan import Plan
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@recording_options
+@click.option("--no-shapes", is_flag=True, help="Leave out shapes, dtypes and collectives' details, which costs less.")
+@click.option("--stacks", is_flag=True, help="Give each op the Python file, line and module that called it.")
+@click.option("--paused", is_flag=True, help="Record only when `optap capture` asks, at almost no cost until then.")
+@click.option("--duty", metavar="N/M", help="Like --paused, and also record for N seconds in every M.")
+@click.option("--simulate", metavar="DEVICE", help="Run on the CPU, and add the kernels that DEVICE would run.")
+@click.option("--sanitize", is_flag=True, help="Also check for memory, race and sync faults, as `optap check` does.")
+@click.option("--checks", metavar="NAMES", help="Like --sanitize, with only these checks: see `optap check --help`.")
+@click.option("--full-command", is_flag=True, help="Store the whole command line, secrets and all.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    output: Path | None,
+    broker: str | None,
+    drain_timeout: float,
+    no_shapes: bool,
+    stacks: bool,
+    paused: bool,
+    duty: str | None,
+    simulate: str | None,
+    sanitize: bool,
+    checks: str | None,
+    full_command: bool,
+    command: tuple[str],
+) -> None:
+    """Profile COMMAND and its child processes.
+
+    Prints the op table on stderr, and exits as the program did.
+
+    \b
+    optap run -o run1 -- python train.py
+    optap run -- torchrun --nproc-per-node 2 train.py
+    """
+    from optap import plugins
+    from optap.recording.duty import Duty
+    from optap.recording.launch import Program, check_command, exit_like
+    from optap.recording.recorder import Display, Recorder
+
+    plan = make_plan(list(command), output, broker, drain_timeout)
+    plan.full_command = full_command
+    check_command(plan.command)
+    options = plugins.Options(
+        shapes=not no_shapes,
+        stacks=stacks,
+        paused=paused or duty is not None,
+        duty=None if duty is None else Duty.parse(duty),
+        simulate=simulate,
+        sanitize=sanitize or checks is not None,
+        checks=None if checks is None else checks.split(","),
+        parent=os.getpid(),
+    )
+    recorder = Recorder(plan, options, Display(say, _preload, partial(_show, plan, options)))
+    try:
+        program = Program(plan.command, recorder.environment)
+    except OptapError:
+        recorder.cancel()
+        raise
+    recorder.begin()
+    status = program.wait(on_continue=recorder.wake)
+    recorder.finish(status, program.has_late_signal)
+    exit_like(status)
+
+
+def _preload() -> None:
+    import optap.cli.outcome_tables  # noqa: F401
+
+
+def _show(plan: Plan, options: Options, outcome: Outcome) -> None:
+    from optap.cli.outcome import show_outcome
+
+    show_outcome(plan, outcome)
+    if options.sanitize:
+        from optap.cli.findings import check_after_run
+
+        check_after_run(outcome.consumer.directory if outcome.consumer else None, options.checks)

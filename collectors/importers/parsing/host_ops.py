@@ -1,0 +1,95 @@
+"""Builds ops, with their parents and self time, from a vendor's named intervals on threads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick_texts
+from optap.collectors.importers.parsing.runs import ABSENT, Run, optional
+from optap.query.repeats import outermost_alike
+from optap.records import OPS, STEPS, Batch
+from optap.util.arrays import Integers, bool_array
+
+BATCH_ROWS = 1 << 15
+
+PROFILER_STEP = re.compile(r"ProfilerStep\s*#\s*([0-9]{1,18})")
+
+
+class Intervals(NamedTuple):
+    names: Integers  # codes into a list of texts
+    pids: Integers
+    tids: Integers
+    starts: Integers
+    durations: Integers
+
+    def take(self, rows: Any) -> Intervals:
+        return Intervals(*(column[rows] for column in self))
+
+
+class HostOps:
+    """An op is known by its index among the intervals, and NONE is no op."""
+
+    def __init__(self, run: Run, texts: Sequence[str], intervals: Intervals) -> None:
+        self._run, self._texts, self._ops = run, texts, intervals
+        self._first_id = run.context.reserve_ids(len(intervals.starts))
+        self._nesting = Nesting(_threads(intervals.pids, intervals.tids), intervals.starts, intervals.durations)
+
+    def batches(self, sequences: Integers, text_columns: Mapping[str, Integers]) -> Iterator[Batch]:
+        self_ns = self._nesting.self_ns()
+        for rows in slices(len(self_ns)):
+            ops = self._ops.take(rows)
+            yield from self._run.rows(
+                OPS,
+                ops.starts,
+                ops.durations,
+                id=self._first_id + rows.start + np.arange(len(ops.starts)),
+                parent=self.ids(self._nesting.parents[rows]),
+                name=pick_texts(ops.names, self._texts),
+                self_ns=self_ns[rows],
+                autograd_sequence=optional(sequences[rows]),
+                repeated=self._repeated(np.arange(len(ops.starts)) + rows.start),
+                finished=True,
+                pid=ops.pids,
+                tid=ops.tids,
+                **{name: pick_texts(codes[rows], self._texts) for name, codes in text_columns.items()},
+            )
+
+    def _repeated(self, ops: Integers) -> pa.Array:
+        return bool_array(outermost_alike(ops, self._nesting.parents, self._ops.names) != ops)
+
+    def around(self, pids: Integers, tids: Integers, starts: Integers, durations: Integers | int = 0) -> Integers:
+        return self._nesting.enclosing(_threads(pids, tids), starts, durations).astype(np.int64)
+
+    def ids(self, ops: Numbers) -> pa.Array:
+        return optional(np.where(ops == NONE, ABSENT, ops.astype(np.int64) + self._first_id))
+
+    def origin(self, ops: Numbers) -> dict[str, pa.Array]:
+        """The columns that tie device rows to the ops that launched them."""
+        names, stacks = op_names_and_stacks(ops, self._nesting.parents, self._ops.names, self._texts)
+        return {"op": self.ids(ops), "op_name": names, "op_stack": stacks}
+
+
+def is_annotation(name: str) -> bool:
+    """PyTorch's own ranges, such as ``Optimizer.step#Adam.step``, which these formats do not tell from ops."""
+    return "#" in name
+
+
+def profiler_steps(run: Run, texts: Sequence[str], ranges: Intervals) -> Iterator[Batch]:
+    names = np.unique(ranges.names)
+    numbers = {code: int(found[1]) for code in names if (found := PROFILER_STEP.fullmatch(texts[code]))}
+    steps = ranges.take(np.isin(ranges.names, list(numbers)))
+    step = [numbers[code] for code in steps.names]
+    yield from run.rows(STEPS, steps.starts, steps.durations, step=step, source="profiler", pid=steps.pids)
+
+
+def slices(count: int) -> Iterator[slice]:
+    return (slice(first, first + BATCH_ROWS) for first in range(0, count, BATCH_ROWS))
+
+
+def _threads(pids: Integers, tids: Integers) -> Integers:
+    return pids << 32 ^ tids

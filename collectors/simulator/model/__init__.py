@@ -1,0 +1,1 @@
+"""How long an op's kernels take on a device."""

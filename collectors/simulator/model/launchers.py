@@ -1,0 +1,133 @@
+"""Which ops of a program on the CPU would launch a kernel on a device.
+
+An op with a cost model would. The ops inside it are the CPU's way of doing its work, and would not. Ops arrive as they
+end, before their parents, so each waits here until every op around it is known.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from optap.collectors.simulator.model.costing import CostModel, Kernel
+from optap.frameworks.costs import is_product, odd_tensors
+from optap.query.columns import MISSING
+from optap.query.grouping import Groups, locate, matches, pick
+from optap.util.user_files import read_toml
+
+INPUTS = ["name", "input_shapes", "input_dtypes", "input_values"]
+OP_COLUMNS = ["id", "parent", *INPUTS, "start_ns", "duration_ns", "self_ns", "finished", "rank_id", "pid"]
+
+_MOST_WAITING = 1 << 18
+_DEEPEST = 256
+_OPERATOR = re.compile(r"(?!(autograd|profiler|prim|c10d|_c10d_functional\w*)::)\w+::\w+")
+_COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction(Backward)?$")
+
+
+def would_launch(name: str) -> bool:
+    """Whether an op with no cost model does work of its own, unlike a view, a wrapper or a node of autograd."""
+    if _COMPILED.match(name):
+        return True
+    return _OPERATOR.fullmatch(name) is not None and name.removesuffix("_") not in _without_kernels()
+
+
+@functools.cache
+def _without_kernels() -> frozenset[str]:
+    lists = read_toml(files("optap.configs") / "wrappers.toml").values()
+    return frozenset(f"aten::{name}".removesuffix("_") for names in lists for name in names.split())
+
+
+def cost_each(ops: pd.DataFrame, model: CostModel) -> npt.NDArray[Any]:
+    """Each op's kernels, or None. Only distinct inputs are worked out."""
+    distinct = Groups(ops, INPUTS)
+    costs = np.empty(len(distinct), object)
+    for code, texts in enumerate(distinct.keys.astype(object).itertuples(index=False)):
+        costs[code] = model.of_op(*(text if isinstance(text, str) else None for text in texts))
+    return costs[distinct.codes]
+
+
+def spread(costs: npt.NDArray[Any]) -> tuple[list[Kernel], npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+    """The distinct kernels in a column of `cost_each`, and for each launch its row and which of them it is."""
+    codes, _ = pd.factorize(_identities(costs))
+    distinct = costs[np.unique(codes, return_index=True)[1]]
+    counts = np.array([len(kernels) for kernels in distinct], np.int64)
+    per_row = counts[codes]
+    rows = np.repeat(np.arange(len(costs)), per_row)
+    within = np.arange(len(rows)) - (np.cumsum(per_row) - per_row)[rows]
+    return (
+        [kernel for kernels in distinct for kernel in kernels],
+        rows,
+        (np.cumsum(counts) - counts)[codes[rows]] + within,
+    )
+
+
+def _identities(objects: npt.NDArray[Any]) -> npt.NDArray[np.int64]:
+    """The cost model hands out one tuple for equal inputs, which is much quicker to tell apart by identity."""
+    return np.fromiter(map(id, objects), np.int64, len(objects))
+
+
+class Launchers:
+    def __init__(self, model: CostModel) -> None:
+        self._model = model
+        self._waiting: pd.DataFrame | None = None
+
+    def take(self, ops: pd.DataFrame, *, final: bool) -> pd.DataFrame:
+        """The ops that are now known to launch, with their `stack` and their `kernels`, or None for no cost model."""
+        costs = cost_each(ops, self._model)
+        above = locate(ops["id"], ops["parent"])
+        is_recast = _called_again_in_other_dtypes(ops, above)
+        modelled = pd.notna(costs) & ~is_recast
+        # These hand their work to ops on plain tensors, or have none.
+        is_idle = matches(ops["input_dtypes"], lambda dtypes: odd_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
+        chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle & ~is_recast)) & ops["finished"].to_numpy()
+        names = ops["name"].astype(object).to_numpy()
+        quoted = np.array([json.dumps(name, ensure_ascii=False) for name in ops["name"].cat.categories], object)
+        quoted = quoted[ops["name"].cat.codes.to_numpy()]
+        new = ops.loc[chosen, ["id", "parent", "start_ns", "duration_ns", "self_ns", "rank_id", "pid"]]
+        for column, values in (("name", names), ("stack", quoted), ("kernels", costs)):
+            new[column] = pd.Series(values[chosen], new.index, object)
+        rows = pd.concat([self._waiting, new], ignore_index=True)
+
+        # `parent` is the nearest op around each that has not been seen yet.
+        parents, stacks = rows["parent"].to_numpy().copy(), rows["stack"].to_numpy().copy()
+        absorbed = np.zeros(len(rows), np.bool_)
+        at = locate(ops["id"], parents)
+        climbing = np.flatnonzero(at >= 0)
+        at = at[climbing]
+        for _ in range(_DEEPEST):
+            if not len(climbing):
+                break
+            absorbed[climbing[modelled[at]]] = True
+            climbing, at = climbing[~modelled[at]], at[~modelled[at]]
+            stacks[climbing] = _join(quoted[at], stacks[climbing])
+            parents[climbing] = pick(ops["parent"], at)
+            climbing, at = climbing[above[at] >= 0], above[at][above[at] >= 0]
+        rows = rows.assign(parent=parents, stack=pd.Series(stacks, dtype=object))[~absorbed]
+
+        waits = (rows["parent"] != MISSING).to_numpy() & (not final)
+        waits[np.flatnonzero(waits)[:-_MOST_WAITING]] = False  # an op that lasts so long is no kernel's
+        self._waiting = rows[waits]
+        return rows[~waits].sort_values(["start_ns", "id"], ignore_index=True)
+
+
+def _called_again_in_other_dtypes(ops: pd.DataFrame, parents: npt.NDArray[np.int64]) -> npt.NDArray[np.bool_]:
+    """Autocast's products. A device would run their casts, and the inner op."""
+    names, shapes, dtypes = (ops[column].cat.codes.to_numpy() for column in INPUTS[:3])
+    is_same_call = (parents >= 0) & (names == names[parents]) & (shapes == shapes[parents])
+    found = np.zeros(len(ops), np.bool_)
+    found[parents[is_same_call & (dtypes != dtypes[parents]) & matches(ops["name"], is_product)]] = True
+    return found
+
+
+def _join(outer: npt.NDArray[Any], inner: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    (outer_codes, outers), (inner_codes, inners) = pd.factorize(outer), pd.factorize(inner)
+    codes, pairs = pd.factorize(outer_codes * len(inners) + inner_codes)
+    joined = np.array([f"{outers[pair // len(inners)]}, {inners[pair % len(inners)]}" for pair in pairs], object)
+    return joined[codes]

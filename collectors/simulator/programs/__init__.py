@@ -1,0 +1,1 @@
+"""Simulated devices for a real program that runs on the CPU."""

@@ -1,0 +1,1 @@
+"""A recorded session as it would be on another device."""

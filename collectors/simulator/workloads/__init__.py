@@ -1,0 +1,1 @@
+"""Runs a workload file on simulated devices."""

@@ -1,1 +1,0 @@
-"""MQTT: brokers, and delivery that is acknowledged end to end."""

@@ -1,0 +1,1 @@
+"""Takes packets or imported files, and commits them to a session."""

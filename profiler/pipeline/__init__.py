@@ -1,1 +1,0 @@
-"""From collectors, over the bus, to sinks."""

@@ -1,0 +1,191 @@
+"""Which rows belong to some steps, ranks, devices, ranges or stretch of time."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+import pyarrow as pa
+
+from optap.errors import OptapError
+from optap.util.arrays import Flags, Integers
+
+Numbers = SupportsIndex | Iterable[SupportsIndex] | None
+Names = str | Iterable[str] | None
+Seconds = tuple[float | None, float | None] | None
+Place = tuple[int, ...]  # a rank and a pid, and for a thread its tid
+
+PROCESS = ["rank_id", "pid"]
+THREAD = [*PROCESS, "tid"]
+EARLIEST, LATEST = -(2**63), 2**63 - 1
+
+# PyTorch numbers these, which would give each call a name of its own.
+_SERIAL_NUMBER = re.compile(r", (seq|op_id) = \d+|(?<=^ProfilerStep)#\d+$")
+
+
+@dataclass(frozen=True)
+class Filter:
+    steps: tuple[int, ...] | None = None
+    ranks: tuple[int, ...] | None = None
+    devices: tuple[int, ...] | None = None
+    span: tuple[int, int] | None = None  # both ends count
+    ranges: tuple[tuple[str, ...], ...] = ()  # a row must be inside one of each tuple's names
+
+    @classmethod
+    def asked(
+        cls, origin_ns: int, steps: Numbers, ranks: Numbers, devices: Numbers, time: Seconds, ranges: Names
+    ) -> Filter:
+        """From a user's arguments."""
+        chosen = _numbers("steps", steps), _numbers("ranks", ranks), _numbers("devices", devices)
+        return cls(*chosen, _span(time, origin_ns), () if ranges is None else (_names(ranges),))
+
+    def __and__(self, other: Filter) -> Filter:
+        spans = [span for span in (self.span, other.span) if span]
+        return Filter(
+            _common(self.steps, other.steps),
+            _common(self.ranks, other.ranks),
+            _common(self.devices, other.devices),
+            shared_bounds(spans) if spans else None,
+            self.ranges + other.ranges,
+        )
+
+    def keeps(self, table: pa.Table) -> Flags:
+        """By the rows' own columns; a frame without one is not narrowed by it. The windows below see to time."""
+        keep = np.ones(table.num_rows, np.bool_)
+        for column, wanted in (("rank_id", self.ranks), ("device", self.devices), ("step", self.steps)):
+            if wanted is not None and column in table.column_names:
+                keep &= np.isin(table[column].to_numpy(), wanted)
+        return keep
+
+
+class Span:
+    """One stretch of time for every process."""
+
+    def __init__(self, bounds: tuple[int, int]) -> None:
+        self.bounds = bounds
+
+    def contains(self, table: pa.Table) -> Flags:
+        moments = table["start_ns"].to_numpy()
+        if "step" in table.column_names:  # a step belongs to the stretch in which it ends
+            moments = moments + table["duration_ns"].to_numpy()
+        inside: Flags = (moments >= self.bounds[0]) & (moments <= self.bounds[1])
+        return inside
+
+
+class _Windows:
+    """Stretches of time, each of which counts for the rows of some processes or threads."""
+
+    def __init__(self, stretches: pa.Table) -> None:
+        self._ranks, self._pids, self._begins = (stretches[name].to_numpy() for name in (*PROCESS, "start_ns"))
+        self._ends = self._begins + stretches["duration_ns"].to_numpy()
+        self.bounds = (int(self._begins.min()), int(self._ends.max())) if stretches.num_rows else (0, -1)
+
+    def contains(self, table: pa.Table) -> Flags:
+        starts = table["start_ns"].to_numpy()
+        inside = np.zeros(len(starts), np.bool_)
+        near = np.flatnonzero((starts >= self.bounds[0]) & (starts <= self.bounds[1]))
+        for place, rows in _by_place(
+            {name: table[name].to_numpy() for name in THREAD if name in table.schema.names}, near
+        ):
+            own = self._counting_for(place)
+            begun = np.searchsorted(np.sort(self._begins[own]), starts[rows], "right")
+            inside[rows] = begun > np.searchsorted(np.sort(self._ends[own]), starts[rows], "right")
+        return inside
+
+    def _counting_for(self, place: Place) -> Flags:
+        in_process: Flags = (self._ranks == place[0]) & (self._pids == place[1])
+        return in_process
+
+
+class StepWindows(_Windows):
+    """When the chosen steps ran. A process with no steps, such as a loader worker, follows its rank's.
+
+    A thread that has steps of its own is in no other's.
+    """
+
+    def __init__(self, chosen: pa.Table, all_steps: pa.Table) -> None:
+        super().__init__(chosen)
+        self._stepping = places_in(all_steps, PROCESS)
+        self._threads, self._tids = places_in(all_steps, THREAD), chosen["tid"].fill_null(-1).to_numpy()
+
+    def _counting_for(self, place: Place) -> Flags:
+        if place in self._threads:
+            return np.asarray(super()._counting_for(place) & (self._tids == place[2]))
+        return super()._counting_for(place) if place[:2] in self._stepping else self._ranks == place[0]
+
+
+class RangeWindows(_Windows):
+    """When the chosen ranges were open. A thread that is not `independent` works for the others of its process."""
+
+    def __init__(self, chosen: pa.Table, independent: Collection[Place]) -> None:
+        super().__init__(chosen)
+        self._tids, self._independent = chosen["tid"].to_numpy(), independent
+
+    def _counting_for(self, place: Place) -> Flags:
+        in_process = super()._counting_for(place)
+        return in_process & (self._tids == place[2]) if place in self._independent else in_process
+
+
+def unnumbered(range_name: str) -> str:
+    return _SERIAL_NUMBER.sub("", range_name) if "=" in range_name or "#" in range_name else range_name
+
+
+def places_in(table: pa.Table, columns: list[str]) -> set[Place]:
+    distinct = table.group_by(columns, use_threads=False).aggregate([])
+    return set(zip(*(distinct[name].to_pylist() for name in columns), strict=True))
+
+
+def shared_bounds(bounds: Collection[tuple[int, int]]) -> tuple[int, int]:
+    return max((first for first, _ in bounds), default=EARLIEST), min((last for _, last in bounds), default=LATEST)
+
+
+def _by_place(columns: dict[str, Integers], rows: Integers) -> Iterator[tuple[Place, Integers]]:
+    keys = np.stack([values[rows] for values in columns.values()])
+    order = np.lexsort(keys)
+    keys, rows = keys[:, order], rows[order]
+    firsts = np.flatnonzero(np.r_[len(rows) > 0, (keys[:, 1:] != keys[:, :-1]).any(axis=0)])
+    for first, own in zip(firsts, np.split(rows, firsts[1:]), strict=False):
+        yield tuple(keys[:, first].tolist()), own
+
+
+def _common(some: tuple[int, ...] | None, others: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    if some is None or others is None:
+        return others if some is None else some
+    return tuple(sorted({*some} & {*others}))
+
+
+def _several(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else (given,)
+
+
+def _numbers(name: str, given: Numbers) -> tuple[int, ...] | None:
+    try:
+        return None if given is None else tuple(map(operator.index, _several(given)))
+    except TypeError:
+        raise OptapError(f"{name} takes a whole number or several, not {given!r}") from None
+
+
+def _names(given: Names) -> tuple[str, ...]:
+    names = _several(given)
+    if not all(isinstance(name, str) for name in names):
+        raise OptapError(f"ranges takes a range's name or several, not {given!r}")
+    return names
+
+
+def _span(time: Seconds, origin_ns: int) -> tuple[int, int] | None:
+    if time is None:
+        return None
+    ends = _several(time)
+    if len(ends) != 2 or not all(end is None or (isinstance(end, numbers.Real) and float(end) >= 0) for end in ends):
+        raise OptapError(f"time takes two numbers of seconds after the first record, such as (1.5, 2), not {time!r}")
+    start, end = float(ends[0] or 0), math.inf if ends[1] is None else float(ends[1])
+    if end < start:
+        raise OptapError(f"time must not end before it starts, as {time!r} does")
+    first, after = (min(origin_ns + round(min(seconds * 1e9, LATEST)), LATEST) for seconds in (start, end))
+    return first, after - 1

@@ -1,0 +1,147 @@
+"""Rows in numbered groups, and exact sums over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from optap.query.histogram import Tally
+from optap.query.intervals import bounds
+from optap.util.arrays import Flags, Integers, text_array
+
+
+class Groups:
+    """`keys` has a row per distinct key, null included, and `codes` gives each row's position in it."""
+
+    def __init__(self, rows: pd.DataFrame, keys: Sequence[str]) -> None:
+        plain = pd.DataFrame({key: _comparable(rows[key]) for key in keys})
+        self.codes: Integers = np.asarray(plain.groupby(list(keys)).ngroup(), np.int64)
+        member = np.zeros(self.codes.max(initial=-1) + 1, np.int64)
+        member[self.codes] = np.arange(len(rows))
+        self.keys = rows[list(keys)].take(member).reset_index(drop=True)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def sum(self, values: npt.ArrayLike) -> Integers:
+        return sum_by(self.codes, values, len(self))
+
+    def max(self, values: npt.ArrayLike) -> Integers:
+        largest = np.full(len(self), np.iinfo(np.int64).min)
+        np.maximum.at(largest, self.codes, np.asarray(values, np.int64))
+        return largest
+
+    def min(self, values: npt.ArrayLike) -> Integers:
+        return -self.max(-np.asarray(values, np.int64))
+
+    def last_by(self, *order: npt.ArrayLike) -> Integers:
+        """Each group's row with the largest values, the first of them deciding first."""
+        ranking = np.lexsort([*map(np.asarray, order[::-1]), self.codes])
+        return ranking[np.cumsum(self.sum(1)) - 1]
+
+    def tally(self, durations: npt.ArrayLike, chosen: Flags | None = None) -> pd.DataFrame:
+        """Calls, total, extremes and percentiles of the chosen rows, from the histogram that all summaries use."""
+        rows = slice(None) if chosen is None else chosen
+        labels = [str(code) for code in range(len(self))]
+        tally = Tally()
+        tally.add(text_array(self.codes[rows], labels), np.asarray(durations, np.int64)[rows])
+        return tally.frame().reindex(labels, fill_value=0).reset_index(drop=True)
+
+    def first_covered(self, rows: pd.DataFrame) -> tuple[Integers, Integers]:
+        """Cuts from each row's interval what earlier rows of its group cover, so that the pieces add up to a union."""
+        starts, ends = bounds(rows)
+        order = np.lexsort((starts, self.codes))
+        codes = self.codes[order]
+        reached = pd.Series(ends[order]).groupby(codes).cummax().to_numpy()
+        follows = np.flatnonzero(codes[1:] == codes[:-1])
+        starts = starts.copy()
+        starts[order[follows + 1]] = np.maximum(starts[order[follows + 1]], reached[follows])
+        return starts, np.maximum(starts, ends)
+
+
+def sum_by(codes: npt.ArrayLike, values: npt.ArrayLike, count: int) -> Integers:
+    """Rows whose code is -1 count nowhere. np.bincount would go through float64."""
+    sums = np.zeros(count + 1, np.int64)
+    np.add.at(sums, np.asarray(codes), np.asarray(values, np.int64))
+    return sums[:count]
+
+
+def pick(values: npt.ArrayLike, positions: npt.ArrayLike, default: int = -1) -> Integers:
+    """The values at some positions, where position -1 gives the default."""
+    picked: Integers = np.append(np.asarray(values, np.int64), default)[np.asarray(positions)]
+    return picked
+
+
+def pick_text(texts: pd.Series[Any], positions: npt.ArrayLike) -> pd.Series[Any]:
+    return pd.Series(pd.Categorical.from_codes(pick(texts.cat.codes, positions), texts.cat.categories))
+
+
+def locate(ids: npt.ArrayLike, wanted: npt.ArrayLike) -> Integers:
+    """The position of each wanted id, or -1."""
+    index = pd.Index(np.asarray(ids))
+    firsts = np.flatnonzero(~index.duplicated())
+    return pick(firsts, index[firsts].get_indexer(pd.Index(np.asarray(wanted))))
+
+
+def locate_rows(known: pd.DataFrame, wanted: pd.DataFrame) -> Integers:
+    """The same for keys of several columns: those of `known`."""
+    keys = list(known.columns)
+    codes = Groups(stack(known, wanted[keys]), keys).codes
+    return locate(codes[: len(known)], codes[len(known) :])
+
+
+def distinct(*frames: pd.DataFrame) -> pd.DataFrame:
+    return stack(*frames).drop_duplicates(ignore_index=True)
+
+
+def matches(texts: pd.Series[Any], test: Callable[[str], object]) -> Flags:
+    """Tests each distinct text once. A null matches nothing."""
+    by_code = np.array([*(bool(test(text)) for text in texts.cat.categories.tolist()), False])
+    found: Flags = by_code[texts.cat.codes.to_numpy()]
+    return found
+
+
+def first_known(*texts: pd.Series[Any], default: str | None = None) -> pd.Series[Any]:
+    """Per row, the first of several categorical columns that is not null."""
+    categories = _categories_of(texts, *([] if default is None else [default]))
+    codes = np.full(len(texts[0]), -1 if default is None else categories.get_loc(default))
+    for column in reversed(texts):
+        recoded = pick(categories.get_indexer(column.cat.categories), column.cat.codes)
+        codes = np.where(recoded >= 0, recoded, codes)
+    return pd.Series(pd.Categorical.from_codes(codes, categories), index=texts[0].index)
+
+
+def stack(*frames: pd.DataFrame) -> pd.DataFrame:
+    """Like pd.concat, but text stays categorical when the frames have different categories."""
+    texts = [name for name, dtype in frames[0].dtypes.items() if isinstance(dtype, pd.CategoricalDtype)]
+    dtypes = {name: pd.CategoricalDtype(_categories_of([frame[name] for frame in frames])) for name in texts}
+    recoded = [
+        frame.assign(**{str(name): frame[name].cat.set_categories(dtype.categories) for name, dtype in dtypes.items()})
+        for frame in frames
+    ]
+    return pd.concat(recoded, ignore_index=True)
+
+
+def ratio(amounts: npt.ArrayLike, per: npt.ArrayLike) -> npt.NDArray[np.float64]:
+    """NaN where there is nothing to divide by."""
+    divisor = np.asarray(per, np.float64)
+    return np.asarray(amounts, np.float64) / np.where(divisor > 0, divisor, np.nan)
+
+
+def largest_first(summary: pd.DataFrame, weight: npt.ArrayLike) -> pd.DataFrame:
+    return summary.take(np.argsort(-np.asarray(weight), kind="stable")).reset_index(drop=True)
+
+
+def _categories_of(columns: Sequence[pd.Series[Any]], *more: str) -> pd.Index[str]:
+    return pd.Index(sorted(set(more).union(*(column.cat.categories.tolist() for column in columns))), dtype=str)
+
+
+def _comparable(column: pd.Series[Any]) -> npt.NDArray[Any]:
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return column.to_numpy()
+    # Alphabetical, so that a result does not depend on the order in which the rows were stored.
+    return pick(np.argsort(column.cat.categories.argsort()), column.cat.codes)

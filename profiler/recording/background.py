@@ -1,0 +1,82 @@
+"""Runs the pipeline on a thread of its own, which leaves the main thread free to wait for the program's end."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
+
+from optap import plugins
+from optap.plugins import Collector, Options
+from optap.recording.plan import SESSION_VARIABLE, Ending, Plan, describe_failure
+from optap.recording.tuning import loading_modules, tune_own_process
+from optap.store.manifest import create_session
+
+if TYPE_CHECKING:
+    from optap.recording.pipeline import Outcome
+
+_PRELOAD_AFTER_S = 0.5
+_REMEMBERED = 100
+
+
+def prepare_session(stack: ExitStack, plan: Plan, options: Options, environment: dict[str, str]) -> list[Collector]:
+    """Makes the session's folder, and edits `environment` so that a process records. `stack` closes the collectors."""
+    collectors = [stack.enter_context(closing(collector(options))) for collector in plugins.collectors()]
+    environment[SESSION_VARIABLE] = str(plan.directory.absolute()) if plan.directory else ""
+    for collector in collectors:
+        collector.prepare(environment)
+    if plan.directory:
+        create_session(plan.directory, plan.session)
+    return collectors
+
+
+class BackgroundRecording:
+    def __init__(self, plan: Plan, collectors: Sequence[Collector], warn: Callable[[str], None]) -> None:
+        self.ending = Ending()
+        self.failure: str | None = None
+        self.said: deque[str] = deque(maxlen=_REMEMBERED)
+        self._outcome: Outcome | None = None
+
+        def warn_and_remember(message: str) -> None:
+            warn(message)
+            self.said.append(message)
+
+        arguments = (plan, collectors, warn_and_remember)
+        self._thread = threading.Thread(target=self._record, args=arguments, name="optap-pipeline")
+        self._thread.start()
+
+    def preload(self, importing: Callable[[], object]) -> None:
+        """Imports what the end will need while the program still runs, unless that is only for a moment."""
+
+        def load() -> None:
+            self.ending.ready.wait()
+            if not self.ending.reached.wait(_PRELOAD_AFTER_S):
+                with suppress(Exception):  # it fails again where it is needed, and is reported there
+                    importing()
+
+        threading.Thread(target=load, name="optap-preload", daemon=True).start()
+
+    def finish(self, exit_status: int | None = None, *, interrupted: bool = False) -> Outcome | None:
+        """None if the pipeline failed, which it has already said."""
+        self.ending.reach(exit_status, interrupted=interrupted)
+        self._thread.join()
+        return self._outcome
+
+    def _record(self, plan: Plan, collectors: Sequence[Collector], warn: Callable[[str], None]) -> None:
+        try:
+            tune_own_process()
+            with loading_modules():  # here, so that the program starts while pandas loads
+                import asyncio
+
+                from optap.recording.pipeline import record
+
+            self._outcome = asyncio.run(record(plan, collectors, self.ending, warn))
+        except Exception as error:  # whatever it was, the program must run on
+            self.failure = describe_failure(error)
+            warn(self.failure)
+            for collector in collectors:  # so that the probes stand down
+                collector.close()
+        finally:
+            self.ending.ready.set()

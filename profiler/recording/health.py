@@ -1,0 +1,50 @@
+"""Keeps a producer's vitals up to date from what its sources harvest."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from optap.plugins import Harvest
+from optap.recording.device_health import DevicePulse
+from optap.recording.rank_health import RankPulse
+from optap.records import DEVICES
+from optap.transport.health import MAX_MEMBERS, Vitals
+
+# A longer one means that optap itself was stopped, as by Ctrl-Z, and the program probably with it.
+_LONGEST_TICK_NS = 5 * 10**9
+
+
+class Pulse:
+    """Its clock stops while recording is paused, so that a gap is neither a stall nor idle time."""
+
+    def __init__(self) -> None:
+        self._ranks, self._devices = RankPulse(), DevicePulse()
+        self._records = self._clock_ns = 0
+        self._looked_ns: int | None = None
+
+    def take(self, harvests: Sequence[Harvest], monotonic_ns: int, *, paused: bool = False) -> None:
+        if paused:
+            self._devices.interrupt()
+        elif self._looked_ns is not None:
+            self._clock_ns += min(monotonic_ns - self._looked_ns, _LONGEST_TICK_NS)
+        self._looked_ns = None if paused else monotonic_ns
+        batches = [batch for harvest in harvests for batch in harvest.batches if batch.table.num_rows]
+        for frame, table in sorted(batches, key=lambda batch: batch.frame is not DEVICES):
+            for rows in table.to_batches():
+                if len(rows):
+                    self._ranks.add(frame, rows, self._clock_ns)
+                    self._devices.add(frame, rows, self._clock_ns)
+            self._records += table.num_rows
+        self._ranks.note_open([batch for harvest in harvests for batch in harvest.stuck], self._clock_ns)
+        self._ranks.note_processes([process for harvest in harvests for process in harvest.processes], self._clock_ns)
+
+    def vitals(self) -> Vitals:
+        ranks, steps_ns = self._ranks.vitals(self._clock_ns)
+        return Vitals(
+            at_ns=time.time_ns(),
+            records=self._records,
+            ranks=ranks[:MAX_MEMBERS],
+            devices=self._devices.vitals(self._clock_ns)[:MAX_MEMBERS],
+            steps_ns=steps_ns,
+        )

@@ -1,0 +1,1 @@
+"""How records travel: packets, their codec, MQTT, and the spool."""

@@ -1,1 +1,0 @@
-"""Packets: what travels on the bus."""

@@ -1,0 +1,31 @@
+"""A frame's rows as CSV, a piece at a time and with no Python per row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.csv
+
+from optap.records import Frame
+from optap.sinks.files.csv import csv_cell
+from optap.util.arrays import bounded_slices
+
+
+def write_rows(frame: Frame, tables: Iterable[pa.Table], file: IO[bytes], *, simulated: bool = False) -> None:
+    """A file may be read without the others, so each says for itself that its session is simulated."""
+    marked = simulated and "simulated" not in frame.schema.names
+    names = frame.schema.names + ["simulated"] * marked
+    file.write(f"{','.join(names)}\n".encode())
+    for table in tables:
+        for batch in (batch for piece in bounded_slices(table, 1 << 15) for batch in piece.to_batches()):
+            mark = [pa.repeat(pa.scalar(True), len(batch))] if marked else []
+            safe = pa.RecordBatch.from_arrays([*map(_safe, batch.columns), *mark], names=names)
+            pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=False))
+
+
+def _safe(column: pa.Array) -> pa.Array:
+    if not pa.types.is_dictionary(column.type):
+        return column
+    return pa.array(map(csv_cell, column.dictionary.to_pylist()), pa.string()).take(column.indices)

@@ -1,0 +1,1 @@
+"""A daemon's metrics, for Prometheus and OpenTelemetry."""

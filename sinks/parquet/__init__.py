@@ -1,1 +1,0 @@
-"""Writes the session directory."""

@@ -1,0 +1,1 @@
+"""Tables, advice and live views for a terminal."""

@@ -1,0 +1,92 @@
+"""Advice for people: a short paragraph for each finding, wrapped to the terminal."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import IO, Any
+
+import pandas as pd
+from rich.console import Console
+from rich.text import Text
+
+from optap.advice.findings import percent
+from optap.util.text import format_duration, plural, printable
+
+_WIDTH, _WIDEST, _NARROWEST = 80, 100, 40
+_INDENT = "   "
+_LABEL_WIDTH = 10
+
+
+def write_advice(advice: pd.DataFrame, file: IO[str], *, limit: int | None = None) -> None:
+    page = _Page(file)
+    page.write(advice.attrs["scope"], "dim")
+    if advice.empty and advice.attrs["examined_ns"]:
+        page.write("No rule found anything worth changing.")
+    for number, finding in enumerate(advice.iloc[:limit].to_dict("records"), 1):
+        page.write()
+        page.write(finding["message"], "bold", lead=f"{number}. ", note=f"[{finding['rule']}]")
+        parts = {
+            "Saving": _saving(finding, advice.attrs["steps"]),
+            "Evidence": finding["evidence"],
+            "Where": _where(finding),
+            "Remedy": finding["remedy"],
+        }
+        for label, text in parts.items():
+            if text:
+                page.write(text, lead=_INDENT + label.ljust(_LABEL_WIDTH), wrap=label != "Where")
+    if limit and len(advice) > limit:
+        page.write()
+        page.write(f"and {plural(len(advice) - limit, 'more finding')}", "dim")
+
+
+def write_top_advice(advice: pd.DataFrame, file: IO[str], limit: int, command: str) -> None:
+    """Without the evidence, for which it names the command."""
+    page = _Page(file)
+    page.write()
+    for number, finding in enumerate(advice.iloc[:limit].to_dict("records"), 1):
+        notes = [
+            finding["saving_ns"] and f"saves up to {percent(finding['saving_share'])}",
+            finding["simulated"] and "simulated",
+            isinstance(finding["overlaps"], str) and f"overlaps with {finding['overlaps']}",
+        ]
+        note = ", ".join(note for note in notes if isinstance(note, str))
+        page.write(finding["message"], "bold", lead=f"{number}. ", note=note and f"({note})")
+        if where := _where(finding):
+            page.write(where, lead=_INDENT, wrap=False)
+        page.write(finding["remedy"], lead=_INDENT)
+    more = f" and {plural(len(advice) - limit, 'more finding')}" if len(advice) > limit else ""
+    page.write(advice.attrs["scope"], "dim")
+    page.write(f"For the evidence{more}: {command}", "dim", wrap=False)
+
+
+class _Page:
+    def __init__(self, file: IO[str]) -> None:
+        self._console = Console(file=file, width=None if file.isatty() else _WIDTH, highlight=False, emoji=False)
+        self._width = max(_NARROWEST, min(self._console.width, _WIDEST))
+
+    def write(self, text: str = "", style: str = "", *, lead: str = "", note: str = "", wrap: bool = True) -> None:
+        """The lead goes in the margin of the first line. Paths and commands stay whole, so that they can be copied."""
+        text = printable(text).encode(self._console.encoding, "replace").decode(self._console.encoding)
+        body = Text.assemble((text, style), (note and f" {note}", "dim"))
+        for number, line in enumerate(body.wrap(self._console, self._width - len(lead)) if wrap else [body]):
+            line.rstrip()
+            self._console.print(Text.assemble((" " * len(lead) if number else lead, "cyan"), line), soft_wrap=True)
+
+
+def _saving(finding: dict[Any, Any], steps: int) -> str:
+    saving_ns = finding["saving_ns"]
+    if not saving_ns:
+        return ""
+    each = f", {format_duration(saving_ns // steps)} a step" if steps > 1 else ""
+    text = f"Up to {format_duration(saving_ns)} ({percent(finding['saving_share'])} of the time{each})"
+    text += ", from simulated times." if finding["simulated"] else "."
+    return text + (f" Overlaps with {finding['overlaps']}." if isinstance(finding["overlaps"], str) else "")
+
+
+def _where(finding: dict[Any, Any]) -> str:
+    if not isinstance(file := finding["file"], str):
+        return ""
+    with suppress(OSError):  # the working folder may be gone
+        file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    return f"{file}:{finding['line']}" + (f", in {finding['module']}" if isinstance(finding["module"], str) else "")

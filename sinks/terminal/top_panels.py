@@ -1,0 +1,160 @@
+"""The tables of `optap top`. Each is given the room it may take, its heading included."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rich.text import Text
+
+from optap.monitor.costs import RECENT_S, Cost
+from optap.monitor.explain import span
+from optap.monitor.hangs import Rank
+from optap.monitor.jobs import Picture
+from optap.sinks.terminal.grid import Cell, Column, grid
+from optap.transport.health import DeviceVitals
+from optap.util.text import format_bytes, format_duration, plural
+
+_TROUBLED = ("hung", "stalled", "died", "failing", "silent", "failed", "interrupted")
+STATE_STYLES = {
+    "running": "green",
+    "paused": "cyan",
+    **dict.fromkeys(("slow", "waiting", "blocked"), "yellow"),
+    **dict.fromkeys(_TROUBLED, "bold red"),
+}
+_NOT_MEASURED = ("paused", "silent", "exited", "died")
+_BAR_CELLS = 6
+
+
+class Glyphs(NamedTuple):
+    full: str
+    empty: str
+    rule: str
+    levels: str
+
+
+BLOCKS, ASCII = Glyphs("█", "·", "─", "▁▂▃▄▅▆▇█"), Glyphs("#", ".", "-", "_.-=*#")
+
+
+def jobs_table(pictures: Sequence[Picture], chosen: int | None, width: int, room: int) -> list[Text]:
+    fitting = len(pictures) if len(pictures) < room else max(1, room - 2)
+    first = max(0, min((chosen or 0) - fitting // 2, len(pictures) - fitting))
+    rows: list[list[Cell | str]] = [
+        [
+            Cell(
+                ("" if chosen is None else "> " if index == chosen else "  ") + job.session, "bold" * (index == chosen)
+            ),
+            Cell(job.state, STATE_STYLES.get(job.state, "")),
+            str(len(job.diagnosis.ranks)),
+            "-" if job.step is None else str(job.step),
+            format_duration(job.step_ns) if job.step_ns else "-",
+            "-" if job.records_per_s is None else _count(job.records_per_s),
+            Cell(_count(job.dropped), "bold red" if job.dropped else ""),
+        ]
+        for index, job in list(enumerate(pictures))[first : first + fitting]
+    ]
+    figures = [Column(heading, True) for heading in ("ranks", "step", "step time", "records/s", "dropped")]
+    columns = [Column("session" if chosen is None else "  session", floor=14, fills=True), Column("state"), *figures]
+    lines = grid(columns, rows, width)
+    if hidden := [*pictures[:first], *pictures[first + fitting :]]:
+        troubled = sum(job.state in _TROUBLED for job in hidden)
+        more = f"  and {plural(len(hidden), 'more job')}" + (f", {troubled} in trouble" if troubled else "")
+        lines.append(Text(more, "bold red" if troubled else "dim"))
+    return lines
+
+
+def rank_rows(job: Picture) -> list[tuple[Rank, DeviceVitals | None]]:
+    """A row for each accelerator of each rank, or else for its CPU."""
+    devices = defaultdict(list)
+    for host, device in job.devices:
+        devices[host, device.rank_id].append(device)
+    rows: list[tuple[Rank, DeviceVitals | None]] = []
+    for rank in job.diagnosis.ranks:
+        own = devices[rank.host, rank.vitals.rank_id]
+        used = [each for each in own if each.runtime != "host" and (each.busy_ns or each.used_bytes)]
+        rows += [(rank, device) for device in used or own[:1]] or [(rank, None)]
+    return rows
+
+
+def ranks_table(job: Picture, glyphs: Glyphs, width: int, room: int) -> list[Text]:
+    everything = rank_rows(job)
+    shown = everything
+    if len(everything) >= room:
+        shown = sorted(everything, key=lambda row: _urgency(row[0]))[: max(1, room - 2)]
+    rows: list[list[Cell | str]] = [
+        [
+            str(rank.vitals.rank_id),
+            Cell(rank.state, STATE_STYLES.get(rank.state, "")),
+            "" if rank.vitals.step is None else str(rank.vitals.step),
+            format_duration(rank.vitals.step_ns) if rank.vitals.step_ns else "",
+            rank.host if len(job.hosts) > 1 else "",
+            _device_name(device) if device else "",
+            _bar(device.busy_share, glyphs) if device and not job.is_over and rank.state not in _NOT_MEASURED else "",
+            _memory(device) if device else "",
+        ]
+        for rank, device in shown
+    ]
+    columns = [Column("rank", True), Column("state"), Column("last step", True), Column("took", True)]
+    columns += [Column("host", floor=8), Column("device", floor=10, fills=True), Column("busy"), Column("memory", True)]
+    hidden = Counter(rank.state for rank, _ in everything) - Counter(rank.state for rank, _ in shown)
+    more = ", ".join(f"{count:,} {state}" for state, count in hidden.most_common())
+    return grid(columns, rows, width) + [Text(f"not shown: {more}", "dim")] * bool(more)
+
+
+def in_flight_table(job: Picture, width: int, room: int) -> list[Text]:
+    rows = [[each.name, str(each.rank_id), span(each.duration_ns)] for each in job.in_flight[: room - 1]]
+    return grid([Column("in flight", floor=12, fills=True), Column("rank", True), Column("for", True)], rows, width)
+
+
+def costs_table(noun: str, costs: list[Cost], sampled: bool, width: int, room: int) -> list[Text]:
+    total_ns = max(1, sum(cost.time_ns for cost in costs))
+    rows = [
+        [cost.name, _count(cost.calls), format_duration(cost.time_ns), f"{cost.time_ns / total_ns:.1%}"]
+        for cost in costs[: room - 1]
+    ]
+    heading = f"{noun}, {'sampled, ' if sampled else ''}last {RECENT_S} s of work"
+    figures = [Column("calls", True), Column("self" if noun == "ops" else "time", True), Column("share", True)]
+    return grid([Column(heading, floor=12, fills=True), *figures], rows, width)
+
+
+def step_chart(steps_ns: list[int], glyphs: Glyphs) -> Text:
+    """From zero to twice the usual, so that steady steps look steady and one slow start does not flatten the rest."""
+    levels = len(glyphs.levels)
+    tallest = max(1, 2 * statistics.median_low(steps_ns))
+    chart = "".join(glyphs.levels[min(step * levels // tallest, levels - 1)] for step in steps_ns)
+    extent = f"  {format_duration(min(steps_ns))} to {format_duration(max(steps_ns))}"
+    return Text.assemble((f"last {len(steps_ns)} steps  ", "bold"), (chart, "cyan"), extent)
+
+
+def _urgency(rank: Rank) -> tuple[int, bool]:
+    return ("culprit", "victim", "").index(rank.role), rank.state == "running"
+
+
+def _device_name(device: DeviceVitals) -> str:
+    if device.runtime == "host":
+        return "CPU"
+    name = device.name.removeprefix("NVIDIA ").removeprefix("AMD ")
+    return f"{device.ordinal}: {'simulated ' * device.simulated}{name}"
+
+
+def _bar(share: float | None, glyphs: Glyphs) -> str:
+    if share is None:
+        return ""
+    return (glyphs.full * round(share * _BAR_CELLS)).ljust(_BAR_CELLS, glyphs.empty) + f"{share:5.0%}"
+
+
+def _memory(device: DeviceVitals) -> str:
+    if device.used_bytes is None:
+        return ""
+    if not device.memory_bytes or device.runtime == "host":
+        return format_bytes(device.used_bytes)
+    return f"{format_bytes(device.used_bytes)}{device.used_bytes / device.memory_bytes:5.0%}"
+
+
+def _count(amount: float) -> str:
+    for size, suffix in ((10**9, "G"), (10**6, "M")):
+        if amount >= size:
+            return f"{amount / size:.2f} {suffix}"
+    return f"{amount:,.0f}"
