@@ -15,7 +15,7 @@ from optap.advice.advisor import AT_EXIT, advise
 from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, Batch
 from optap.store.manifest import create_session
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter
 from optap.transport.status import Status
 from optap.util.arrays import text_array
@@ -28,7 +28,7 @@ def write_session(folder, events):
     """A launch-bound loop, in which each launch is two ops, a runtime call and a kernel."""
     create_session(folder, "long")
     sink = SessionWriter(folder)
-    info = SessionInfo(name="long", producers={"p": Producer(status=Status(state="finished"))})
+    info = SessionInfo(name="long", producers={"p": ProducerInfo(status=Status(state="finished"))})
     identity = resolve("NVIDIA H100 80GB HBM3").columns
     facts = {"device": 0, "ordinal": 0, "host": "host", "simulated": False, "runtime": "cuda"}
     sink.commit([DEVICES.batch(1, **identity, **facts, **PROCESS)], info)

@@ -15,7 +15,7 @@ from optap.cli.commands.report import REPORTS
 from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, Batch
 from optap.store.manifest import create_session
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter
 from optap.transport.status import Status
 from optap.util.arrays import text_array
@@ -35,7 +35,7 @@ def write_session(folder, names=NAMES):
     """Each range holds an op, its allocation, its launch and its kernel. No name, shape, file or module repeats."""
     create_session(folder, "names")
     sink = SessionWriter(folder)
-    info = SessionInfo(name="names", producers={"p": Producer(status=Status(state="finished"))})
+    info = SessionInfo(name="names", producers={"p": ProducerInfo(status=Status(state="finished"))})
     facts = {"device": 0, "ordinal": 0, "host": "host", "simulated": False, "runtime": "cuda"}
     sink.commit([DEVICES.batch(1, **resolve("NVIDIA H100 80GB HBM3").columns, **facts, **PROCESS)], info)
     for first in range(0, names, NAMES_A_COMMIT):

@@ -15,7 +15,7 @@ from optap.transport.address import BrokerAddress
 from optap.transport.status import NAME_PATTERN
 
 if TYPE_CHECKING:
-    from optap.ingest.totals import Totals
+    from optap.ingest.totals import RowCounts
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -81,7 +81,7 @@ def make_plan(command: list[str], output: Path | None, broker: str | None, drain
     return plan
 
 
-def _running_totals() -> Totals:
+def _running_totals() -> RowCounts:
     from optap.analysis.running_totals import RunningTotals
 
     return RunningTotals()

@@ -70,7 +70,7 @@ def _row(session: StoredSession, *, for_people: bool) -> dict[str, object]:
         "started": f"{started:%Y-%m-%d %H:%M}" if for_people else started.isoformat(timespec="seconds"),
         "duration_ns": max(0, span[1] - span[0]),
         "hosts": len({status.host for status in statuses if status.host}),
-        "ranks": len({rank.rank_id for status in statuses for rank in status.vitals.ranks}),
+        "ranks": len({rank.rank_id for status in statuses for rank in status.health.ranks}),
         "records": min(session.records, 2**63 - 1),
         "dropped": min(session.info.dropped, 2**63 - 1) if session.info else 0,
         "disk_bytes": session.bytes,

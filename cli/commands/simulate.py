@@ -18,7 +18,7 @@ from optap.recording.plan import Ending, Plan
 from optap.recording.tuning import tune_own_process
 
 if TYPE_CHECKING:
-    from optap.collectors.simulator.workloads.feeds import Feed
+    from optap.collectors.simulator.workloads.feeds import SimulatedSource
 
 _JOB_FAILED = 1
 
@@ -60,7 +60,7 @@ def simulate(
     import msgspec
 
     from optap.collectors.simulator.replay.retarget import own_device, retarget
-    from optap.collectors.simulator.workloads.feeds import Feed, PacedFeed
+    from optap.collectors.simulator.workloads.feeds import PacedFeed, SimulatedSource
     from optap.collectors.simulator.workloads.files import SHIPPED, find_workload, is_workload
     from optap.collectors.simulator.workloads.simulation import Simulation
     from optap.hardware.catalog import find_device
@@ -80,7 +80,11 @@ def simulate(
         except OptapError as error:
             raise OptapError(f"{what}: {error}") from None
         completes = simulation.completes
-        feed = PacedFeed(simulation.harvests(time.time_ns()), ending.reach) if paced else Feed(simulation.harvests())
+        feed = (
+            PacedFeed(simulation.harvests(time.time_ns()), ending.reach)
+            if paced
+            else SimulatedSource(simulation.harvests())
+        )
     elif ranks or steps or paced:
         raise OptapError(f"--ranks, --steps and --paced are for workloads, and {what} is not one")
     else:
@@ -88,7 +92,7 @@ def simulate(
         model = model or own_device(query)
         reason = "" if model else ", since it names no device of the catalog: choose one with --device"
         model = model or find_device("H100")
-        feed = Feed(retarget(query, model))
+        feed = SimulatedSource(retarget(query, model))
         say(f"costing {what} on a simulated {model.name}{reason}")
     if not paced:
         ending.reach()  # there is nothing to wait for
@@ -96,7 +100,7 @@ def simulate(
         click.get_current_context().exit(status)
 
 
-def _record(plan: Plan, feed: Feed, ending: Ending) -> int:
+def _record(plan: Plan, feed: SimulatedSource, ending: Ending) -> int:
     """A signal ends the session where it is, and gives the exit status. A second one stops waiting for a daemon."""
     import asyncio
 

@@ -34,14 +34,14 @@ class Caller(NamedTuple):
     library: str | None = None  # the module or Python file that called the runtime itself
 
 
-class _Frame(NamedTuple):
+class _StackFrame(NamedTuple):
     path: str
     place: int  # an offset in a module, or a line of Python
 
 
 class Callers:
     def __init__(self) -> None:
-        self._lines: dict[_Frame, _Frame | None] = {}
+        self._lines: dict[_StackFrame, _StackFrame | None] = {}
 
     def resolve(self, stacks: Iterable[bytes]) -> list[Caller]:
         parsed = [_parse(stack) for stack in stacks]
@@ -53,10 +53,10 @@ class Callers:
                 unknown[frame.path].add(frame.place)
         for module, offsets in unknown.items():
             lines = _source_lines(module, offsets)
-            self._lines |= {_Frame(module, offset): lines.get(offset) for offset in offsets}
+            self._lines |= {_StackFrame(module, offset): lines.get(offset) for offset in offsets}
         return [self._choose(native, python) for native, python in parsed]
 
-    def _choose(self, native: list[_Frame], python: list[_Frame]) -> Caller:
+    def _choose(self, native: list[_StackFrame], python: list[_StackFrame]) -> Caller:
         if not native:
             return Caller()
         library = text.valid(python[0].path if python and _FOREIGN_CALLS.search(native[0].path) else native[0].path)
@@ -68,15 +68,15 @@ class Callers:
         return Caller(text.valid(f"{module}+{offset:#x}"), None, library)
 
 
-def _parse(stack: bytes) -> tuple[list[_Frame], list[_Frame]]:
+def _parse(stack: bytes) -> tuple[list[_StackFrame], list[_StackFrame]]:
     frames = _FRAME.findall(stack)
     return (
-        [_Frame(os.fsdecode(path), int(offset, 16)) for kind, offset, path in frames if kind == b"n"],
-        [_Frame(os.fsdecode(path), int(line)) for kind, line, path in frames if kind == b"p" and line.isdigit()],
+        [_StackFrame(os.fsdecode(path), int(offset, 16)) for kind, offset, path in frames if kind == b"n"],
+        [_StackFrame(os.fsdecode(path), int(line)) for kind, line, path in frames if kind == b"p" and line.isdigit()],
     )
 
 
-def _own_frames(native: list[_Frame]) -> list[_Frame]:
+def _own_frames(native: list[_StackFrame]) -> list[_StackFrame]:
     """An interpreter may well have line tables, but its lines are not the program's."""
     inside_python = itertools.takewhile(
         lambda frame: not (_FOREIGN_CALLS.search(frame.path) or _INTERPRETER.search(frame.path)), native
@@ -89,7 +89,7 @@ def _addr2line() -> str | None:
     return shutil.which("addr2line") or shutil.which("llvm-addr2line")
 
 
-def _source_lines(module: str, offsets: Iterable[int]) -> dict[int, _Frame]:
+def _source_lines(module: str, offsets: Iterable[int]) -> dict[int, _StackFrame]:
     """Where code was inlined from a system header, the line is that of the code that used it."""
     if not (tool := _addr2line()):
         return {}
@@ -104,11 +104,11 @@ def _source_lines(module: str, offsets: Iterable[int]) -> dict[int, _Frame]:
         )
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return {}
-    lines: dict[int, _Frame] = {}
+    lines: dict[int, _StackFrame] = {}
     offset = 0
     for answer in os.fsdecode(done.stdout).split("\n"):
         if re.fullmatch("0x[0-9a-f]+", answer):
             offset = int(answer, 16)
         elif (found := _SOURCE_LINE.fullmatch(answer)) and not _INSTALLED.search(file := os.path.normpath(found[1])):
-            lines.setdefault(offset, _Frame(file, int(found[2])))
+            lines.setdefault(offset, _StackFrame(file, int(found[2])))
     return lines

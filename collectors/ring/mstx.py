@@ -12,14 +12,14 @@ from optap.collectors.ring.shared import PAYLOAD_BYTES
 from optap.collectors.ring.texts import Texts
 from optap.records import Batch
 from optap.sanitizer.interfaces import Site
-from optap.sanitizer.recorder import Recorder
+from optap.sanitizer.recorder import ReportRecorder
 
 
 class KernelReports:
     """These go one by one, unlike other records: what a report means depends on those before it."""
 
     def __init__(self, texts: Texts, devices: ProcessDevices, epoch_offset_ns: int) -> None:
-        self.recorder = Recorder()
+        self.recorder = ReportRecorder()
         self._texts, self._devices, self._epoch_offset_ns = texts, devices, epoch_offset_ns
 
     def decode(self, slots: Records, firsts: npt.NDArray[np.intp], rank_id: int, pid: int) -> Batch:

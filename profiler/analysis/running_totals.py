@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from optap.analysis.summaries import KernelSummary, OpSummary
-from optap.ingest.totals import Totals
+from optap.ingest.totals import RowCounts
 from optap.records import Batch
 
 _MAX_NAMES = 10_000
 
 
-class RunningTotals(Totals):
+class RunningTotals(RowCounts):
     def __init__(self) -> None:
         super().__init__()
         self.ops, self.kernels = OpSummary(_MAX_NAMES), KernelSummary(_MAX_NAMES)

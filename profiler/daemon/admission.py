@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
-from optap.ingest.reruns import Run
+from optap.ingest.reruns import JobRun
 from optap.store.metadata import SessionInfo
-from optap.transport.packets import Probe
+from optap.transport.packets import Ping
 
-# Producers that are alive probe once a second, so a few seconds of silence mean that they were killed.
+# Producers that are alive ping once a second, so a few seconds of silence mean that they were killed.
 _SILENCE_S = 4.0
 _LATECOMER_WAIT_S = 1.5
 _MAX_WAITING = 4096
@@ -24,15 +24,15 @@ class Admission:
         self._rerun_heard = float("-inf")
         self._first_asked: dict[str, float] = {}
 
-    def judge(self, producer: str, probe: Probe | None, info: SessionInfo, now: float) -> Verdict:
-        if producer in info.producers or probe is None or not info.producers:
+    def judge(self, producer: str, ping: Ping | None, info: SessionInfo, now: float) -> Verdict:
+        if producer in info.producers or ping is None or not info.producers:
             self._member_heard = now
             self._first_asked.pop(producer, None)
             return "join"
         if len(self._first_asked) > _MAX_WAITING:
             self._first_asked.clear()
         waited_s = now - self._first_asked.setdefault(producer, now)
-        run, members = Run.asking(probe), [Run.of(each.status, each.shift_ns) for each in info.producers.values()]
+        run, members = JobRun.asking(ping), [JobRun.of(each.status, each.shift_ns) for each in info.producers.values()]
         if run.repeats(members):
             if info.has_ended:
                 return "start afresh"
@@ -42,7 +42,7 @@ class Admission:
             if now - self._member_heard >= _SILENCE_S:
                 return "start afresh"
             # The job goes on: this is one of its ranks, restarted, unless it is the spool of an earlier job.
-            return "refuse" if probe.ended_ns and run.until_ns < min(each.started_ns for each in members) else "join"
+            return "refuse" if ping.ended_ns and run.until_ns < min(each.started_ns for each in members) else "join"
         # It may be the first to arrive of a rerun on more hosts, which the next one will show.
         is_late = run.slot and not any(map(run.overlaps, members))
         may_learn_more = waited_s < _LATECOMER_WAIT_S or now - self._rerun_heard < _LATECOMER_WAIT_S

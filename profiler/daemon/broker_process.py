@@ -14,18 +14,18 @@ import socket
 import sys
 
 from optap.daemon.listeners import server_context
-from optap.transport.broker import Listener, serve
+from optap.transport.broker import ListeningSocket, serve
 
 _LAST_MESSAGES_S = 0.2
 
 
 async def _main() -> None:
     orders = json.loads(sys.stdin.readline())
-    listeners = [Listener(socket.socket(fileno=orders["unix"]), owner_only=orders["owner_only"])]
+    listeners = [ListeningSocket(socket.socket(fileno=orders["unix"]), owner_only=orders["owner_only"])]
     if orders["tcp"] is not None:
         tls = server_context(*orders["tls"]) if orders["tls"] else None
         credentials = orders["credentials"] and tuple(orders["credentials"])
-        listeners.append(Listener(socket.socket(fileno=orders["tcp"]), credentials=credentials, tls=tls))
+        listeners.append(ListeningSocket(socket.socket(fileno=orders["tcp"]), credentials=credentials, tls=tls))
     async with serve(listeners):
         await asyncio.to_thread(sys.stdin.read)
         await asyncio.sleep(_LAST_MESSAGES_S)  # the daemon's final acknowledgements

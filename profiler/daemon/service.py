@@ -20,11 +20,11 @@ from optap.daemon.settings import Settings
 from optap.daemon.store import TakenError, prepare_store
 from optap.daemon.supervisor import EmbeddedBroker
 from optap.errors import OptapError, describe
-from optap.ingest.intake import Answers
+from optap.ingest.intake import AckQueue
 from optap.ingest.side_sinks import SideSink
 from optap.transport.address import Topics
 from optap.transport.client import RefusedError, stay_connected, subscribe, whole_messages
-from optap.transport.packets import Ack, BadContentError, PacketError, Probe, decode_from_producer
+from optap.transport.packets import Ack, BadContentError, PacketError, Ping, decode_from_producer
 from optap.transport.status import NAME_PATTERN
 from optap.util.text import valid
 
@@ -50,7 +50,7 @@ class Daemon:
         self._settings, self._say = settings, say
         self._is_one_of_several = settings.share.count > 1  # then it subscribes only to the sessions that it has open
         self._openers = {**plugins.sinks(), **(sinks or {})}
-        self._answers = Answers(_IN_FLIGHT_BYTES)
+        self._answers = AckQueue(_IN_FLIGHT_BYTES)
         self._stopping = asyncio.Event()
         self._connected_at = 0.0
         self._refusals: dict[str, OptapError] = {}  # of the last half second, so that the disk is not asked each time
@@ -144,17 +144,17 @@ class Daemon:
             message = error.packet
         if (message.session, message.producer) != (name, producer):
             raise PacketError("a packet came on the topic of another session or producer")
-        probe = message if isinstance(message, Probe) else None
+        ping = message if isinstance(message, Ping) else None
         if name not in self._refusals:
             try:
-                return await self._sessions.open(name, producer, time.time_ns() - probe.age_ns if probe else 0)
+                return await self._sessions.open(name, producer, time.time_ns() - ping.age_ns if ping else 0)
             except OptapError as error:
                 self._refusals[name] = error
                 self.health.refused_sessions += 1
                 self._complain(f"session {name} is not stored: {error}")
         refusal = self._refusals.get(name)
-        if probe and refusal and not isinstance(refusal, TakenError):  # then the daemon that has it answers
-            ack = Ack(stored=0, received=0, echo=probe, error=valid(str(refusal)))
+        if ping and refusal and not isinstance(refusal, TakenError):  # then the daemon that has it answers
+            ack = Ack(stored=0, received=0, echo=ping, error=valid(str(refusal)))
             self._answers.owe(Topics("daemon", name).acks(producer), ack)
         return None
 

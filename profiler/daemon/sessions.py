@@ -15,14 +15,14 @@ from optap.daemon.admission import Admission
 from optap.daemon.health import Health
 from optap.daemon.inventory import CLOSED_AFTER_S
 from optap.daemon.settings import Settings
-from optap.daemon.store import Claim, claim_session, is_daemons
+from optap.daemon.store import FolderClaim, claim_session, is_daemons
 from optap.errors import OptapError, describe
 from optap.ingest.consumer import Consumer, Pending
-from optap.ingest.intake import Answers, Intake, Writers
+from optap.ingest.intake import AckQueue, Intake, Writers
 from optap.ingest.side_sinks import SideSink
 from optap.ingest.storage import Lease
 from optap.transport.address import Topics
-from optap.transport.packets import Ack, PacketError, Probe, decode_from_producer
+from optap.transport.packets import Ack, PacketError, Ping, decode_from_producer
 from optap.util.room import SHARE, room_left
 from optap.util.text import plural
 
@@ -35,7 +35,7 @@ _WRITER_THREADS = 8  # they mostly wait for fsync, and a file system serves seve
 
 @dataclass
 class OpenSession:
-    claim: Claim
+    claim: FolderClaim
     intake: Intake
     admission: Admission = field(default_factory=lambda: Admission(time.monotonic()))
     heard: float = field(default_factory=time.monotonic)
@@ -49,14 +49,14 @@ class OpenSessions:
     def __init__(
         self,
         settings: Settings,
-        answers: Answers,
+        answers: AckQueue,
         sinks: Sequence[SideSink],
         health: Health,
         say: Callable[[str], None],
     ) -> None:
         self._settings, self._answers, self._sinks, self._health, self._say = settings, answers, sinks, health, say
         self.by_name: dict[str, OpenSession] = {}
-        self._superseded: set[str] = set()  # closed for a second run, whose next probe starts the name afresh
+        self._superseded: set[str] = set()  # closed for a second run, whose next ping starts the name afresh
         self._tasks: set[asyncio.Task[Any]] = set()
         self.writers = Writers(_WRITER_THREADS)
         self._backlog_bytes = 0
@@ -85,7 +85,7 @@ class OpenSessions:
         pending, rejected = consumer.pending, consumer.info.rejected_packets
         size, rows = pending.bytes, pending.rows
         # While it cannot write it takes no more rows, which wait in the producers' spools.
-        session.intake.taken(consumer.accept(payload, sender=producer, only_probes=consumer.error is not None))
+        session.intake.taken(consumer.accept(payload, sender=producer, only_pings=consumer.error is not None))
         self._add_backlog(session, pending.bytes - size, pending.rows - rows)
         if pending.bytes > _BACKLOG_BYTES // 2:  # so that one half fills while the other is written
             session.intake.flush()
@@ -115,15 +115,15 @@ class OpenSessions:
 
     def _admits(self, session: OpenSession, producer: str, payload: bytes) -> bool:
         info = session.intake.consumer.info
-        probe = None if producer in info.producers else _as_probe(payload, info.name, producer)
-        verdict = session.admission.judge(producer, probe, info, session.heard)
+        ping = None if producer in info.producers else _as_ping(payload, info.name, producer)
+        verdict = session.admission.judge(producer, ping, info, session.heard)
         if verdict == "start afresh":
             self._say(f"session {info.name} is run again, so what it holds is kept as {info.name}~DATE-TIME")
             self._superseded.add(info.name)
             self._close(session)
         elif verdict == "refuse":
             error = f"a later run is being stored as session {info.name}"
-            ack = Ack(stored=0, received=0, echo=probe, error=error)
+            ack = Ack(stored=0, received=0, echo=ping, error=error)
             self._answers.owe(Topics("daemon", info.name).acks(producer), ack)
         return verdict == "join"
 
@@ -139,7 +139,7 @@ class OpenSessions:
         self._track(asyncio.create_task(self._keep(name, session)))
         return session
 
-    def _claim(self, name: str, producer: str, started_ns: int) -> tuple[Claim, Consumer]:
+    def _claim(self, name: str, producer: str, started_ns: int) -> tuple[FolderClaim, Consumer]:
         settings = self._settings
         claim = claim_session(settings.store_path, name, producer, started_ns, settings.store.abandoned_after_seconds)
         try:
@@ -224,12 +224,10 @@ class OpenSessions:
         task.add_done_callback(self._tasks.discard)
 
 
-def _as_probe(payload: bytes, session: str, producer: str) -> Probe | None:
+def _as_ping(payload: bytes, session: str, producer: str) -> Ping | None:
     """Anything else is the consumer's to take or reject."""
     try:
         message = decode_from_producer(payload)
     except PacketError:
         return None
-    return (
-        message if isinstance(message, Probe) and (message.session, message.producer) == (session, producer) else None
-    )
+    return message if isinstance(message, Ping) and (message.session, message.producer) == (session, producer) else None

@@ -20,11 +20,11 @@ from optap.transport.address import BrokerAddress
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 
-class _Section(Struct, forbid_unknown_fields=True, kw_only=True):
+class _SettingsTable(Struct, forbid_unknown_fields=True, kw_only=True):
     pass
 
 
-class Store(_Section):
+class Store(_SettingsTable):
     path: Path | None = None
     max_age_days: Positive | None = None
     max_size_gib: Positive | None = None
@@ -32,7 +32,7 @@ class Store(_Section):
     max_open_sessions: Annotated[int, Meta(ge=1, le=65536)] = 256
 
 
-class Broker(_Section):
+class Broker(_SettingsTable):
     """An external one."""
 
     url: str | None = None
@@ -40,7 +40,7 @@ class Broker(_Section):
     ca_file: Path | None = None
 
 
-class Listen(_Section):
+class Listen(_SettingsTable):
     """The embedded broker."""
 
     socket: Path | None = None
@@ -52,7 +52,7 @@ class Listen(_Section):
     key_file: Path | None = None
 
 
-class Share(_Section):
+class Share(_SettingsTable):
     index: Annotated[int, Meta(ge=0)] = 0
     count: Annotated[int, Meta(ge=1)] = 1
 
@@ -60,22 +60,22 @@ class Share(_Section):
         return zlib.crc32(session.encode()) % self.count == self.index
 
 
-class Metrics(_Section):
+class MetricsSettings(_SettingsTable):
     listen: str | None = None
 
 
-class Otlp(_Section):
+class Otlp(_SettingsTable):
     endpoint: str | None = None
     interval_seconds: Positive = 10
 
 
-class Settings(_Section):
+class Settings(_SettingsTable):
     hang_after_seconds: Positive = 10
     store: Store = field(default_factory=Store)
     broker: Broker = field(default_factory=Broker)
     listen: Listen = field(default_factory=Listen)
     share: Share = field(default_factory=Share)
-    metrics: Metrics = field(default_factory=Metrics)
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
     otlp: Otlp = field(default_factory=Otlp)
 
     @property
@@ -157,5 +157,5 @@ def _refuse_unknown_keys(table: dict[str, Any], section: type[Struct], prefix: s
             close = difflib.get_close_matches(key, known, 1)
             hint = f"did you mean {prefix}{close[0]}?" if close else f"there are {', '.join(known)}"
             raise msgspec.ValidationError(f"there is no setting {prefix}{key}: {hint}")
-        if isinstance(value, dict) and isinstance(known[key], type) and issubclass(known[key], _Section):
+        if isinstance(value, dict) and isinstance(known[key], type) and issubclass(known[key], _SettingsTable):
             _refuse_unknown_keys(value, known[key], f"{key}.")

@@ -27,12 +27,12 @@ class TakenError(OptapError):
 
 
 @dataclass(frozen=True)
-class Claim:
+class FolderClaim:
     directory: Path
     _lock: int
 
     @classmethod
-    def take(cls, directory: Path) -> Claim:
+    def take(cls, directory: Path) -> FolderClaim:
         path = directory / LOCK
         lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
@@ -108,7 +108,7 @@ def empty_trash(store: Path) -> None:
         shutil.rmtree(trash, ignore_errors=True)
 
 
-def claim_session(store: Path, name: str, producer: str, started_ns: int, abandoned_after_s: float) -> Claim:
+def claim_session(store: Path, name: str, producer: str, started_ns: int, abandoned_after_s: float) -> FolderClaim:
     """Resumes or creates the session. One that had ended long before this producer started is moved aside."""
     directory = store / name
     try:
@@ -130,13 +130,13 @@ def claim_session(store: Path, name: str, producer: str, started_ns: int, abando
         raise OptapError(f"cannot write to {directory}: {describe(error)}") from None
 
 
-def _claim(directory: Path) -> Claim:
+def _claim(directory: Path) -> FolderClaim:
     with suppress(FileExistsError):
         directory.mkdir(parents=True)
     is_folder = directory.is_dir() and not directory.is_symlink()
     if not is_folder or (any(directory.iterdir()) and not (directory / LOCK).exists()):
         raise OptapError(f"{directory} was not made by a daemon, so none will write there: choose another session name")
-    claim = Claim.take(directory)
+    claim = FolderClaim.take(directory)
     try:
         is_new = all(entry.name.startswith(".") for entry in directory.iterdir())
         if not (directory / MANIFEST).exists():

@@ -142,7 +142,7 @@ def _some(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-class _Entry(msgspec.Struct):
+class _CatalogEntry(msgspec.Struct):
     """The keys of a table that are not its device's own."""
 
     like: str | None = None
@@ -166,7 +166,7 @@ def _extend(models: dict[str, DeviceModel], path: Path | Traversable) -> None:
         citations = msgspec.convert(tables.pop(name, {}), dict[str, str])
         for name, table in tables.items():
             # A family's chips share what they do not state.
-            for chip, own in (msgspec.convert(table, _Entry).chips or {name: {}}).items():
+            for chip, own in (msgspec.convert(table, _CatalogEntry).chips or {name: {}}).items():
                 spelling = next((known for known in models if known.lower() == chip.lower()), chip)
                 models[spelling] = _model(spelling, table | own, models, citations, str(path))
     except (msgspec.ValidationError, OptapError) as error:
@@ -176,8 +176,8 @@ def _extend(models: dict[str, DeviceModel], path: Path | Traversable) -> None:
 def _model(
     name: str, table: dict[str, Any], earlier: dict[str, DeviceModel], citations: dict[str, str], file: str
 ) -> DeviceModel:
-    entry = msgspec.convert(table, _Entry)
-    stated = {key: value for key, value in table.items() if key not in _Entry.__struct_fields__}
+    entry = msgspec.convert(table, _CatalogEntry)
+    stated = {key: value for key, value in table.items() if key not in _CatalogEntry.__struct_fields__}
     base: dict[str, Any] = {"vendor": "unknown", "target": name, "tflops": {}, "sources": {}}
     if name in earlier and not entry.like:  # a correction to a shipped entry
         base = msgspec.structs.asdict(earlier[name])

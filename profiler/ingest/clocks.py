@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.status import Clock, Status
 from optap.util.arrays import int_array
 
@@ -18,7 +18,7 @@ _TOLERATED_DRIFT_NS = 10_000_000
 
 
 def choose_shift(clock: Clock, info: SessionInfo) -> int:
-    """Clocks that cannot be told apart get one shift: NTP or PTP has aligned them better than a probe could."""
+    """Clocks that cannot be told apart get one shift: NTP or PTP has aligned them better than a ping could."""
     for other in info.producers.values():
         if (
             other.clock
@@ -28,7 +28,7 @@ def choose_shift(clock: Clock, info: SessionInfo) -> int:
     return clock.offset_ns if abs(clock.offset_ns) > clock.uncertainty_ns else 0
 
 
-def has_drifted(producer: Producer, info: SessionInfo) -> bool:
+def has_drifted(producer: ProducerInfo, info: SessionInfo) -> bool:
     """Whether its rows are out of line with the first producer's. The consumer's own clock does not matter."""
     first = next(iter(info.producers.values()))
     if not (producer.clock and first.clock):

@@ -17,10 +17,10 @@ from optap.ingest.clocks import choose_shift, has_drifted, shift_rows, shift_sta
 from optap.ingest.renumber import renumber
 from optap.ingest.side_sinks import Feed, SideSink
 from optap.ingest.storage import MAX_COUNT, Lease, Storage
-from optap.ingest.totals import Totals
+from optap.ingest.totals import RowCounts
 from optap.records import FRAMES, Batch
-from optap.store.metadata import Producer, SessionInfo
-from optap.transport.packets import BadContentError, Packet, PacketError, Probe, abridge, decode_from_producer
+from optap.store.metadata import ProducerInfo, SessionInfo
+from optap.transport.packets import BadContentError, Packet, PacketError, Ping, abridge, decode_from_producer
 from optap.transport.status import Clock, Status
 from optap.util.text import plural, valid
 
@@ -72,10 +72,10 @@ class Consumer:
         lease: Lease | None = None,
         *,
         leave_room: bool = True,
-        totals: Totals | None = None,
+        totals: RowCounts | None = None,
     ) -> None:
         """`shared_sinks` and `lease` are a daemon's. Without `leave_room`, as for an import, it may fill the disk."""
-        self._storage = Storage(session, directory, warn, lease, totals or Totals(), leave_room=leave_room)
+        self._storage = Storage(session, directory, warn, lease, totals or RowCounts(), leave_room=leave_room)
         self.info = msgspec.structs.replace(self._storage.first_info, name=session)
         self.stored_sequences = _sequences(self.info)
         self.error: str | None = None  # why the last commit failed
@@ -93,7 +93,7 @@ class Consumer:
         return self._storage.directory
 
     @property
-    def totals(self) -> Totals:
+    def totals(self) -> RowCounts:
         """Of what is in that folder."""
         return self._storage.totals
 
@@ -106,9 +106,9 @@ class Consumer:
         return self._storage.sink.held_bytes
 
     def accept(
-        self, payload: bytes, *, allow_gap: bool = False, sender: str | None = None, only_probes: bool = False
-    ) -> Probe | None:
-        """Takes one message, and returns it if it is a probe, which wants an answer."""
+        self, payload: bytes, *, allow_gap: bool = False, sender: str | None = None, only_pings: bool = False
+    ) -> Ping | None:
+        """Takes one message, and returns it if it is a ping, which wants an answer."""
         try:
             message = decode_from_producer(payload)
         except BadContentError as error:
@@ -123,11 +123,11 @@ class Consumer:
             self._reject(PacketError("a packet came on another producer's topic"))
         elif refusal := self.refusal(message.producer):
             self.warn(refusal)
-            return message if isinstance(message, Probe) else None
-        elif isinstance(message, Probe):
+            return message if isinstance(message, Ping) else None
+        elif isinstance(message, Ping):
             self._hear(message)
             return message
-        elif only_probes:
+        elif only_pings:
             pass
         elif (gap := message.sequence - self.received(message.producer) - 1) == 0 or (gap > 0 and allow_gap):
             if gap:
@@ -248,26 +248,26 @@ class Consumer:
         self.info.rejected_packets += 1
         self.warn(f"rejected: {error}")
 
-    def _count_unwritten(self, rows: int, producer: Producer | None = None) -> None:
+    def _count_unwritten(self, rows: int, producer: ProducerInfo | None = None) -> None:
         self.info.unwritten = min(self.info.unwritten + rows, MAX_COUNT)
         if producer:
             producer.unwritten = min(producer.unwritten + rows, MAX_COUNT)
 
-    def _hear(self, probe: Probe) -> None:
-        known = self.info.producers.get(probe.producer)
-        if probe.clock and known:
-            known.clock = probe.clock
+    def _hear(self, ping: Ping) -> None:
+        known = self.info.producers.get(ping.producer)
+        if ping.clock and known:
+            known.clock = ping.clock
             if has_drifted(known, self.info):
                 self.warn(f"the clock of {known.status.host[:255]} has drifted from the others' during the session")
-        elif probe.clock:
+        elif ping.clock:
             if len(self._early_clocks) >= MAX_PRODUCERS:
                 self._early_clocks.clear()
-            self._early_clocks[probe.producer] = probe.clock
-        if probe.skip and probe.skip.through > self.received(probe.producer):
+            self._early_clocks[ping.producer] = ping.clock
+        if ping.skip and ping.skip.through > self.received(ping.producer):
             self.warn("records that a daemon once acknowledged are not in this store, and are counted as dropped")
-            producer = self._advance(probe.producer, probe.skip.through)
-            self._count_unwritten(max(0, probe.skip.rows - producer.rows), producer)
-            producer.rows = max(producer.rows, probe.skip.rows)
+            producer = self._advance(ping.producer, ping.skip.through)
+            self._count_unwritten(max(0, ping.skip.rows - producer.rows), producer)
+            producer.rows = max(producer.rows, ping.skip.rows)
 
     def _take(self, packet: Packet, size: int) -> None:
         producer, content = self._advance(packet.producer, packet.sequence), packet.content
@@ -296,10 +296,12 @@ class Consumer:
             what = ", ".join(packet.unknown[:_UNKNOWN_NAMED]) + ", ..." * (packet.skipped > _UNKNOWN_NAMED)
             self.warn(f"dropped what a newer optap sent: {what}. Upgrade the optap that stores the session")
 
-    def _advance(self, name: str, sequence: int) -> Producer:
+    def _advance(self, name: str, sequence: int) -> ProducerInfo:
         if name not in self.info.producers:
             clock = self._early_clocks.pop(name, None)
-            self.info.producers[name] = Producer(clock=clock, shift_ns=choose_shift(clock, self.info) if clock else 0)
+            self.info.producers[name] = ProducerInfo(
+                clock=clock, shift_ns=choose_shift(clock, self.info) if clock else 0
+            )
         if not self.pending.packets:
             self.pending.since = time.monotonic()
         self.pending.packets += 1

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from optap.errors import OptapError
-from optap.ingest.reruns import Run
+from optap.ingest.reruns import JobRun
 from optap.ingest.survey import decode_if_sound, survey, whole_packets
 from optap.transport.address import BrokerAddress, Topics
-from optap.transport.backlog import Backlog
+from optap.transport.backlog import PacketBacklog
 from optap.transport.packets import Outgoing, encode_packet
 from optap.transport.publisher import Publisher
 from optap.transport.status import Status
@@ -25,12 +25,12 @@ async def forward(spool: Path, address: BrokerAddress, warn: Callable[[str], Non
     """Returns the session's folder, once the daemon has stored it all."""
     contents = survey(spool, warn)
     session, status = contents.first.session, contents.status
-    run = Run.of(status)
+    run = JobRun.of(status)
     publisher = Publisher(
         address,
         Topics("daemon", session),
         contents.first.producer,
-        Backlog(stored=contents.unbroken_from - 1),
+        PacketBacklog(stored=contents.unbroken_from - 1),
         started_ns=status.started_ns,
         ended_ns=run.until_ns,
         slot=run.slot,

@@ -12,7 +12,7 @@ from optap.errors import OptapError, describe
 from optap.ingest.consumer import COMMIT_ROWS, Pending
 from optap.plugins import Harvest
 from optap.store.manifest import create_session
-from optap.store.metadata import Producer, SessionInfo, new_session_name
+from optap.store.metadata import ProducerInfo, SessionInfo, new_session_name
 from optap.store.writer import SessionWriter
 from optap.transport.status import Status
 from optap.util import text
@@ -25,7 +25,7 @@ def import_traces(paths: Sequence[Path], directory: Path) -> None:
     """Leaves a whole session, or else the folder as it was."""
     importer = plugins.importer(paths)
     status = Status(command=["optap", "import", *(text.valid(str(path)) for path in paths)])
-    info = SessionInfo(name=new_session_name(), producers={"import": Producer(status=status)})
+    info = SessionInfo(name=new_session_name(), producers={"import": ProducerInfo(status=status)})
     existed = directory.exists()
     create_session(directory, info.name)
     try:

@@ -15,16 +15,16 @@ import aiomqtt
 from optap.ingest.consumer import Consumer, Pending
 from optap.transport.address import Topics
 from optap.transport.client import publish
-from optap.transport.packets import Ack, Probe, encode_message
+from optap.transport.packets import Ack, Ping, encode_message
 from optap.util.text import valid
 
 _MAX_OWED = 1 << 14
 _LATELY_S = 10.0
 _LONGEST_WAIT_S, _LOOK_AGAIN_S = 2.5, 0.1  # producers begin to spool after 3 s
-_LEAST_WINDOW_BYTES = 32 << 10
+_LEAST_CREDIT_BYTES = 32 << 10
 
 
-class Answers:
+class AckQueue:
     """The acknowledgements that are owed. Only the latest to each producer is worth sending."""
 
     def __init__(self, shared_bytes: int = 0) -> None:
@@ -60,7 +60,7 @@ class Answers:
 
     async def _send(self, client: aiomqtt.Client, topic: str, ack: Ack) -> None:
         ack.time_ns = time.time_ns()
-        ack.window = self._shared_bytes and max(self._shared_bytes // len(self._lately), _LEAST_WINDOW_BYTES)
+        ack.credit = self._shared_bytes and max(self._shared_bytes // len(self._lately), _LEAST_CREDIT_BYTES)
         await publish(client, topic, encode_message(ack))
 
 
@@ -74,7 +74,7 @@ class Writers:
 
 
 class Intake:
-    def __init__(self, topics: Topics, consumer: Consumer, answers: Answers, writers: Writers | None = None) -> None:
+    def __init__(self, topics: Topics, consumer: Consumer, answers: AckQueue, writers: Writers | None = None) -> None:
         self.consumer = consumer
         self.gather_s = 0.0  # how long rows wait for company even when a producer asks for a commit
         self.on_commit: Callable[[Pending, bool], None] = lambda _pending, _succeeded: None
@@ -83,12 +83,12 @@ class Intake:
         self._flush = self._asked = self._stopping = False
         self._wake, self._changed = asyncio.Event(), asyncio.Event()
 
-    def taken(self, probe: Probe | None) -> None:
+    def taken(self, ping: Ping | None) -> None:
         """Call with the consumer's reply to each message."""
-        if probe:
-            self._asked |= probe.flush
-            self._answer(probe.producer, probe)
-        if (probe and probe.flush) or self.consumer.pending.packets == 1 or self.consumer.seconds_until_due() == 0:
+        if ping:
+            self._asked |= ping.flush
+            self._answer(ping.producer, ping)
+        if (ping and ping.flush) or self.consumer.pending.packets == 1 or self.consumer.seconds_until_due() == 0:
             self._wake.set()
 
     async def wait_for_room(self) -> None:
@@ -146,7 +146,7 @@ class Intake:
         is_behind = self._writers is not None and self._writers.packets_waiting > 0
         return is_behind and not self.consumer.is_full() and waited_s < _LONGEST_WAIT_S
 
-    def _answer(self, producer: str, echo: Probe | None) -> None:
+    def _answer(self, producer: str, echo: Ping | None) -> None:
         consumer = self.consumer
         dropped, known = consumer.unwritten(producer), consumer.info.producers.get(producer)
         ack = Ack(

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap.records import Batch
-from optap.store.metadata import ID_BLOCK_BITS, Producer, SessionInfo
+from optap.store.metadata import ID_BLOCK_BITS, ProducerInfo, SessionInfo
 from optap.transport.packets import PacketError
 from optap.util.arrays import Integers, present_values, raw_values
 
@@ -14,7 +14,7 @@ _MAX_NEW_PER_PACKET = 4096
 _MAX_MAPPED = 1 << (53 - ID_BLOCK_BITS)
 
 
-def renumber(batch: Batch, producer: Producer, info: SessionInfo) -> pa.Table:
+def renumber(batch: Batch, producer: ProducerInfo, info: SessionInfo) -> pa.Table:
     table = batch.table
     for index, column in enumerate(batch.frame.columns):
         if column.refers_to is None or (chunks := table.column(index)).null_count == table.num_rows:

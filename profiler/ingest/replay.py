@@ -7,7 +7,7 @@ from pathlib import Path
 
 from optap.errors import OptapError
 from optap.ingest.consumer import Consumer
-from optap.ingest.reruns import Run
+from optap.ingest.reruns import JobRun
 from optap.ingest.survey import survey
 from optap.store.manifest import create_session
 from optap.transport.packets import PacketError, decode_from_producer
@@ -35,7 +35,7 @@ def replay(spools: Sequence[Path], directory: Path) -> None:
 
 
 def _refuse_reruns(spools: Sequence[Path]) -> None:
-    runs = {spool: Run.of(survey(spool, lambda _warning: None).status) for spool in spools}
+    runs = {spool: JobRun.of(survey(spool, lambda _warning: None).status) for spool in spools}
     for spool, run in runs.items():
         if run.repeats(other for path, other in runs.items() if path != spool):
             raise OptapError(

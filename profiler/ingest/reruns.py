@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from optap.transport.packets import Probe
+from optap.transport.packets import Ping
 from optap.transport.status import MAX_SLOT, Status
 
 _IN_JOB = (
@@ -45,7 +45,7 @@ def find_slot(host: str, command: Sequence[str], environment: Mapping[str, str])
     return " ".join(where + [f"{name}={rank}" for name, rank in sorted(ranks.items())])[:MAX_SLOT]
 
 
-class Run(NamedTuple):
+class JobRun(NamedTuple):
     """Times are on its own host's clock, which the delays of a bus do not blur."""
 
     slot: str
@@ -58,18 +58,18 @@ class Run(NamedTuple):
         return cls(status.slot or _older_slot(status), status.started_ns - shift_ns, until_ns - shift_ns)
 
     @classmethod
-    def asking(cls, probe: Probe) -> Self:
-        return cls(probe.slot, probe.time_ns - probe.age_ns, probe.ended_ns or _STILL_RUNNING)
+    def asking(cls, ping: Ping) -> Self:
+        return cls(ping.slot, ping.time_ns - ping.age_ns, ping.ended_ns or _STILL_RUNNING)
 
-    def overlaps(self, other: Run) -> bool:
+    def overlaps(self, other: JobRun) -> bool:
         return self.started_ns <= other.until_ns and other.started_ns <= self.until_ns
 
-    def repeats(self, others: Iterable[Run]) -> bool:
+    def repeats(self, others: Iterable[JobRun]) -> bool:
         in_slot = [other for other in others if self.slot and other.slot == self.slot]
         return bool(in_slot) and not any(map(self.overlaps, in_slot))
 
 
 def _older_slot(status: Status) -> str:
     """Older sessions and spools name none, but they say which ranks were recorded."""
-    ranks = sorted({rank.rank_id for rank in status.vitals.ranks} - {0})
+    ranks = sorted({rank.rank_id for rank in status.health.ranks} - {0})
     return " ".join([status.host, *map(str, ranks)])[:MAX_SLOT]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from optap.errors import OptapError
-from optap.ingest.totals import Totals
+from optap.ingest.totals import RowCounts
 from optap.records import DEVICES, FRAMES, Batch
 from optap.store.home import SOCKET_FILE, SessionFolder
 from optap.store.manifest import MANIFEST, Manifest, read_manifest, write_manifest
@@ -46,7 +46,7 @@ class Storage:
         directory: Path,
         say: Callable[[str], None],
         lease: Lease | None,
-        totals: Totals,
+        totals: RowCounts,
         *,
         leave_room: bool,
     ) -> None:

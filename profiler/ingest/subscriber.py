@@ -7,7 +7,7 @@ import asyncio
 import aiomqtt
 
 from optap.ingest.consumer import Consumer
-from optap.ingest.intake import Answers, Intake
+from optap.ingest.intake import AckQueue, Intake
 from optap.transport.address import BrokerAddress, Topics
 from optap.transport.client import stay_connected, whole_messages
 
@@ -15,7 +15,7 @@ from optap.transport.client import stay_connected, whole_messages
 class Subscriber:
     def __init__(self, address: BrokerAddress, topics: Topics, consumer: Consumer, producer: str = "+") -> None:
         self._address, self._topic, self._consumer = address, topics.packets(producer), consumer
-        self._answers = Answers()
+        self._answers = AckQueue()
         self._intake = Intake(topics, consumer, self._answers)
 
     async def run(self) -> None:
@@ -37,4 +37,4 @@ class Subscriber:
                 # Packets wait as they are, since decoded they are some thirty times larger. While the disk is full
                 # they are passed over, and the producer sends them again.
                 await self._intake.wait_for_room()
-                self._intake.taken(self._consumer.accept(payload, only_probes=self._consumer.is_full()))
+                self._intake.taken(self._consumer.accept(payload, only_pings=self._consumer.is_full()))

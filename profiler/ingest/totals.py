@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from optap.records import FRAMES, Batch, timings_in
 
 
-class Totals:
+class RowCounts:
     def __init__(self) -> None:
         self.rows = dict.fromkeys(FRAMES, 0)
         self.timings: set[str] = set()

@@ -29,9 +29,9 @@ class Journal:
             self._recent = []
 
     def batches(self) -> Iterator[Batch]:
-        from optap.sanitizer.recorder import Recorder
+        from optap.sanitizer.recorder import ReportRecorder
 
-        recorder = Recorder()
+        recorder = ReportRecorder()
         for chunk in [*self._chunks, None]:
             for *site, interface_id, length, buffer in marshal.loads(zlib.decompress(chunk)) if chunk else self._recent:
                 recorder.report(Site(*site), interface_id, length, buffer)

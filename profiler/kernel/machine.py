@@ -31,7 +31,7 @@ _GUARD_BYTES = 1 << 20  # between allocations, so that a stray access lands in n
 _launch_numbers = itertools.count(1 << 30)  # apart from those of a C program in the same process
 
 
-class _AddressSpace:
+class _AddressAllocator:
     """One for all the machines of a process, as a session sees them. No address is used twice."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class _AddressSpace:
         return address
 
 
-_addresses = _AddressSpace()
+_addresses = _AddressAllocator()
 
 
 class Machine:

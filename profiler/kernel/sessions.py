@@ -14,7 +14,7 @@ from optap.records import DEVICES, Batch
 from optap.sanitizer import CHECKS
 from optap.session import Session
 from optap.store.manifest import create_session
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
 from optap.transport.status import Status
@@ -22,7 +22,7 @@ from optap.transport.status import Status
 
 def temporary_session(chip: str, devices: int, batches: Iterable[Batch]) -> Session:
     folder, numbers = ScratchFolder(), list(range(devices))
-    info = SessionInfo(name="machine", producers={"machine": Producer(status=Status(checks=list(CHECKS)))})
+    info = SessionInfo(name="machine", producers={"machine": ProducerInfo(status=Status(checks=list(CHECKS)))})
     place = {"host": "", "runtime": "ascend", "simulated": True, "rank_id": 0, "pid": 0}
     summary = DEVICES.batch(devices, device=numbers, ordinal=numbers, **place, **resolve(chip).columns)
     create_session(folder.path, info.name)

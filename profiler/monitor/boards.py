@@ -148,7 +148,7 @@ class BusBoard:
         return self._jobs[session]
 
     def _has_room_for(self, session: str, producer: str, status: Status) -> bool:
-        entries = 1 + len(status.vitals.ranks) + len(status.vitals.devices)
+        entries = 1 + len(status.health.ranks) + len(status.health.devices)
         count = self._entry_count + entries - self._entries[session].get(producer, 0)
         if count > MAX_ENTRIES:
             self._is_full = True

@@ -29,16 +29,16 @@ def explain(diagnosis: Diagnosis) -> list[str]:
 
 def place(rank: Rank) -> str:
     """Where a rank is, in a few words."""
-    vitals = rank.vitals
+    health = rank.health
     if rank.activity == "waiting":
         host_side = (
-            f" (its host is in {vitals.inside})" if vitals.inside and vitals.awaiting not in vitals.inside else ""
+            f" (its host is in {health.inside})" if health.inside and health.awaiting not in health.inside else ""
         )
-        return f"in {vitals.awaiting}{host_side}"
-    region = f" within {vitals.region}" if vitals.region else ""
-    if vitals.inside:
-        return f"in {vitals.inside}{region}"
-    after = f"after {vitals.last}" if vitals.last else ""
+        return f"in {health.awaiting}{host_side}"
+    region = f" within {health.region}" if health.region else ""
+    if health.inside:
+        return f"in {health.inside}{region}"
+    after = f"after {health.last}" if health.last else ""
     if rank.activity == "running":
         return f"{after}{region}".strip()
     return f"outside any op{region}" + (f", {after}" if after else "")
@@ -63,7 +63,7 @@ def _headline(diagnosis: Diagnosis, culprits: list[Rank], victims: list[Rank], l
         verb = "waited" if is_past else "waits" if len(victims) == 1 else "wait"
         if culprits:
             what = f"{_names(victims)} {verb} for {_names(culprits)}"
-        elif len({rank.vitals.awaiting for rank in victims}) > 1:
+        elif len({rank.health.awaiting for rank in victims}) > 1:
             what = f"all ranks {verb}, in different collectives"
         else:
             what = f"{_names(victims)} {verb}, and no rank is known to be missing"
@@ -89,12 +89,12 @@ def _by_plight(ranks: list[Rank]) -> list[str]:
 
 def _plight(group: list[Rank]) -> str:
     rank = min(group, key=lambda each: each.since_ns)
-    vitals = rank.vitals
+    health = rank.health
     hosts = {each.host for each in group}
-    details = [*(hosts if len(hosts) == 1 else []), f"pid {vitals.pid}" if len(group) == 1 and vitals.pid else ""]
+    details = [*(hosts if len(hosts) == 1 else []), f"pid {health.pid}" if len(group) == 1 and health.pid else ""]
     who = _names(group) + (f" ({', '.join(filter(None, details))})" if any(details) else "")
-    step = "" if vitals.step is None else f", in step {vitals.step + 1}"
-    lasting_ns = vitals.awaiting_ns if rank.activity == "waiting" else vitals.idle_ns
+    step = "" if health.step is None else f", in step {health.step + 1}"
+    lasting_ns = health.awaiting_ns if rank.activity == "waiting" else health.idle_ns
     doing = {"slow": "quiet", "running": "at work"}.get(rank.activity, rank.activity)
     if rank.activity != "running":
         doing += f" for {span(lasting_ns)}, since {clock(max(0, rank.as_of_ns - lasting_ns))},"
@@ -110,7 +110,7 @@ def _plight(group: list[Rank]) -> str:
 
 def _names(ranks: Iterable[Rank]) -> str:
     """Such as "ranks 0, 2-7"."""
-    numbers = sorted({rank.vitals.rank_id for rank in ranks})
+    numbers = sorted({rank.health.rank_id for rank in ranks})
     runs: list[list[int]] = []
     for number in numbers:
         if runs and number == runs[-1][-1] + 1:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from optap.store.metadata import Producer, SessionInfo
-from optap.transport.health import RankVitals
+from optap.store.metadata import ProducerInfo, SessionInfo
+from optap.transport.health import RankHealth
 from optap.transport.status import Status
 
 HANG_AFTER_S = 10.0
@@ -30,7 +30,7 @@ JobState = Literal[
 
 @dataclass
 class Rank:
-    vitals: RankVitals
+    health: RankHealth
     host: str
     state: RankState
     activity: Activity  # for a rank that has ended or gone silent, the last that was known
@@ -40,7 +40,7 @@ class Rank:
 
     @property
     def since_ns(self) -> int:
-        return max(0, self.as_of_ns - self.vitals.idle_ns)
+        return max(0, self.as_of_ns - self.health.idle_ns)
 
 
 @dataclass
@@ -83,10 +83,10 @@ def diagnose_stored(info: SessionInfo, hang_after_s: float = HANG_AFTER_S) -> Di
 
 
 def sent_ns(status: Status) -> int:
-    return status.vitals.at_ns or status.collected_until_ns
+    return status.health.at_ns or status.collected_until_ns
 
 
-def _age_ns(producer: Producer) -> int:
+def _age_ns(producer: ProducerInfo) -> int:
     """For a reader that did not see the status arrive."""
     offset_ns = producer.clock.offset_ns if producer.clock else 0
     return max(0, time.time_ns() - sent_ns(producer.status) - offset_ns)
@@ -100,13 +100,13 @@ def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG
     # When all go silent together, what they said last still tells what the job was doing.
     quietest_ns = min((age for status, age in current if status.state == "running"), default=0)
     silent_ns = quietest_ns if quietest_ns > SILENT_AFTER_NS else 0
-    patience = _Patience([rank for status in statuses for rank in status.vitals.ranks], hang_after_s)
+    patience = _Patience([rank for status in statuses for rank in status.health.ranks], hang_after_s)
     ranks = [
-        _rank(vitals, status, age if age - silent_ns > SILENT_AFTER_NS else 0, patience)
+        _rank(health, status, age if age - silent_ns > SILENT_AFTER_NS else 0, patience)
         for status, age in current
-        for vitals in status.vitals.ranks
+        for health in status.health.ranks
     ]
-    ranks.sort(key=lambda rank: rank.vitals.rank_id)
+    ranks.sort(key=lambda rank: rank.health.rank_id)
     hung = ending != "finished" and _assign_roles(ranks, patience)
     state = ending or ("silent" if silent_ns else "hung" if hung else _state_of(ranks, statuses))
     return Diagnosis(state, ranks, hung, silent_ns)
@@ -115,12 +115,12 @@ def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG
 class _Patience:
     """A job whose steps are long is given longer."""
 
-    def __init__(self, ranks: list[RankVitals], hang_after_s: float) -> None:
+    def __init__(self, ranks: list[RankHealth], hang_after_s: float) -> None:
         usual_ns = statistics.median_low([rank.usual_step_ns for rank in ranks if rank.usual_step_ns] or [0])
         self.hang_ns = max(hang_after_s * 1e9, _HANG_STEPS * usual_ns)
         self.notice_ns = min(self.hang_ns, max(_NOTICE_AFTER_NS, _NOTICE_STEPS * usual_ns))
 
-    def activity(self, rank: RankVitals) -> Activity:
+    def activity(self, rank: RankHealth) -> Activity:
         if rank.awaiting and rank.awaiting_ns >= self.notice_ns:
             return "waiting"
         is_compiling = _COMPILING in rank.inside or rank.region == _COMPILING
@@ -129,7 +129,7 @@ class _Patience:
         # A server or a notebook may have nothing to do. A rank that others wait for is caught by its role.
         return "idle" if rank.step is None and not rank.inside else self.delay(rank)
 
-    def delay(self, rank: RankVitals) -> Activity:
+    def delay(self, rank: RankHealth) -> Activity:
         return "stalled" if rank.idle_ns >= self.hang_ns else "slow"
 
 
@@ -137,13 +137,13 @@ def _not_restarted(producers: list[tuple[Status, int]]) -> list[tuple[Status, in
     """A job that is started again under its session's name leaves its earlier producers behind."""
     started: dict[int, int] = {}
     for status, _ in producers:
-        for rank in status.vitals.ranks:
+        for rank in status.health.ranks:
             started[rank.rank_id] = max(started.get(rank.rank_id, 0), status.started_ns)
 
     def is_replaced(status: Status, age: int) -> bool:
         is_gone = status.state != "running" or age > SILENT_AFTER_NS
-        later_ns = max(status.vitals.at_ns, status.started_ns)
-        return is_gone and any(started[rank.rank_id] > later_ns for rank in status.vitals.ranks)
+        later_ns = max(status.health.at_ns, status.started_ns)
+        return is_gone and any(started[rank.rank_id] > later_ns for rank in status.health.ranks)
 
     return [producer for producer in producers if not is_replaced(*producer)]
 
@@ -159,25 +159,25 @@ def _ending(statuses: list[Status]) -> JobState | None:
 
 def _ended_well(status: Status) -> bool:
     """A launcher may exit with zero after it has given up on its ranks."""
-    was_cut_off = any(rank.life == "died" and rank.awaiting_ns >= HANG_AFTER_S * 1e9 for rank in status.vitals.ranks)
+    was_cut_off = any(rank.life == "died" and rank.awaiting_ns >= HANG_AFTER_S * 1e9 for rank in status.health.ranks)
     return status.state == "finished" and not status.exit_status and not was_cut_off
 
 
-def _rank(vitals: RankVitals, status: Status, silent_ns: int, patience: _Patience) -> Rank:
-    activity = patience.activity(vitals)
+def _rank(health: RankHealth, status: Status, silent_ns: int, patience: _Patience) -> Rank:
+    activity = patience.activity(health)
     state: RankState = activity
     ended_well = _ended_well(status)
     # Helper processes leave by os._exit all the time.
-    matters = status.state != "running" or vitals.step is not None or vitals.inside or vitals.awaiting
-    if vitals.life == "died" and matters and not ended_well:
+    matters = status.state != "running" or health.step is not None or health.inside or health.awaiting
+    if health.life == "died" and matters and not ended_well:
         state = "died"
-    elif vitals.life != "alive" or ended_well:
+    elif health.life != "alive" or ended_well:
         state = "exited"
     elif status.state == "running" and silent_ns:
         state = "silent"
     elif status.paused:
         state = "paused"
-    return Rank(vitals, status.host, state, activity, max(0, status.vitals.at_ns - vitals.ended_ago_ns), silent_ns)
+    return Rank(health, status.host, state, activity, max(0, status.health.at_ns - health.ended_ago_ns), silent_ns)
 
 
 def _assign_roles(ranks: list[Rank], patience: _Patience) -> bool:
@@ -186,7 +186,7 @@ def _assign_roles(ranks: list[Rank], patience: _Patience) -> bool:
     victims = [rank for rank in known if rank.activity == "waiting"]
     for rank in known if victims else ():
         if rank.activity == "idle":
-            rank.activity = patience.delay(rank.vitals)
+            rank.activity = patience.delay(rank.health)
             rank.state = rank.activity if rank.state == "idle" else rank.state
 
     def in_state(*states: str) -> list[Rank]:
@@ -206,7 +206,7 @@ def _assign_roles(ranks: list[Rank], patience: _Patience) -> bool:
     late = [] if culprits else in_state("slow") or (in_state("running", "paused") if victims else [])
     for rank in culprits + late:
         rank.role = "culprit"
-    return bool(stalled) or (not late and any(rank.vitals.idle_ns >= patience.hang_ns for rank in victims))
+    return bool(stalled) or (not late and any(rank.health.idle_ns >= patience.hang_ns for rank in victims))
 
 
 def _state_of(ranks: list[Rank], statuses: list[Status]) -> JobState:

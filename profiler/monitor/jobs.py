@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from optap.ingest.reruns import Run
+from optap.ingest.reruns import JobRun
 from optap.monitor.costs import COST_COLUMNS, RECENT_S, Cost, RecentCosts
 from optap.monitor.explain import explain, place
 from optap.monitor.hangs import ENDED, SILENT_AFTER_NS, Diagnosis, Rank, diagnose, sent_ns
 from optap.recording.batch_rows import clipped
 from optap.recording.rank_health import is_collective
 from optap.records import KERNELS, OPS, RANGES
-from optap.transport.health import DeviceVitals
+from optap.transport.health import DeviceHealth
 from optap.transport.status import Status
 
 _MOST_IN_FLIGHT = 16
@@ -55,7 +55,7 @@ class Picture(NamedTuple):
     dropped: int
     sampled: bool
     warnings: list[str]
-    devices: list[tuple[str, DeviceVitals]]  # with their hosts
+    devices: list[tuple[str, DeviceHealth]]  # with their hosts
     in_flight: list[InFlight]
     ops: list[Cost]
     kernels: list[Cost]
@@ -116,7 +116,7 @@ class Job:
             return False
         voices = self._voices.values()
         is_live = any(each.status.state == "running" and now - each.heard_at < SILENT_AFTER_NS for each in voices)
-        return not is_live and Run.of(status).repeats(Run.of(each.status) for each in voices)
+        return not is_live and JobRun.of(status).repeats(JobRun.of(each.status) for each in voices)
 
     def hear(self, producer: str, status: Status, heard_at: int) -> None:
         trimmed = msgspec.structs.replace(
@@ -130,8 +130,8 @@ class Job:
         if earlier := self._voices.get(producer):
             voice.counts = earlier.counts
             trimmed.command = trimmed.command or earlier.status.command
-        if not voice.counts or voice.counts[-1][0] != status.vitals.at_ns:
-            voice.counts.append((status.vitals.at_ns, status.vitals.records))
+        if not voice.counts or voice.counts[-1][0] != status.health.at_ns:
+            voice.counts.append((status.health.at_ns, status.health.records))
         self._voices[producer] = voice
 
     @property
@@ -150,8 +150,8 @@ class Job:
         # A producer that nobody acknowledges stops sending packets, but keeps asking.
         if self._is_unattended(now, diagnosis):
             state, findings = "blocked", ["the job is alive, but no daemon takes its packets, so it sends none"]
-        devices = [(status.host, device) for status in statuses for device in status.vitals.devices]
-        stepping = [rank.vitals for rank in diagnosis.ranks if rank.vitals.step is not None]
+        devices = [(status.host, device) for status in statuses for device in status.health.devices]
+        stepping = [rank.health for rank in diagnosis.ranks if rank.health.step is not None]
         rates = [rate for voice in voices if (rate := voice.records_per_s(now)) is not None]
         started_ns = min((status.started_ns for status in statuses), default=0)
         return Picture(
@@ -166,8 +166,8 @@ class Job:
             running_ns=max([0, *(sent_ns(status) - started_ns for status in statuses)]),
             step=min((rank.step or 0 for rank in stepping), default=None),
             step_ns=max((rank.usual_step_ns for rank in stepping), default=None),
-            steps_ns=next((status.vitals.steps_ns for status in statuses if status.vitals.steps_ns), []),
-            records=sum(status.vitals.records for status in statuses),
+            steps_ns=next((status.health.steps_ns for status in statuses if status.health.steps_ns), []),
+            records=sum(status.health.records for status in statuses),
             records_per_s=round(sum(rates), 1) if rates else None,
             dropped=self.unwritten + sum(status.dropped for status in statuses),
             sampled=self.skipped_at is not None and self.heard_at - self.skipped_at < RECENT_S * 10**9,
@@ -194,9 +194,9 @@ def _badness(exit_status: int | None) -> int:
 
 def _rank_row(rank: Rank) -> dict[str, Any]:
     verdict = {"state": rank.state, "role": rank.role or None, "place": place(rank), "since_ns": rank.since_ns}
-    vitals = msgspec.structs.asdict(rank.vitals)
+    health = msgspec.structs.asdict(rank.health)
     kept = ("pid", "idle_ns", "inside", "awaiting", "last", "step", "step_ns")
-    return {"rank_id": rank.vitals.rank_id, "host": rank.host, **verdict, **{name: vitals[name] for name in kept}}
+    return {"rank_id": rank.health.rank_id, "host": rank.host, **verdict, **{name: health[name] for name in kept}}
 
 
 def _longest(candidates: Iterator[InFlight]) -> list[InFlight]:

@@ -71,7 +71,7 @@ class Seen:
 
 
 class Listener:
-    """Calls `hear` once for each packet and probe, on a thread of its own, so that a busy caller holds up no broker."""
+    """Calls `hear` once for each packet and ping, on a thread of its own, so that a busy caller holds up no broker."""
 
     def __init__(self, address: BrokerAddress, hear: Callable[[Heard], None], session: str | None = None) -> None:
         if session is not None and not (isinstance(session, str) and NAME_PATTERN.match(session)):

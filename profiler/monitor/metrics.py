@@ -99,15 +99,15 @@ class _Session:
         if diagnosis.state in ENDED:
             return
         for rank in diagnosis.with_role("culprit")[:MAX_CULPRITS] if diagnosis.hung else ():
-            where = {"rank": rank.vitals.rank_id, "host": clipped(rank.host), "place": clipped(place(rank))}
+            where = {"rank": rank.health.rank_id, "host": clipped(rank.host), "place": clipped(place(rank))}
             yield point("hang_culprit_since_seconds", rank.since_ns / 1e9, state=rank.state, **where)
         for rank in diagnosis.ranks[:MAX_RANKS]:
-            where = {"rank": rank.vitals.rank_id, "host": clipped(rank.host)}
-            yield point("rank_idle_seconds", rank.vitals.idle_ns / 1e9, **where, simulated=self.from_simulator)
-            if rank.vitals.step is not None:
-                yield point("rank_step", rank.vitals.step, **where)
+            where = {"rank": rank.health.rank_id, "host": clipped(rank.host)}
+            yield point("rank_idle_seconds", rank.health.idle_ns / 1e9, **where, simulated=self.from_simulator)
+            if rank.health.step is not None:
+                yield point("rank_step", rank.health.step, **where)
         statuses = [each.status for each in info.producers.values() if each.status.state == "running"]
-        for host, device in [(each.host, device) for each in statuses for device in each.vitals.devices][:MAX_RANKS]:
+        for host, device in [(each.host, device) for each in statuses for device in each.health.devices][:MAX_RANKS]:
             where = {"rank": device.rank_id, "host": clipped(host), "device": f"{device.runtime}:{device.ordinal}"}
             where |= {"model": device.name, "simulated": device.simulated}
             if device.busy_ns is not None:
@@ -188,6 +188,6 @@ def is_simulated(frame: Frame, rows: pa.RecordBatch) -> Flags:
 
 def _is_from_simulator(batches: list[Batch], info: SessionInfo) -> bool:
     """Then even the ops are simulated. A real program on a simulated device has real ones."""
-    runtimes = {device.runtime for each in info.producers.values() for device in each.status.vitals.devices}
+    runtimes = {device.runtime for each in info.producers.values() for device in each.status.health.devices}
     runtimes.update(name for frame, table in batches if frame is DEVICES for name in table["runtime"].to_pylist())
     return "simulator" in runtimes

@@ -20,7 +20,7 @@ Places = slice | Integers
 _ISSUING_OP = "c10d::"
 
 
-class Work:
+class RankWork:
     """Finished rows as numpy arrays, which cost far less than Arrow's to look into once for each rank."""
 
     def __init__(self, frame: Frame, rows: pa.RecordBatch) -> None:
@@ -43,7 +43,7 @@ class Work:
         name: str = self._rows["name"][row].as_py()
         return short_name(name) if self.frame is KERNELS else name
 
-    def collectives(self) -> Work | None:
+    def collectives(self) -> RankWork | None:
         """The ops that issue one, or the kernels that carry one out."""
         if self.frame is OPS:
             names = self._rows["name"]
@@ -53,7 +53,7 @@ class Work:
             chosen = self._rows["communication"]
         else:
             return None
-        return Work(self.frame, self._rows.filter(chosen)) if chosen.true_count else None
+        return RankWork(self.frame, self._rows.filter(chosen)) if chosen.true_count else None
 
 
 def groups(keys: Integers) -> Iterator[tuple[int, Places]]:

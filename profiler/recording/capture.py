@@ -28,12 +28,12 @@ _MAX_JOBS = 100_000
 _MAX_SOCKET_PATH = 107
 
 
-class Capture(NamedTuple):
+class CaptureResult(NamedTuple):
     answers: list[Answer]
     until_ns: int  # when the last window to open closes
 
 
-def ask(address: BrokerAddress, session: str | None, seconds: float, timeout_s: float) -> Capture:
+def ask(address: BrokerAddress, session: str | None, seconds: float, timeout_s: float) -> CaptureResult:
     """Raises OptapError unless some job answers."""
     return asyncio.run(_Asking(address, session, seconds).run(timeout_s))
 
@@ -91,7 +91,7 @@ class _Asking:
         self._last_answer_ns = 0
         self._trouble: str | None = "timed out"
 
-    async def run(self, timeout_s: float) -> Capture:
+    async def run(self, timeout_s: float) -> CaptureResult:
         async with asyncio.TaskGroup() as tasks:
             topic = answer_topic(self._name)
             connection = tasks.create_task(stay_connected(self._address, topic, self._converse, self._on_lost))
@@ -103,7 +103,7 @@ class _Asking:
             connection.cancel()
         if self._answers:
             answers = sorted(self._answers.values(), key=lambda answer: (answer.session, answer.host))
-            return Capture(answers, self._last_answer_ns + int(self._seconds * 1e9))
+            return CaptureResult(answers, self._last_answer_ns + int(self._seconds * 1e9))
         if self._trouble:
             raise OptapError(f"no connection to the broker at {self._address} ({self._trouble})")
         job = f"job of session {self._session}" if self._session else "job"

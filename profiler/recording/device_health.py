@@ -11,11 +11,11 @@ import pyarrow as pa
 from optap.query.intervals import Intervals
 from optap.recording.batch_rows import clipped, equals, groups
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, TRANSFERS, Frame
-from optap.transport.health import MAX_MEMBERS, DeviceVitals
+from optap.transport.health import MAX_MEMBERS, DeviceHealth
 from optap.util.arrays import Flags, Integers, raw_values
 
-_WINDOW_NS = 10 * 10**9
-_MARK_EVERY_NS = _WINDOW_NS // 100
+_RECENT_NS = 10 * 10**9
+_MARK_EVERY_NS = _RECENT_NS // 100
 _REPORTING_DELAY_NS = 10**9  # a device's records may be this late without it having been idle
 _INTERVALS_KEPT = 1 << 17  # for all devices together
 
@@ -52,7 +52,7 @@ class _BusyTime:
         if len(self._marks) > 2 and self._marks[-1][0] - self._marks[-2][0] < _MARK_EVERY_NS:
             self._marks.pop()
         self._marks.append((end_ns, self.total_ns))
-        while self._marks[1][0] < end_ns - _WINDOW_NS:
+        while self._marks[1][0] < end_ns - _RECENT_NS:
             self._marks.popleft()
 
     def interrupt(self) -> None:
@@ -64,21 +64,21 @@ class _BusyTime:
         first_ns, last_ns = self._marks[0][0], self._marks[-1][0]
         # Relative to the first mark, since a float cannot hold nanoseconds since the epoch.
         end = last_ns - first_ns + max(0, now - self._heard_at - _REPORTING_DELAY_NS)
-        start = max(0, end - _WINDOW_NS)
+        start = max(0, end - _RECENT_NS)
         times, totals = np.array([(time - first_ns, total) for time, total in self._marks]).T
         return round(min(1.0, float(self.total_ns - np.interp(start, times, totals)) / max(1, end - start)), 4)
 
 
-class _Device:
+class _TrackedDevice:
     def __init__(self, summary: dict[str, Any]) -> None:
         self.summary = summary
         self.busy: _BusyTime | None = None
         self.sampled_bytes: int | None = None
         self.allocated_bytes: int | None = None
 
-    def vitals(self, now: int) -> DeviceVitals:
+    def health(self, now: int) -> DeviceHealth:
         summary = self.summary
-        return DeviceVitals(
+        return DeviceHealth(
             rank_id=summary["rank_id"],
             runtime=clipped(summary["runtime"]),
             ordinal=summary["ordinal"],
@@ -92,12 +92,12 @@ class _Device:
         )
 
 
-class DevicePulse:
+class DeviceTracker:
     """An accelerator is busy while it runs a kernel or a transfer, and a rank's CPU while it runs an op."""
 
     def __init__(self) -> None:
-        self._devices: dict[int, _Device] = {}
-        self._cpus: dict[int, _Device] = {}  # by rank
+        self._devices: dict[int, _TrackedDevice] = {}
+        self._cpus: dict[int, _TrackedDevice] = {}  # by rank
 
     def add(self, frame: Frame, rows: pa.RecordBatch, now: int) -> None:
         if frame is DEVICES:
@@ -115,20 +115,22 @@ class DevicePulse:
             if device.busy:
                 device.busy.interrupt()
 
-    def vitals(self, now: int) -> list[DeviceVitals]:
+    def health(self, now: int) -> list[DeviceHealth]:
         """Of several processes that have had one device as one rank, the last stands for it."""
-        found = (device.vitals(now) for device in self._devices.values())
+        found = (device.health(now) for device in self._devices.values())
         return list({(each.rank_id, each.runtime, each.ordinal): each for each in found}.values())
 
     def _declare(self, rows: pa.RecordBatch) -> None:
         for summary in rows.to_pylist():
-            self._devices[summary["device"]] = device = _Device(summary)
+            self._devices[summary["device"]] = device = _TrackedDevice(summary)
             if summary["runtime"] == "host":
                 self._cpus[summary["rank_id"]] = device
             if len(self._devices) > MAX_MEMBERS:
                 del self._devices[next(iter(self._devices))]
 
-    def _add_work(self, devices: dict[int, _Device], key: str, rows: pa.RecordBatch, counts: Flags, now: int) -> None:
+    def _add_work(
+        self, devices: dict[int, _TrackedDevice], key: str, rows: pa.RecordBatch, counts: Flags, now: int
+    ) -> None:
         chosen = slice(None) if counts.all() else np.flatnonzero(counts)
         keys, starts, durations = (rows[name].to_numpy()[chosen] for name in (key, "start_ns", "duration_ns"))
         ends = starts + durations

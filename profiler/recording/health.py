@@ -1,4 +1,4 @@
-"""Keeps a producer's vitals up to date from what its sources harvest."""
+"""Keeps a producer's health up to date from what its sources harvest."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import time
 from collections.abc import Sequence
 
 from optap.plugins import Harvest
-from optap.recording.device_health import DevicePulse
-from optap.recording.rank_health import RankPulse
+from optap.recording.device_health import DeviceTracker
+from optap.recording.rank_health import RankTracker
 from optap.records import DEVICES
-from optap.transport.health import MAX_MEMBERS, Vitals
+from optap.transport.health import MAX_MEMBERS, JobHealth
 
 # A longer one means that optap itself was stopped, as by Ctrl-Z, and the program probably with it.
 _LONGEST_TICK_NS = 5 * 10**9
 
 
-class Pulse:
+class HealthTracker:
     """Its clock stops while recording is paused, so that a gap is neither a stall nor idle time."""
 
     def __init__(self) -> None:
-        self._ranks, self._devices = RankPulse(), DevicePulse()
+        self._ranks, self._devices = RankTracker(), DeviceTracker()
         self._records = self._clock_ns = 0
         self._looked_ns: int | None = None
 
@@ -39,12 +39,12 @@ class Pulse:
         self._ranks.note_open([batch for harvest in harvests for batch in harvest.stuck], self._clock_ns)
         self._ranks.note_processes([process for harvest in harvests for process in harvest.processes], self._clock_ns)
 
-    def vitals(self) -> Vitals:
-        ranks, steps_ns = self._ranks.vitals(self._clock_ns)
-        return Vitals(
+    def health(self) -> JobHealth:
+        ranks, steps_ns = self._ranks.health(self._clock_ns)
+        return JobHealth(
             at_ns=time.time_ns(),
             records=self._records,
             ranks=ranks[:MAX_MEMBERS],
-            devices=self._devices.vitals(self._clock_ns)[:MAX_MEMBERS],
+            devices=self._devices.health(self._clock_ns)[:MAX_MEMBERS],
             steps_ns=steps_ns,
         )

@@ -78,7 +78,7 @@ def decode(message: aiomqtt.Message, shape: type[Message]) -> Message | None:
         return None
 
 
-class Job:
+class PausedJob:
     def __init__(self, plan: Plan, switches: Sequence[Callable[[float], None]]) -> None:
         self._switches = switches
         self._topics = {control_topic(plan.session), control_topic(EVERY_SESSION)}
@@ -121,7 +121,7 @@ async def obeying(
         stay_connected(
             address,
             control_topic("+"),
-            Job(plan, switches).converse,
+            PausedJob(plan, switches).converse,
             on_lost=lambda _cause: None,
             on_refused=lambda cause: warn(f"`optap capture` cannot reach this job, since {cause}"),
         )

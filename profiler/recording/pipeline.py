@@ -13,13 +13,13 @@ from pathlib import Path
 
 from optap.ingest.consumer import Consumer
 from optap.ingest.subscriber import Subscriber
-from optap.ingest.totals import Totals
+from optap.ingest.totals import RowCounts
 from optap.plugins import Source
 from optap.recording.pausing import obeying
 from optap.recording.plan import Ending, Plan, describe_failure
 from optap.recording.producer import Producer
 from optap.transport.address import BrokerAddress, Topics
-from optap.transport.backlog import Backlog
+from optap.transport.backlog import PacketBacklog
 from optap.transport.broker import embedded_broker
 from optap.transport.publisher import Publisher
 from optap.transport.spool import Spool
@@ -37,7 +37,7 @@ _MAX_TROUBLES = 4
 @dataclass
 class Outcome:
     status: Status  # its `dropped` includes what a daemon dropped
-    totals: Totals
+    totals: RowCounts
     consumer: Consumer | None  # None when storing was left to a daemon
     delivered: bool = True  # false when that daemon did not acknowledge everything
     folder: str = ""  # where it stored the session, on its own host
@@ -47,7 +47,7 @@ class Outcome:
 async def record(plan: Plan, sources: Sequence[Source], ending: Ending, warn: Callable[[str], None]) -> Outcome:
     """Runs until `ending` is reached and every record is stored, spooled or counted."""
     producer = Producer(plan, sources, ending, warn)
-    totals = plan.make_totals() if plan.make_totals else Totals()
+    totals = plan.make_totals() if plan.make_totals else RowCounts()
     async with AsyncExitStack() as stack:
         address = plan.broker or await stack.enter_async_context(embedded_broker())
         await stack.enter_async_context(obeying(plan, address, sources, warn))
@@ -63,11 +63,16 @@ async def record(plan: Plan, sources: Sequence[Source], ending: Ending, warn: Ca
 
 
 async def _leave_to_daemon(
-    plan: Plan, producer: Producer, totals: Totals, address: BrokerAddress, ending: Ending, warn: Callable[[str], None]
+    plan: Plan,
+    producer: Producer,
+    totals: RowCounts,
+    address: BrokerAddress,
+    ending: Ending,
+    warn: Callable[[str], None],
 ) -> Outcome:
     producer.totals = totals
     spool = Spool(_spool_paths(plan, producer.name), plan.spool_bytes, producer.packer.preamble)
-    topics, backlog = Topics("daemon", plan.session), Backlog(spool)
+    topics, backlog = Topics("daemon", plan.session), PacketBacklog(spool)
     publisher = Publisher(
         address,
         topics,
@@ -102,7 +107,7 @@ async def _store(plan: Plan, producer: Producer, consumer: Consumer, address: Br
     def gives_up() -> bool:
         if ending.reached.is_set() and (ending.hurried or publisher.trouble):
             return True
-        # While the disk is full, the bus's window is what keeps the records.
+        # While the disk is full, the unacknowledged packets keep the records.
         return not consumer.error and not publisher.idle and publisher.silent_s > _OWN_CONSUMER_PATIENCE_S
 
     async with asyncio.TaskGroup() as tasks:
@@ -159,7 +164,9 @@ async def _publish(
     return producer.done and publisher.idle
 
 
-async def _leave_in_spool(producer: Producer, backlog: Backlog, spool: Spool, warn: Callable[[str], None]) -> None:
+async def _leave_in_spool(
+    producer: Producer, backlog: PacketBacklog, spool: Spool, warn: Callable[[str], None]
+) -> None:
     failure = None
     while True:
         backlog.spill()

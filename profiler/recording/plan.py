@@ -16,7 +16,7 @@ from optap.util.masking import mask_command
 from optap.util.text import valid
 
 if TYPE_CHECKING:
-    from optap.ingest.totals import Totals
+    from optap.ingest.totals import RowCounts
 
 # Tells optap.profile() in the program which session to join. Empty when a daemon stores it.
 SESSION_VARIABLE = "OPTAP_SESSION_DIRECTORY"
@@ -39,7 +39,7 @@ class Plan:
     spool_folder: Path | None = None  # None is the working directory, or failing that the temporary one
     spool_bytes: int = 1 << 30
     full_command: bool = False  # keep the arguments that could be secrets
-    make_totals: Callable[[], Totals] | None = None  # for more than counts of rows; called once the program runs
+    make_totals: Callable[[], RowCounts] | None = None  # for more than counts of rows; called once the program runs
 
     @property
     def shown_command(self) -> list[str]:

@@ -25,7 +25,7 @@ class _Buffered(Protocol):
         """Whether it has so few records that they can wait. Asked ten times a second, so it must be cheap."""
 
 
-class Pace:
+class PollSchedule:
     def __init__(self, sources: Sequence[Source], *, stores_itself: bool) -> None:
         self.stores_itself = stores_itself
         self._count = len(sources)

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from optap.ingest.reruns import find_slot
-from optap.ingest.totals import Totals
+from optap.ingest.totals import RowCounts
 from optap.plugins import Harvest, Source
-from optap.recording.health import Pulse
+from optap.recording.health import HealthTracker
 from optap.recording.packer import Packer
 from optap.recording.plan import Ending, Plan
-from optap.recording.poll_schedule import Pace
+from optap.recording.poll_schedule import PollSchedule
 from optap.records import DEVICES
 from optap.transport.packets import Outgoing
 from optap.transport.status import Status
@@ -39,14 +39,14 @@ class Producer:
             world_size=int(size) if re.fullmatch("[0-9]{1,9}", size := os.environ.get("WORLD_SIZE", "")) else 0,
         )
         self.packer = Packer(plan.session, self.name, self.status)
-        self.totals: Totals | None = None  # kept here only if no consumer in this process does
+        self.totals: RowCounts | None = None  # kept here only if no consumer in this process does
         self.done = False
         self.wants_commit = False  # of all up to its latest packets
         self._sources, self._ending, self._warn = sources, ending, warn
-        self._pace = Pace(sources, stores_itself=plan.directory is not None)
+        self._schedule = PollSchedule(sources, stores_itself=plan.directory is not None)
         self._interrupted = self._more = self._has_records = False
         self._silences: list[str] = []
-        self._pulse = Pulse()
+        self._tracker = HealthTracker()
 
     async def next_packets(self) -> list[Outgoing]:
         return await asyncio.to_thread(self._collect, True)
@@ -57,12 +57,12 @@ class Producer:
 
     def _collect(self, keep: bool) -> list[Outgoing]:
         if not self._more:
-            self._pace.wait_for_round(self._ending.reached)
+            self._schedule.wait_for_round(self._ending.reached)
         final, began_ns = self._ending.reached.is_set() and keep, time.time_ns()
         harvests = [source.collect(final) for source in self._sources]
         self._more = any(harvest.more for harvest in harvests)
         self._note_ends(harvests, final)
-        self._pulse.take(harvests, time.monotonic_ns(), paused=any(harvest.paused for harvest in harvests))
+        self._tracker.take(harvests, time.monotonic_ns(), paused=any(harvest.paused for harvest in harvests))
         for harvest in harvests:
             self._note_news(harvest)
         status = self.status
@@ -79,8 +79,8 @@ class Producer:
                 self.done = True
                 status.exit_status = self._ending.exit_status
                 status.state = "interrupted" if self._interrupted or self._ending.interrupted else "finished"
-        status_is_due = self._pace.claim_status()
-        self.wants_commit = self.done or (status_is_due and self._pace.stores_itself)
+        status_is_due = self._schedule.claim_status()
+        self.wants_commit = self.done or (status_is_due and self._schedule.stores_itself)
         if self.done or status_is_due:
             self._note_vitals(harvests)
             packets.append(self.packer.pack_status())
@@ -110,7 +110,7 @@ class Producer:
         status.warnings += harvest.warnings[: _MAX_WARNINGS - len(status.warnings)]
 
     def _note_vitals(self, harvests: list[Harvest]) -> None:
-        self.status.vitals, self.status.stuck = self._pulse.vitals(), {}
+        self.status.health, self.status.stuck = self._tracker.health(), {}
         for frame, table in (batch for harvest in harvests for batch in harvest.stuck):
             rows = self.status.stuck.setdefault(frame.name, [])
             rows += table[: max(0, _MAX_STUCK - len(rows))].to_pylist()

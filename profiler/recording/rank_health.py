@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.frameworks.communication import is_communication
-from optap.recording.batch_rows import Places, Work, clipped, equals, groups, place_of_max
+from optap.recording.batch_rows import Places, RankWork, clipped, equals, groups, place_of_max
 from optap.records import DEVICES, KERNELS, OPS, RANGES, STEPS, TRANSFERS, Batch, Frame
-from optap.transport.health import RECENT_STEPS, Life, Process, RankVitals
+from optap.transport.health import RECENT_STEPS, Life, Process, RankHealth
 
 # Runtime calls are no sign of progress: NCCL's watchdog keeps polling in a job that hangs.
 _SIGNS_OF_PROGRESS = (OPS, KERNELS, TRANSFERS, RANGES, STEPS)
@@ -38,7 +38,7 @@ class _Open(NamedTuple):
 
 
 @dataclass
-class _Process:
+class _TrackedProcess:
     """Times named `_at` are by the pulse's clock. The others are by the records', which may be simulated."""
 
     advanced_at: int
@@ -64,7 +64,7 @@ class _Process:
         """True of a rank's training process, and not of its launcher or its loader workers."""
         return self.step is not None or bool(self.issued)
 
-    def advance(self, work: Work, places: Places, now: int) -> None:
+    def advance(self, work: RankWork, places: Places, now: int) -> None:
         self.advanced_at = now
         latest = place_of_max(work.ends, places)
         end_ns = int(work.ends[latest])
@@ -75,18 +75,18 @@ class _Process:
             self._note_steps(work, places)
             self.stepped_ns = end_ns
 
-    def note_issued(self, ops: Work, places: Places) -> None:
+    def note_issued(self, ops: RankWork, places: Places) -> None:
         ids = ops.numbers("id")
         if ids[latest := place_of_max(ids, places)] > self.issued_op:
             self.issued, self.issued_op, self.issued_ns = ops.name(latest), int(ids[latest]), int(ops.starts[latest])
 
-    def note_completed(self, kernels: Work, places: Places) -> None:
+    def note_completed(self, kernels: RankWork, places: Places) -> None:
         ops, last = kernels.numbers("op")[places], place_of_max(kernels.ends, places)
         self.completed_op = max(self.completed_op, int(ops.max()))
         self.completed_ns = max(self.completed_ns, int(kernels.starts[places][ops == 0].max(initial=0)))
         self.last_wait = _Open(int(kernels.starts[last]), int(kernels.durations[last]), kernels.name(last))
 
-    def vitals(self, rank: int, pid: int, now: int, horizon_ns: int) -> RankVitals:
+    def health(self, rank: int, pid: int, now: int, horizon_ns: int) -> RankHealth:
         scopes = sorted(self.never_ended or self.open)
         if self.life == "alive":
             idle_ns = max(now - self.advanced_at, horizon_ns - self.advanced_ns if self.advanced_ns else 0)
@@ -96,7 +96,7 @@ class _Process:
         calls = [each for each in scopes if not each.is_range]
         chain = [each.name for each in calls if each.thread == calls[-1].thread]
         regions = [each.name for each in scopes if each.is_range and not is_collective(each.name)]
-        return RankVitals(
+        return RankHealth(
             rank_id=rank,
             pid=pid,
             life=self.life,
@@ -127,7 +127,7 @@ class _Process:
             return wait.name, wait.duration_ns
         return "", 0
 
-    def _note_steps(self, steps: Work, places: Places) -> None:
+    def _note_steps(self, steps: RankWork, places: Places) -> None:
         priorities = steps.step_priorities[places]
         highest = int(priorities.max())
         counted = priorities == highest
@@ -138,9 +138,9 @@ class _Process:
         self.steps_ns.extend(steps.durations[places][counted][-RECENT_STEPS:].tolist())
 
 
-class RankPulse:
+class RankTracker:
     def __init__(self) -> None:
-        self._processes: dict[int, dict[int, _Process]] = defaultdict(dict)  # by rank, then pid
+        self._processes: dict[int, dict[int, _TrackedProcess]] = defaultdict(dict)  # by rank, then pid
         self._is_simulated = False
         self._horizon_ns = 0  # how far a simulator's time has got, by what it says is open
 
@@ -154,7 +154,7 @@ class RankPulse:
             rows = rows.filter(rows["finished"])
         if frame not in _SIGNS_OF_PROGRESS:
             return
-        work = Work(frame, rows)
+        work = RankWork(frame, rows)
         for process, places in self._by_process(work, now):
             process.advance(work, places, now)
         if collectives := work.collectives():
@@ -177,13 +177,13 @@ class RankPulse:
             if life != "alive" and (process := self._processes.get(rank, {}).get(pid)):
                 process.life, process.ended_at = life, now
 
-    def vitals(self, now: int) -> tuple[list[RankVitals], list[int]]:
+    def health(self, now: int) -> tuple[list[RankHealth], list[int]]:
         """Also returns the latest steps of the lowest rank."""
         chosen = [(rank, *self._representative(rank)) for rank in sorted(self._processes) if self._processes[rank]]
-        ranks = [process.vitals(rank, pid, now, self._horizon_ns) for rank, pid, process in chosen]
+        ranks = [process.health(rank, pid, now, self._horizon_ns) for rank, pid, process in chosen]
         return ranks, list(chosen[0][2].steps_ns) if chosen else []
 
-    def _representative(self, rank: int) -> tuple[int, _Process]:
+    def _representative(self, rank: int) -> tuple[int, _TrackedProcess]:
         """Picks the process that stands for a rank, and forgets the others that have ended."""
         processes = self._processes[rank]
         living_at = max((each.advanced_at for each in processes.values() if each.life == "alive"), default=-1)
@@ -197,14 +197,14 @@ class RankPulse:
         self._processes[rank] = {pid: each for pid, each in processes.items() if each.life == "alive" or pid == chosen}
         return chosen, processes[chosen]
 
-    def _by_process(self, work: Work, now: int) -> Iterator[tuple[_Process, Places]]:
+    def _by_process(self, work: RankWork, now: int) -> Iterator[tuple[_TrackedProcess, Places]]:
         for key, places in groups(work.numbers("rank_id") << _PID_BITS | work.numbers("pid")):
             yield self._process(*divmod(key, 1 << _PID_BITS), now), places
 
-    def _process(self, rank: int, pid: int, now: int) -> _Process:
+    def _process(self, rank: int, pid: int, now: int) -> _TrackedProcess:
         processes = self._processes[rank]
         if pid not in processes or processes[pid].life != "alive":  # exec keeps the pid
-            processes[pid] = _Process(now)
+            processes[pid] = _TrackedProcess(now)
         return processes[pid]
 
     def _scopes(self, frame: Frame, rows: pa.Table | pa.RecordBatch) -> list[tuple[int, int, _Open]]:

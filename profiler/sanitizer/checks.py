@@ -13,11 +13,11 @@ from optap.query.query import Query
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import CHECKS, PARTS, Names, choose_checks, choose_parts, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
-from optap.sanitizer.findings import Finding
+from optap.sanitizer.findings import Fault
 from optap.sanitizer.limits import MOST_FINDINGS, TooTangled
 from optap.sanitizer.model.memories import Memories
-from optap.sanitizer.model.program import Program
-from optap.sanitizer.order.events import Events
+from optap.sanitizer.model.program import KernelProgram
+from optap.sanitizer.order.events import SyncEvents
 from optap.sanitizer.order.ordering import Ordering
 from optap.sanitizer.rules.bounds import check_bounds
 from optap.sanitizer.rules.host_memory import check_host_memory
@@ -49,7 +49,7 @@ def check_session(query: Query, names: Names = None) -> Verdict:
     if not info.finished:
         verdict.gaps.append("the session is unfinished (still running, or killed), so its last records may be missing")
     if set(verdict.checks) - {"host-memory"} and query.snapshot.rows(MSTX):
-        program = Program(query.snapshot.scan(MSTX), Query(query.snapshot, Filter()).table(DEVICES))
+        program = KernelProgram(query.snapshot.scan(MSTX), Query(query.snapshot, Filter()).table(DEVICES))
         if query.row_filter != Filter():
             _narrow(program, query.scan(MSTX, ["device", "launch"]))
         KernelChecks(program, recorded).run(verdict)
@@ -58,7 +58,7 @@ def check_session(query: Query, names: Names = None) -> Verdict:
     return verdict
 
 
-def _narrow(program: Program, kept: Iterable[pa.Table]) -> None:
+def _narrow(program: KernelProgram, kept: Iterable[pa.Table]) -> None:
     """All launches are followed, since each leaves memory to the next, but only some are reported on."""
     pairs = (table.group_by(["device", "launch"]).aggregate([]).to_pylist() for table in kept)
     launches = {(row["device"], row["launch"]) for rows in pairs for row in rows}
@@ -84,14 +84,14 @@ def _once(build: Callable[[], _T]) -> Callable[[], _T]:
 
 
 class KernelChecks:
-    def __init__(self, program: Program, recorded: Collection[str] = CHECKS) -> None:
-        self._program, self._events = program, Events(program)
+    def __init__(self, program: KernelProgram, recorded: Collection[str] = CHECKS) -> None:
+        self._program, self._events = program, SyncEvents(program)
         self._all_syncs = needs_cross_syncs(recorded)
 
     def run(self, verdict: Verdict) -> None:
         program, events = self._program, self._events
         memories, ordering = _once(lambda: Memories(program)), _once(lambda: Ordering(program, events))
-        steps: dict[tuple[str, ...], Callable[[], Iterator[Finding]]] = {
+        steps: dict[tuple[str, ...], Callable[[], Iterator[Fault]]] = {
             ("memory", "bounds", "alignment"): lambda: check_bounds(program, memories()),
             ("sync", "flags", "deadlock"): lambda: SyncCheck(program, events, ordering()).findings(),
             ("race", "race"): lambda: check_races(program, memories(), ordering()),
@@ -115,7 +115,7 @@ class KernelChecks:
             f"only the first {MOST_FINDINGS} {kind} faults are listed" for kind in sorted(program.unlisted)
         )
 
-    def _bad_records(self) -> Iterator[Finding]:
+    def _bad_records(self) -> Iterator[Fault]:
         program = self._program
         unread = np.flatnonzero(program.is_kind(mstx.ERROR))
         for place, repeats in program.repeats("bad_record", unread):

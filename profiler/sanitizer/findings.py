@@ -25,7 +25,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Fault:
     kind: str
     severity: Severity
     message: str
@@ -47,9 +47,9 @@ class Finding:
         return (self.check, self.kind, self.kernel, self.space, *places)
 
 
-def merge_repeats(findings: Iterable[Finding]) -> list[Finding]:
+def merge_repeats(findings: Iterable[Fault]) -> list[Fault]:
     """Keeps the first of each fault, with the count of all. Errors come before warnings."""
-    firsts: dict[Hashable, Finding] = {}
+    firsts: dict[Hashable, Fault] = {}
     counts: dict[Hashable, int] = {}
     for finding in findings:
         identity = finding.identity
@@ -59,7 +59,7 @@ def merge_repeats(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(merged, key=lambda finding: finding.severity != "error")
 
 
-def findings_frame(findings: list[Finding]) -> pd.DataFrame:
+def findings_frame(findings: list[Fault]) -> pd.DataFrame:
     def texts(values: Iterable[str | None]) -> pd.Series[Any]:
         return pd.Series(list(values), dtype="string").astype("category")
 

@@ -11,7 +11,7 @@ from optap.records import Batch
 from optap.sanitizer import CHECKS, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import FULL_MASK, Interface, Site
-from optap.sanitizer.rows import Rows
+from optap.sanitizer.rows import ReportRows
 from optap.util.text import from_bytes
 
 _MASKS = struct.Struct("<QQ")
@@ -19,7 +19,7 @@ _BOUNDS = (mstx.KERNEL_BEGIN, mstx.KERNEL_END)
 
 
 @dataclass
-class _Core:
+class _CoreState:
     fuse_depth: int = 0
     mask_mode: int = 0
     masks: bytes = _MASKS.pack(FULL_MASK, FULL_MASK)
@@ -29,21 +29,21 @@ class _Core:
 class _Launch:
     number: int
     kernel: str
-    cores: defaultdict[int, _Core] = field(default_factory=lambda: defaultdict(_Core))
+    cores: defaultdict[int, _CoreState] = field(default_factory=lambda: defaultdict(_CoreState))
 
 
-class Recorder:
+class ReportRecorder:
     def __init__(self) -> None:
         self.checks: Collection[str] = CHECKS
         self._open: dict[tuple[int, int], _Launch] = {}
         self._launches = 0
-        self._rows = Rows()
+        self._rows = ReportRows()
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def take(self, rank: int = 0, pid: int = 0) -> Batch:
-        rows, self._rows = self._rows, Rows()
+        rows, self._rows = self._rows, ReportRows()
         return rows.batch(rank, pid)
 
     def report(self, site: Site, interface_id: int, length: int, buffer: bytes | None) -> None:
@@ -63,7 +63,7 @@ class Recorder:
             return
         self._add(site, launch, mstx.ERROR, mstx.ERROR.pack({"value": interface_id, "bytes": length, "name": fault}))
 
-    def _absorbs(self, core: _Core, interface: Interface | None, buffer: bytes | None) -> bool:
+    def _absorbs(self, core: _CoreState, interface: Interface | None, buffer: bytes | None) -> bool:
         """Follows a core's state, and says whether the report yields no record."""
         if interface is mstx.FUSE_SCOPE_START:
             core.fuse_depth += 1
@@ -125,7 +125,7 @@ class Recorder:
         self._rows.add(site, launch.number if launch else 0, launch.kernel if launch else None, interface, buffer)
 
 
-def _with_registers(interface: Interface, buffer: bytes, core: _Core) -> bytes:
+def _with_registers(interface: Interface, buffer: bytes, core: _CoreState) -> bytes:
     mode, masks, use_mask = (interface.fields[name].offset for name in ("mask_mode", "mask0", "use_mask"))
     filled = bytearray(buffer)
     if filled[mode] == mstx.MODE_FROM_REGISTER:

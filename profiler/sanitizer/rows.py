@@ -20,7 +20,7 @@ INVALID = "invalid"  # stands for a number that is none of its field's choices
 _TYPES = {column.name: column.type for column in MSTX.columns}
 
 
-class Rows:
+class ReportRows:
     def __init__(self) -> None:
         self._sites: list[Site] = []
         self._launches: list[int] = []

@@ -10,7 +10,7 @@ import pandas as pd
 
 from optap.errors import OptapWarning
 from optap.sanitizer import PARTS
-from optap.sanitizer.findings import Finding, findings_frame, merge_repeats
+from optap.sanitizer.findings import Fault, findings_frame, merge_repeats
 
 CLEAN, FAULTY, UNDECIDED = 0, 1, 2
 
@@ -22,14 +22,14 @@ class Verdict:
     gaps: list[str] = field(default_factory=list)  # the findings are true, but there may be more
     notes: list[str] = field(default_factory=list)
     launches: int = 0
-    _found: list[Finding] = field(default_factory=list)
+    _found: list[Fault] = field(default_factory=list)
 
     @property
     def checks(self) -> list[str]:
         return [check for check, parts in PARTS.items() if self.parts & set(parts)]
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Fault]:
         return merge_repeats(self._found)
 
     @property
@@ -38,7 +38,7 @@ class Verdict:
             return FAULTY
         return UNDECIDED if self.losses or self.gaps else CLEAN
 
-    def add(self, check: str, findings: Iterable[Finding]) -> None:
+    def add(self, check: str, findings: Iterable[Fault]) -> None:
         unwanted = {kind for part, kinds in PARTS.get(check, {}).items() if part not in self.parts for kind in kinds}
         for finding in findings:  # one by one, since a check that gives up keeps what it had found
             if finding.kind not in unwanted:

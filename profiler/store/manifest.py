@@ -38,7 +38,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     parts: dict[str, list[Part]] = {}
 
 
-class _Header(msgspec.Struct):
+class _ManifestHeader(msgspec.Struct):
     format: str
     version: int
 
@@ -53,7 +53,7 @@ def read_manifest(directory: Path) -> Manifest:
     except OSError as error:
         raise OptapError(f"cannot read {path}: {describe(error)}") from None
     try:
-        header = msgspec.json.decode(raw, type=_Header)
+        header = msgspec.json.decode(raw, type=_ManifestHeader)
         if header.format != FORMAT:
             raise OptapError(f"{path} was not written by optap")
         if header.version > FORMAT_VERSION:

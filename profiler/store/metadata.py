@@ -16,7 +16,7 @@ def new_session_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
-class Producer(msgspec.Struct, kw_only=True):
+class ProducerInfo(msgspec.Struct, kw_only=True):
     """The consumer's account of one producer."""
 
     status: Status = msgspec.field(default_factory=Status)
@@ -35,7 +35,7 @@ class Producer(msgspec.Struct, kw_only=True):
 
 class SessionInfo(msgspec.Struct, kw_only=True):
     name: str
-    producers: dict[str, Producer] = {}
+    producers: dict[str, ProducerInfo] = {}
     unwritten: Count = 0  # records that reached the consumer but not the disk
     rejected_packets: Count = 0
     skipped: Count = 0  # packet kinds and columns from a newer producer

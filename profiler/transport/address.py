@@ -103,7 +103,7 @@ class Topics:
         return f"optap/1/packets/{self.owner}/{self.session}/{producer}"
 
     def hello(self, producer: str) -> str:
-        """Where a producer that gets no answer repeats its probes, for daemons that hear only their own sessions."""
+        """Where a producer that gets no answer repeats its pings, for daemons that hear only their own sessions."""
         return f"optap/1/hello/{self.owner}/{self.session}/{producer}"
 
     def acks(self, producer: str) -> str:

@@ -8,7 +8,7 @@ from optap.transport.packets import Outgoing
 from optap.transport.spool import Spool
 
 
-class Backlog:
+class PacketBacklog:
     """In order of sequence: those in flight, those to be sent again, the spool's unread ones, and fresh ones."""
 
     def __init__(self, spool: Spool | None = None, *, stored: int = 0) -> None:

@@ -36,7 +36,7 @@ _CONFIG = {
 
 
 @dataclass(frozen=True)
-class Listener:
+class ListeningSocket:
     """A bound socket, and who may use it."""
 
     socket: socket.socket
@@ -54,26 +54,26 @@ async def embedded_broker() -> AsyncIterator[BrokerAddress]:
         socket.socket(socket.AF_UNIX) as private,
     ):
         private.bind(path := f"{folder}/broker.sock")
-        async with serve([Listener(private, owner_only=True)]):
+        async with serve([ListeningSocket(private, owner_only=True)]):
             yield BrokerAddress("unix", path)
 
 
 @asynccontextmanager
-async def serve(listeners: Sequence[Listener]) -> AsyncIterator[None]:
+async def serve(listeners: Sequence[ListeningSocket]) -> AsyncIterator[None]:
     for name in ("amqtt", "transitions"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     broker = Broker(dict(_CONFIG))
     connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
     closing = asyncio.Event()
 
-    async def converse(listener: Listener, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def converse(listener: ListeningSocket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with suppress(Exception):  # whatever a peer makes amqtt raise ends only that peer's connection
                 await _converse(broker, listener, reader, writer)
         finally:
             writer.close()
 
-    def admit(listener: Listener, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def admit(listener: ListeningSocket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if closing.is_set():
             writer.close()
             return
@@ -94,7 +94,7 @@ async def serve(listeners: Sequence[Listener]) -> AsyncIterator[None]:
 
 
 async def _converse(
-    broker: Broker, listener: Listener, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    broker: Broker, listener: ListeningSocket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     if listener.owner_only and _peer_uid(writer) != os.geteuid():
         return

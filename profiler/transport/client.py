@@ -27,7 +27,7 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _QUIET = logging.Logger("optap.mqtt", logging.CRITICAL + 1)
 
 
-class _Inbox(asyncio.Queue[aiomqtt.Message]):
+class _MessageQueue(asyncio.Queue[aiomqtt.Message]):
     """Bounded in bytes. aiomqtt discards what arrives while it is full, and producers then send that again."""
 
     _bytes = 0
@@ -114,10 +114,10 @@ def _client(address: BrokerAddress) -> aiomqtt.Client:
         password=address.password(),
         transport="unix" if is_unix else "tcp",
         tls_context=address.tls(),
-        # Nagle's delay would hold probes back, and blur the clock estimate.
+        # Nagle's delay would hold pings back, and blur the clock estimate.
         socket_options=None if is_unix else [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         timeout=_TIMEOUT_S,
         keepalive=_KEEPALIVE_S,
-        queue_type=_Inbox,
+        queue_type=_MessageQueue,
         logger=_QUIET,
     )

@@ -1,4 +1,4 @@
-"""Estimates the consumer's clock from echoed probes."""
+"""Estimates the consumer's clock from echoed pings."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MAX_OFFSET_NS = 2**61
 
 
 class ClockEstimator:
-    """An answer was stamped after its probe left and before it came back, which brackets the offset.
+    """An answer was stamped after its ping left and before it came back, which brackets the offset.
 
     The estimate is the middle of what the latest brackets have in common, so a slow answer cannot spoil it.
     """

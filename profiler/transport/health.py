@@ -22,7 +22,7 @@ class Process(NamedTuple):
     life: Life
 
 
-class RankVitals(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+class RankHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     """The figures of a rank that has ended stay as they were at its end."""
 
     rank_id: Number
@@ -40,7 +40,7 @@ class RankVitals(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     usual_step_ns: Amount = 0
 
 
-class DeviceVitals(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+class DeviceHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     rank_id: Number
     runtime: Text
     ordinal: Number
@@ -52,12 +52,12 @@ class DeviceVitals(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True
     memory_bytes: Amount | None = None
 
 
-class Vitals(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+class JobHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     at_ns: Amount = 0  # by the producer's clock
     records: Amount = 0
-    ranks: Annotated[list[RankVitals], msgspec.Meta(max_length=MAX_MEMBERS)] = []
-    devices: Annotated[list[DeviceVitals], msgspec.Meta(max_length=MAX_MEMBERS)] = []
+    ranks: Annotated[list[RankHealth], msgspec.Meta(max_length=MAX_MEMBERS)] = []
+    devices: Annotated[list[DeviceHealth], msgspec.Meta(max_length=MAX_MEMBERS)] = []
     steps_ns: Annotated[list[Amount], msgspec.Meta(max_length=RECENT_STEPS)] = []  # the lowest rank's latest
 
-    def __deepcopy__(self, _memo: object) -> "Vitals":
+    def __deepcopy__(self, _memo: object) -> "JobHealth":
         return self  # never changed, and the consumer copies every status at every commit

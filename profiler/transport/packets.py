@@ -12,7 +12,7 @@ from optap.errors import OptapError, describe
 from optap.records import FRAMES, MAX_ID, MAX_TIME, Batch, Frame
 from optap.transport.codec import MAX_ROWS as MAX_ROWS
 from optap.transport.codec import EncodedColumn, decode_column, encode_column, spells_out_more_than
-from optap.transport.health import Vitals
+from optap.transport.health import JobHealth
 from optap.transport.status import Clock, Count, Name, Slot, Status
 
 WIRE_VERSION = 1
@@ -68,7 +68,7 @@ class Skip(msgspec.Struct, frozen=True):
     rows: Count
 
 
-class Probe(msgspec.Struct, tag="probe", tag_field="kind", kw_only=True):
+class Ping(msgspec.Struct, tag="probe", tag_field="kind", kw_only=True):
     """Asks the consumer how far it has got. It follows packet `sent` down the same connection."""
 
     version: int = WIRE_VERSION
@@ -89,17 +89,18 @@ class Ack(msgspec.Struct, tag="ack", tag_field="kind", kw_only=True):
     version: int = WIRE_VERSION
     stored: Count
     received: Count
-    echo: Probe | None = None
+    echo: Ping | None = None
     error: str | None = None  # why storing is held up
     time_ns: Count = 0  # on the consumer's clock
-    window: Count = 0  # how many bytes the producer may have in flight, if the consumer has others to serve
+    # How many bytes the producer may have in flight, if the consumer has others to serve.
+    credit: Count = msgspec.field(default=0, name="window")
     members: Count = 1  # how many producers the session has
     folder: str = ""
     dropped: Count = 0  # of this producer's records, by the consumer
     rows: dict[str, Count] | None = None  # what the session holds by frame, once anything has been dropped
 
 
-class _Head(msgspec.Struct):
+class _PacketHead(msgspec.Struct):
     version: int
     kind: str = ""
 
@@ -155,12 +156,12 @@ def abridge(status: Status) -> Status:
         checks=_clipped(status.checks, 32),
         warnings=_clipped(status.warnings, 10),
         stuck={},
-        vitals=Vitals(),
+        health=JobHealth(),
     )
 
 
 def _clip_texts(status: Status) -> Status:
-    """Keeps the vitals and every open row, which are the evidence of a hang."""
+    """Keeps the health and every open row, which are the evidence of a hang."""
     stuck = {
         name: [_clipped_row(FRAMES[name], row) for row in rows] for name, rows in status.stuck.items() if name in FRAMES
     }
@@ -187,9 +188,9 @@ def has_too_much_text(batch: Batch) -> bool:
     return any(spells_out_more_than(MAX_TEXT_BYTES, column.chunks) for column in texts)
 
 
-def decode_from_producer(payload: bytes) -> Packet | Probe:
+def decode_from_producer(payload: bytes) -> Packet | Ping:
     if _read_head(payload).kind == "probe":
-        return _decode(payload, Probe)
+        return _decode(payload, Ping)
     envelope = _decode(payload, _Envelope)
     address = (envelope.session, envelope.producer, envelope.sequence)
     frame = _FRAMES_BY_KIND.get(envelope.kind)
@@ -256,12 +257,12 @@ def _decode_batch(frame: Frame, envelope: _Envelope) -> Batch:
         raise PacketError(f"in a {frame.packet_kind} packet, {error}") from None
 
 
-def _read_head(payload: bytes) -> _Head:
+def _read_head(payload: bytes) -> _PacketHead:
     """Also walks the whole message, so no length in it that is read later can be a lie."""
     if len(payload) > MAX_PACKET_BYTES:
         raise PacketError(f"a packet of {len(payload):,} bytes is over the limit of {MAX_PACKET_BYTES:,}")
     try:
-        head = msgspec.msgpack.decode(payload, type=_Head)
+        head = msgspec.msgpack.decode(payload, type=_PacketHead)
     except msgspec.ValidationError:
         raise PacketError("a packet is not a map with a version") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """Finds out how large a message a broker lets through.
 
 MQTT 3.1.1 has no way to ask. Mosquitto hangs up at `max_packet_size`, and says nothing at `message_size_limit`. Either
-way the same packet is lost each time, while the small probes around it arrive.
+way the same packet is lost each time, while the small pings around it arrive.
 """
 
 from __future__ import annotations

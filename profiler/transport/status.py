@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from optap.transport.health import Vitals
+from optap.transport.health import JobHealth
 from optap.util.masking import mask_command
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -40,7 +40,7 @@ class Status(msgspec.Struct, kw_only=True):
     checks: list[str] = []  # the sanitizer's checks that it records for
     warnings: list[str] = []
     stuck: dict[str, list[dict[str, int | bool | str | None]]] = {}  # by frame: rows that have been open for long
-    vitals: Vitals = Vitals()
+    health: JobHealth = msgspec.field(default=JobHealth(), name="vitals")  # as it is sent and stored
 
     def __post_init__(self) -> None:
         """Also runs on decoding, which masks what older sessions, spools and producers hold whole."""

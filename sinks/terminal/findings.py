@@ -11,7 +11,7 @@ from typing import IO
 from rich.console import Console
 from rich.text import Text
 
-from optap.sanitizer.findings import Finding, Place
+from optap.sanitizer.findings import Fault, Place
 from optap.util.text import from_bytes, printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
@@ -20,7 +20,7 @@ _LARGEST_SOURCE_FILE = 16 << 20
 
 
 def write_findings(
-    findings: Sequence[Finding], file: IO[str], *, device_names: Mapping[int, str], recorded_ns: int = 0
+    findings: Sequence[Fault], file: IO[str], *, device_names: Mapping[int, str], recorded_ns: int = 0
 ) -> None:
     """A source file that has changed since `recorded_ns` is not quoted."""
     console = Console(file=file, highlight=False, emoji=False, soft_wrap=True)
@@ -45,7 +45,7 @@ def write_findings(
         line()
 
 
-def _facts(finding: Finding, device_names: Mapping[int, str]) -> Iterator[str]:
+def _facts(finding: Fault, device_names: Mapping[int, str]) -> Iterator[str]:
     if finding.kernel:
         yield f"kernel {finding.kernel}"
     if finding.device is not None and finding.device in device_names:

@@ -14,7 +14,7 @@ from optap.monitor.explain import span
 from optap.monitor.hangs import Rank
 from optap.monitor.jobs import Picture
 from optap.sinks.terminal.grid import Cell, Column, grid
-from optap.transport.health import DeviceVitals
+from optap.transport.health import DeviceHealth
 from optap.util.text import format_bytes, format_duration, plural
 
 _TROUBLED = ("hung", "stalled", "died", "failing", "silent", "failed", "interrupted")
@@ -65,14 +65,14 @@ def jobs_table(pictures: Sequence[Picture], chosen: int | None, width: int, room
     return lines
 
 
-def rank_rows(job: Picture) -> list[tuple[Rank, DeviceVitals | None]]:
+def rank_rows(job: Picture) -> list[tuple[Rank, DeviceHealth | None]]:
     """A row for each accelerator of each rank, or else for its CPU."""
     devices = defaultdict(list)
     for host, device in job.devices:
         devices[host, device.rank_id].append(device)
-    rows: list[tuple[Rank, DeviceVitals | None]] = []
+    rows: list[tuple[Rank, DeviceHealth | None]] = []
     for rank in job.diagnosis.ranks:
-        own = devices[rank.host, rank.vitals.rank_id]
+        own = devices[rank.host, rank.health.rank_id]
         used = [each for each in own if each.runtime != "host" and (each.busy_ns or each.used_bytes)]
         rows += [(rank, device) for device in used or own[:1]] or [(rank, None)]
     return rows
@@ -85,10 +85,10 @@ def ranks_table(job: Picture, glyphs: Glyphs, width: int, room: int) -> list[Tex
         shown = sorted(everything, key=lambda row: _urgency(row[0]))[: max(1, room - 2)]
     rows: list[list[Cell | str]] = [
         [
-            str(rank.vitals.rank_id),
+            str(rank.health.rank_id),
             Cell(rank.state, STATE_STYLES.get(rank.state, "")),
-            "" if rank.vitals.step is None else str(rank.vitals.step),
-            format_duration(rank.vitals.step_ns) if rank.vitals.step_ns else "",
+            "" if rank.health.step is None else str(rank.health.step),
+            format_duration(rank.health.step_ns) if rank.health.step_ns else "",
             rank.host if len(job.hosts) > 1 else "",
             _device_name(device) if device else "",
             _bar(device.busy_share, glyphs) if device and not job.is_over and rank.state not in _NOT_MEASURED else "",
@@ -132,7 +132,7 @@ def _urgency(rank: Rank) -> tuple[int, bool]:
     return ("culprit", "victim", "").index(rank.role), rank.state == "running"
 
 
-def _device_name(device: DeviceVitals) -> str:
+def _device_name(device: DeviceHealth) -> str:
     if device.runtime == "host":
         return "CPU"
     name = device.name.removeprefix("NVIDIA ").removeprefix("AMD ")
@@ -145,7 +145,7 @@ def _bar(share: float | None, glyphs: Glyphs) -> str:
     return (glyphs.full * round(share * _BAR_CELLS)).ljust(_BAR_CELLS, glyphs.empty) + f"{share:5.0%}"
 
 
-def _memory(device: DeviceVitals) -> str:
+def _memory(device: DeviceHealth) -> str:
     if device.used_bytes is None:
         return ""
     if not device.memory_bytes or device.runtime == "host":

@@ -14,9 +14,9 @@ from optap.ingest.replay import replay
 from optap.ingest.reruns import find_slot
 from optap.monitor.boards import BusBoard
 from optap.monitor.metrics import Metrics
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.address import BrokerAddress
-from optap.transport.packets import Probe, encode_packet
+from optap.transport.packets import Ping, encode_packet
 from optap.transport.status import Status
 from pipeline.sessions import ops
 
@@ -86,7 +86,7 @@ async def test_the_spools_of_two_runs_are_not_merged(tmp_path, order):
 
 
 def member(slot, state="finished"):
-    return Producer(status=Status(slot=slot, state=state, started_ns=100, collected_until_ns=200))
+    return ProducerInfo(status=Status(slot=slot, state=state, started_ns=100, collected_until_ns=200))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def member(slot, state="finished"):
 def test_nothing_displaces_a_job_that_goes_on(slot, started_ns, ended_ns, verdicts):
     info = SessionInfo(name="job", producers={"a": member("RANK=0"), "b": member("RANK=1", "running")})
     times = {"time_ns": 1000, "age_ns": 1000 - started_ns, "ended_ns": ended_ns}
-    probe, door = Probe(session="job", producer="new", attempt=1, sent=0, slot=slot, **times), admission.Admission(0)
+    probe, door = Ping(session="job", producer="new", attempt=1, sent=0, slot=slot, **times), admission.Admission(0)
     for now, verdict in zip((0, 60), verdicts, strict=True):
         assert door.judge("b", None, info, now) == "join"
         assert door.judge("new", probe, info, now) == verdict
@@ -127,6 +127,6 @@ def test_a_live_view_and_the_metrics_count_a_rerun_from_zero(tmp_path):
         now = time.time_ns()
         status = Status(slot="node", state="finished", started_ns=now + run, collected_until_ns=now + run, dropped=5)
         board.listener.take(f"optap/1/packets/daemon/job/p{run}", encode_packet("job", f"p{run}", 1, status))
-        metrics.commit([ops(1, 3)], SessionInfo(name="job", producers={f"p{run}": Producer(status=status)}))
+        metrics.commit([ops(1, 3)], SessionInfo(name="job", producers={f"p{run}": ProducerInfo(status=status)}))
     assert [picture.dropped for picture in board.pictures()] == [5]
     assert [point.value for point in metrics.points() if point.family == "op_calls"] == [3]

@@ -14,7 +14,7 @@ from optap.daemon.health import Health
 from optap.daemon.retention import Retention
 from optap.daemon.settings import Settings, Share, Store
 from optap.daemon.store import TakenError, claim_session
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter
 from optap.transport.status import Status
 from pipeline.sessions import ops, store
@@ -30,7 +30,7 @@ def claim(folder, name):
 def add_session(folder, name, days_old, state="finished", **status):
     held = claim(folder, name)
     sink = SessionWriter(held.directory)
-    producer = Producer(status=Status(state=state, **{"collected_until_ns": time.time_ns(), **status}))
+    producer = ProducerInfo(status=Status(state=state, **{"collected_until_ns": time.time_ns(), **status}))
     sink.commit([ops(1, 10)], SessionInfo(name=name, producers={"p": producer}))
     sink.close()
     (held.directory / "ballast").write_bytes(bytes(1 << 20))

@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["optap"]):
     from optap.records import FRAMES
     from optap.store.manifest import create_session
     from optap.transport import packets
-    from optap.transport.health import RankVitals, Vitals
+    from optap.transport.health import JobHealth, RankHealth
     from optap.transport.status import Clock, Status
 
 EDGES = [0, 1, 2, 7, 8, 9, 255, 2**17, 2**31, 2**32, 2**53 - 1, 2**53, 2**62 - 1, 2**63 - 1, 2**64 - 1, -1, -(2**63)]
@@ -40,16 +40,16 @@ def seeds():
         name: FRAMES[name].table(1, **{c.name: values[c.type][:1] for c in FRAMES[name].columns}).to_pylist()
         for name in ("ops", "runtime_calls", "ranges")
     }
-    vitals = Vitals(at_ns=1, ranks=[RankVitals(rank_id=0, step=1)])
+    health = JobHealth(at_ns=1, ranks=[RankHealth(rank_id=0, step=1)])
     yield packets.encode_packet(
-        "s", "p", 1, Status(host="h", command=["c"], warnings=["w"], stuck=stuck, vitals=vitals)
+        "s", "p", 1, Status(host="h", command=["c"], warnings=["w"], stuck=stuck, health=health)
     )
     yield PROBE
-    yield packets.encode_message(packets.Probe(session="s", producer="p", attempt=1, sent=1, skip=packets.Skip(1, 1)))
+    yield packets.encode_message(packets.Ping(session="s", producer="p", attempt=1, sent=1, skip=packets.Skip(1, 1)))
     yield packets.encode_message(packets.Ack(stored=1, received=1, error="e"))
 
 
-PROBE = packets.encode_message(packets.Probe(session="s", producer="p", attempt=1, sent=0, clock=Clock(10**9, 1)))
+PROBE = packets.encode_message(packets.Ping(session="s", producer="p", attempt=1, sent=0, clock=Clock(10**9, 1)))
 
 
 def mutate(payload, max_size, seed):

@@ -10,9 +10,9 @@ import msgspec
 from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose
 from optap.plugins import Harvest
-from optap.recording.health import Pulse
+from optap.recording.health import HealthTracker
 from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.broker import embedded_broker
 from optap.transport.health import Process
 from optap.transport.packets import encode_packet
@@ -28,7 +28,7 @@ class Host:
     def __init__(self, name="node1", ranks=(0, 1)):
         self.name, self.ranks, self.paused = name, ranks, False
         self.now = self.started = time.time_ns()
-        self._pulse, self._harvest, self._open = Pulse(), Harvest(), {}
+        self._tracker, self._harvest, self._open = HealthTracker(), Harvest(), {}
         self._ids, self._steps = itertools.count(1), {rank: itertools.count() for rank in ranks}
         self.pass_time(0)
 
@@ -88,7 +88,7 @@ class Host:
         until = self.now + int(seconds * SECOND)
         while True:
             self._harvest.stuck = self._stuck = [batch for rank in self._open for batch in self._open_rows(rank)]
-            self._pulse.take([self._harvest], self.now, paused=self.paused)
+            self._tracker.take([self._harvest], self.now, paused=self.paused)
             self._harvest = Harvest()
             if self.now == until:
                 return self
@@ -98,9 +98,9 @@ class Host:
         stuck = {}
         for frame, table in self._stuck:
             stuck.setdefault(frame.name, []).extend(table.to_pylist())
-        vitals = msgspec.structs.replace(self._pulse.vitals(), at_ns=self.now)
+        health = msgspec.structs.replace(self._tracker.health(), at_ns=self.now)
         known = {"host": self.name, "started_ns": self.started, "collected_until_ns": self.now, "paused": self.paused}
-        return Status(**{"command": ["python", "train.py"], "stuck": stuck, "vitals": vitals, **known, **fields})
+        return Status(**{"command": ["python", "train.py"], "stuck": stuck, "health": health, **known, **fields})
 
     def _open_rows(self, rank):
         batches, parent = [], None
@@ -129,7 +129,7 @@ def verdict(*producers):
 
 
 def info_of(status, name="job", sequence=1):
-    return SessionInfo(name=name, producers={"p": Producer(status=status, sequence=sequence)})
+    return SessionInfo(name=name, producers={"p": ProducerInfo(status=status, sequence=sequence)})
 
 
 def packet(sequence, content, session="job", producer="p"):

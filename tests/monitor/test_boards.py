@@ -15,7 +15,7 @@ from optap.monitor.boards import BusBoard, FolderBoard
 from optap.monitor.listener import Seen
 from optap.sinks.terminal.top_screen import Screen
 from optap.transport.address import BrokerAddress
-from optap.transport.packets import Probe, encode_message
+from optap.transport.packets import Ping, encode_message
 from optap.transport.status import Status
 from pipeline.brokers import Mosquitto
 from pipeline.sessions import open_sink, ops
@@ -165,7 +165,7 @@ def test_a_job_without_a_daemon_is_blocked_and_one_that_says_nothing_is_silent(m
     now += 20 * SECOND
     assert board.take()[0].state == "silent"
     assert (
-        board.take((topic, encode_message(Probe(session="job", producer="p", attempt=1, sent=1))))[0].state == "blocked"
+        board.take((topic, encode_message(Ping(session="job", producer="p", attempt=1, sent=1))))[0].state == "blocked"
     )
     board.listener.connected_at = now = now + 20 * SECOND
     assert "may have missed the job's end" in board.take()[0].findings[1]

@@ -7,7 +7,7 @@ from optap.records import MEMORY
 
 
 def device_of(host):
-    return host.pass_time(0).status().vitals.devices[0]
+    return host.pass_time(0).status().health.devices[0]
 
 
 def work(host, seconds, share):
@@ -76,4 +76,4 @@ def test_memory_follows_allocations_until_an_allocator_is_sampled(host):
 def test_only_explicit_steps_count_once_there_are_any(host):
     host.step(0, 7 * MS)
     host.step(0, 20 * MS, "explicit")
-    assert host.pass_time(0).status().vitals.steps_ns == [20 * MS]
+    assert host.pass_time(0).status().health.steps_ns == [20 * MS]

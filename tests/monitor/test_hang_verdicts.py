@@ -100,7 +100,7 @@ def test_a_stall_in_the_data_loader_is_not_hidden_by_its_workers_or_their_exits(
         host.op(0, "aten::stack", pid=worker)
         host.pass_time(1).end(0, pid=worker)
     diagnosis, lines = verdict(host.status())
-    assert (diagnosis.ranks[0].vitals.pid, lines[0]) == (100, "hang: rank 0 stopped advancing")
+    assert (diagnosis.ranks[0].health.pid, lines[0]) == (100, "hang: rank 0 stopped advancing")
     assert "outside any op within enumerate(DataLoader)" in lines[1]
 
 
@@ -192,7 +192,7 @@ def test_a_restart_replaces_the_process_or_the_producer_that_died():
     host.end(0)
     before = host.status(state="interrupted")
     host.op(0, "c10d::broadcast_", pid=200)
-    assert [(rank.state, rank.vitals.pid) for rank in verdict(host.pass_time(0).status())[0].ranks] == [
+    assert [(rank.state, rank.health.pid) for rank in verdict(host.pass_time(0).status())[0].ranks] == [
         ("running", 200)
     ]
     again = Host(ranks=[0]).train().status(started_ns=host.now + SECOND)
@@ -203,4 +203,4 @@ def test_a_process_that_learns_its_rank_leaves_no_rank_0_behind():
     host = Host(ranks=[5])
     host.op(0, pid=105)
     host.pass_time(1).see(105, 5)
-    assert [rank.rank_id for rank in host.train().status().vitals.ranks] == [5]
+    assert [rank.rank_id for rank in host.train().status().health.ranks] == [5]

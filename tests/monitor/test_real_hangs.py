@@ -92,7 +92,7 @@ def test_a_gloo_rank_that_stalls_in_python_and_then_in_an_op(tmp_path):
         seen = wait_for_hang(14, "in demo::fetch")
         wait_until(lambda: "rank 0 waits for rank 1" in cli("report", folder).stderr, "the report to say so")
 
-        psutil.Process(seen.diagnosis.ranks[1].vitals.pid).kill()
+        psutil.Process(seen.diagnosis.ranks[1].health.pid).kill()
         job.wait(TIMEOUT_S)
         seen = wait_for_job(folder, lambda seen: seen.is_over, "the end")
         assert seen.findings[0] == "hang: rank 0 waited for rank 1"
@@ -106,7 +106,7 @@ def test_a_native_program_that_is_killed_in_an_op_says_where(tmp_path, emit):
     with running("run", "-o", tmp_path / "run", emit, "ops=3", "open=outer", "open=inner", "wait") as job:
         assert job.stdout.readline()
         seen = wait_for_job(tmp_path / "run", is_stuck, "the hang", 1)
-        psutil.Process(seen.diagnosis.ranks[0].vitals.pid).kill()
+        psutil.Process(seen.diagnosis.ranks[0].health.pid).kill()
         job.wait(TIMEOUT_S)
     seen = wait_for_job(tmp_path / "run", lambda seen: seen.is_over, "the end")
     assert (seen.state, plights(seen)) == ("interrupted", [("died", "culprit", "in outer > inner")])

@@ -7,11 +7,11 @@ import numpy as np
 
 from optap.records import DEVICES, OPS
 from optap.store.manifest import create_session
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter
 from optap.transport.status import Status
 
-FINISHED = SessionInfo(name="test", producers={"p": Producer(status=Status(state="finished"))})
+FINISHED = SessionInfo(name="test", producers={"p": ProducerInfo(status=Status(state="finished"))})
 
 
 def ops(first, count, **columns):

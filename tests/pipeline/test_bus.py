@@ -81,8 +81,8 @@ async def test_packets_lost_on_the_way_are_sent_again_and_stored_once(kind, tmp_
 @both_brokers
 async def test_a_stalled_store_holds_the_producer_back_and_causes_no_resends(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(publisher_module, "_IN_FLIGHT_PACKETS", 10)
-    monkeypatch.setattr(publisher_module, "_PROBE_INTERVAL_S", 0.02)
-    monkeypatch.setattr(publisher_module, "WINDOW_BYTES", 5000)
+    monkeypatch.setattr(publisher_module, "_PING_INTERVAL_S", 0.02)
+    monkeypatch.setattr(publisher_module, "CREDIT_BYTES", 5000)
     released, probed_often, packets, probes = threading.Event(), asyncio.Event(), [], []
     async with link(kind, tmp_path) as (publisher, consumer, _):
         write, accept = consumer.write, consumer.accept
@@ -169,7 +169,7 @@ def test_a_broker_url_with_a_secret_is_refused_without_being_repeated(url):
 
 
 async def test_both_ends_and_the_broker_stop_at_any_moment(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher_module, "_PROBE_INTERVAL_S", 0)
+    monkeypatch.setattr(publisher_module, "_PING_INTERVAL_S", 0)
     create_session(tmp_path, "s")
     consumer = Consumer("s", tmp_path, print)
     for turns in range(0, 240, 4):

@@ -6,7 +6,7 @@ import pytest
 
 from optap.collectors.hijack.collector import HijackCollector
 from optap.plugins import Options
-from optap.recording import poll_schedule as pace
+from optap.recording import poll_schedule
 
 
 class Clock:
@@ -50,8 +50,8 @@ class Resting(Quiet):
     ],
 )
 def test_a_round_waits_only_as_long_as_every_source_can(monkeypatch, sources, stores_itself, waited_s):
-    monkeypatch.setattr(pace, "time", clock := Clock())
-    rounds = pace.Pace(sources(clock), stores_itself=stores_itself)
+    monkeypatch.setattr(poll_schedule, "time", clock := Clock())
+    rounds = poll_schedule.PollSchedule(sources(clock), stores_itself=stores_itself)
     assert rounds.claim_status()
     rounds.wait_for_round(clock)
     assert clock.now == pytest.approx(waited_s, abs=0.01)

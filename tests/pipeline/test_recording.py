@@ -62,7 +62,7 @@ async def test_a_run_left_to_another_consumer_ends_once_that_has_it_all(tmp_path
 
 
 async def test_with_its_window_full_the_producer_keeps_draining_and_counts_what_it_sheds(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "WINDOW_BYTES", 2000)
+    monkeypatch.setattr(publisher, "CREDIT_BYTES", 2000)
     monkeypatch.setattr(recording, "_SHED_AFTER_S", 0)
     monkeypatch.chdir(tmp_path)
     plan, ending = Plan([], None, BrokerAddress("unix", "no-broker.sock"), drain_timeout_s=0), Ending()

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from optap.ingest.clocks import choose_shift, has_drifted
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport import spool_room
-from optap.transport.backlog import Backlog
+from optap.transport.backlog import PacketBacklog
 from optap.transport.clock import ClockEstimator
 from optap.transport.packets import Outgoing, as_outgoing, encode_message
 from optap.transport.spool import Spool
@@ -39,7 +39,7 @@ class BacklogAndSpool(RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory()
         self.path = Path(self.folder.name, "spool")
         self.spool = Spool([self.path], 500, [packet(1)])
-        self.backlog = Backlog(self.spool)
+        self.backlog = PacketBacklog(self.spool)
 
     def teardown(self):
         self.spool.leave()
@@ -91,7 +91,7 @@ TestBacklogAndSpool.settings = settings(max_examples=40)
 
 
 def test_a_spool_that_never_empties_keeps_to_its_limit_by_forgetting_what_is_stored(tmp_path):
-    backlog = Backlog(Spool([tmp_path / "spool"], 1000, []))
+    backlog = PacketBacklog(Spool([tmp_path / "spool"], 1000, []))
     for sequence in range(1, 200):
         backlog.add(packet(sequence))
         backlog.spill()
@@ -147,9 +147,9 @@ def test_the_clock_estimate_is_as_good_as_the_quickest_trips_and_follows_a_clock
 def test_clocks_that_cannot_be_told_apart_share_a_shift_and_drift_is_noticed():
     info = SessionInfo(name="s")
     assert (choose_shift(Clock(90, 100), info), choose_shift(Clock(5000, 100), info)) == (0, 5000)
-    info.producers["a"] = Producer(status=Status(host="a"), clock=Clock(5000, 100), shift_ns=5000)
+    info.producers["a"] = ProducerInfo(status=Status(host="a"), clock=Clock(5000, 100), shift_ns=5000)
     assert (choose_shift(Clock(5150, 100), info), choose_shift(Clock(5250, 100), info)) == (5000, 5250)
-    other = Producer(status=Status(host="b"), clock=Clock(10**8, 100), shift_ns=0)
+    other = ProducerInfo(status=Status(host="b"), clock=Clock(10**8, 100), shift_ns=0)
     assert has_drifted(other, info)
     info.producers["a"].clock = Clock(10**8 + 5000, 100)  # so it was the daemon's clock that moved
     assert not has_drifted(other, info)

@@ -12,7 +12,7 @@ from analysis.building import Build
 from optap.cli.main import optap as commands
 from optap.sinks.html import page
 from optap.sinks.html.report import report_page
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.status import Status
 from pipeline import sessions
 from pipeline.sessions import open_sink, ops, store
@@ -55,7 +55,7 @@ def test_an_empty_session_says_why_each_section_is_absent(tmp_path):
 def test_losses_are_at_the_top_and_the_op_that_never_ended_is_named(tmp_path):
     status = Status(state="interrupted", exit_status=-9, dropped=1234, warnings=["no <CUPTI> here"])
     sink = open_sink(tmp_path / "session")
-    info = SessionInfo(name="test", producers={"p": Producer(status=status)})
+    info = SessionInfo(name="test", producers={"p": ProducerInfo(status=status)})
     sink.commit([ops(1, 1, name="stuck_op", finished=False)], info)
     sink.close()
     said = sections(report_page(optap.load(tmp_path / "session"), "killed"))
@@ -85,7 +85,7 @@ def test_no_text_of_a_session_becomes_markup(tmp_path, monkeypatch):
         for row in build.rows[frame]:
             row |= dict.fromkeys(columns.split(), HOSTILE) | {"line": 1}
     status = Status(state="interrupted", command=[HOSTILE], warnings=[HOSTILE])
-    monkeypatch.setattr(sessions, "FINISHED", SessionInfo(name=HOSTILE, producers={"p": Producer(status=status)}))
+    monkeypatch.setattr(sessions, "FINISHED", SessionInfo(name=HOSTILE, producers={"p": ProducerInfo(status=status)}))
     session = build.load()
     for text in (report_page(session, HOSTILE).split('<script type="text/plain"')[0], session._repr_html_()):
         assert "&lt;img" in text and not re.search("<img|</script|<b>bold|<a href='", text)

@@ -9,7 +9,7 @@ from optap.collectors.importers.mstx.reader import Reader
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import choose_parts
 from optap.sanitizer.checks import KernelChecks
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.verdict import Verdict
 
 GM = 0x10000
@@ -23,7 +23,7 @@ def write_records(path, records):
 def program_of(folder, records):
     batches = list(Reader(write_records(folder / "records.jsonl", records), 0, ImportContext()).read())
     devices = pa.concat_tables(table for frame, table in batches if frame is DEVICES)
-    return Program([table for frame, table in batches if frame is MSTX], devices)
+    return KernelProgram([table for frame, table in batches if frame is MSTX], devices)
 
 
 def verdict_of(folder, records, checks=None):

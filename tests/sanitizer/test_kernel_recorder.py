@@ -6,7 +6,7 @@ import pytest
 
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import Site
-from optap.sanitizer.recorder import Recorder
+from optap.sanitizer.recorder import ReportRecorder
 
 SITE = Site(device=0, launch=5, block=2, file="k.cpp", line=7, pc=2**63 + 8)
 SIZES = {
@@ -44,7 +44,7 @@ def unary(mode, use_mask):
 
 def recorded(*reports, checks=None):
     """A report is an id, a buffer, and then maybe a site and a claimed length."""
-    recorder = Recorder()
+    recorder = ReportRecorder()
     recorder.checks = checks or recorder.checks
     recorder.report(SITE, 0x10000, 256, laid_out(256, (0, "III1s", 4, 0, 0, b"k")))
     for id, buffer, *rest in reports:

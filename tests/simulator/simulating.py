@@ -9,13 +9,13 @@ from optap.collectors.simulator.workloads.files import find_workload
 from optap.collectors.simulator.workloads.simulation import Simulation
 from optap.ingest.importing import store_harvests
 from optap.store.manifest import create_session
-from optap.store.metadata import Producer, SessionInfo
+from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.status import Status
 
 
 def keep(folder, harvests):
     create_session(folder, "test")
-    store_harvests(harvests, folder, SessionInfo(name="test", producers={"p": Producer(status=Status())}))
+    store_harvests(harvests, folder, SessionInfo(name="test", producers={"p": ProducerInfo(status=Status())}))
     return optap.load(folder)
 
 

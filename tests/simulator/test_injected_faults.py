@@ -108,7 +108,7 @@ def test_the_hang_diagnosis_names_the_absent_rank_of_a_paced_run(tmp_path):
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
         try:
             culprits = wait_until(hung, "the hang to be diagnosed").with_role("culprit")
-            assert [rank.vitals.rank_id for rank in culprits] == [2]
+            assert [rank.health.rank_id for rank in culprits] == [2]
             job.send_signal(signal.SIGTERM)
             assert job.wait(TIMEOUT_S) == 128 + signal.SIGTERM
         finally:

@@ -20,7 +20,7 @@ from optap.hardware.identity import resolve
 from optap.records import DEVICES, Batch
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import Site
-from optap.sanitizer.recorder import Recorder
+from optap.sanitizer.recorder import ReportRecorder
 from optap.util import text
 
 _LONGEST_LINE = 1 << 20
@@ -35,7 +35,7 @@ class Reader:
     def __init__(self, path: Path, rank: int, context: ImportContext) -> None:
         self._path, self._rank, self._context = path, rank, context
         self._own_name = text.valid(str(path.absolute()))
-        self._recorder, self._host_calls = Recorder(), HostCalls()
+        self._recorder, self._host_calls = ReportRecorder(), HostCalls()
         self._devices: dict[int, int] = {}
         self._summaries: list[Batch] = []
         self._blocks: dict[int, int] = {}  # of each device's open launch

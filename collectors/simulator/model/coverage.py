@@ -9,7 +9,7 @@ _NAMES_KEPT, _NAMES_SHOWN, _LONGEST_NAME = 1000, 20, 100
 _OTHERS = "others"
 
 
-class Coverage:
+class ModelCoverage:
     def __init__(self, measure: str) -> None:
         self._measure = measure  # what the shares are of
         self.modelled = 0

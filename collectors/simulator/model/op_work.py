@@ -16,8 +16,8 @@ from optap.collectors.simulator.model.work import (
     NORMALIZING,
     SIMPLE,
     TRANSCENDENTAL,
+    KernelWork,
     Product,
-    Work,
     drawing,
     gathering,
     settled,
@@ -35,7 +35,7 @@ from optap.frameworks.costs import (
     total_bytes,
 )
 
-Formula = Callable[[Arguments], Work]
+Formula = Callable[[Arguments], KernelWork]
 
 _TRANSCENDENTAL = re.compile(r"exp|log(?!ical)|sin|cos|tan|erf|sigmoid|gelu|silu|^c?elu|mish|softplus|gamma")
 _TENSORS_PER_LAUNCH = 64
@@ -44,7 +44,7 @@ _CHANNELS_AT_ONCE = 8
 _NARROWEST_DENSE = 3  # a convolution with groups of fewer channels cannot use the matrix units
 
 
-def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> Work | None:
+def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> KernelWork | None:
     """None if the op has no formula, or its inputs do not settle the work. Raises MalformedInputs."""
     if odd_tensors(dtypes):
         return None
@@ -64,11 +64,13 @@ def is_modelled(name: str) -> bool:
     return name.removeprefix("aten::").removesuffix("_") in _FORMULAS or (name not in WRAPPERS and has_formula(name))
 
 
-def _counted(cost: Cost, arguments: Arguments) -> Work:
-    return Work(cost.kind, cost.dtype, cost.flops, cost.bytes, max(0, cost.bytes - total_bytes(arguments.tensors())))
+def _counted(cost: Cost, arguments: Arguments) -> KernelWork:
+    return KernelWork(
+        cost.kind, cost.dtype, cost.flops, cost.bytes, max(0, cost.bytes - total_bytes(arguments.tensors()))
+    )
 
 
-def _matmul(cost: Cost, name: str, arguments: Arguments) -> Work:
+def _matmul(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     at = int("add" in name)
     (m, k), right = (1, *arguments[at].shape)[-2:], arguments[at + 1].shape
     work = _counted(cost, arguments)
@@ -77,7 +79,7 @@ def _matmul(cost: Cost, name: str, arguments: Arguments) -> Work:
     return work._replace(product=Product(cost.flops // max(1, 2 * m * right[-1] * k), m, right[-1], k))
 
 
-def _convolution(cost: Cost, name: str, arguments: Arguments) -> Work:
+def _convolution(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     """As a matrix product, between changes to and from the layout that the matrix units want."""
     backward = name.endswith("backward")
     weight, groups = arguments[1 + backward], arguments.values[8 + backward]
@@ -93,7 +95,7 @@ def _convolution(cost: Cost, name: str, arguments: Arguments) -> Work:
     return work._replace(flops=padded, product=product, bytes=2 * cost.bytes, phases=phases, thin=thin)
 
 
-def _attention(cost: Cost, name: str, arguments: Arguments) -> Work:
+def _attention(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     backward, axis = name.endswith("backward"), -2 if name.startswith("_scaled") else -3
     query, key = arguments[backward], arguments[backward + 1]
     queries, depth = query.shape[axis], query.shape[-1]
@@ -101,10 +103,12 @@ def _attention(cost: Cost, name: str, arguments: Arguments) -> Work:
     keys = min(key.shape[axis], cost.flops // per_key + MASKED_KEYS)  # that an average query meets
     product = Product(query.elements // (queries * depth), queries, keys, depth)
     allocates = query.bytes + 2 * key.bytes * backward
-    return Work(cost.kind, cost.dtype, per_key * keys, cost.bytes, allocates, product, phases=3 if backward else 1)
+    return KernelWork(
+        cost.kind, cost.dtype, per_key * keys, cost.bytes, allocates, product, phases=3 if backward else 1
+    )
 
 
-def _elementwise(cost: Cost, name: str, arguments: Arguments) -> Work:
+def _elementwise(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     work = _counted(cost, arguments)
     work = work._replace(flops=cost.flops * (TRANSCENDENTAL if _TRANSCENDENTAL.search(name) else SIMPLE))
     if name.startswith("_foreach"):
@@ -125,7 +129,7 @@ def _passes(
 ) -> Formula:
     """For an op that reads and writes so many tensors the size of its argument `at`."""
 
-    def formula(arguments: Arguments) -> Work:
+    def formula(arguments: Arguments) -> KernelWork:
         tensor = arguments[at]
         work = streaming(kind, [tensor] * reads, [tensor] * writes, per_element)
         return work._replace(
@@ -135,14 +139,14 @@ def _passes(
     return formula
 
 
-def _softmax(arguments: Arguments, reads: int = 1) -> Work:
+def _softmax(arguments: Arguments, reads: int = 1) -> KernelWork:
     row = (1, *arguments[0].shape)[-1]
     is_long = row > _LONGEST_HELD_ROW
     indexed = 2 if is_long and row % 2 else 0.3  # rows of odd length cannot be loaded as vectors
     return _passes("softmax", reads + is_long, 1, NORMALIZING, indexed=indexed, phases=2)(arguments)
 
 
-def _batch_norm(arguments: Arguments, backward: bool = False) -> Work:
+def _batch_norm(arguments: Arguments, backward: bool = False) -> KernelWork:
     """cuDNN and MIOpen take all but bfloat16. PyTorch's own kernels give a channel to a core, which waits on memory."""
     work, image = _passes("normalization", 2 + 2 * backward, 1, NORMALIZING, phases=4)(arguments), arguments[0]
     if image.dtype != "bfloat16":
@@ -151,78 +155,78 @@ def _batch_norm(arguments: Arguments, backward: bool = False) -> Work:
     return work._replace(indexed=indexed * image.elements, phases=phases, most_cores=image.shape[1])
 
 
-def _concatenate(arguments: Arguments) -> Work:
+def _concatenate(arguments: Arguments) -> KernelWork:
     parts = arguments.tensors_at(0)
     return streaming("concatenate", parts, parts)._replace(indexed=sum(part.elements for part in parts) * 3 // 2)
 
 
-def _resample(arguments: Arguments, kind: str, factor: float) -> Work:
+def _resample(arguments: Arguments, kind: str, factor: float) -> KernelWork:
     image = arguments[0]
     output = Tensor([math.ceil(image.elements * factor ** max(1, len(image.shape) - 2))], image.dtype)
     return streaming(kind, [image], [output])._replace(indexed=max(image.elements, output.elements))
 
 
-def _select_rows(arguments: Arguments) -> Work:
+def _select_rows(arguments: Arguments) -> KernelWork:
     table, index = arguments[0], arguments[2]
     return gathering("gather", table, [index], index.elements * math.prod(table.shape[1:]))
 
 
-def _gather(arguments: Arguments) -> Work:
+def _gather(arguments: Arguments) -> KernelWork:
     index = arguments[2]
     # An index as wide as its table is nearly always one column, expanded.
     expanded = len(index.shape) > 1 and index.shape[1:] == arguments[0].shape[1:]
     return gathering("gather", arguments[0], [] if expanded else [index], index.elements)
 
 
-def _index(arguments: Arguments, kind: str) -> Work:
+def _index(arguments: Arguments, kind: str) -> KernelWork:
     source, indices = arguments[0], arguments.tensors_at(1)
     picks = max(index.elements for index in indices)
     axes = len(indices[0].shape) if indices[0].dtype == "bool" else len(indices)
     return gathering(kind, source, indices, picks * math.prod(source.shape[axes:]))
 
 
-def _bags(arguments: Arguments) -> Work:
+def _bags(arguments: Arguments) -> KernelWork:
     table, index = arguments[0], arguments[1]
     work = gathering("gather", table, [index], index.elements * table.shape[1])
     return work._replace(bytes=work.bytes // 2)  # the rows are summed, not written
 
 
-def _recurrent(arguments: Arguments, products: int = 1) -> Work:
+def _recurrent(arguments: Arguments, products: int = 1) -> KernelWork:
     """One layer, whose time steps follow each other."""
     (length, batch, _), weights = arguments[0].shape, [arguments[1], arguments[2]]
     flops = 2 * products * length * batch * sum(weight.elements for weight in weights)
-    work = Work("matmul", weights[0].dtype, flops, products * (total_bytes(weights) + 2 * arguments[0].bytes))
+    work = KernelWork("matmul", weights[0].dtype, flops, products * (total_bytes(weights) + 2 * arguments[0].bytes))
     return work._replace(product=Product(1, batch, *weights[1].shape), phases=2 * products * length)
 
 
-def _scatter(arguments: Arguments) -> Work:
+def _scatter(arguments: Arguments) -> KernelWork:
     """Atomic, so each element costs more than a gather's."""
     elements = max(tensor.elements for at in (2, 3) for tensor in arguments.tensors_at(at))
     return gathering("scatter", arguments[0], [arguments[2]], elements)._replace(indexed=2 * elements)
 
 
-def _pick_targets(arguments: Arguments) -> Work:
+def _pick_targets(arguments: Arguments) -> KernelWork:
     return gathering("loss", arguments[0], [arguments[1]], arguments[1].elements)._replace(phases=4)
 
 
-def _trace(arguments: Arguments) -> Work:
+def _trace(arguments: Arguments) -> KernelWork:
     rows, columns = arguments[0].shape
     return gathering("reduction", arguments[0], [], max(1, min(rows, columns)))
 
 
-def _over_lists(arguments: Arguments, kind: str, reads: int, writes: int, per_element: int = SIMPLE) -> Work:
+def _over_lists(arguments: Arguments, kind: str, reads: int, writes: int, per_element: int = SIMPLE) -> KernelWork:
     tensors = arguments.tensors_at(0)
     work = streaming(kind, tensors * reads, tensors * writes, in_place=True)
     flops = per_element * sum(tensor.elements for tensor in tensors)
     return work._replace(flops=flops, phases=2 + len(tensors) // _TENSORS_PER_LAUNCH)
 
 
-def _each_once(arguments: Arguments, kind: str, inputs: slice, per_element: int = SIMPLE) -> Work:
+def _each_once(arguments: Arguments, kind: str, inputs: slice, per_element: int = SIMPLE) -> KernelWork:
     """For a fused op that is handed its outputs."""
     return streaming(kind, arguments.tensors()[inputs], [], per_element)._replace(phases=2)
 
 
-def _dropout(arguments: Arguments) -> Work:
+def _dropout(arguments: Arguments) -> KernelWork:
     tensor = arguments[0]
     work = drawing(tensor, in_place=False)
     return work._replace(bytes=tensor.elements * (2 * dtype_bytes(tensor.dtype) + 1))
@@ -255,7 +259,7 @@ _BY_NAMES: dict[str, Formula] = {
     "pixel_unshuffle _prelu_kernel _transform_bias_rescale_qkv": _passes("elementwise", 1, 1, indexed=1),
     "glu_backward _prelu_kernel_backward reflection_pad1d_backward reflection_pad2d_backward "
     "replication_pad1d_backward replication_pad2d_backward": _passes("elementwise", 2, 1, indexed=1, at=1),
-    "arange linspace eye": lambda arguments: Work("elementwise", "int64", 0, 8),
+    "arange linspace eye": lambda arguments: KernelWork("elementwise", "int64", 0, 8),
     "index_select": _select_rows,
     "gather": _gather,
     "_embedding_bag _embedding_bag_forward_only": _bags,

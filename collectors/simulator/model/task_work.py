@@ -10,8 +10,8 @@ from optap.collectors.simulator.model.work import (
     NORMALIZING,
     SIMPLE,
     TRANSCENDENTAL,
+    KernelWork,
     Product,
-    Work,
     drawing,
     gathering,
     settled,
@@ -39,14 +39,14 @@ _VARIANT = r"(Grad)?(V\d)?D?"
 _SLOWER_WITH_DROPOUT = 2  # the vector cores, which apply the mask, then hold the cube cores up
 
 
-def task_work(op_type: str, shapes: str, dtypes: str, output_shapes: str, output_dtypes: str) -> Work | None:
+def task_work(op_type: str, shapes: str, dtypes: str, output_shapes: str, output_dtypes: str) -> KernelWork | None:
     """None if the type has no formula, or the shapes do not settle the work. Raises MalformedInputs."""
     cost = kernel_cost(op_type, shapes, dtypes, output_shapes, output_dtypes)
     inputs, outputs = Arguments(shapes, dtypes), Arguments(output_shapes, output_dtypes)
     return settled(lambda: _work(op_type, inputs, outputs, cost))
 
 
-def _work(op_type: str, inputs: Arguments, outputs: Arguments, cost: Cost | None) -> Work:
+def _work(op_type: str, inputs: Arguments, outputs: Arguments, cost: Cost | None) -> KernelWork:
     for pattern, (kind, per_element, moves, phases) in _STREAMING.items():
         if re.fullmatch(f"({pattern}){_VARIANT}", op_type):
             most = 1 if kind == "pooling" else None  # the shapes of its masks count bits and padding
@@ -56,16 +56,16 @@ def _work(op_type: str, inputs: Arguments, outputs: Arguments, cost: Cost | None
             work = streaming(kind, read, written, per_element)
             return work._replace(bytes=work.bytes * moves, phases=phases)
     if cost and cost.kind == "elementwise":
-        return Work(cost.kind, cost.dtype, SIMPLE * cost.flops, cost.bytes)
+        return KernelWork(cost.kind, cost.dtype, SIMPLE * cost.flops, cost.bytes)
     if cost and cost.kind == "matmul":
         m, n = _matrix_size(outputs[0])
         product = Product(outputs[0].elements // (m * n), m, n, cost.flops // (2 * outputs[0].elements))
-        return Work(cost.kind, cost.dtype, cost.flops, cost.bytes, product=product)
+        return KernelWork(cost.kind, cost.dtype, cost.flops, cost.bytes, product=product)
     if cost:
         weight = outputs[0] if op_type.endswith("Filter") else inputs[1]
         n = weight.shape[1] * weight.shape[2] if is_tiled(weight) else weight.shape[0]
         product = Product(1, cost.flops // (2 * weight.elements), n, weight.elements // n)
-        return Work(cost.kind, cost.dtype, cost.flops, cost.bytes, product=product)
+        return KernelWork(cost.kind, cost.dtype, cost.flops, cost.bytes, product=product)
     if re.fullmatch(f"({_GATHERING}){_VARIANT}", op_type):
         return gathering("gather", inputs[0], [], outputs[0].elements)
     if op_type.startswith("DSA"):
@@ -83,7 +83,7 @@ def _matrix_size(matrix: Tensor) -> tuple[int, int]:
     return rows, columns
 
 
-def _attention(inputs: Arguments, outputs: Arguments, backward: bool) -> Work:
+def _attention(inputs: Arguments, outputs: Arguments, backward: bool) -> KernelWork:
     """The layout is not recorded, so the longest axis but the last is taken for the sequence.
 
     A square mask of flags is taken to be causal, and the kernel skips the blocks that it hides.
@@ -102,4 +102,6 @@ def _attention(inputs: Arguments, outputs: Arguments, backward: bool) -> Work:
     if any(tensor.dtype == "uint8" and len(tensor.shape) == 1 for tensor in inputs.tensors()):
         flops *= _SLOWER_WITH_DROPOUT
     product = Product(query.elements // (queries * depth), queries, keys, depth)
-    return Work("attention", query.dtype, flops, total_bytes(inputs.tensors() + outputs.tensors()), product=product)
+    return KernelWork(
+        "attention", query.dtype, flops, total_bytes(inputs.tensors() + outputs.tensors()), product=product
+    )

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from optap.collectors.simulator.model.work import COLLECTIVES, Product, Work
+from optap.collectors.simulator.model.work import COLLECTIVES, KernelWork, Product
 from optap.frameworks.costs import dtype_bytes
 from optap.hardware.catalog import DeviceModel
 
@@ -33,7 +33,7 @@ _LINK_EFFICIENCY = 0.8
 _COLLECTIVE_NS, _HOP_NS = 6000, 2000
 
 
-def kernel_ns(work: Work, device: DeviceModel, engine: str, precision: str) -> float:
+def kernel_ns(work: KernelWork, device: DeviceModel, engine: str, precision: str) -> float:
     """`precision` is the work's dtype, or "tf32" where that stands in for float32."""
     if engine == "ai_cpu":
         return device.ai_cpu_launch_ns + work.bytes / _AI_CPU_GB_PER_S
@@ -81,7 +81,7 @@ def _traffic_ns(size: int, device: DeviceModel) -> float:
     return size / (device.memory_gb_per_s * device.memory_efficiency * speedup)
 
 
-def _matrix_ns(work: Work, product: Product, device: DeviceModel, precision: str) -> float:
+def _matrix_ns(work: KernelWork, product: Product, device: DeviceModel, precision: str) -> float:
     if work.kind == "attention":
         efficiency, occupied = device.attention_efficiency, _attention_occupancy(product, device)
     else:

@@ -22,7 +22,7 @@ class Product(NamedTuple):
     k: int
 
 
-class Work(NamedTuple):
+class KernelWork(NamedTuple):
     kind: str
     dtype: str
     flops: int
@@ -38,24 +38,24 @@ class Work(NamedTuple):
 
 def streaming(
     kind: str, read: Sequence[Tensor], written: Sequence[Tensor], per_element: int = SIMPLE, *, in_place: bool = False
-) -> Work:
+) -> KernelWork:
     """A kernel that passes over its tensors once. The largest decides its arithmetic."""
     largest = max([*read, *written], key=lambda tensor: tensor.elements)
     allocates = 0 if in_place else total_bytes(written)
-    return Work(kind, largest.dtype, per_element * largest.elements, total_bytes([*read, *written]), allocates)
+    return KernelWork(kind, largest.dtype, per_element * largest.elements, total_bytes([*read, *written]), allocates)
 
 
-def gathering(kind: str, source: Tensor, indices: Sequence[Tensor], elements: int) -> Work:
+def gathering(kind: str, source: Tensor, indices: Sequence[Tensor], elements: int) -> KernelWork:
     """Touches only the elements that the indices pick, however large their source is."""
     picked = Tensor([elements], source.dtype)
     return streaming(kind, [picked, *indices], [picked])._replace(indexed=elements // 2, phases=2)
 
 
-def drawing(output: Tensor, *, in_place: bool = True) -> Work:
+def drawing(output: Tensor, *, in_place: bool = True) -> KernelWork:
     return streaming("random", [], [output], RANDOM, in_place=in_place)._replace(numbers=output.elements)
 
 
-def settled(compute: Callable[[], Work]) -> Work | None:
+def settled(compute: Callable[[], KernelWork]) -> KernelWork | None:
     """None where the recorded inputs are not the ones that a formula expects."""
     try:
         work = compute()

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.collectors.simulator.model.costing import CostModel, Kernel, durations_of, kernel_batch
-from optap.collectors.simulator.model.coverage import Coverage
+from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.devices import device_batch
 from optap.collectors.simulator.model.launchers import OP_COLUMNS, Launchers, spread
 from optap.collectors.simulator.model.work import collective_kind
@@ -32,7 +32,7 @@ _KEPT_OF_COLLECTIVES = ("op", "op_name", "op_stack", "group", "sequence")
 
 
 @dataclass
-class _Device:
+class _ShadowDevice:
     number: int
     free_ns: list[int]  # when each stream has run all that it was given
 
@@ -43,8 +43,8 @@ class ShadowDevices:
     def __init__(self, model: DeviceModel) -> None:
         self._model = CostModel(model)
         self._launchers = Launchers(self._model)
-        self.coverage = Coverage("the ops' time on the CPU")
-        self._devices: dict[tuple[int, int], _Device] = {}
+        self.coverage = ModelCoverage("the ops' time on the CPU")
+        self._devices: dict[tuple[int, int], _ShadowDevice] = {}
         self._with_runtimes: set[int] = set()  # processes whose kernels are recorded already
         self._ranks: set[int] = set()
         self._collectives: list[pa.Table] = []
@@ -125,10 +125,10 @@ class ShadowDevices:
             kernel_batch(kernels, codes, start_ns=starts, device=numbers, stream=stream, **process, **origins)
         )
 
-    def _device(self, harvest: Harvest, rank: int, pid: int) -> _Device:
+    def _device(self, harvest: Harvest, rank: int, pid: int) -> _ShadowDevice:
         if (rank, pid) not in self._devices:
             number = _FIRST_DEVICE + len(self._devices)
-            self._devices[rank, pid] = _Device(number, [0, 0])
+            self._devices[rank, pid] = _ShadowDevice(number, [0, 0])
             place = {"host": text.valid(socket.gethostname()), "rank_id": rank, "pid": pid}
             harvest.batches.append(device_batch(self._model.device, 1, device=number, ordinal=rank, **place))
         return self._devices[rank, pid]

@@ -15,7 +15,7 @@ from optap.analysis.launches import with_launches
 from optap.analysis.memory import peak_levels
 from optap.analysis.steps import read_steps, step_of
 from optap.collectors.simulator.model.costing import Kernel, durations_of, kernel_batch
-from optap.collectors.simulator.model.coverage import Coverage
+from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.devices import device_batch
 from optap.collectors.simulator.model.launchers import spread
 from optap.collectors.simulator.programs.shadow import ShadowDevices
@@ -91,7 +91,7 @@ def _add_for_ops(query: Query, device: DeviceModel, harvest: Harvest) -> None:
 def _add_for_tasks(query: Query, device: DeviceModel, hosts: Integers, harvest: Harvest) -> None:
     tasks, costs = cost_tasks(query, device)
     stays, modelled = tasks["device"].isin(hosts).to_numpy(), pd.notna(costs)
-    coverage = Coverage("the recorded device time")
+    coverage = ModelCoverage("the recorded device time")
     coverage.modelled = int(tasks["duration_ns"][modelled & ~stays].sum())
     left_out = tasks[~modelled & ~stays].groupby("label", observed=True)["duration_ns"].sum()
     coverage.add_unmodelled(left_out.items())

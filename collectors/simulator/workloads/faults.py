@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optap.collectors.simulator.workloads.files import ClockDrift, HungCollective, Leak, SlowRank, Workload
-from optap.collectors.simulator.workloads.program import Program
+from optap.collectors.simulator.workloads.program import StepProgram
 from optap.errors import OptapError
 from optap.util.arrays import Integers
 from optap.util.text import format_bytes, plural
@@ -32,7 +32,7 @@ class Leaking(NamedTuple):
 
 
 class Faults:
-    def __init__(self, workload: Workload, program: Program) -> None:
+    def __init__(self, workload: Workload, program: StepProgram) -> None:
         self._workload, self._program = workload, program
         for fault in workload.faults:
             kind = fault.__struct_config__.tag

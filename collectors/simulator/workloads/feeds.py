@@ -15,7 +15,7 @@ from optap.util.arrays import Integers, int_array
 _LONG_OPEN_NS = 10**9
 
 
-class Feed:
+class SimulatedSource:
     def __init__(self, harvests: Iterator[Harvest]) -> None:
         self._harvests = harvests
         self.stopped = False  # any thread may set it
@@ -28,7 +28,7 @@ class Feed:
         return harvest
 
 
-class PacedFeed(Feed):
+class PacedFeed(SimulatedSource):
     """Holds each row back until its end has passed, and calls `on_end` after the last. Unfinished ops are stuck."""
 
     def __init__(

@@ -26,11 +26,11 @@ _Stream = Annotated[int, msgspec.Meta(ge=0, le=1023)]
 _OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _WorkloadTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Entry(_Table, frozen=True):
+class WorkloadOp(_WorkloadTable, frozen=True):
     op: str | None = None
     copy: Literal["host_to_device", "device_to_host", "device_to_device"] | None = None
     wait: _Stream | None = None
@@ -43,13 +43,13 @@ class Entry(_Table, frozen=True):
             raise ValueError("an entry needs exactly one of `op`, `copy` and `wait`")
 
 
-class Block(_Table, frozen=True):
-    ops: list[Entry]
+class WorkloadBlock(_WorkloadTable, frozen=True):
+    ops: list[WorkloadOp]
     range: str | None = None
     repeat: Size = 1
 
 
-class _Fault(_Table, frozen=True, tag_field="kind"):
+class _Fault(_WorkloadTable, frozen=True, tag_field="kind"):
     rank: _Index = 0
 
 
@@ -74,8 +74,8 @@ class Leak(_Fault, frozen=True, tag="leak"):
     step: _Index = 0
 
 
-class Workload(_Table, frozen=True):
-    step: Annotated[list[Block], msgspec.Meta(min_length=1)]
+class Workload(_WorkloadTable, frozen=True):
+    step: Annotated[list[WorkloadBlock], msgspec.Meta(min_length=1)]
     device: str = "H100"
     ranks: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 1
     steps: Annotated[int, msgspec.Meta(ge=1, le=MOST_STEPS)] = 10

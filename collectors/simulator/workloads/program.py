@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from optap.collectors.simulator.model.costing import CostModel, Kernel
-from optap.collectors.simulator.model.coverage import Coverage
+from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.launchers import would_launch
 from optap.collectors.simulator.model.op_work import is_modelled
 from optap.collectors.simulator.model.work import collective_kind
-from optap.collectors.simulator.workloads.files import Entry, Sizes, Workload
+from optap.collectors.simulator.workloads.files import Sizes, Workload, WorkloadOp
 from optap.errors import OptapError
 from optap.frameworks.costs import Arguments, dtype_bytes, total_bytes, values_matter
 from optap.hardware.catalog import DeviceModel
@@ -26,7 +26,7 @@ _FREE = re.compile(
 )
 
 
-class Task(NamedTuple):
+class StepTask(NamedTuple):
     kernel: Kernel
     stream: int
     op: int
@@ -62,24 +62,24 @@ class Range(NamedTuple):
 
 
 @dataclass
-class Program:
+class StepProgram:
     """Its items refer to each other by position."""
 
     device: DeviceModel
     resident_bytes: int
     ops: list[Op] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[StepTask] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
     ranges: list[Range] = field(default_factory=list)
-    coverage: Coverage = field(default_factory=lambda: Coverage("the launches"))
+    coverage: ModelCoverage = field(default_factory=lambda: ModelCoverage("the launches"))
 
     @property
     def records(self) -> int:
         return len(self.ops) + len(self.calls) + len(self.tasks) + 2 * len(self.allocations) + len(self.ranges) + 1
 
 
-def compile_step(workload: Workload, device: DeviceModel, ranks: int) -> Program:
+def compile_step(workload: Workload, device: DeviceModel, ranks: int) -> StepProgram:
     return _Compiler(workload, device, ranks).program
 
 
@@ -100,7 +100,7 @@ class _Compiler:
         self._dtype = workload.dtype or ("bfloat16" if "bfloat16" in device.tflops else "float16")
         self._size = Sizes({"ranks": ranks, **workload.sizes})
         self._outputs: list[tuple[int, int, bool]] = []
-        self.program = program = Program(device, self._size(workload.resident_bytes))
+        self.program = program = StepProgram(device, self._size(workload.resident_bytes))
         if sum(self._size(block.repeat) * max(1, len(block.ops)) for block in workload.step) > _MOST_OPS:
             raise OptapError(f"a step may have at most {_MOST_OPS:,} ops")
         for block in workload.step:
@@ -118,7 +118,7 @@ class _Compiler:
         for (op, size, keep), (reader, *_) in zip(self._outputs, [*self._outputs[1:], (end,)], strict=False):
             program.allocations.append(Allocation(op, end if keep else reader, -(-size // _BLOCK_BYTES) * _BLOCK_BYTES))
 
-    def _add(self, entry: Entry, inputs: tuple[str, str, str | None]) -> None:
+    def _add(self, entry: WorkloadOp, inputs: tuple[str, str, str | None]) -> None:
         stream, coverage = entry.stream or 0, self.program.coverage
         if entry.wait is not None:
             if any(task.stream == entry.wait for task in reversed(self.program.tasks)):
@@ -155,17 +155,17 @@ class _Compiler:
         for verb, stream, kernel in calls:
             program.calls.append(Call(verb, op, stream, len(program.tasks) if kernel else -1))
             if kernel:
-                program.tasks.append(Task(kernel, stream, op))
+                program.tasks.append(StepTask(kernel, stream, op))
         program.ops.append(Op(name, range(first, len(program.calls)), inputs))
 
     @staticmethod
-    def _bytes(entry: Entry, inputs: tuple[str, str, str | None]) -> int:
+    def _bytes(entry: WorkloadOp, inputs: tuple[str, str, str | None]) -> int:
         size = total_bytes(Arguments(*inputs).tensors())
         if size >= 2**62 or not (size or "barrier" in (entry.op or "")):
             raise OptapError(f"{entry.op or 'a copy'} needs a tensor of a possible size in `args`")
         return size
 
-    def _inputs(self, entry: Entry) -> tuple[str, str, str | None]:
+    def _inputs(self, entry: WorkloadOp) -> tuple[str, str, str | None]:
         """As the PyTorch probe spells them."""
         spelled = [self._argument(argument) for argument in entry.args]
         shapes, dtypes, values = ([each[part] for each in spelled] for part in range(3))

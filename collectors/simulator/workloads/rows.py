@@ -12,8 +12,8 @@ import numpy.typing as npt
 from optap import records
 from optap.collectors.simulator.model.costing import kernel_batch
 from optap.collectors.simulator.workloads.faults import Faults, Stop
-from optap.collectors.simulator.workloads.program import Program
-from optap.collectors.simulator.workloads.schedule import Spans, Timeline
+from optap.collectors.simulator.workloads.program import StepProgram
+from optap.collectors.simulator.workloads.schedule import ScheduledTimes, StepSchedule
 from optap.records import Batch
 from optap.util.arrays import Integers, int_array, text_array
 
@@ -27,21 +27,23 @@ _ASCEND_VERBS = {
 }
 
 
-class Lanes(NamedTuple):
+class StepsOfRanks(NamedTuple):
     """Some ranks' parts in some steps. The timeline is indexed by item and lane."""
 
     steps: Integers
     ranks: Integers
     step_starts: Integers
-    timeline: Timeline
+    timeline: StepSchedule
 
-    def part(self, which: slice | npt.NDArray[np.bool_]) -> Lanes:
-        timeline = Timeline(*(Spans(spans.starts[:, which], spans.ends[:, which]) for spans in self.timeline))
-        return Lanes(self.steps[which], self.ranks[which], self.step_starts[which], timeline)
+    def part(self, which: slice | npt.NDArray[np.bool_]) -> StepsOfRanks:
+        timeline = StepSchedule(
+            *(ScheduledTimes(spans.starts[:, which], spans.ends[:, which]) for spans in self.timeline)
+        )
+        return StepsOfRanks(self.steps[which], self.ranks[which], self.step_starts[which], timeline)
 
 
 class RowMaker:
-    def __init__(self, program: Program, faults: Faults, ranks: int, origin_ns: int) -> None:
+    def __init__(self, program: StepProgram, faults: Faults, ranks: int, origin_ns: int) -> None:
         self._program, self._faults, self._ranks, self._origin_ns = program, faults, ranks, origin_ns
         ops, tasks, vendor = program.ops, program.tasks, program.device.vendor
         self._names = [op.name for op in ops]
@@ -67,7 +69,7 @@ class RowMaker:
         size = self._program.resident_bytes
         return self._memory_batch(ranks, start_ns=moments, event="alloc", address=_RESIDENT_ADDRESS, bytes=size)
 
-    def batches(self, lanes: Lanes, before: int | None = None) -> Iterator[Batch]:
+    def batches(self, lanes: StepsOfRanks, before: int | None = None) -> Iterator[Batch]:
         """Whole steps, or else what precedes the op `before`."""
         end = len(self._program.ops) if before is None else before
         yield self._ops(lanes, np.flatnonzero(self._named[:end]), lanes.timeline.ops)
@@ -83,14 +85,16 @@ class RowMaker:
             times = self._between(lanes, [0], [end - 1])
             yield records.STEPS.batch(len(lanes.steps), step=lanes.steps, source="simulated", **times)
 
-    def hung(self, lanes: Lanes, stop: Stop) -> Batch:
+    def hung(self, lanes: StepsOfRanks, stop: Stop) -> Batch:
         """The collective's op, which never ends on the ranks that did join."""
         assert stop.hang
         lanes = lanes.part(lanes.ranks != stop.hang.rank)
         starts = lanes.timeline.ops.starts
-        return self._ops(lanes, _integers([stop.op]), Spans(starts, starts + round(stop.hang.seconds * 1e9)), False)
+        return self._ops(
+            lanes, _integers([stop.op]), ScheduledTimes(starts, starts + round(stop.hang.seconds * 1e9)), False
+        )
 
-    def _ops(self, lanes: Lanes, ops: Integers, spans: Spans, finished: bool = True) -> Batch:
+    def _ops(self, lanes: StepsOfRanks, ops: Integers, spans: ScheduledTimes, finished: bool = True) -> Batch:
         codes, times = np.tile(ops, len(lanes.steps)), self._timed(lanes, spans.starts[ops], spans.ends[ops])
         inputs = zip(
             ("shapes", "dtypes", "values"), zip(*(op.inputs for op in self._program.ops), strict=True), strict=True
@@ -107,7 +111,7 @@ class RowMaker:
             **times,
         )
 
-    def _calls(self, lanes: Lanes, calls: Integers) -> Batch:
+    def _calls(self, lanes: StepsOfRanks, calls: Integers) -> Batch:
         codes, ops = np.tile(calls, len(lanes.steps)), self._call_ops[calls]
         times = self._timed(lanes, *(side[calls] for side in lanes.timeline.calls))
         return records.RUNTIME_CALLS.batch(
@@ -121,7 +125,7 @@ class RowMaker:
             **times,
         )
 
-    def _device_work(self, lanes: Lanes, tasks: Integers) -> dict[str, Any]:
+    def _device_work(self, lanes: StepsOfRanks, tasks: Integers) -> dict[str, Any]:
         ops = np.tile(self._task_ops[tasks], len(lanes.steps))
         times = self._timed(lanes, *(side[tasks] for side in lanes.timeline.tasks))
         return times | {
@@ -133,7 +137,7 @@ class RowMaker:
             "call": self._ids(lanes, self._task_calls[tasks] + len(self._names)),
         }
 
-    def _kernel_rows(self, lanes: Lanes, tasks: Integers) -> Batch:
+    def _kernel_rows(self, lanes: StepsOfRanks, tasks: Integers) -> Batch:
         codes = np.tile(tasks, len(lanes.steps))
         collective = self._is_collective[codes]
         sequences = lanes.steps[:, None] * self._is_collective.sum() + np.cumsum(self._is_collective)[tasks] - 1
@@ -141,7 +145,7 @@ class RowMaker:
         sequence = int_array(sequences.ravel(), collective)
         return kernel_batch(self._kernels, codes, group=group, sequence=sequence, **self._device_work(lanes, tasks))
 
-    def _transfers(self, lanes: Lanes, tasks: Integers) -> Batch:
+    def _transfers(self, lanes: StepsOfRanks, tasks: Integers) -> Batch:
         copies = [self._kernels[task] for task in tasks]
         codes = np.tile(np.arange(len(copies)), len(lanes.steps))
         return records.TRANSFERS.batch(
@@ -153,7 +157,7 @@ class RowMaker:
             **self._device_work(lanes, tasks),
         )
 
-    def _memory(self, lanes: Lanes, end: int) -> Iterator[Batch]:
+    def _memory(self, lanes: StepsOfRanks, end: int) -> Iterator[Batch]:
         """A block is allocated just inside the start of one op, and freed at the end of another."""
         starts, ends = lanes.timeline.ops
         made_by, freed_by, sizes = _integers(self._program.allocations).reshape(-1, 3).T
@@ -173,7 +177,7 @@ class RowMaker:
                 own, _integers([leak.op]), moments, event="alloc", address=address, bytes=leak.bytes
             )
 
-    def _memory_events(self, lanes: Lanes, ops: Integers, moments: Integers, **columns: Any) -> Batch:
+    def _memory_events(self, lanes: StepsOfRanks, ops: Integers, moments: Integers, **columns: Any) -> Batch:
         times = self._timed(lanes, moments[ops], moments[ops])
         op = int_array(self._ids(lanes, ops), np.tile(self._named[ops], len(lanes.steps)))
         return self._memory_batch(times["rank_id"], start_ns=times["start_ns"], op=op, **columns)
@@ -183,10 +187,10 @@ class RowMaker:
         place = {"device": ranks, "rank_id": ranks, "pid": ranks + FIRST_PID}
         return records.MEMORY.batch(len(ranks), allocator="device", duration_ns=0, **place, **columns)
 
-    def _between(self, lanes: Lanes, firsts: list[int], lasts: list[int]) -> dict[str, Any]:
+    def _between(self, lanes: StepsOfRanks, firsts: list[int], lasts: list[int]) -> dict[str, Any]:
         return self._timed(lanes, lanes.timeline.ops.starts[firsts], lanes.timeline.ops.ends[lasts])
 
-    def _timed(self, lanes: Lanes, starts: Integers, ends: Integers) -> dict[str, Any]:
+    def _timed(self, lanes: StepsOfRanks, starts: Integers, ends: Integers) -> dict[str, Any]:
         ranks = lanes.ranks.repeat(len(starts))
         starts, ends = (self._clock((side + lanes.step_starts).T.ravel(), ranks) for side in (starts, ends))
         return {"start_ns": starts, "duration_ns": ends - starts, "rank_id": ranks, "pid": ranks + FIRST_PID}
@@ -198,7 +202,7 @@ class RowMaker:
             moments = moments + np.floor(error_ns).astype(np.int64) * (ranks == drift.rank)
         return moments
 
-    def _ids(self, lanes: Lanes, items: Integers) -> Integers:
+    def _ids(self, lanes: StepsOfRanks, items: Integers) -> Integers:
         firsts = (lanes.steps * self._ranks + lanes.ranks) * (len(self._names) + len(self._call_names)) + 1
         return np.ravel(firsts[:, None] + items)
 

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optap.collectors.simulator.model.costing import Kernel, durations_of
-from optap.collectors.simulator.workloads.program import Program
+from optap.collectors.simulator.workloads.program import StepProgram
 from optap.util.arrays import Integers
 
 QUEUE_DEPTH = 1024  # a launch blocks while this many are waiting
@@ -24,17 +24,17 @@ _EVENT_CALL_NS = 1500
 _HOST_NOISE, _DEVICE_NOISE = 0.1, 0.02
 
 
-class Spans(NamedTuple):
+class ScheduledTimes(NamedTuple):
     """Indexed by item, step and rank, in nanoseconds from the start of the step."""
 
     starts: Integers
     ends: Integers
 
 
-class Timeline(NamedTuple):
-    ops: Spans
-    calls: Spans
-    tasks: Spans
+class StepSchedule(NamedTuple):
+    ops: ScheduledTimes
+    calls: ScheduledTimes
+    tasks: ScheduledTimes
 
 
 def engine_of(kernel: Kernel) -> str:
@@ -46,7 +46,7 @@ def engine_of(kernel: Kernel) -> str:
     return kernel.engine if kernel.engine in ("dsa", "ai_cpu") else "cores"
 
 
-def schedule(program: Program, random: np.random.Generator, slowness: npt.NDArray[np.float64]) -> Timeline:
+def schedule(program: StepProgram, random: np.random.Generator, slowness: npt.NDArray[np.float64]) -> StepSchedule:
     """`slowness` stretches each step's and rank's kernels."""
     lanes = slowness.shape
 
@@ -63,7 +63,9 @@ def schedule(program: Program, random: np.random.Generator, slowness: npt.NDArra
     usual_ns = [program.device.launch_call_ns if call.task >= 0 else _EVENT_CALL_NS for call in program.calls]
     call_ns = varied(usual_ns, len(usual_ns), _HOST_NOISE).astype(np.int64)
 
-    ops, calls, tasks = (Spans(np.empty_like(each), np.empty_like(each)) for each in (dispatch_ns, call_ns, task_ns))
+    ops, calls, tasks = (
+        ScheduledTimes(np.empty_like(each), np.empty_like(each)) for each in (dispatch_ns, call_ns, task_ns)
+    )
     zero = host = event = np.zeros(lanes, np.int64)
     streams: defaultdict[int, Integers] = defaultdict(lambda: zero)
     engines: defaultdict[str, Integers] = defaultdict(lambda: zero)
@@ -94,4 +96,4 @@ def schedule(program: Program, random: np.random.Generator, slowness: npt.NDArra
                 host = np.maximum.reduce([host, *awaited])
             calls.ends[at] = host
         ops.ends[number] = host
-    return Timeline(ops, calls, tasks)
+    return StepSchedule(ops, calls, tasks)

@@ -10,8 +10,8 @@ from optap.collectors.simulator.model.devices import device_batch
 from optap.collectors.simulator.workloads.faults import Faults
 from optap.collectors.simulator.workloads.files import Workload
 from optap.collectors.simulator.workloads.program import compile_step
-from optap.collectors.simulator.workloads.rows import FIRST_PID, Lanes, RowMaker
-from optap.collectors.simulator.workloads.schedule import Spans, Timeline, schedule
+from optap.collectors.simulator.workloads.rows import FIRST_PID, RowMaker, StepsOfRanks
+from optap.collectors.simulator.workloads.schedule import ScheduledTimes, StepSchedule, schedule
 from optap.errors import OptapError
 from optap.hardware.catalog import find_device
 from optap.plugins import Harvest
@@ -59,7 +59,7 @@ class Simulation:
         warnings = self._program.coverage.warnings() + ([stop.message] if stop else [])
         yield Harvest(warnings=warnings, interrupted=stop is not None)
 
-    def _lanes(self, now_ns: int, total: int) -> Iterator[Lanes]:
+    def _lanes(self, now_ns: int, total: int) -> Iterator[StepsOfRanks]:
         """How many steps go together depends only on the workload, so a longer run begins as a shorter one does."""
         random, ranks = np.random.default_rng(self._seed), self._workload.ranks
         lanes_at_once = max(1, _ROWS_AT_ONCE // self._program.records)
@@ -71,8 +71,8 @@ class Simulation:
             starts = now_ns + np.cumsum(lengths) - lengths
             now_ns += int(lengths.sum())
             count = len(steps) * ranks
-            flat = Timeline(*(Spans(*(side.reshape(-1, count) for side in spans)) for spans in timeline))
-            lanes = Lanes(steps.repeat(ranks), np.tile(np.arange(ranks), len(steps)), starts.repeat(ranks), flat)
+            flat = StepSchedule(*(ScheduledTimes(*(side.reshape(-1, count) for side in spans)) for spans in timeline))
+            lanes = StepsOfRanks(steps.repeat(ranks), np.tile(np.arange(ranks), len(steps)), starts.repeat(ranks), flat)
             wanted = min(count, (total - first) * ranks)
             for at in range(0, wanted, lanes_at_once):
                 yield lanes.part(slice(at, min(wanted, at + lanes_at_once)))

@@ -13,7 +13,7 @@ from optap.sanitizer.arrays import NEVER, starts_of_runs
 from optap.sanitizer.interfaces import SPACES
 from optap.sanitizer.model.columns import clamped
 from optap.sanitizer.model.operands import GM
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.model.shapes import LARGEST_BUFFER
 from optap.util.arrays import Integers
 from optap.util.text import plural
@@ -62,7 +62,7 @@ class _Heap:
 class Memories:
     """An access belongs to the allocation that holds its first byte when its launch begins."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: KernelProgram) -> None:
         self._program, accesses = program, program.accesses
         self.rows = np.flatnonzero(program.is_kind(mstx.ALLOC) & (program["bytes"] != 0))  # this and the next three
         self.starts = clamped(program["address"][self.rows])  # are by allocation

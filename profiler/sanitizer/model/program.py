@@ -15,7 +15,7 @@ import pyarrow as pa
 from optap.records import MSTX
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import Numbers, first_of_each, number_distinct, starts_of_runs
-from optap.sanitizer.findings import Finding, Place, Severity
+from optap.sanitizer.findings import Fault, Place, Severity
 from optap.sanitizer.interfaces import PIPES, SPACES, Interface
 from optap.sanitizer.limits import MOST_FINDINGS, Budget, TooTangled
 from optap.sanitizer.model.accesses import ATOMIC, READ, WRITE, AccessReader
@@ -35,7 +35,7 @@ _VERBS = {READ: "read", WRITE: "write", ATOMIC: "atomic write"}
 _NEVER_HIDDEN = (mstx.SET_FLAG, mstx.WAIT_FLAG, mstx.PIPE_BARRIER, mstx.SET_ATOMIC, mstx.KERNEL_END)
 
 
-class Program:
+class KernelProgram:
     """Arrays are indexed by a record's row, unless their name says by what."""
 
     def __init__(self, tables: Iterable[pa.Table], devices: pa.Table) -> None:
@@ -169,10 +169,10 @@ class Program:
         row, mode, pipe = (int(getattr(self.accesses, name)[index]) for name in ("row", "mode", "pipe"))
         return self.place(row, f"{_VERBS[mode]} by {self.instruction(row)} on {PIPES[pipe]}")
 
-    def finding(self, kind: str, severity: Severity, row: int, at: Place, message: str, **more: Any) -> Finding:
-        return Finding(kind, severity, message, self.text("kernel", row), at.device, at.block, at=at, **more)
+    def finding(self, kind: str, severity: Severity, row: int, at: Place, message: str, **more: Any) -> Fault:
+        return Fault(kind, severity, message, self.text("kernel", row), at.device, at.block, at=at, **more)
 
-    def access_finding(self, kind: str, severity: Severity, index: int, run: Run, message: str, **more: Any) -> Finding:
+    def access_finding(self, kind: str, severity: Severity, index: int, run: Run, message: str, **more: Any) -> Fault:
         row, space = int(self.accesses.row[index]), SPACES[int(self.accesses.space[index])]
         at = self.place_of_access(index)
         return self.finding(kind, severity, row, at, message, space=space, start=run[0], end=run[1], **more)

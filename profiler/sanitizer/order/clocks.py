@@ -24,7 +24,7 @@ _MOST_SHARED_TICKS = 1 << 27
 _MOST_REMEMBERED_JOINS = 1 << 16
 
 
-class Message(NamedTuple):
+class ClockMessage(NamedTuple):
     """What a set, or an arrival at a barrier, tells whoever waits for it."""
 
     clock: Clock
@@ -64,7 +64,7 @@ class Clocks:
             self._joins[key] = newer if joined.tobytes() == self._shared[newer].tobytes() else self._share(joined)
         return self._joins[key]
 
-    def gather(self, messages: Sequence[Message], known: int = 0) -> int:
+    def gather(self, messages: Sequence[ClockMessage], known: int = 0) -> int:
         """Makes the array of all that the messages, and the array `known`, tell."""
         ticks = np.zeros(self._seats * self.width, np.int32)
         for number in {known, *(message.clock[SHARED] for message in messages)} - {0}:

@@ -8,7 +8,7 @@ from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import first_of_each, number_distinct
 from optap.sanitizer.interfaces import COMPARISONS, CROSS_SYNCS, PIPES
 from optap.sanitizer.model.operands import ALL, S
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.util.arrays import Flags
 
 PIPE_FLAGS = (mstx.SET_FLAG, mstx.WAIT_FLAG)
@@ -20,10 +20,10 @@ SETS, WAITS = zip(PIPE_FLAGS, CROSS_SYNCS, CORE_FLAGS, SIGNALS, strict=True)
 _SCALAR_UNIT = PIPES.index("S_CAL")
 
 
-class Events:
+class SyncEvents:
     """Arrays are indexed by row. `rows` lists the events that count, by tick."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: KernelProgram) -> None:
         self._program = program
         self.source, self.target = (
             np.where(program[name] == _SCALAR_UNIT, S, program[name]) for name in ("on_pipe", "to_pipe")

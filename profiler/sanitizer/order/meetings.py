@@ -11,14 +11,14 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from optap.sanitizer.order.clocks import Message
+from optap.sanitizer.order.clocks import ClockMessage
 
 Known = Callable[[int], int]  # from a core's seat to its last tick that the waiter knows of
 
 _TESTS = (operator.eq, operator.ne, operator.gt, operator.ge, operator.lt, operator.le)
 
 
-def take_flag(sets: deque[Message], known: Known) -> Message:
+def take_flag(sets: deque[ClockMessage], known: Known) -> ClockMessage:
     """A core's flag holds one set at a time."""
     while len(sets) > 1 and sets[1].clock[0] <= known(sets[1].seat):
         sets.popleft()
@@ -29,7 +29,7 @@ class Signal:
     """The values of one address. It keeps the last from one launch to the next."""
 
     def __init__(self) -> None:
-        self._sets: list[tuple[int, Message | None]] = []
+        self._sets: list[tuple[int, ClockMessage | None]] = []
         self._by_setter: dict[int, list[tuple[int, int]]] = defaultdict(list)  # ticks, with their places in _sets
         self._seen: dict[int, int] = {}
 
@@ -38,7 +38,7 @@ class Signal:
         self._by_setter.clear()
         self._seen.clear()
 
-    def set(self, value: int, message: Message) -> None:
+    def set(self, value: int, message: ClockMessage) -> None:
         self._by_setter[message.seat].append((message.clock[0], len(self._sets)))
         self._sets.append((value, message))
 
@@ -46,7 +46,7 @@ class Signal:
     def setters(self) -> int:
         return len(self._by_setter)
 
-    def wait(self, seat: int, comparison: int, wanted: int, known: Known) -> list[Message] | None:
+    def wait(self, seat: int, comparison: int, wanted: int, known: Known) -> list[ClockMessage] | None:
         """What the wait learns, or None if it blocks."""
         oldest = self._seen.get(seat, 0)
         for setter, sets in self._by_setter.items():
@@ -63,10 +63,10 @@ class Signal:
 class Barrier:
     def __init__(self, devices: int) -> None:
         self._devices = max(devices, 1)
-        self._arriving: dict[int, list[Message]] = defaultdict(list)
-        self._complete: list[list[Message]] = []
+        self._arriving: dict[int, list[ClockMessage]] = defaultdict(list)
+        self._complete: list[list[ClockMessage]] = []
 
-    def arrive(self, launch: int, cores: int, message: Message) -> list[Message]:
+    def arrive(self, launch: int, cores: int, message: ClockMessage) -> list[ClockMessage]:
         """Those whom this arrival releases."""
         self._arriving[launch].append(message)
         if len(self._arriving[launch]) >= cores:

@@ -7,9 +7,9 @@ import numpy as np
 from optap.sanitizer.arrays import NEVER, starts_of_runs
 from optap.sanitizer.interfaces import KERNEL_BEGIN, PIPES
 from optap.sanitizer.model.operands import S, V
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.order.clocks import DELAY, SHARED
-from optap.sanitizer.order.events import Events
+from optap.sanitizer.order.events import SyncEvents
 from optap.sanitizer.order.replay import Replay
 from optap.util.arrays import Flags, Integers
 
@@ -21,7 +21,7 @@ _ORDERS_ITS_VECTOR_PIPE = "950"
 class Ordering:
     """Arrays are indexed by access."""
 
-    def __init__(self, program: Program, events: Events) -> None:
+    def __init__(self, program: KernelProgram, events: SyncEvents) -> None:
         self._program = program
         replay, rows = Replay(program, events), program.accesses.row
         self.blocked = replay.blocked

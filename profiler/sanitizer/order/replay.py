@@ -17,9 +17,9 @@ from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import starts_of_runs
 from optap.sanitizer.limits import PYTHON_STEP
 from optap.sanitizer.model.operands import S
-from optap.sanitizer.model.program import Program
-from optap.sanitizer.order.clocks import DELAY, SHARED, Clock, Clocks, Message
-from optap.sanitizer.order.events import BARRIERS, SETS, Events
+from optap.sanitizer.model.program import KernelProgram
+from optap.sanitizer.order.clocks import DELAY, SHARED, Clock, ClockMessage, Clocks
+from optap.sanitizer.order.events import BARRIERS, SETS, SyncEvents
 from optap.sanitizer.order.meetings import Barrier, Signal, take_flag
 
 Event = tuple[int, int, int, int, bool, int]  # kind, tick, pipe, channel, drains, row
@@ -28,7 +28,7 @@ _SETS, _BARRIERS = ({interface.id for interface in kinds} for kinds in (SETS, BA
 
 
 @dataclass(slots=True, eq=False)
-class _Core:
+class _ReplayedCore:
     seat: int
     first_tick: int
     unissued: deque[Event]
@@ -38,7 +38,7 @@ class _Core:
 
 
 class Replay:
-    def __init__(self, program: Program, events: Events) -> None:
+    def __init__(self, program: KernelProgram, events: SyncEvents) -> None:
         self._program = program
         self.clocks = Clocks(sorted({S, *np.unique(program.accesses.pipe).tolist()}))
         self.blocked: list[int] = []  # the rows of the waits that nothing released
@@ -58,19 +58,19 @@ class Replay:
             for core, own in groupby(zip(program.core[rows].tolist(), listed, strict=True), lambda pair: pair[0]):
                 seat, first_tick = int(self.seat_by_core[core]), int(program.first_tick_by_core[core])
                 clocks = [self.clocks.zero] * len(mstx.PIPES)
-                self._cores[seat] = _Core(seat, first_tick, deque(event for _, event in own), clocks)
+                self._cores[seat] = _ReplayedCore(seat, first_tick, deque(event for _, event in own), clocks)
             self._run_group()
 
     def _begin_group(self, seats: int) -> None:
         self.clocks.begin_group(seats)
         self._seats = seats
-        self._cores: dict[int, _Core] = {}
+        self._cores: dict[int, _ReplayedCore] = {}
         self._flags: dict[int, deque[tuple[Clock, int]]] = defaultdict(deque)  # these four are by channel
-        self._messages: dict[int, deque[Message]] = defaultdict(deque)
+        self._messages: dict[int, deque[ClockMessage]] = defaultdict(deque)
         self._barriers: dict[int, Barrier] = {}
-        self._waiting: dict[int, deque[tuple[_Core, int]]] = defaultdict(deque)
+        self._waiting: dict[int, deque[tuple[_ReplayedCore, int]]] = defaultdict(deque)
         self._signalled: set[int] = set()
-        self._polling: dict[int, tuple[_Core, int, int]] = {}  # by tick
+        self._polling: dict[int, tuple[_ReplayedCore, int, int]] = {}  # by tick
         self._passing = 0  # the tick of a polling wait that no set is left for
 
     def _run_group(self) -> None:
@@ -97,7 +97,7 @@ class Replay:
         self._ready.append((core, pipe))
         return True
 
-    def _issue(self, core: _Core) -> None:
+    def _issue(self, core: _ReplayedCore) -> None:
         unissued, backlogs = core.unissued, core.backlogs
         while unissued:
             _, tick, pipe, _, drains, _ = event = unissued[0]
@@ -110,7 +110,7 @@ class Replay:
                 backlogs[pipe] = deque([(event, core.clocks[S])])
             unissued.popleft()
 
-    def _catch_up(self, core: _Core, pipe: int) -> None:
+    def _catch_up(self, core: _ReplayedCore, pipe: int) -> None:
         backlog = core.backlogs[pipe]
         while backlog:
             if not self._execute(core, *backlog[0]):
@@ -120,7 +120,7 @@ class Replay:
         if core.draining and not core.backlogs:
             self._ready.append((core, S))
 
-    def _drain(self, core: _Core, tick: int) -> bool:
+    def _drain(self, core: _ReplayedCore, tick: int) -> bool:
         core.draining = bool(core.backlogs)
         if not core.draining:
             zero, joined = self.clocks.zero, core.clocks[S]
@@ -131,11 +131,11 @@ class Replay:
             self._change(core, S, tick, (*(tick,) * self.clocks.width, *joined[DELAY:]))
         return not core.draining
 
-    def _change(self, core: _Core, pipe: int, tick: int, clock: Clock) -> None:
+    def _change(self, core: _ReplayedCore, pipe: int, tick: int, clock: Clock) -> None:
         core.clocks[pipe] = clock
         self.clocks.note(pipe, tick, clock)
 
-    def _execute(self, core: _Core, event: Event, issued_with: Clock) -> bool:
+    def _execute(self, core: _ReplayedCore, event: Event, issued_with: Clock) -> bool:
         """Returns False if it blocks."""
         kind, tick, pipe, channel, _, self.clocks.row = event
         clocks, clock = self.clocks, core.clocks[pipe]
@@ -161,9 +161,11 @@ class Replay:
             self._flags[channel].append((tuple(ticked), tick))
             self._wake(channel, 1)
             return True
-        return self._tell_other_cores(event, Message(tuple(ticked), core.seat, tick - core.first_tick + clock[DELAY]))
+        return self._tell_other_cores(
+            event, ClockMessage(tuple(ticked), core.seat, tick - core.first_tick + clock[DELAY])
+        )
 
-    def _block(self, core: _Core, pipe: int, channel: int) -> bool:
+    def _block(self, core: _ReplayedCore, pipe: int, channel: int) -> bool:
         self._waiting[channel].append((core, pipe))
         return False
 
@@ -171,7 +173,7 @@ class Replay:
         if waiting := self._waiting.get(channel):
             self._ready.extend(waiting.popleft() for _ in range(min(most, len(waiting))))
 
-    def _tell_other_cores(self, event: Event, message: Message) -> bool:
+    def _tell_other_cores(self, event: Event, message: ClockMessage) -> bool:
         kind, _, _, channel, _, row = event
         if kind in _BARRIERS:
             self._arrive(channel, row, message)
@@ -185,14 +187,14 @@ class Replay:
             self._wake(channel, 1)
         return True
 
-    def _wait_for_other_core(self, core: _Core, event: Event, clock: Clock) -> bool:
+    def _wait_for_other_core(self, core: _ReplayedCore, event: Event, clock: Clock) -> bool:
         kind, tick, pipe, channel, _, row = event
         program = self._program
 
         def known(seat: int) -> int:
             return tick if seat == core.seat else self.clocks.issued_up_to(clock, seat)
 
-        told: list[Message] | None = None
+        told: list[ClockMessage] | None = None
         self._polling.pop(tick, None)
         if kind == mstx.SIGNAL_WAIT.id:
             signal = self._signals[channel]
@@ -211,11 +213,11 @@ class Replay:
             self._learn(core, event, clock, self.clocks.gather(told, clock[SHARED]), told[0].time)
         return True
 
-    def _learn(self, core: _Core, event: Event, clock: Clock, shared: int, time: int) -> None:
+    def _learn(self, core: _ReplayedCore, event: Event, clock: Clock, shared: int, time: int) -> None:
         _, tick, pipe, *_ = event
         self._change(core, pipe, tick, self.clocks.learn(clock, core.seat, shared, time + 1 - (tick - core.first_tick)))
 
-    def _arrive(self, channel: int, row: int, message: Message) -> None:
+    def _arrive(self, channel: int, row: int, message: ClockMessage) -> None:
         program = self._program
         if channel not in self._barriers:
             self._barriers[channel] = Barrier(int(program["devices"][row]))

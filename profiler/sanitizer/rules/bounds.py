@@ -6,19 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optap.sanitizer.findings import Finding, Place
+from optap.sanitizer.findings import Fault, Place
 from optap.sanitizer.interfaces import SPACES
 from optap.sanitizer.model.accesses import READ
 from optap.sanitizer.model.columns import FARTHEST
 from optap.sanitizer.model.memories import NOWHERE, Memories
 from optap.sanitizer.model.operands import GM
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.model.strides import Run
 from optap.util.arrays import Flags
 from optap.util.text import plural
 
 
-def check_bounds(program: Program, memories: Memories) -> Iterator[Finding]:
+def check_bounds(program: KernelProgram, memories: Memories) -> Iterator[Fault]:
     accesses = program.accesses
     outside = accesses.end > memories.limit
     for index, repeats in _by_line(program, "out_of_bounds", outside):
@@ -39,33 +39,33 @@ def check_bounds(program: Program, memories: Memories) -> Iterator[Finding]:
         yield program.access_finding("misaligned", "error", index, run, message, repeats=repeats)
 
 
-def _by_line(program: Program, kind: str, faulty: Flags) -> Iterator[tuple[int, int]]:
+def _by_line(program: KernelProgram, kind: str, faulty: Flags) -> Iterator[tuple[int, int]]:
     chosen, accesses = np.flatnonzero(faulty), program.accesses
     for place, repeats in program.repeats(kind, accesses.row[chosen], accesses.mode[chosen], accesses.space[chosen]):
         yield int(chosen[place]), repeats
 
 
-def _start(program: Program, index: int) -> int:
+def _start(program: KernelProgram, index: int) -> int:
     start = int(program.accesses.start[index])
     return start if start < FARTHEST else max(start, int(program.accesses.address[index]) % 2**64)
 
 
-def _run_from(program: Program, index: int, address: int) -> Run:
+def _run_from(program: KernelProgram, index: int, address: int) -> Run:
     start = _start(program, index)
     run = program.shapes[program.accesses.shape[index]].run_from(max(address - start, 0)) or (0, 1)
     return start + run[0], start + run[1]
 
 
-def _verb(program: Program, index: int) -> str:
+def _verb(program: KernelProgram, index: int) -> str:
     return "reads" if program.accesses.mode[index] == READ else "writes"
 
 
-def _overrun(program: Program, index: int, limit: int) -> str:
+def _overrun(program: KernelProgram, index: int, limit: int) -> str:
     end = _start(program, index) + program.shapes[program.accesses.shape[index]].end
     return f"{_verb(program, index)} up to {plural(end - limit, 'byte')} past the end of"
 
 
-def _out_of_bounds(program: Program, memories: Memories, index: int) -> tuple[Run, str, Place]:
+def _out_of_bounds(program: KernelProgram, memories: Memories, index: int) -> tuple[Run, str, Place]:
     limit, allocation = int(memories.limit[index]), int(memories.allocation[index])
     run = _run_from(program, index, limit)
     if (space := int(program.accesses.space[index])) != GM:

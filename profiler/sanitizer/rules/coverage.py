@@ -20,7 +20,7 @@ from optap.sanitizer.arrays import (
     starts_of_runs,
 )
 from optap.sanitizer.limits import MOST_FINDINGS, PYTHON_STEP
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.model.shapes import bitmap, first_run
 from optap.sanitizer.model.strides import Run, Strided, first_uncovered
 from optap.util.arrays import Flags, Integers
@@ -47,7 +47,7 @@ class Spans(NamedTuple):
 class Coverage:
     """Arrays settle most questions at once. The few that turn on the gaps in a shape are then settled one by one."""
 
-    def __init__(self, program: Program, covers: Spans, asked: Spans, rows: Integers, on_chip: bool) -> None:
+    def __init__(self, program: KernelProgram, covers: Spans, asked: Spans, rows: Integers, on_chip: bool) -> None:
         self._program, self._asked, self._rows, self._on_chip = program, asked, rows, on_chip
         footprints = number_distinct(*map(np.concatenate, zip(covers[:4], asked[:4], strict=True)))
         covering, asking = footprints[: len(covers.time)], footprints[len(covers.time) :]

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from optap.query.query import Query
 from optap.records import MEMORY_CALLS
-from optap.sanitizer.findings import Finding, Place, Severity
+from optap.sanitizer.findings import Fault, Place, Severity
 from optap.sanitizer.rules.host_memory_blocks import AddressSpace, Block, Note
 from optap.util.text import plural
 
@@ -29,7 +29,7 @@ _NOUNS = {"object": "memory object", "device": "device allocation", "host": "pin
 _BATCH_ROWS = 1 << 14
 
 
-def check_host_memory(query: Query) -> Iterator[Finding]:
+def check_host_memory(query: Query) -> Iterator[Fault]:
     rows = query.at_any_time().table(MEMORY_CALLS).sort_by("start_ns").select(Note._fields)
     batches = ([_values(column) for column in batch.columns] for batch in rows.to_batches(_BATCH_ROWS))
     notes = itertools.chain.from_iterable(map(Note, *columns) for columns in batches)
@@ -37,7 +37,7 @@ def check_host_memory(query: Query) -> Iterator[Finding]:
     return replay(notes, find_leaks=not query.snapshot.info.dropped)
 
 
-def replay(notes: Iterable[Note], *, find_leaks: bool = True) -> Iterator[Finding]:
+def replay(notes: Iterable[Note], *, find_leaks: bool = True) -> Iterator[Fault]:
     ledgers: dict[tuple[int, int, str], _Ledger] = {}
     exited = set()
     for note in notes:
@@ -58,13 +58,13 @@ def _values(column: pa.Array) -> list[object]:
 
 
 @dataclass
-class _Call:
+class _MemoryCall:
     """What is known of a call before it returns, by how it must end for that to be a fault."""
 
-    certain: list[Finding] = field(default_factory=list)
-    unless_accepted: list[Finding] = field(default_factory=list)
-    if_refused: list[Finding] = field(default_factory=list)  # or if it never returned
-    if_nothing_is_live: list[Finding] = field(default_factory=list)
+    certain: list[Fault] = field(default_factory=list)
+    unless_accepted: list[Fault] = field(default_factory=list)
+    if_refused: list[Fault] = field(default_factory=list)  # or if it never returned
+    if_nothing_is_live: list[Fault] = field(default_factory=list)
     touches_live_memory: bool = False
     frees: list[tuple[Note, Block]] = field(default_factory=list)
 
@@ -76,7 +76,7 @@ class _Ledger:
         self._objects: dict[int, Block] = {}
         self._addresses = AddressSpace()
         self._arguments: dict[int | None, dict[int, Block | None]] = defaultdict(dict)
-        self._calls: dict[int, _Call] = defaultdict(_Call)
+        self._calls: dict[int, _MemoryCall] = defaultdict(_MemoryCall)
         self._actions: dict[str, Callable[[Note], object]] = {
             "allocate": self._allocate,
             "adopt": lambda note: self._addresses.clear(note.address, note.bytes and note.address + note.bytes),
@@ -90,20 +90,20 @@ class _Ledger:
             "launch": self._launch,
         }
 
-    def take(self, note: Note) -> list[Finding]:
+    def take(self, note: Note) -> list[Fault]:
         if note.action == "return":
             return self._settle(self._calls.pop(note.tid), note.status) if note.tid in self._calls else []
         if action := self._actions.get(note.action):
             action(note)
         return []
 
-    def finish(self) -> list[Finding]:
+    def finish(self) -> list[Fault]:
         return [finding for call in self._calls.values() for finding in self._settle(call, None)]
 
     def blocks(self) -> Iterable[Block]:
         return itertools.chain(self._objects.values(), self._addresses.blocks.values())
 
-    def _settle(self, call: _Call, status: int | None) -> list[Finding]:
+    def _settle(self, call: _MemoryCall, status: int | None) -> list[Fault]:
         """Memory that no hook saw allocated may lie anywhere, so the runtime's answer has a say."""
         found = call.certain
         if status != 0 or not self._validates:
@@ -143,7 +143,7 @@ class _Ledger:
             sure = not self._validates and note.space != "object"  # clSVMFree has no status
             if note.address:
                 (call.certain if sure else call.if_refused).append(
-                    Finding("invalid_free", "error", message, space=note.space, at=note.place())
+                    Fault("invalid_free", "error", message, space=note.space, at=note.place())
                 )
         elif inside := note.address - block.made.address:
             block.badly_freed = True
@@ -218,22 +218,22 @@ def _finding(
     other: Place,
     span: tuple[int, int] | None = None,
     severity: Severity = "error",
-) -> Finding:
+) -> Fault:
     start, end = span or (block.start, block.end)
-    return Finding(kind, severity, message, space=block.made.space, start=start, end=end, at=note.place(), other=other)
+    return Fault(kind, severity, message, space=block.made.space, start=start, end=end, at=note.place(), other=other)
 
 
 def _verb(note: Note) -> str:
     return {"read": "reads", "write": "writes", "pass": "gives a kernel"}.get(note.action, "uses")
 
 
-def _use_after_free(note: Note, block: Block, severity: Severity = "error") -> Finding:
+def _use_after_free(note: Note, block: Block, severity: Severity = "error") -> Fault:
     span = (_first_byte(note), _first_byte(note) + note.bytes) if note.bytes else None
     message = f"{note.name} {_verb(note)} a {_describe(block)} that has been freed"
     return _finding("use_after_free", message, note, block, _freeing(block), span, severity)
 
 
-def _overrun(note: Note, block: Block) -> Finding:
+def _overrun(note: Note, block: Block) -> Fault:
     start = _first_byte(note)
     end = start + (note.bytes or 0)
     message = (
@@ -243,7 +243,7 @@ def _overrun(note: Note, block: Block) -> Finding:
     return _finding("copy_out_of_bounds", message, note, block, block.made.place("allocated by"), outside)
 
 
-def _leaks(blocks: Iterable[Block]) -> Iterator[Finding]:
+def _leaks(blocks: Iterable[Block]) -> Iterator[Fault]:
     by_places = defaultdict(list)
     for block in blocks:
         if block.references and not block.badly_freed and not _KEEPS_MEMORY.search(block.made.library or ""):

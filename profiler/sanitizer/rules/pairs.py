@@ -21,7 +21,7 @@ from optap.sanitizer.arrays import (
 )
 from optap.sanitizer.limits import PYTHON_STEP
 from optap.sanitizer.model.operands import GM
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.model.shapes import LARGEST_BUFFER, first_shared
 from optap.sanitizer.model.strides import Run
 from optap.sanitizer.order.ordering import Ordering
@@ -47,7 +47,9 @@ class _Candidates(NamedTuple):
 class Pairs:
     """It knows accesses by their place in `members`, which are sorted by memory, address, footprint and tick."""
 
-    def __init__(self, program: Program, ordering: Ordering, members: Integers, memories: Integers, ends: Integers):
+    def __init__(
+        self, program: KernelProgram, ordering: Ordering, members: Integers, memories: Integers, ends: Integers
+    ):
         self._program, self._ordering, accesses = program, ordering, program.accesses
         starts, shapes = accesses.start[members], accesses.shape[members]
         low, high = lay_out(memories, starts, ends, *(column[shapes] for column in program.shapes.strides()[:2]))

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from optap.sanitizer.arrays import first_of_each, number_distinct
-from optap.sanitizer.findings import Finding, Place
+from optap.sanitizer.findings import Fault, Place
 from optap.sanitizer.interfaces import PIPES
 from optap.sanitizer.limits import MOST_FINDINGS
 from optap.sanitizer.model.accesses import ATOMIC, READ, WRITE
 from optap.sanitizer.model.memories import Memories
 from optap.sanitizer.model.operands import GM
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.order.ordering import Ordering
 from optap.sanitizer.rules.pairs import NONE, Pairs
 from optap.util.arrays import Flags, Integers
@@ -22,7 +22,7 @@ _CONFLICTS = {READ: (WRITE, ATOMIC), WRITE: (READ, WRITE, ATOMIC), ATOMIC: (READ
 _HAZARDS = {(False, True): ("raw", "read after write"), (True, False): ("war", "write after read")}
 
 
-def check_races(program: Program, memories: Memories, ordering: Ordering) -> Iterator[Finding]:
+def check_races(program: KernelProgram, memories: Memories, ordering: Ordering) -> Iterator[Fault]:
     accesses = program.accesses
     ends = np.where(accesses.space == GM, accesses.end, memories.end_inside)
     if not len(members := np.flatnonzero(ordering.ran & (accesses.start < ends))):
@@ -42,7 +42,7 @@ def check_races(program: Program, memories: Memories, ordering: Ordering) -> Ite
         yield program.access_finding(f"{kind}_race", "error", index, run, message, other=other, repeats=repeats)
 
 
-def _remedy(program: Program, index: int, other_index: int, other: Place) -> str:
+def _remedy(program: KernelProgram, index: int, other_index: int, other: Place) -> str:
     at = program.place_of_access(index)
     pipe, other_pipe = (PIPES[program.accesses.pipe[each]] for each in (index, other_index))
     if at.device != other.device:
@@ -54,7 +54,7 @@ def _remedy(program: Program, index: int, other_index: int, other: Place) -> str
     return f"no flag from {other_pipe} to {pipe} lies between them"
 
 
-def check_overwrites(program: Program, ordering: Ordering) -> Iterator[Finding]:
+def check_overwrites(program: KernelProgram, ordering: Ordering) -> Iterator[Fault]:
     accesses = program.accesses
     members = np.flatnonzero((accesses.space == GM) & (accesses.mode == WRITE) & (accesses.start < accesses.end))
     if not len(members):
@@ -69,7 +69,7 @@ def check_overwrites(program: Program, ordering: Ordering) -> Iterator[Finding]:
 
 
 def _by_line(
-    program: Program, pairs: Pairs, kind: str, sides: list[tuple[Flags, Flags]], *, racing: bool
+    program: KernelProgram, pairs: Pairs, kind: str, sides: list[tuple[Flags, Flags]], *, racing: bool
 ) -> Iterator[tuple[int, int, int]]:
     """For each two lines that conflict: a later access, an earlier one, and how many such pairs were seen.
 

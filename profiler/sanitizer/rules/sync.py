@@ -8,10 +8,10 @@ import numpy as np
 
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.arrays import places_in_runs, starts_of_runs
-from optap.sanitizer.findings import Finding, Place
+from optap.sanitizer.findings import Fault, Place
 from optap.sanitizer.interfaces import CROSS_SYNCS, PIPES
-from optap.sanitizer.model.program import Program
-from optap.sanitizer.order.events import BARRIERS, CORE_FLAGS, PIPE_FLAGS, SETS, SIGNALS, Events
+from optap.sanitizer.model.program import KernelProgram
+from optap.sanitizer.order.events import BARRIERS, CORE_FLAGS, PIPE_FLAGS, SETS, SIGNALS, SyncEvents
 from optap.sanitizer.order.ordering import Ordering
 from optap.util.arrays import Integers
 from optap.util.text import plural
@@ -22,13 +22,13 @@ _BLOCKS_NAMED = 4
 class SyncCheck:
     """A launch that was cut short is not blamed for what it had no time to do."""
 
-    def __init__(self, program: Program, events: Events, ordering: Ordering) -> None:
+    def __init__(self, program: KernelProgram, events: SyncEvents, ordering: Ordering) -> None:
         self._program, self._events, self._ordering = program, events, ordering
         self._ended = program.ended_by_group[program.group]
         self._is_set = program.is_kind(*SETS)
         self._blocked = np.array(sorted(ordering.blocked), np.int64)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Fault]:
         yield from self._deadlocks()
         yield from self._unpaired()
         yield from self._redundant()
@@ -37,7 +37,7 @@ class SyncCheck:
         program = self._program
         return program.place(row, f"{mstx.BY_ID[int(program['kind'][row])].kind} on {PIPES[self._events.pipe[row]]}")
 
-    def _unpaired(self) -> Iterator[Finding]:
+    def _unpaired(self) -> Iterator[Fault]:
         program, events = self._program, self._events
         rows = events.rows[(program.is_kind(*PIPE_FLAGS, *CROSS_SYNCS, *CORE_FLAGS) & self._ended)[events.rows]]
         sides = events.channel[rows] * 2 + self._is_set[rows]
@@ -52,7 +52,7 @@ class SyncCheck:
             message = f"{events.describe(row)} has {sets} and {waits}"
             yield program.finding("unpaired_flag", "warning", row, self._place(row), message, repeats=repeats)
 
-    def _redundant(self) -> Iterator[Finding]:
+    def _redundant(self) -> Iterator[Fault]:
         program, events = self._program, self._events
         own = events.rows[program["kind"][events.rows] != mstx.PIPE_BARRIER.id]
         rows = np.concatenate([own, program.accesses.row])
@@ -68,7 +68,7 @@ class SyncCheck:
             at, other = self._place(row), self._place(int(earlier[place]))
             yield program.finding("redundant_flag", "warning", row, at, message, other=other, repeats=repeats)
 
-    def _deadlocks(self) -> Iterator[Finding]:
+    def _deadlocks(self) -> Iterator[Fault]:
         program, events = self._program, self._events
         blocked = self._blocked[self._ended[self._blocked]]
         unmade = events.rows[self._is_set[events.rows]] if len(blocked) else blocked

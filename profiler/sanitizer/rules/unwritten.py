@@ -7,19 +7,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from optap.sanitizer.arrays import Numbers
-from optap.sanitizer.findings import Finding, Place
+from optap.sanitizer.findings import Fault, Place
 from optap.sanitizer.interfaces import SPACES
 from optap.sanitizer.model.accesses import READ
 from optap.sanitizer.model.memories import Memories
 from optap.sanitizer.model.operands import GM
-from optap.sanitizer.model.program import Program
+from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.order.ordering import Ordering
 from optap.sanitizer.rules.coverage import SOLID, Coverage, Spans
 from optap.sanitizer.rules.pairs import Pairs
 from optap.util.arrays import Flags, Integers
 
 
-def check_unwritten(program: Program, memories: Memories, ordering: Ordering, has_all_syncs: bool) -> Iterator[Finding]:
+def check_unwritten(
+    program: KernelProgram, memories: Memories, ordering: Ordering, has_all_syncs: bool
+) -> Iterator[Fault]:
     """A core's buffers start each launch unwritten. Global memory stays written until it is freed."""
     accesses = program.accesses
     inside, reads = accesses.start < memories.end_inside, accesses.mode == READ
@@ -44,7 +46,7 @@ def check_unwritten(program: Program, memories: Memories, ordering: Ordering, ha
             yield program.access_finding("unwritten_read", "error", index, run, message, other=other, repeats=repeats)
 
 
-def check_unused(program: Program, memories: Memories) -> Iterator[Finding]:
+def check_unused(program: KernelProgram, memories: Memories) -> Iterator[Fault]:
     """Only of processes that ran kernels, and ran each to its end."""
     accesses, begins = program.accesses, program.begin_by_launch
     judged = np.setdiff1d(program.process[program.in_kernel], program.process[begins[~program.ended_by_launch]])
@@ -63,7 +65,7 @@ def check_unused(program: Program, memories: Memories) -> Iterator[Finding]:
         )
 
 
-def _spans(program: Program, memories: Memories, chosen: Integers, times: Integers) -> Spans:
+def _spans(program: KernelProgram, memories: Memories, chosen: Integers, times: Integers) -> Spans:
     accesses = program.accesses
     spaces, shapes = accesses.space[chosen], accesses.shape[chosen].astype(np.int64)
     buffers = program.core[accesses.row[chosen]] * len(SPACES) + spaces
@@ -81,7 +83,7 @@ def _host_writes(memories: Memories) -> Spans:
     return Spans(allocations, starts, ends, np.full(len(rows), SOLID), rows << 32)
 
 
-def _writes_near_other_cores(program: Program, ordering: Ordering) -> Numbers:
+def _writes_near_other_cores(program: KernelProgram, ordering: Ordering) -> Numbers:
     accesses = program.accesses
     if not len(members := np.flatnonzero((accesses.space == GM) & (accesses.start < accesses.end))):
         return members
