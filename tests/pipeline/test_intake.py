@@ -15,7 +15,7 @@ async def test_packets_that_come_while_a_daemon_is_busy_join_the_commit_that_is_
     monkeypatch.setattr(intake, "_LONGEST_WAIT_S", 600)
     create_session(tmp_path, "s")
     owner, writers, commits = consumer.Consumer("s", tmp_path, print, []), intake.Writers(1), asyncio.Queue()
-    session = intake.Intake(Topics("daemon", "s"), owner, intake.Answers(), writers)
+    session = intake.Intake(Topics("daemon", "s"), owner, intake.AckQueue(), writers)
     session.on_commit = lambda pending, _succeeded: commits.put_nowait(pending.rows)
     running = asyncio.create_task(session.run())
     await writers.free.acquire()
