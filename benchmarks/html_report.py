@@ -10,7 +10,7 @@ from common import OPTAP, Figure, alternate, scratch
 from playwright.sync_api import sync_playwright
 
 import optap
-from optap.query.extent import extent_of
+from optap.query.excerpts import event_stats
 
 MILLIONS = float(os.environ.get("HTML_REPORT_MILLIONS", 10))
 RANKS, TRIAL_STEPS = 4, 4
@@ -23,7 +23,7 @@ def simulate(folder, steps):
     """Returns how many events the session has."""
     command = [*OPTAP, "simulate", "transformer", "--ranks", RANKS, "--steps", steps, "-o", folder]
     subprocess.run([*map(str, command)], check=True, capture_output=True)
-    return extent_of(optap.load(folder).query).events
+    return event_stats(optap.load(folder).query).events
 
 
 def build(session, page):

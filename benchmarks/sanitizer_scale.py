@@ -167,7 +167,7 @@ def check(path):
     findings = session.check()
     result = {"seconds": time.monotonic() - began, "cpu": time.process_time() - began_cpu}
     peak_kib = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    result |= {"peak_bytes": int(peak_kib) << 10, "records": session.query.snapshot.rows(optap.records.MSTX)}
+    result |= {"peak_bytes": int(peak_kib) << 10, "records": session.query.stored_rows(optap.records.MSTX)}
     print(json.dumps({**result, "kinds": list(findings["kind"]), "complete": findings.attrs["complete"]}))
 
 

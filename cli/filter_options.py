@@ -133,7 +133,7 @@ def _stretch(_context: click.Context, _option: click.Parameter, given: str | Non
 
 def _instead(whole: Session, option: str, wanted: Any) -> str | None:
     """What the session has, if none of it is wanted."""
-    from optap.query.extent import extent_of
+    from optap.query.excerpts import event_stats
     from optap.query.filters import unnumbered
     from optap.query.range_names import nearest
     from optap.records import DEVICES, RANGES, STEPS
@@ -141,7 +141,7 @@ def _instead(whole: Session, option: str, wanted: Any) -> str | None:
 
     query = whole.query
     if option == "time":
-        length_ns = extent_of(query).last_ns - query.origin_ns
+        length_ns = event_stats(query).last_ns - query.origin_ns
         return f"it lasts {format_duration(length_ns)}" if wanted[0] * 1e9 > length_ns else None
     sources = {"steps": (STEPS, "step"), "ranks": (DEVICES, "rank_id"), "devices": (DEVICES, "device")}
     frame, column = sources.get(option, (RANGES, "name"))

@@ -77,7 +77,7 @@ def profile(
     with ExitStack() as stack:
         options = Options(shapes=shapes, stacks=stacks, sanitize=sanitize, parent=os.getpid())
         environment = stack.enter_context(_helper(directory, options))
-        stack.callback(opener.append, lambda: Query(Snapshot(location), Filter()))
+        stack.callback(opener.append, lambda: Query.open(location))
         stack.enter_context(_exported(environment))
         for collector in plugins.collectors():
             stack.enter_context(collector.attach(options))

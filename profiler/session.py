@@ -31,13 +31,11 @@ from optap.errors import OptapError
 from optap.query.engines import DaskCluster, Threads
 from optap.query.filters import Filter, Names, Numbers, Seconds
 from optap.query.frames import tidy, to_pandas
-from optap.query.partitions import over_steps
 from optap.query.query import Query
 from optap.query.range_names import warn_of_unknown_ranges
 from optap.records import Frame
 from optap.store.manifest import MANIFEST
 from optap.store.scratch import ScratchFolder
-from optap.store.snapshot import Snapshot
 from optap.util.text import format_duration
 
 if TYPE_CHECKING:
@@ -76,7 +74,7 @@ class Session:
 
     @property
     def path(self) -> Path:
-        return self.query.snapshot.directory
+        return self.query.directory
 
     @cached_property
     def devices(self) -> pd.DataFrame:
@@ -124,7 +122,7 @@ class Session:
 
     @cached_property
     def integrity(self) -> Integrity:
-        info = self.query.snapshot.info
+        info = self.query.info
         open_ops = self._unfinished(records.OPS)
         return Integrity(info.finished, info.dropped, info.invalid, open_ops, info.all_warnings, info.unrecorded)
 
@@ -173,7 +171,7 @@ class Session:
 
     def step_summary(self) -> pd.DataFrame:
         """A row per step of each process, with the device work that it launched."""
-        return self._marked(over_steps(self.query, step_summary))
+        return self._marked(self.query.map_steps(step_summary))
 
     def range_summary(self) -> pd.DataFrame:
         """A row per range name, with the device work launched inside it."""
@@ -240,7 +238,7 @@ class Session:
     def __repr__(self) -> str:
         if "query" not in vars(self):
             return "<optap.Session>"
-        return f"<optap.Session {str(self.path)!r}{'' if self.query.snapshot.info.finished else ', unfinished'}>"
+        return f"<optap.Session {str(self.path)!r}{'' if self.query.info.finished else ', unfinished'}>"
 
     def _repr_html_(self) -> str | None:
         from optap.charts.summary import summary_html
@@ -295,7 +293,7 @@ def load(
     `cluster` is a Dask client, cluster or scheduler address, on which the summaries then run.
     """
     engine = Threads() if cluster is None else DaskCluster(cluster)
-    whole = _opened(Query(_snapshot(Path(path)), Filter(), engine))
+    whole = _opened(Query.open(_as_stored(Path(path)), engine))
     return whole.narrow(steps=steps, ranks=ranks, devices=devices, time=time, ranges=ranges)
 
 
@@ -305,11 +303,12 @@ def _opened(query: Query) -> Session:
     return session
 
 
-def _snapshot(path: Path) -> Snapshot:
+def _as_stored(path: Path) -> Path | ScratchFolder:
+    """Another profiler's trace is imported into a temporary folder."""
     if os.path.lexists(path / MANIFEST):
-        return Snapshot(path)
+        return path
     from optap.ingest.importing import import_traces
 
     folder = ScratchFolder()
     import_traces([path], folder.path)
-    return Snapshot(folder)
+    return folder

@@ -11,7 +11,7 @@ from optap.advice.stretches import both
 from optap.analysis.steps import between_steps
 from optap.analysis.windows import Windows
 from optap.query.columns import read
-from optap.query.extent import extent_of, last_excerpt
+from optap.query.excerpts import event_stats, last_excerpt
 from optap.query.filters import EARLIEST, Filter
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
@@ -52,11 +52,11 @@ class _Held(Snapshot):
         frame: Frame,
         columns: Sequence[str] | None = None,
         wanted: Callable[[Part], bool] = lambda _part: True,
-        run: range | None = None,
+        row_range: range | None = None,
     ) -> Iterator[pa.Table]:
         table = self._table(frame).select(columns or frame.schema.names)
         if len(table):
-            yield table if run is None else table.slice(run.start, len(run))
+            yield table if row_range is None else table.slice(row_range.start, len(row_range))
 
     def _table(self, frame: Frame) -> pa.Table:
         if frame.name not in self._tables:
@@ -70,13 +70,13 @@ def last_stored(query: Query, most_rows: int) -> Query:
 
     def pieces_of(frame: Frame) -> Iterator[pa.Table]:
         rows = snapshot.rows(frame)
-        return snapshot.scan(frame, run=range(0 if frame is DEVICES else max(0, rows - most_rows), rows))
+        return snapshot.scan(frame, row_range=range(0 if frame is DEVICES else max(0, rows - most_rows), rows))
 
     return Query(_Held(snapshot, pieces_of), query.row_filter)
 
 
 def choose_scope(query: Query, most_events: int) -> Scope:
-    extent, warm_ns = extent_of(query), _end_of_warm_up(query)
+    extent, warm_ns = event_stats(query), _end_of_warm_up(query)
     row_filter = last_excerpt(query, extent, most_events, not_before_ns=warm_ns)
     held = Query(_Held(query.snapshot, query.within(row_filter).scan), Filter())
     steps = tuple(row_filter.steps or ())

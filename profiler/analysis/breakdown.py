@@ -11,7 +11,7 @@ import pandas as pd
 from optap.analysis.windows import observed
 from optap.query.columns import integer_frame, read_tasks
 from optap.query.intervals import Intervals, bounds
-from optap.query.partitions import Stretch, over_stretches
+from optap.query.partitions import TimeSlice
 from optap.query.query import Query
 from optap.records import KERNELS, TRANSFERS
 
@@ -22,7 +22,7 @@ _MERGED_BY = {"first_ns": "min", "last_ns": "max", "busy_ns": "sum", **dict.from
 
 def breakdown(query: Query, keys: Sequence[str] = ("device",)) -> pd.DataFrame:
     keys = list(keys)
-    times: pd.DataFrame = over_stretches(query, [KERNELS, TRANSFERS], partial(_times_in, keys), partial(_merged, keys))
+    times: pd.DataFrame = query.map_time_slices([KERNELS, TRANSFERS], partial(_times_in, keys), partial(_merged, keys))
     if known := observed(query, keys):
         spans = np.array([known[key].total_ns for key in times[keys].itertuples(index=False, name=None)], np.int64)
     else:
@@ -35,9 +35,9 @@ def runs_on_cpu(devices: pd.DataFrame) -> bool:
     return set(devices["runtime"]) == {"host"}
 
 
-def _times_in(keys: list[str], stretch: Stretch) -> pd.DataFrame:
-    tasks = read_tasks(stretch, *keys, "start_ns", "duration_ns", "communication")
-    starts, ends = (np.clip(edge, stretch.begin, stretch.end) for edge in bounds(tasks))
+def _times_in(keys: list[str], time_slice: TimeSlice) -> pd.DataFrame:
+    tasks = read_tasks(time_slice, *keys, "start_ns", "duration_ns", "communication")
+    starts, ends = (np.clip(edge, time_slice.begin, time_slice.end) for edge in bounds(tasks))
     rows = []
     for key, own in tasks.assign(start_ns=starts, duration_ns=ends - starts).groupby(keys):
         busy = Intervals.of(own)

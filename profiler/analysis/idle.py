@@ -15,8 +15,9 @@ from optap.analysis.windows import Observed, observed
 from optap.query.columns import integer_frame, read, read_tasks
 from optap.query.filters import THREAD
 from optap.query.intervals import Intervals, bounds
-from optap.query.partitions import LAUNCHERS_BY_ID, Stretch, over_stretches
-from optap.query.query import Filtered, Query, Rows, named
+from optap.query.partitions import LAUNCHERS_BY_ID, TimeSlice
+from optap.query.query import Query
+from optap.query.rows import Filtered, Scannable, named
 from optap.records import KERNELS, RUNTIME_CALLS, TRANSFERS
 
 _SUMS = ["idle_ns", "host_ns", "sync_ns", "other_ns", "after_sync_ns", "gaps"]
@@ -26,28 +27,28 @@ _BLOCKING = re.compile(r"Synchronize|^clFinish|^clWaitForEvents|Memcpy(?!.*Async
 
 
 class _Explained(NamedTuple):
-    sums: pd.DataFrame  # of the gaps that lie within one stretch
-    outlines: pd.DataFrame  # each device's first task in each stretch, drawn out to the end of its last
+    sums: pd.DataFrame  # of the gaps that lie within one time slice
+    outlines: pd.DataFrame  # each device's first task in each time slice, drawn out to the end of its last
 
 
-def read_syncs(rows: Rows, *columns: str) -> pd.DataFrame:
+def read_syncs(rows: Scannable, *columns: str) -> pd.DataFrame:
     """The runtime calls that block their thread until the device has caught up."""
     return read(Filtered(rows, ["name"], lambda calls: named(calls, _BLOCKING.search)), RUNTIME_CALLS, "name", *columns)
 
 
 def idle_summary(query: Query) -> pd.DataFrame:
     known = observed(query, ["device"])
-    within = over_stretches(query, [KERNELS, TRANSFERS], partial(_in_stretch, known), _merged, LAUNCHERS_BY_ID)
-    # The gaps that cross from one stretch into another are those between the outlines.
+    within = query.map_time_slices([KERNELS, TRANSFERS], partial(_in_slice, known), _merged, LAUNCHERS_BY_ID)
+    # The gaps that cross from one time slice into another are those between the outlines.
     return _added(within.sums, _explain(_in_order(within.outlines), query, known))
 
 
-def _in_stretch(known: Observed, stretch: Stretch) -> _Explained:
-    tasks = read_tasks(stretch, "device", "start_ns", "duration_ns", "op", "call", "rank_id", "pid")
-    tasks = _in_order(with_launches(stretch, tasks))
+def _in_slice(known: Observed, time_slice: TimeSlice) -> _Explained:
+    tasks = read_tasks(time_slice, "device", "start_ns", "duration_ns", "op", "call", "rank_id", "pid")
+    tasks = _in_order(with_launches(time_slice, tasks))
     last_ns = (tasks["start_ns"] + tasks["duration_ns"]).groupby(tasks["device"]).transform("max")
     outlines = tasks.assign(duration_ns=last_ns - tasks["start_ns"]).drop_duplicates("device")
-    return _Explained(_explain(tasks, stretch, known), outlines)
+    return _Explained(_explain(tasks, time_slice, known), outlines)
 
 
 def _in_order(tasks: pd.DataFrame) -> pd.DataFrame:
@@ -62,7 +63,7 @@ def _added(*sums: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(sums).groupby("device", as_index=False).agg(_MERGED_BY)
 
 
-def _explain(tasks: pd.DataFrame, calls: Rows, known: Observed) -> pd.DataFrame:
+def _explain(tasks: pd.DataFrame, calls: Scannable, known: Observed) -> pd.DataFrame:
     by_device = dict(iter(tasks.groupby(["device"])))
     gaps = {key: _gaps(own, known[key] if known else None) for key, own in by_device.items()}
     syncs = _syncs_during(calls, list(gaps.values()))
@@ -76,7 +77,7 @@ def _gaps(tasks: pd.DataFrame, known: Intervals | None) -> Intervals:
     return Intervals(gaps.starts[kept], gaps.ends[kept])
 
 
-def _syncs_during(calls: Rows, gaps: list[Intervals]) -> dict[object, Intervals]:
+def _syncs_during(calls: Scannable, gaps: list[Intervals]) -> dict[object, Intervals]:
     """By thread."""
     if not any(len(own.starts) for own in gaps):
         return {}

@@ -3,7 +3,7 @@
 A pool is one allocator of one process on one device. Pools are never added up: a framework's allocator
 hands out the blocks that it took from the runtime's.
 
-A level depends on all that came before, so the stretches of a session are followed in order, not merged.
+A level depends on all that came before, so the time slices of a session are followed in order, not merged.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ from optap.query.grouping import (
     sum_by,
 )
 from optap.query.limits import heaviest
-from optap.query.partitions import over_runs, stretches
-from optap.query.query import Query, Rows, having
+from optap.query.query import Query
+from optap.query.rows import Scannable, having
 from optap.records import MEMORY, OPS
 from optap.util.arrays import Flags, Integers
 from optap.util.text import format_bytes
@@ -55,10 +55,10 @@ _NEGLIGIBLE_BYTES = 1 << 20
 
 
 def memory_timeline(query: Query) -> pd.DataFrame:
-    return stack(*memory_timeline_in_pieces(query))
+    return stack(*memory_timeline_by_slice(query))
 
 
-def memory_timeline_in_pieces(query: Query) -> Iterator[pd.DataFrame]:
+def memory_timeline_by_slice(query: Query) -> Iterator[pd.DataFrame]:
     for events in _followed(query):
         shown = events[events["shown"]].reset_index(drop=True)
         yield shown[["start_ns", *_POOL]].assign(
@@ -98,7 +98,7 @@ def _warn_of_uncounted_tensors(query: Query, peaks: pd.DataFrame) -> None:
     """Inputs do not say which device they are on, so each is compared with its process's highest peak."""
     if peaks.empty or query.row_filter.devices is not None:
         return
-    inputs = over_runs(query, [OPS], _largest_inputs_in, _largest_inputs)
+    inputs = query.map_partitions([OPS], _largest_inputs_in, _largest_inputs)
     inputs["peak"] = inputs["pid"].map(peaks.groupby("pid")["level"].max())
     uncounted = inputs[inputs["bytes"] >= inputs["peak"] + _NEGLIGIBLE_BYTES]
     for name, pid, size, peak in uncounted.nlargest(1, "bytes")[["name", "pid", "bytes", "peak"]].to_numpy():
@@ -109,7 +109,7 @@ def _warn_of_uncounted_tensors(query: Query, peaks: pd.DataFrame) -> None:
         )
 
 
-def _largest_inputs_in(rows: Rows) -> pd.DataFrame:
+def _largest_inputs_in(rows: Scannable) -> pd.DataFrame:
     ops = distinct(read(rows, OPS, "pid", "name", "input_shapes", "input_dtypes", only="input_shapes"))
     inputs = Groups(ops, ["input_shapes", "input_dtypes"])
     sizes = np.array([_largest_tensor_bytes(*texts) for texts in inputs.keys.to_numpy()], np.int64)
@@ -131,30 +131,30 @@ def _largest_tensor_bytes(shapes: str, dtypes: object) -> int:
 
 
 def _followed(query: Query) -> Iterator[pd.DataFrame]:
-    """Each stretch's events with their levels, after the earlier ones that still hold memory."""
+    """Each time slice's events with their levels, after the earlier ones that still hold memory."""
     # What was allocated before the chosen steps is still held during them.
     whole_run, windows = query.at_any_time(), Windows(query)
-    pools = over_runs(whole_run, [MEMORY], _pools_in, distinct)
+    pools = whole_run.map_partitions([MEMORY], _pools_in, distinct)
     followed, sampled = (pools.loc[pools["sampled"] == kind, _ALLOCATOR] for kind in (False, True))
     earlier: list[pd.DataFrame] = []
-    for stretch in stretches(whole_run, [MEMORY], weight=4):
-        own = read(stretch.own, MEMORY, *_COLUMNS)
+    for time_slice in whole_run.time_slices([MEMORY], weight=4):
+        own = read(time_slice.own, MEMORY, *_COLUMNS)
         own = own.assign(sampled=own["event"] == "sample", window=windows.number(own, own["start_ns"]))
         events = _with_levels(stack(*earlier, own.sort_values(["start_ns", "sampled"])))
         events["has_blocks"] = locate_rows(followed, events) >= 0
         # Where an allocator is both followed and sampled, only the samples include what came before the recording.
         gives_level = events["sampled"] == (locate_rows(sampled, events) >= 0)
-        events["shown"] = stretch.owns(events["start_ns"]) & query.during(events) & gives_level
+        events["shown"] = time_slice.owns(events["start_ns"]) & query.during(events) & gives_level
         yield events
-        if stretch.end == LATEST:
+        if time_slice.end == LATEST:
             break
-        in_last_window = events["window"] == windows.number(events, np.full(len(events), stretch.end))
+        in_last_window = events["window"] == windows.number(events, np.full(len(events), time_slice.end))
         blocks = events[in_last_window & (events["event"] == "alloc") & (events["freed_at"] >= len(events))]
         rises = _lasting_rises(events[~events["has_blocks"]])
         earlier = [blocks[own.columns], rises.assign(bytes=rises["level"])[own.columns]]
 
 
-def _pools_in(rows: Rows) -> pd.DataFrame:
+def _pools_in(rows: Scannable) -> pd.DataFrame:
     events = read(rows, MEMORY, "event", "bytes", *_ALLOCATOR)
     return distinct(events.assign(sampled=events["event"] == "sample").loc[_sets_level(events), _POOL])
 

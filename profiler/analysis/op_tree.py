@@ -7,8 +7,8 @@ import numpy.typing as npt
 
 from optap.query.columns import read
 from optap.query.grouping import locate, pick, sum_by
-from optap.query.query import Rows
 from optap.query.repeats import outermost_alike
+from optap.query.rows import Scannable
 from optap.records import OPS
 from optap.util.arrays import Flags, Integers
 
@@ -16,7 +16,7 @@ _MOST_ANCESTORS = 1000  # as deep as Python recurses; each costs a pass over the
 
 
 class OpTree:
-    def __init__(self, view: Rows, *columns: str) -> None:
+    def __init__(self, view: Scannable, *columns: str) -> None:
         self.ops = read(view, OPS, "id", "parent", "name", *columns)
         self.parents = self.locate(self.ops["parent"])
         # A damaged session may hold a cycle, which no walk towards the root would leave.

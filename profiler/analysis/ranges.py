@@ -14,8 +14,9 @@ from optap.query.columns import read, read_tasks
 from optap.query.filters import PROCESS, THREAD, unnumbered
 from optap.query.grouping import Groups, distinct, largest_first, locate_rows
 from optap.query.limits import limited
-from optap.query.partitions import LAUNCHERS_BY_ID, Stretch, over_runs, over_stretches
-from optap.query.query import AUTOGRAD, Query, Rewritten, Rows
+from optap.query.partitions import LAUNCHERS_BY_ID, TimeSlice
+from optap.query.query import AUTOGRAD, Query, Rewritten
+from optap.query.rows import Scannable
 from optap.query.totals import Totals
 from optap.records import KERNELS, RANGES, TRANSFERS
 from optap.util.arrays import Integers, respelled
@@ -36,14 +37,14 @@ def range_summary(query: Query) -> pd.DataFrame:
     query = Rewritten(
         with_few_range_names(query), {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}, _only_whether_backward
     )
-    annotated = over_runs(query, [RANGES], _threads_with_ranges, distinct)
+    annotated = query.map_partitions([RANGES], _threads_with_ranges, distinct)
 
     def search(launching: pd.DataFrame) -> _Found:
         work = partial(_found_in, annotated, launching)
-        return over_stretches(query, [RANGES, KERNELS, TRANSFERS], work, _merged, LAUNCHERS_BY_ID)
+        return query.map_time_slices([RANGES, KERNELS, TRANSFERS], work, _merged, LAUNCHERS_BY_ID)
 
     found = search(annotated[:0])
-    if (locate_rows(found.launching, found.passed_over) >= 0).any():  # rare: it launches only in other stretches
+    if (locate_rows(found.launching, found.passed_over) >= 0).any():  # rare: it launches only in other time slices
         found = search(found.launching)
     summary = found.totals.frame()[["name", "calls", "total_ns", "p50_ns", "p99_ns", "kernels", "device_ns"]]
     return largest_first(summary, summary["total_ns"])
@@ -57,18 +58,18 @@ def _only_whether_backward(tasks: pa.Table) -> dict[str, pa.Array]:
     return {"op_stack": respelled(tasks["op_stack"], lambda stack: AUTOGRAD if AUTOGRAD in stack else None)}
 
 
-def _threads_with_ranges(rows: Rows) -> pd.DataFrame:
+def _threads_with_ranges(rows: Scannable) -> pd.DataFrame:
     return distinct(read(rows, RANGES, *THREAD, "finished", only="finished")[THREAD])
 
 
-def _found_in(annotated: pd.DataFrame, launching: pd.DataFrame, stretch: Stretch) -> _Found:
-    totals, ranges = Totals(["name"], ["kernels", "device_ns"]), _read_ranges(stretch.own)
+def _found_in(annotated: pd.DataFrame, launching: pd.DataFrame, time_slice: TimeSlice) -> _Found:
+    totals, ranges = Totals(["name"], ["kernels", "device_ns"]), _read_ranges(time_slice.own)
     totals.add(ranges, ranges["duration_ns"])
-    tasks = with_launches(stretch, read_tasks(stretch.own, "op", "call", *PROCESS, "duration_ns", "op_stack"))
+    tasks = with_launches(time_slice, read_tasks(time_slice.own, "op", "call", *PROCESS, "duration_ns", "op_stack"))
     tasks = tasks[tasks["launched"]].sort_values("launch_start_ns")
     if tasks.empty:
         return _Found(totals, launching, launching[:0])
-    ranges = _read_ranges(stretch.between(tasks["launch_start_ns"].min(), tasks["launch_start_ns"].max()))
+    ranges = _read_ranges(time_slice.between(tasks["launch_start_ns"].min(), tasks["launch_start_ns"].max()))
     # The backward pass runs on threads of its own, for the thread that opened the range and now waits.
     threads = Groups(tasks, THREAD)
     has_no_ranges = (locate_rows(annotated, threads.keys) < 0)[threads.codes]
@@ -88,7 +89,7 @@ def _merged(first: _Found, second: _Found) -> _Found:
     return _Found(first.totals + second.totals, launching, distinct(first.passed_over, second.passed_over))
 
 
-def _read_ranges(rows: Rows) -> pd.DataFrame:
+def _read_ranges(rows: Scannable) -> pd.DataFrame:
     return read(rows, RANGES, "name", "start_ns", "duration_ns", "finished", *THREAD, only="finished")
 
 

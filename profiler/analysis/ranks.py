@@ -18,10 +18,9 @@ from optap.analysis.steps import read_steps, step_of_tasks
 from optap.analysis.windows import Windows
 from optap.frameworks.kernel_names import with_short_names
 from optap.query.columns import MISSING, optional, read, warn
-from optap.query.filters import Filter
 from optap.query.grouping import Groups, first_known, largest_first, locate, pick, ratio, sum_by
-from optap.query.partitions import over_runs
-from optap.query.query import Query, Rows
+from optap.query.query import Query
+from optap.query.rows import Scannable
 from optap.records import DEVICES, KERNELS, OPS, STEPS
 from optap.util.arrays import Flags, Integers
 from optap.util.text import plural
@@ -38,7 +37,7 @@ def missing_ranks(query: Query, present: Iterable[int]) -> str | None:
     ranks = sorted({rank for rank in map(int, present) if rank >= 0})
     if not ranks:
         return None
-    stated = query.snapshot.info.world_size
+    stated = query.info.world_size
     size = max(stated, ranks[-1] + 1)
     gaps = [(low + 1, high - 1) for low, high in pairwise([-1, *ranks, size]) if high - low > 1]
     if not gaps:
@@ -65,8 +64,8 @@ def rank_list(ranks: set[int]) -> str:
 
 def unrecorded_ranks(query: Query, present: Iterable[int]) -> str | None:
     """Ranks that the caller has narrowed away are no news."""
-    if query.row_filter != Filter():
-        present = {*present, *Query(query.snapshot, Filter()).values(DEVICES, "rank_id")}
+    if query.is_filtered:
+        present = {*present, *query.unfiltered().values(DEVICES, "rank_id")}
     return missing_ranks(query, present)
 
 
@@ -78,7 +77,7 @@ def _noting_missing_ranks(query: Query, result: pd.DataFrame, present: Iterable[
 
 
 def rank_summary(query: Query) -> pd.DataFrame:
-    steps, ops = read_steps(query), over_runs(query, [OPS], _op_times, _summed_by_rank)
+    steps, ops = read_steps(query), query.map_partitions([OPS], _op_times, _summed_by_rank)
     devices = breakdown(query, ["rank_id", "device"])
     calls = _collective_calls(query, steps)
     ranks = np.unique(np.concatenate([rows["rank_id"].unique() for rows in (steps, ops, devices)]))
@@ -89,7 +88,7 @@ def rank_summary(query: Query) -> pd.DataFrame:
     stepping = Groups(steps, ["rank_id"])
     summary = pd.DataFrame({"rank_id": ranks}).assign(
         steps=per_rank(steps, 1),
-        step_p50_ns=per_rank(stepping.keys, stepping.tally(steps["duration_ns"])["p50_ns"]),
+        step_p50_ns=per_rank(stepping.keys, stepping.duration_stats(steps["duration_ns"])["p50_ns"]),
         op_ns=per_rank(ops, ops["self_ns"]),
         **{name: per_rank(devices, devices[name]) for name in TIMES},
         collectives=per_rank(calls, 1),
@@ -110,7 +109,7 @@ def _clock_skews(calls: pd.DataFrame) -> pd.Series[float]:
     return (ends - ends.groupby(calls["collective"]).transform("first")).groupby(calls["rank_id"]).median()
 
 
-def _op_times(rows: Rows) -> pd.DataFrame:
+def _op_times(rows: Scannable) -> pd.DataFrame:
     ops = read(rows, OPS, "rank_id", "self_ns", "finished")
     return _summed_by_rank(ops.assign(self_ns=ops["self_ns"] * ops["finished"]))
 

@@ -17,9 +17,10 @@ from optap.query.columns import MISSING, read, read_tasks, warn
 from optap.query.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
 from optap.query.intervals import bounds
 from optap.query.limits import limited, replaced_unless
-from optap.query.partitions import TASKS_BY_OP, Stretch, over_stretches
-from optap.query.query import Filtered, Query, Rewritten, Rows, named
+from optap.query.partitions import TASKS_BY_OP, TimeSlice
+from optap.query.query import Query, Rewritten
 from optap.query.repeats import ancestors_of
+from optap.query.rows import Filtered, Scannable, named
 from optap.records import KERNELS, OPS
 from optap.util.arrays import Flags
 from optap.util.text import plural
@@ -41,7 +42,7 @@ def flop_summary(query: Query) -> pd.DataFrame:
     keys = {OPS: ["name", *_OP_INPUTS], KERNELS: _KERNEL_INPUTS}
     query = Rewritten(query, {OPS: keys[OPS]}, _only_formulas)
     query = limited(query, keys, "shapes", dict.fromkeys([*_OP_INPUTS, *_KERNEL_INPUTS]))
-    sums, malformed, unknown = over_stretches(query, [OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
+    sums, malformed, unknown = query.map_time_slices([OPS], _costed_in, _merged, {**TASKS_BY_OP, OPS: "id"})
     for noun, count in (+malformed).items():
         warn(f"left out {plural(count, noun)} with malformed shapes")
     if unknown:
@@ -63,16 +64,16 @@ def _only_formulas(ops: pa.Table) -> dict[str, pa.Array]:
     return {name: replaced_unless(keep, ops[name], "" if name == "name" else None) for name in ops.column_names}
 
 
-def _costed_in(stretch: Stretch) -> _Costed:
-    tree = OpTree(_widened(stretch), *_OP_INPUTS, "start_ns", "duration_ns", "finished")
+def _costed_in(time_slice: TimeSlice) -> _Costed:
+    tree = OpTree(_widened(time_slice), *_OP_INPUTS, "start_ns", "duration_ns", "finished")
     ops = _with_costs(tree.ops, ["name", *_OP_INPUTS], op_cost)
-    tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
+    tasks = read_tasks(time_slice.having("op", ops["id"]), "op", "duration_ns")
     device_ns = tree.with_descendants(sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree)))
     ops = ops.assign(calls=1, on_device=device_ns > 0, time_ns=np.where(device_ns > 0, device_ns, ops["duration_ns"]))
-    own, (counted, unknown) = stretch.owns(ops["start_ns"]), _counted_once(tree, ops)
+    own, (counted, unknown) = time_slice.owns(ops["start_ns"]), _counted_once(tree, ops)
 
-    of_uncounted_ops = _read_kernels(stretch.having("op", ops["id"][own & (tree.nearest(counted) < 0)]))
-    kernels = _with_costs(stack(of_uncounted_ops, _kernels_with_no_op(stretch)), _KERNEL_INPUTS, kernel_cost)
+    of_uncounted_ops = _read_kernels(time_slice.having("op", ops["id"][own & (tree.nearest(counted) < 0)]))
+    kernels = _with_costs(stack(of_uncounted_ops, _kernels_with_no_op(time_slice)), _KERNEL_INPUTS, kernel_cost)
     kernels = kernels.assign(name=kernels["op_type"], calls=1, on_device=True, time_ns=kernels["duration_ns"])
 
     sums = _added(ops.loc[own & counted, _KEYS + _AMOUNTS], kernels.loc[kernels["kind"].notna(), _KEYS + _AMOUNTS])
@@ -80,20 +81,20 @@ def _costed_in(stretch: Stretch) -> _Costed:
     return _Costed(sums, malformed, Counter(ops["name"][own & unknown].tolist()))
 
 
-def _widened(stretch: Stretch) -> Stretch:
-    """An op with a formula is judged with all that it called, though some of that be in the next stretch."""
-    with_formula = Filtered(stretch, ["name"], lambda ops: named(ops, has_formula))
+def _widened(time_slice: TimeSlice) -> TimeSlice:
+    """An op with a formula is judged with all that it called, though some of that be in the next time slice."""
+    with_formula = Filtered(time_slice, ["name"], lambda ops: named(ops, has_formula))
     starts, ends = bounds(read(with_formula, OPS, "start_ns", "duration_ns", "finished", only="finished"))
-    return stretch.between(starts.min(initial=stretch.begin), ends.max(initial=stretch.end - 1))
+    return time_slice.between(starts.min(initial=time_slice.begin), ends.max(initial=time_slice.end - 1))
 
 
-def _read_kernels(rows: Rows) -> pd.DataFrame:
+def _read_kernels(rows: Scannable) -> pd.DataFrame:
     return read(rows, KERNELS, "op", *_KERNEL_INPUTS, "duration_ns", only="output_shapes")
 
 
-def _kernels_with_no_op(stretch: Stretch) -> pd.DataFrame:
-    kernels = _read_kernels(stretch.own)
-    stored = read(stretch.having("id", kernels["op"][kernels["op"] != MISSING]), OPS, "id")
+def _kernels_with_no_op(time_slice: TimeSlice) -> pd.DataFrame:
+    kernels = _read_kernels(time_slice.own)
+    stored = read(time_slice.having("id", kernels["op"][kernels["op"] != MISSING]), OPS, "id")
     return kernels[~kernels["op"].isin(stored["id"])]
 
 

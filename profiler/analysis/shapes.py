@@ -12,8 +12,9 @@ from optap.analysis.summaries import OP_NAMES, UNATTRIBUTED
 from optap.query.columns import read, read_tasks
 from optap.query.grouping import first_known, largest_first, sum_by
 from optap.query.limits import limited
-from optap.query.partitions import TASKS_BY_OP, Stretch, over_runs, over_stretches
-from optap.query.query import Query, Rows
+from optap.query.partitions import TASKS_BY_OP, TimeSlice
+from optap.query.query import Query
+from optap.query.rows import Scannable
 from optap.query.totals import Totals
 from optap.records import KERNELS, OPS, TRANSFERS
 from optap.util.text import compact_shapes
@@ -29,9 +30,9 @@ def shape_summary(query: Query) -> pd.DataFrame:
     query = limited(query, {OPS: _KEYS}, "shapes", dict.fromkeys(_INPUTS))
     query = limited(query, {KERNELS: ["op_type"]}, "kernel types")
     query = limited(query, {KERNELS: ["op_type", *_INPUTS]}, "kernel shapes", dict.fromkeys(_INPUTS))
-    # Whether a task's op was stored shows only in that op's stretch. So all count as loose, until their op claims them.
-    totals = over_runs(query, [OPS, KERNELS, TRANSFERS], _count, operator.add)
-    totals += over_stretches(query, [OPS], _claim, operator.add, TASKS_BY_OP)
+    # Only an op's time slice shows that it was stored. So every task counts as loose until its op claims it.
+    totals = query.map_partitions([OPS, KERNELS, TRANSFERS], _count, operator.add)
+    totals += query.map_time_slices([OPS], _claim, operator.add, TASKS_BY_OP)
     summary = totals.frame()
     summary["calls"] += summary["tasks"]
     summary = summary[[*_KEYS, "calls", "total_ns", *_SUMS[1:], "p50_ns", "p99_ns"]]
@@ -47,7 +48,7 @@ def with_shapes(rows: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def _count(rows: Rows) -> Totals:
+def _count(rows: Scannable) -> Totals:
     totals = Totals(_KEYS, _SUMS)
     ops = read(rows, OPS, *_KEYS, "duration_ns", "self_ns", "finished", "repeated", only="finished")
     ops = ops[~ops["repeated"]]
@@ -56,12 +57,12 @@ def _count(rows: Rows) -> Totals:
     return totals
 
 
-def _claim(stretch: Stretch) -> Totals:
+def _claim(time_slice: TimeSlice) -> Totals:
     """Gives each call its tasks, and the self time of its repeats, whose inputs may have been cast or unwrapped."""
-    tree = OpTree(stretch, *_INPUTS, "start_ns", "self_ns", "finished", "repeated")
+    tree = OpTree(time_slice, *_INPUTS, "start_ns", "self_ns", "finished", "repeated")
     ops, calls = tree.ops, tree.calls()
-    own = stretch.owns(ops["start_ns"])  # the earlier ones are here only as ancestors
-    tasks = read_tasks(stretch.having("op", ops["id"][own]), *_TASK_COLUMNS)
+    own = time_slice.owns(ops["start_ns"])  # the earlier ones are here only as ancestors
+    tasks = read_tasks(time_slice.having("op", ops["id"][own]), *_TASK_COLUMNS)
     self_device_ns = sum_by(tree.locate(tasks["op"]), tasks["duration_ns"], len(tree))
     device_ns = tree.with_descendants(self_device_ns) * (calls == np.arange(len(tree)))
     self_ns = ops["self_ns"] * (own & ops["finished"] & ops["repeated"])

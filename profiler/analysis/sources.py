@@ -11,7 +11,7 @@ import pandas as pd
 from optap.query.columns import MISSING, optional, read, read_tasks
 from optap.query.grouping import Groups, largest_first, locate, pick_text, sum_by
 from optap.query.limits import limited
-from optap.query.partitions import TASKS_BY_OP, Stretch, over_stretches
+from optap.query.partitions import TASKS_BY_OP, TimeSlice
 from optap.query.query import Query
 from optap.query.totals import Totals
 from optap.records import OPS
@@ -55,7 +55,7 @@ def _outer_paths(path: object) -> list[str | None]:
 def _summarize(query: Query, keys: list[str]) -> pd.DataFrame:
     """Empty if no op has a source. Otherwise those without one share a row."""
     query = limited(query, {OPS: [*keys, "name"]}, f"pairs of {keys[-1]} and op")
-    by_op = over_stretches(query, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
+    by_op = query.map_time_slices([OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
     by_op = by_op if by_op[keys[0]].notna().any() else by_op[:0]
     sources = Groups(by_op, keys)
     costliest = sources.last_by(by_op["self_ns"] + by_op["self_device_ns"])
@@ -63,11 +63,11 @@ def _summarize(query: Query, keys: list[str]) -> pd.DataFrame:
     return sources.keys.assign(**sums, top_op=pick_text(by_op["name"], costliest))
 
 
-def _totals(keys: list[str], stretch: Stretch) -> Totals:
-    ops = read(stretch.own, OPS, *keys, "id", "name", "self_ns", "finished", "repeated")
+def _totals(keys: list[str], time_slice: TimeSlice) -> Totals:
+    ops = read(time_slice.own, OPS, *keys, "id", "name", "self_ns", "finished", "repeated")
     if "line" in keys:  # totals are kept under texts
         ops = ops.assign(line=ops["line"].astype("category").cat.rename_categories(str))
-    tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
+    tasks = read_tasks(time_slice.having("op", ops["id"]), "op", "duration_ns")
     device_ns = sum_by(locate(ops["id"], tasks["op"]), tasks["duration_ns"], len(ops))
     totals = Totals([*keys, "name"], _SUMS)
     finished = ops["finished"].to_numpy()

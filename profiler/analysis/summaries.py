@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.frameworks.kernel_names import short_name, with_short_names
-from optap.query.histogram import OTHER_NAMES, Tally
+from optap.query.histogram import OTHER_NAMES, DurationHistogram
 from optap.query.limits import Keys, Limit, limited
-from optap.query.partitions import over_runs
-from optap.query.query import Query, Rewritten, Rows
+from optap.query.query import Query, Rewritten
 from optap.query.repeats import repeated_in
+from optap.query.rows import Scannable
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame
 from optap.util.arrays import bool_array, presence, raw_values, text_array
 
@@ -48,7 +48,7 @@ class OpSummary:
 
     def __init__(self, max_names: int | None = None) -> None:
         self._max_names = max_names
-        self._host = Tally(["self_ns"], max_names)
+        self._host = DurationHistogram(["self_ns"], max_names)
         self._device_ns: Counter[str] = Counter()
         self._self_device_ns: Counter[str] = Counter()
 
@@ -99,7 +99,7 @@ class KernelSummary:
         return limited(query, KERNEL_NAMES, "kernel names")
 
     def __init__(self, max_names: int | None = None) -> None:
-        self._tally, self._max_names = Tally(max_names=max_names), max_names
+        self._tally, self._max_names = DurationHistogram(max_names=max_names), max_names
         self._engines: dict[str, frozenset[str]] = {}
 
     def add(self, batch: Batch) -> None:
@@ -160,11 +160,11 @@ class CallSummary(KernelSummary):
 
 def summarize(kind: type[OpSummary | KernelSummary], query: Query) -> pd.DataFrame:
     work = partial(_summary_of, kind)
-    summary: OpSummary | KernelSummary = over_runs(kind.within_limits(query), list(kind.reads), work, operator.add)
+    summary: OpSummary | KernelSummary = kind.within_limits(query).map_partitions(list(kind.reads), work, operator.add)
     return summary.frame()
 
 
-def _summary_of(kind: type[OpSummary | KernelSummary], rows: Rows) -> OpSummary | KernelSummary:
+def _summary_of(kind: type[OpSummary | KernelSummary], rows: Scannable) -> OpSummary | KernelSummary:
     summary = kind()
     for frame, columns in kind.reads.items():
         for table in rows.scan(frame, columns):

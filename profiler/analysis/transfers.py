@@ -7,8 +7,8 @@ import pandas as pd
 
 from optap.query.columns import MISSING, optional, read
 from optap.query.grouping import Groups, ratio, stack
-from optap.query.partitions import over_runs
-from optap.query.query import Query, Rows
+from optap.query.query import Query
+from optap.query.rows import Scannable
 from optap.records import TRANSFERS
 
 _KEYS = ["direction", "device"]
@@ -16,7 +16,7 @@ _SUMS = ["calls", "total_ns", "sized_calls", "bytes", "timed_bytes", "timed_ns"]
 
 
 def transfer_summary(query: Query) -> pd.DataFrame:
-    sums = over_runs(query, [TRANSFERS], _sums, _merged)
+    sums = query.map_partitions([TRANSFERS], _sums, _merged)
     sized = (sums["sized_calls"] > 0).to_numpy()
     summary = sums[[*_KEYS, "calls", "total_ns"]].assign(
         bytes=optional(sums["bytes"], sized),
@@ -27,7 +27,7 @@ def transfer_summary(query: Query) -> pd.DataFrame:
     return summary.sort_values(["device", "total_ns"], ascending=[True, False], ignore_index=True)
 
 
-def _sums(rows: Rows) -> pd.DataFrame:
+def _sums(rows: Scannable) -> pd.DataFrame:
     transfers = read(rows, TRANSFERS, *_KEYS, "bytes", "duration_ns", "timing")
     sizes, durations = transfers["bytes"].to_numpy(), transfers["duration_ns"].to_numpy()
     sized = sizes != MISSING

@@ -12,7 +12,7 @@ import pyarrow as pa
 from optap.analysis.launches import launch_moments
 from optap.query.columns import read_tasks
 from optap.query.intervals import Intervals, bounds
-from optap.query.partitions import LAUNCHERS_BY_ID, Stretch, over_stretches
+from optap.query.partitions import LAUNCHERS_BY_ID, TimeSlice
 from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, TRANSFERS, WINDOWS
 from optap.store.snapshot import Snapshot
@@ -58,15 +58,15 @@ def observed(query: Query, keys: list[str]) -> Observed:
     if not (windows := Windows(query)):
         return None
     work, merge = partial(_reach_in, windows, keys), partial(_widest, keys)
-    reach = over_stretches(query, [KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
+    reach = query.map_time_slices([KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
     return {key: Intervals.union(own["first"].to_numpy(), own["last"].to_numpy()) for key, own in reach.groupby(keys)}
 
 
-def _reach_in(windows: Windows, keys: list[str], stretch: Stretch) -> pd.DataFrame:
+def _reach_in(windows: Windows, keys: list[str], time_slice: TimeSlice) -> pd.DataFrame:
     """Device work runs behind the host, so it belongs to the window that launched it."""
-    tasks = read_tasks(stretch.own, "device", "rank_id", "start_ns", "duration_ns", "op", "call")
+    tasks = read_tasks(time_slice.own, "device", "rank_id", "start_ns", "duration_ns", "op", "call")
     starts, ends = bounds(tasks)
-    numbers = windows.number(tasks, launch_moments(stretch, tasks))
+    numbers = windows.number(tasks, launch_moments(time_slice, tasks))
     return _widest(keys, tasks.assign(window=numbers, first=starts, last=ends))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.analysis.memory import memory_timeline_in_pieces
+from optap.analysis.memory import memory_timeline_by_slice
 from optap.charts.pauses import shade_pauses
 from optap.charts.style import SERIES, Chart, NothingToShow, Unit, band, new_figure, plain, time_unit
 from optap.charts.subject import Subject
@@ -77,7 +77,7 @@ def _levels(subject: Subject, slice_ns: int) -> pd.DataFrame:
     def thinned(levels: pd.DataFrame) -> pd.DataFrame:
         return _outline(levels, subject.extent.first_ns, slice_ns) if subject.rows(MEMORY) > _SLICES else levels
 
-    return thinned(stack(*map(thinned, memory_timeline_in_pieces(subject.query))))
+    return thinned(stack(*map(thinned, memory_timeline_by_slice(subject.query))))
 
 
 def _outline(levels: pd.DataFrame, first_ns: int, slice_ns: int) -> pd.DataFrame:

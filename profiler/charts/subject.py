@@ -12,7 +12,7 @@ from optap.analysis.breakdown import runs_on_cpu
 from optap.analysis.summaries import UNATTRIBUTED, KernelSummary, KernelTypeSummary, OpSummary, summarize
 from optap.hardware.device_names import Device, device_names
 from optap.query.columns import read
-from optap.query.extent import EVENT_FRAMES, Extent, excerpt, extent_of
+from optap.query.excerpts import EVENT_FRAMES, EventStats, event_stats, excerpt
 from optap.query.filters import LATEST, PROCESS, Filter
 from optap.query.query import Query
 from optap.records import DEVICES, STEPS, Frame
@@ -34,8 +34,8 @@ class Subject:
         self._results: dict[tuple[Callable[[Query], pd.DataFrame], Query], pd.DataFrame] = {}
 
     @cached_property
-    def extent(self) -> Extent:
-        return extent_of(self.query)
+    def extent(self) -> EventStats:
+        return event_stats(self.query)
 
     @cached_property
     def devices(self) -> pd.DataFrame:
@@ -121,7 +121,7 @@ def describe(row_filter: Filter, query: Query) -> str:
     chosen = {"step": row_filter.steps, "rank": row_filter.ranks}
     parts = [f"{noun}{'s' * (len(it) != 1)} {listed(it)}" for noun, it in chosen.items() if it is not None]
     if row_filter.devices is not None:
-        names = device_names(Query(query.snapshot, Filter()).table(DEVICES).to_pylist())
+        names = device_names(query.unfiltered().table(DEVICES).to_pylist())
         known = [names[device] for device in row_filter.devices if device in names]
         parts += known[:_RUNS_LISTED] + ["…"] * (len(known) > _RUNS_LISTED) or ["no device"]
     parts += [f"range {' or '.join(names)}" for names in row_filter.ranges]

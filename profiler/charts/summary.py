@@ -11,7 +11,7 @@ from optap.analysis.summaries import UNATTRIBUTED
 from optap.charts.markup import Markup, clipped, tag
 from optap.charts.subject import Subject, describe
 from optap.hardware.device_names import product_name
-from optap.query.extent import EVENT_FRAMES
+from optap.query.excerpts import EVENT_FRAMES
 from optap.query.filters import Filter
 from optap.query.query import Query
 from optap.store.metadata import SessionInfo

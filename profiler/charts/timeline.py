@@ -14,7 +14,7 @@ from optap.charts.style import GRID, Chart, NothingToShow, labelled_rows, new_fi
 from optap.charts.subject import Subject, describe, listed
 from optap.frameworks.kernel_names import short_name
 from optap.query.columns import MISSING, read, read_tasks
-from optap.query.extent import EVENT_FRAMES, excerpt, extent_of
+from optap.query.excerpts import EVENT_FRAMES, event_stats, excerpt
 from optap.query.filters import PROCESS, THREAD, Filter
 from optap.query.grouping import Groups
 from optap.query.intervals import bounds
@@ -90,7 +90,7 @@ def _small_enough(subject: Subject) -> tuple[Query, list[str]]:
     if len(ranks) > _MOST_RANKS:
         shown = tuple(ranks[:_MOST_RANKS])
         query = query.within(Filter(ranks=shown))
-        extent = extent_of(query)
+        extent = event_stats(query)
         notes.append(f"Shows ranks {listed(shown)} of {len(ranks):,}. Narrow by rank to see others.")
     if (row_filter := excerpt(query, extent, MOST_EVENTS)) != Filter():
         query = query.within(row_filter).located(EVENT_FRAMES)

@@ -8,7 +8,6 @@ from itertools import chain
 from optap.hardware.identity import resolve
 from optap.ingest.importing import store_harvests
 from optap.plugins import Harvest
-from optap.query.filters import Filter
 from optap.query.query import Query
 from optap.records import DEVICES, Batch
 from optap.sanitizer import CHECKS
@@ -16,7 +15,6 @@ from optap.session import Session
 from optap.store.manifest import create_session
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.scratch import ScratchFolder
-from optap.store.snapshot import Snapshot
 from optap.transport.status import Status
 
 
@@ -27,4 +25,4 @@ def temporary_session(chip: str, devices: int, batches: Iterable[Batch]) -> Sess
     summary = DEVICES.batch(devices, device=numbers, ordinal=numbers, **place, **resolve(chip).columns)
     create_session(folder.path, info.name)
     store_harvests((Harvest([batch]) for batch in chain([summary], batches)), folder.path, info)
-    return Session(lambda: Query(Snapshot(folder), Filter()))
+    return Session(lambda: Query.open(folder))

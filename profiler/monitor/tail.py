@@ -42,7 +42,9 @@ class Tail:
         return skipped
 
     def unread(self, frame: Frame, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        for table in self.snapshot.scan(frame, columns, run=range(self._read[frame.name], self.snapshot.rows(frame))):
+        for table in self.snapshot.scan(
+            frame, columns, row_range=range(self._read[frame.name], self.snapshot.rows(frame))
+        ):
             self._read[frame.name] += table.num_rows
             yield table
 

@@ -15,14 +15,14 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.errors import OptapWarning
-from optap.query.query import Rows
+from optap.query.rows import Scannable
 from optap.records import KERNELS, TRANSFERS, Frame
 from optap.util.arrays import Flags
 
 MISSING = -1
 
 
-def read(query: Rows, frame: Frame, *columns: str, only: str | None = None) -> pd.DataFrame:
+def read(query: Scannable, frame: Frame, *columns: str, only: str | None = None) -> pd.DataFrame:
     """In stored order. Text is categorical, and a null number is MISSING so that its column stays int64.
 
     `only` names one of the columns, and keeps the rows in which it is true or, if it is not a flag, not null.
@@ -30,7 +30,7 @@ def read(query: Rows, frame: Frame, *columns: str, only: str | None = None) -> p
     return to_frame(_table(query, frame, columns, only))
 
 
-def read_tasks(query: Rows, *columns: str) -> pd.DataFrame:
+def read_tasks(query: Scannable, *columns: str) -> pd.DataFrame:
     """Kernels, then transfers, with `is_kernel`. A transfer's name is its direction; what it lacks is null or false."""
     kernels = _table(query, KERNELS, columns)
     stored = ["direction" if name == "name" else name for name in columns]
@@ -60,7 +60,7 @@ def warn(message: str) -> None:
     warnings.warn(message, OptapWarning, stacklevel=own_frames + 1)
 
 
-def _table(query: Rows, frame: Frame, columns: Sequence[str], only: str | None = None) -> pa.Table:
+def _table(query: Scannable, frame: Frame, columns: Sequence[str], only: str | None = None) -> pa.Table:
     tables = query.scan(frame, columns)
     if only:
         is_flag = frame.schema.field(only).type == pa.bool_()

@@ -1,4 +1,4 @@
-"""Where the pieces of a snapshot are worked on: on this machine's threads, or on a Dask cluster."""
+"""Where the partitions of a snapshot are worked on: on this machine's threads, or on a Dask cluster."""
 
 from __future__ import annotations
 
@@ -12,35 +12,32 @@ from typing import Any, Protocol, TypeVar
 
 from optap.errors import OptapError, describe
 
-Piece = TypeVar("Piece")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+Merge = Callable[[Result, Result], Result]
 
-# Each thread holds a piece in memory, so more cores must not mean ever more of them.
+# Each thread holds a partition in memory, so more cores must not mean ever more of them.
 _MAX_THREADS = 4
 _CONNECT_TIMEOUT_S = 10
 
 
 class Engine(Protocol):
-    def fold(
-        self, work: Callable[[Piece], Result], pieces: Sequence[Piece], merge: Callable[[Result, Result], Result]
-    ) -> Result:
-        """Merges the results of at least one piece. `merge` must be associative, and leave its arguments alone."""
+    def fold(self, work: Callable[[Item], Result], partitions: Sequence[Item], merge: Merge[Result]) -> Result:
+        """Merges the results of at least one partition. `merge` must be associative, and leave its arguments alone."""
 
 
 class Threads:
-    def fold(
-        self, work: Callable[[Piece], Result], pieces: Sequence[Piece], merge: Callable[[Result, Result], Result]
-    ) -> Result:
-        return work(pieces[0]) if len(pieces) == 1 else functools.reduce(merge, _in_order(work, pieces))
+    def fold(self, work: Callable[[Item], Result], partitions: Sequence[Item], merge: Merge[Result]) -> Result:
+        return work(partitions[0]) if len(partitions) == 1 else functools.reduce(merge, _in_order(work, partitions))
 
 
-def _in_order(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:
+def _in_order(work: Callable[[Item], Result], partitions: Sequence[Item]) -> Iterator[Result]:
     """Unlike Executor.map, does not run ahead of the reader."""
     threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque()
-        for piece in pieces:
-            running.append(pool.submit(work, piece))
+        for partition in partitions:
+            running.append(pool.submit(work, partition))
             if len(running) > threads:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
@@ -60,14 +57,12 @@ class DaskCluster:
         self._cluster = cluster
 
     def __reduce__(self) -> tuple[type[Threads], tuple[()]]:
-        return Threads, ()  # a piece that has reached a worker stays there
+        return Threads, ()  # a partition that has reached a worker stays there
 
-    def fold(
-        self, work: Callable[[Piece], Result], pieces: Sequence[Piece], merge: Callable[[Result, Result], Result]
-    ) -> Result:
+    def fold(self, work: Callable[[Item], Result], partitions: Sequence[Item], merge: Merge[Result]) -> Result:
         import dask.bag
 
-        results = dask.bag.from_sequence(pieces, partition_size=1).map(work)
+        results = dask.bag.from_sequence(partitions, partition_size=1).map(work)
         with self._client() as client:
             result: Result = results.fold(merge).compute(scheduler=client)
         return result

@@ -78,13 +78,13 @@ class Span:
         return inside
 
 
-class _Windows:
+class _Periods:
     """Stretches of time, each of which counts for the rows of some processes or threads."""
 
-    def __init__(self, stretches: pa.Table) -> None:
-        self._ranks, self._pids, self._begins = (stretches[name].to_numpy() for name in (*PROCESS, "start_ns"))
-        self._ends = self._begins + stretches["duration_ns"].to_numpy()
-        self.bounds = (int(self._begins.min()), int(self._ends.max())) if stretches.num_rows else (0, -1)
+    def __init__(self, periods: pa.Table) -> None:
+        self._ranks, self._pids, self._begins = (periods[name].to_numpy() for name in (*PROCESS, "start_ns"))
+        self._ends = self._begins + periods["duration_ns"].to_numpy()
+        self.bounds = (int(self._begins.min()), int(self._ends.max())) if periods.num_rows else (0, -1)
 
     def contains(self, table: pa.Table) -> Flags:
         starts = table["start_ns"].to_numpy()
@@ -103,7 +103,7 @@ class _Windows:
         return in_process
 
 
-class StepWindows(_Windows):
+class StepPeriods(_Periods):
     """When the chosen steps ran. A process with no steps, such as a loader worker, follows its rank's.
 
     A thread that has steps of its own is in no other's.
@@ -120,7 +120,7 @@ class StepWindows(_Windows):
         return super()._counting_for(place) if place[:2] in self._stepping else self._ranks == place[0]
 
 
-class RangeWindows(_Windows):
+class RangePeriods(_Periods):
     """When the chosen ranges were open. A thread that is not `independent` works for the others of its process."""
 
     def __init__(self, chosen: pa.Table, independent: Collection[Place]) -> None:

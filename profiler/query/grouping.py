@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.query.histogram import Tally
+from optap.query.histogram import DurationHistogram
 from optap.query.intervals import bounds
 from optap.util.arrays import Flags, Integers, text_array
 
@@ -43,11 +43,11 @@ class Groups:
         ranking = np.lexsort([*map(np.asarray, order[::-1]), self.codes])
         return ranking[np.cumsum(self.sum(1)) - 1]
 
-    def tally(self, durations: npt.ArrayLike, chosen: Flags | None = None) -> pd.DataFrame:
+    def duration_stats(self, durations: npt.ArrayLike, chosen: Flags | None = None) -> pd.DataFrame:
         """Calls, total, extremes and percentiles of the chosen rows, from the histogram that all summaries use."""
         rows = slice(None) if chosen is None else chosen
         labels = [str(code) for code in range(len(self))]
-        tally = Tally()
+        tally = DurationHistogram()
         tally.add(text_array(self.codes[rows], labels), np.asarray(durations, np.int64)[rows])
         return tally.frame().reindex(labels, fill_value=0).reset_index(drop=True)
 

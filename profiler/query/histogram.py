@@ -22,7 +22,7 @@ OTHER_NAMES = "(other names)"
 _Columns = dict[str, Integers]
 
 
-class Tally:
+class DurationHistogram:
     """Past `max_names`, further names are counted together, which bounds the memory of a live tally."""
 
     def __init__(self, sums: Sequence[str] = (), max_names: int | None = None) -> None:
@@ -41,7 +41,7 @@ class Tally:
         rows = {"key": keys, "total_ns": durations, **sums, "min_ns": durations, "max_ns": durations}
         self._keep(_by_key(rows))
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: DurationHistogram) -> DurationHistogram:
         merged = copy.copy(self)
         merged._codes, merged._partials = dict(self._codes), list(self._partials)
         recoded = np.array([merged._code(name) for name in other._codes], np.int64) << _BUCKET_BITS

@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 from optap.query.columns import MISSING, warn
 from optap.query.grouping import pick, sum_by
 from optap.query.histogram import OTHER_NAMES
-from optap.query.partitions import over_runs
-from optap.query.query import Query, Rewritten, Rows
+from optap.query.query import Query, Rewritten
+from optap.query.rows import Scannable
 from optap.records import Frame
 from optap.util.arrays import Flags, Integers, factorize, text_bytes
 
@@ -44,7 +44,7 @@ class Limit:
         self.is_reached = False
         if _are_few(views, keys):
             return
-        costs = _merged(*(over_runs(query, list(keys), partial(_costs, keys), _merged) for query in views))
+        costs = _merged(*(query.map_partitions(list(keys), partial(_costs, keys), _merged) for query in views))
         order = _costliest(costs, MOST_KEYS)
         order = order[np.cumsum(costs.text_bytes[order]) <= MOST_KEY_BYTES]
         if len(order) < len(costs.hashes):
@@ -121,7 +121,7 @@ def _distinct(column: pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks().dictionary if _is_text(column) else column.unique()
 
 
-def _costs(keys: Keys, rows: Rows) -> _Costs:
+def _costs(keys: Keys, rows: Scannable) -> _Costs:
     costs = _Costs(*np.zeros((3, 0), np.int64))
     for frame, names in keys.items():
         for table in rows.scan(frame, [*names, "duration_ns"]):

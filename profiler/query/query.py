@@ -1,4 +1,4 @@
-"""The rows of a snapshot that a narrowing keeps, as Arrow tables."""
+"""The object that every analysis reads a session through."""
 
 from __future__ import annotations
 
@@ -6,28 +6,30 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from optap.query.engines import Engine, Threads
+from optap.query.engines import Engine, Merge, Result, Threads
 from optap.query.filters import (
     PROCESS,
     THREAD,
     Filter,
     Place,
-    RangeWindows,
+    RangePeriods,
     Span,
-    StepWindows,
+    StepPeriods,
     places_in,
     shared_bounds,
     unnumbered,
 )
+from optap.query.partitions import Links, TimeSlice, split_by_position, split_by_time
 from optap.query.repeats import marked, unmarked_repeats
+from optap.query.rows import Scannable, named
 from optap.records import (
     DEVICES,
     FRAMES,
@@ -42,6 +44,8 @@ from optap.records import (
     timings_in,
 )
 from optap.store.manifest import Part
+from optap.store.metadata import SessionInfo
+from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
 from optap.util.arrays import Flags, Integers, trimmed
 
@@ -50,38 +54,37 @@ AUTOGRAD = "autograd::engine::"
 _FILTER_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
 
 
-class Rows(Protocol):
-    """A view, or a piece of one."""
-
-    def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class Filtered:
-    """Drops rows as they are read, so that only those kept are ever held together."""
-
-    rows: Rows
-    by: Sequence[str]  # the columns that `keeps` looks at
-    keeps: Callable[[pa.Table], Flags]
-
-    def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]:
-        for table in self.rows.scan(frame, list(dict.fromkeys([*columns, *self.by]))):
-            yield trimmed(table.select(columns).filter(self.keeps(table)))
-
-
-def having(rows: Rows, column: str, ids: npt.ArrayLike) -> Rows:
-    wanted = pd.Index(np.asarray(ids)).unique()
-    return Filtered(rows, [column], lambda table: wanted.get_indexer(table[column].fill_null(-1).to_numpy()) >= 0)
-
-
 class Query:
-    def __init__(self, snapshot: Snapshot, row_filter: Filter, engine: Engine | None = None) -> None:
-        self.snapshot, self.row_filter, self.engine = snapshot, row_filter, engine or Threads()
-        self._runs: dict[str, list[range]] = {}  # by frame, where known: no row outside them is kept
+    """The rows of a snapshot that a filter keeps, as Arrow tables, and the engine that works on their partitions."""
+
+    def __init__(self, snapshot: Snapshot, row_filter: Filter | None = None, engine: Engine | None = None) -> None:
+        self.snapshot, self.row_filter, self.engine = snapshot, row_filter or Filter(), engine or Threads()
+        self._row_ranges: dict[str, list[range]] = {}  # by frame, where known: no row outside them is kept
+
+    @staticmethod
+    def open(directory: Path | ScratchFolder, engine: Engine | None = None) -> Query:
+        """All of a stored session, as it stands now."""
+        return Query(Snapshot(directory), engine=engine)
+
+    @property
+    def directory(self) -> Path:
+        return self.snapshot.directory
+
+    @property
+    def info(self) -> SessionInfo:
+        return self.snapshot.info
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.row_filter != Filter()
+
+    def stored_rows(self, frame: Frame) -> int:
+        """Before filtering. Nothing is read."""
+        return self.snapshot.rows(frame)
 
     @functools.cached_property
     def origin_ns(self) -> int:
-        """When the session's first record starts, however this view is narrowed."""
+        """When the session's first record starts, whatever the filter."""
         firsts: list[int] = []
 
         def is_unlisted(part: Part) -> bool:
@@ -95,30 +98,67 @@ class Query:
         return min(firsts, default=0)
 
     def within(self, row_filter: Filter) -> Query:
-        return Query(self.snapshot, self.row_filter & row_filter, self.engine)
+        return self.with_filter(self.row_filter & row_filter)
+
+    def with_filter(self, row_filter: Filter) -> Query:
+        """In place of this query's filter, where `within` adds to it."""
+        return Query(self.snapshot, row_filter, self.engine)
+
+    def unfiltered(self) -> Query:
+        return self.with_filter(Filter())
 
     def located(self, frames: Iterable[Frame]) -> Query:
         """The same rows. One pass finds where they are stored, so that many later scans read little else."""
         query = copy.copy(self)
-        query._runs = {}
+        query._row_ranges = {}
         for frame in frames:
-            runs = query._runs[frame.name] = []
+            row_ranges = query._row_ranges[frame.name] = []
             position = 0
             for table in self.snapshot.scan(frame, [name for name in frame.schema.names if name in _FILTER_COLUMNS]):
                 kept = position + np.flatnonzero(self._keeps(frame, table))
-                runs += [range(kept[0], kept[-1] + 1)] if len(kept) else []
+                row_ranges += [range(kept[0], kept[-1] + 1)] if len(kept) else []
                 position += table.num_rows
         return query
 
     def at_any_time(self) -> Query:
-        return Query(self.snapshot, dataclasses.replace(self.row_filter, steps=None, span=None, ranges=()), self.engine)
+        return self.with_filter(dataclasses.replace(self.row_filter, steps=None, span=None, ranges=()))
 
     def in_steps(self, steps: Iterable[int]) -> Query:
-        return Query(self.snapshot, dataclasses.replace(self.row_filter, steps=tuple(steps)), self.engine)
+        return self.with_filter(dataclasses.replace(self.row_filter, steps=tuple(steps)))
+
+    def map_partitions(
+        self, frames: Sequence[Frame], work: Callable[[Scannable], Result], merge: Merge[Result]
+    ) -> Result:
+        """For sums over single rows, which are split into partitions in any order."""
+        return self.engine.fold(work, split_by_position(self, frames), merge)
+
+    def time_slices(self, frames: Sequence[Frame], links: Links | None = None, *, weight: int = 1) -> list[TimeSlice]:
+        """In order of time, without gaps or overlaps. They hold these frames and the linked ones.
+
+        `weight` is how many times the usual memory the work takes for a row.
+        """
+        return split_by_time(self, frames, links or {}, weight)
+
+    def map_time_slices(
+        self,
+        frames: Sequence[Frame],
+        work: Callable[[TimeSlice], Result],
+        merge: Merge[Result],
+        links: Links | None = None,
+    ) -> Result:
+        """For rows that must be seen together with the others of their time."""
+        return self.engine.fold(work, self.time_slices(frames, links), merge)
+
+    def map_steps(self, analysis: Callable[[Query], pd.DataFrame]) -> pd.DataFrame:
+        """For an analysis whose rows each describe one step."""
+        steps = np.unique(self.table(STEPS)["step"].to_numpy())
+        count = min(len(steps), len(split_by_position(self, FRAMES.values())))
+        queries = [self.in_steps(some.tolist()) for some in np.array_split(steps, count)] if count > 1 else [self]
+        return self.engine.fold(analysis, queries, _stacked).sort_values("step", kind="stable", ignore_index=True)
 
     def during(self, rows: pd.DataFrame) -> Flags:
         """Which rows of `at_any_time` start in the chosen steps, ranges and span."""
-        return self._in_windows(pa.table({name: rows[name] for name in ("start_ns", *PROCESS)}))
+        return self._in_periods(pa.table({name: rows[name] for name in ("start_ns", *PROCESS)}))
 
     def table(self, frame: Frame) -> pa.Table:
         return _join(frame, self.scan(frame))
@@ -138,53 +178,53 @@ class Query:
             return stored
         stuck = self.snapshot.stuck(frame)
         keep = self.row_filter.keeps(stuck) & ~np.isin(stuck["id"].to_numpy(), stored["id"].to_numpy())
-        return _join(frame, [stored, stuck.filter(keep & self._in_windows(stuck))])
+        return _join(frame, [stored, stuck.filter(keep & self._in_periods(stuck))])
 
     def scan(
         self,
         frame: Frame,
         columns: Sequence[str] | None = None,
         wanted: Callable[[Part], bool] = lambda _part: True,
-        run: range | None = None,
+        row_range: range | None = None,
     ) -> Iterator[pa.Table]:
         columns = list(columns or frame.schema.names)
         if frame is STEPS:
             yield self._chosen_steps.select(columns)
         elif "repeated" in columns and (repeats := unmarked_repeats(self.snapshot)) is not None:
-            for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), wanted, run):
+            for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), wanted, row_range):
                 yield marked(table, repeats).select(columns)
         else:
-            yield from self._scan(frame, columns, wanted, run)
+            yield from self._scan(frame, columns, wanted, row_range)
 
     def _scan(
-        self, frame: Frame, columns: list[str], wanted: Callable[[Part], bool], run: range | None
+        self, frame: Frame, columns: list[str], wanted: Callable[[Part], bool], row_range: range | None
     ) -> Iterator[pa.Table]:
-        if self.row_filter == Filter():
-            yield from self.snapshot.scan(frame, columns, wanted, run)
+        if not self.is_filtered:
+            yield from self.snapshot.scan(frame, columns, wanted, row_range)
             return
         needed = [name for name in frame.schema.names if name in columns or name in _FILTER_COLUMNS]
-        bounds = shared_bounds([] if frame in (DEVICES, KERNELS, TRANSFERS) else [it.bounds for it in self._windows])
-        asked = range(self.snapshot.rows(frame)) if run is None else run
-        for known in self._runs.get(frame.name, [asked]):
+        bounds = shared_bounds([] if frame in (DEVICES, KERNELS, TRANSFERS) else [it.bounds for it in self._periods])
+        asked = range(self.snapshot.rows(frame)) if row_range is None else row_range
+        for known in self._row_ranges.get(frame.name, [asked]):
             both = range(max(asked.start, known.start), min(asked.stop, known.stop))
             for table in self.snapshot.scan(frame, needed, lambda it: wanted(it) and it.starts_within(bounds), both):
                 yield trimmed(table.select(columns).filter(self._keeps(frame, table)))
 
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
         keep = self.row_filter.keeps(table)
-        if frame is not DEVICES and self._windows:
-            keep &= self._launched_inside(table) if frame in (KERNELS, TRANSFERS) else self._in_windows(table)
+        if frame is not DEVICES and self._periods:
+            keep &= self._launched_inside(table) if frame in (KERNELS, TRANSFERS) else self._in_periods(table)
         return keep
 
-    def _in_windows(self, table: pa.Table) -> Flags:
+    def _in_periods(self, table: pa.Table) -> Flags:
         inside = np.ones(table.num_rows, np.bool_)
-        for windows in self._windows:
-            inside &= windows.contains(table)
+        for periods in self._periods:
+            inside &= periods.contains(table)
         return inside
 
     def _launched_inside(self, table: pa.Table) -> Flags:
         """Device work runs behind the host, so it belongs where it was launched, if that is known."""
-        inside = np.zeros(table.num_rows, np.bool_) if self.row_filter.ranges else self._in_windows(table)
+        inside = np.zeros(table.num_rows, np.bool_) if self.row_filter.ranges else self._in_periods(table)
         for column, ids in self._launchers.items():
             launcher = table[column].fill_null(-1).to_numpy()
             found = np.isin(launcher, ids)
@@ -223,16 +263,16 @@ class Query:
         return steps.filter(self.row_filter.keeps(steps) & (Span(span).contains(steps) if span else True))
 
     @functools.cached_property
-    def _windows(self) -> list[Span | StepWindows | RangeWindows]:
+    def _periods(self) -> list[Span | StepPeriods | RangePeriods]:
         """A row must start inside each of these."""
         row_filter, steps = self.row_filter, self._all_steps
         return [
             *([Span(row_filter.span)] if row_filter.span else []),
-            *([] if row_filter.steps is None else [StepWindows(steps.filter(row_filter.keeps(steps)), steps)]),
-            *map(self._range_windows, row_filter.ranges),
+            *([] if row_filter.steps is None else [StepPeriods(steps.filter(row_filter.keeps(steps)), steps)]),
+            *map(self._range_periods, row_filter.ranges),
         ]
 
-    def _range_windows(self, names: tuple[str, ...]) -> RangeWindows:
+    def _range_periods(self, names: tuple[str, ...]) -> RangePeriods:
         columns = ["name", "start_ns", "duration_ns", *THREAD]
         chosen, with_ranges = [RANGES.schema.empty_table().select(columns)], set()
         for ranges in self.snapshot.scan(RANGES, columns):
@@ -241,7 +281,7 @@ class Query:
         ranges = pa.concat_tables(chosen)
         owners = places_in(ranges, THREAD)
         others = with_ranges - owners
-        return RangeWindows(ranges, owners | (others and others - self._autograd_threads))
+        return RangePeriods(ranges, owners | (others and others - self._autograd_threads))
 
     @functools.cached_property
     def _autograd_threads(self) -> set[Place]:
@@ -256,7 +296,7 @@ class Query:
 
 
 class Rewritten(Query):
-    """A view whose scans give other values in some columns. Narrow before rewriting: a part of it is a plain view."""
+    """A query whose scans give other values in some columns. Filter first: filtering it drops the rewriting."""
 
     def __init__(
         self,
@@ -275,23 +315,20 @@ class Rewritten(Query):
         frame: Frame,
         columns: Sequence[str] | None = None,
         wanted: Callable[[Part], bool] = lambda _part: True,
-        run: range | None = None,
+        row_range: range | None = None,
     ) -> Iterator[pa.Table]:
         columns, inputs = list(columns or frame.schema.names), self._columns.get(frame, ())
         if not self._changing.intersection(columns, inputs):
-            yield from self._query.scan(frame, columns, wanted, run)
+            yield from self._query.scan(frame, columns, wanted, row_range)
             return
-        for table in self._query.scan(frame, list(dict.fromkeys([*columns, *inputs])), wanted, run):
+        for table in self._query.scan(frame, list(dict.fromkeys([*columns, *inputs])), wanted, row_range):
             changed = self._rewrite(table.select(inputs))
             arrays = [changed.get(name, table[name]) for name in columns]
             yield pa.Table.from_arrays(arrays, schema=table.select(columns).schema)
 
 
-def named(table: pa.Table, test: Callable[[str], object]) -> Flags:
-    names = table["name"].combine_chunks()
-    by_code = np.array([bool(test(name)) for name in names.dictionary.to_pylist()], np.bool_)
-    found: Flags = by_code[names.indices.to_numpy()]
-    return found
+def _stacked(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+    return pd.concat([first, second])
 
 
 def _join(frame: Frame, tables: Iterable[pa.Table]) -> pa.Table:

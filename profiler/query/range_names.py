@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Collection, Iterable
 
 from optap.query.columns import warn
-from optap.query.filters import Filter, unnumbered
+from optap.query.filters import unnumbered
 from optap.query.query import Query
 from optap.records import RANGES
 
@@ -15,7 +15,7 @@ _MOST_COMPARED, _CHARACTERS = 2000, 100
 
 
 def warn_of_unknown_ranges(query: Query, asked: Iterable[str]) -> None:
-    known = Query(query.snapshot, Filter()).values(RANGES, "name")
+    known = query.unfiltered().values(RANGES, "name")
     names = {*map(unnumbered, known)}
     for name in dict.fromkeys(asked):
         if name not in known and name not in names:

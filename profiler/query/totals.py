@@ -10,7 +10,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.query.grouping import Groups, sum_by
-from optap.query.histogram import Tally
+from optap.query.histogram import DurationHistogram
 from optap.util.arrays import Integers, text_array
 
 
@@ -19,7 +19,7 @@ class Totals:
         self._keys = list(keys)
         self._codes: dict[str, int] = {}  # a key's values, as JSON, to its place in the sums
         self._sums = {name: np.zeros(0, np.int64) for name in sums}
-        self._tally = Tally()
+        self._tally = DurationHistogram()
 
     def codes(self, rows: pd.DataFrame) -> Integers:
         groups = Groups(rows, self._keys)
@@ -44,7 +44,7 @@ class Totals:
         return merged
 
     def frame(self) -> pd.DataFrame:
-        """In the order of the keys: they, the columns of `Tally.frame`, and the sums."""
+        """In the order of the keys: they, the columns of `DurationHistogram.frame`, and the sums."""
         labels = list(self._codes)
         keys = pd.DataFrame([json.loads(label) for label in labels], columns=self._keys, dtype=object)
         totals = keys.astype("category").join(self._tally.frame().reindex(labels, fill_value=0).reset_index(drop=True))

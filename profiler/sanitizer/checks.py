@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from optap.query.filters import Filter
 from optap.query.query import Query
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import CHECKS, PARTS, Names, choose_checks, choose_parts, needs_cross_syncs
@@ -31,7 +30,7 @@ _T = TypeVar("_T")
 
 
 def check_session(query: Query, names: Names = None) -> Verdict:
-    info, asked = query.snapshot.info, choose_checks(names)
+    info, asked = query.info, choose_checks(names)
     statuses = [producer.status for producer in info.producers.values()]
     recorded = [name for name in CHECKS if statuses and all(name in status.checks for status in statuses)]
     verdict = Verdict({part for part in choose_parts(names) if any(part in PARTS[name] for name in recorded)})
@@ -48,9 +47,9 @@ def check_session(query: Query, names: Names = None) -> Verdict:
         verdict.losses.append(f"{lost} dropped: faults may be missed, and some findings may be false")
     if not info.finished:
         verdict.gaps.append("the session is unfinished (still running, or killed), so its last records may be missing")
-    if set(verdict.checks) - {"host-memory"} and query.snapshot.rows(MSTX):
-        program = KernelProgram(query.snapshot.scan(MSTX), Query(query.snapshot, Filter()).table(DEVICES))
-        if query.row_filter != Filter():
+    if set(verdict.checks) - {"host-memory"} and query.stored_rows(MSTX):
+        program = KernelProgram(query.snapshot.scan(MSTX), query.unfiltered().table(DEVICES))
+        if query.is_filtered:
             _narrow(program, query.scan(MSTX, ["device", "launch"]))
         KernelChecks(program, recorded).run(verdict)
     if "host-memory" in verdict.checks:

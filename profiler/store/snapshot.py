@@ -36,11 +36,11 @@ class Snapshot:
         frame: Frame,
         columns: Sequence[str] | None = None,
         wanted: Callable[[Part], bool] = lambda _part: True,
-        run: range | None = None,
+        row_range: range | None = None,
     ) -> Iterator[pa.Table]:
-        """Yields the rows, or a run of them, in pieces of bounded size, from the parts that are wanted."""
+        """Yields the rows, or a range of them, in tables of bounded size, from the parts that are wanted."""
         schema = frame.schema if columns is None else pa.schema([frame.schema.field(name) for name in columns])
-        position, end = (0, self.rows(frame)) if run is None else (run.start, run.stop)
+        position, end = (0, self.rows(frame)) if row_range is None else (row_range.start, row_range.stop)
         if position < end:
             self._refresh_parts()
         while position < end:

@@ -182,5 +182,5 @@ def _kernels_by_shape(query: Query) -> pd.DataFrame:
     launchers = locate(ops["id"], kernels["op"])
     kernels = kernels.assign(**{name: first_known(kernels[name], pick_text(ops[name], launchers)) for name in _INPUTS})
     groups = Groups(kernels, ["name", "engine", "op_name", *_INPUTS])
-    summary = groups.keys.join(groups.tally(kernels["duration_ns"]))
+    summary = groups.keys.join(groups.duration_stats(kernels["duration_ns"]))
     return with_short_names(largest_first(summary, summary["total_ns"]))

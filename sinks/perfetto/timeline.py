@@ -18,7 +18,6 @@ import pyarrow.compute as pc
 
 from optap.analysis.windows import Windows
 from optap.query.filters import PROCESS, THREAD
-from optap.query.partitions import stretches
 from optap.query.query import Query
 from optap.records import DEVICES, FRAMES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
@@ -71,7 +70,7 @@ class _Timeline:
             for rows in self._query.scan(frame, ["rank_id", *ids]):
                 ranks.update(pc.unique(rows["rank_id"]).to_pylist())
                 last_id = max([last_id, *(pc.max(rows[name]).as_py() or 0 for name in ids)])
-        info = self._query.snapshot.info
+        info = self._query.info
         return {
             "optap": {
                 "version": VERSION,
@@ -116,14 +115,14 @@ class _Timeline:
     def _placed(
         self, frames: Sequence[Frame], keys: Sequence[str], place: Callable[[pa.Table], tuple[Integers, Integers]]
     ) -> Iterator[tuple[Frame, pa.Table, pa.Array]]:
-        """A few rows at a time, with where they go. That is settled for a whole stretch of these frames at once."""
-        for stretch in stretches(self._query, frames):
-            outlines = [it for frame in frames for it in stretch.own.scan(frame, [*keys, "start_ns", "duration_ns"])]
+        """A few rows at a time, with where they go. That is settled for a whole time slice of these frames at once."""
+        for time_slice in self._query.time_slices(frames):
+            outlines = [it for frame in frames for it in time_slice.own.scan(frame, [*keys, "start_ns", "duration_ns"])]
             if not any(outlines):
                 continue
             places = np.array(place(pa.concat_tables(outlines)))
             for frame in frames:
-                for table in stretch.own.scan(frame, frame.schema.names):
+                for table in time_slice.own.scan(frame, frame.schema.names):
                     for piece in bounded_slices(table, _PIECE_ROWS):
                         rows = piece.unify_dictionaries().combine_chunks()
                         (pids, tids), places = np.split(places, [rows.num_rows], axis=1)
@@ -179,7 +178,7 @@ class _Timeline:
 
 def _origin_ns(query: Query) -> int:
     """The first moment of any rank, so that files of a rank each line up."""
-    query = Query(query.snapshot, replace(query.row_filter, ranks=None, devices=None))
+    query = query.with_filter(replace(query.row_filter, ranks=None, devices=None))
     tables = (table for frame in FRAMES.values() if frame is not DEVICES for table in query.scan(frame, ["start_ns"]))
     return min((pc.min(table["start_ns"]).as_py() for table in tables if table.num_rows), default=0)
 

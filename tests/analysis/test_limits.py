@@ -11,8 +11,7 @@ import optap
 from analysis.building import Build, rows
 from optap.cli.commands.report import REPORTS
 from optap.cli.report_tables import for_people
-from optap.query import limits
-from optap.query import partitions as pieces
+from optap.query import limits, partitions
 from optap.query.histogram import OTHER_NAMES
 from optap.sinks.html.report import report_page
 from support import assert_one_clear_line, cli, execute
@@ -64,7 +63,7 @@ def test_the_rest_share_a_row(session, by, sums, monkeypatch):
     monkeypatch.setattr(limits, "MOST_KEYS", KEPT)
     with pytest.warns(optap.OptapWarning, match=f"than the limit, so only the {KEPT} "):
         summary = REPORTS[by].analyze(session)
-        monkeypatch.setattr(pieces, "PIECE_ROWS", 7)
+        monkeypatch.setattr(partitions, "PARTITION_ROWS", 7)
         assert_frame_equal(REPORTS[by].analyze(session), summary)
     is_rest = summary[{"line": "file", "module": "module"}.get(by, "name")] == OTHER_NAMES
     assert rows(summary[~is_rest]) == rows(whole.head(KEPT))

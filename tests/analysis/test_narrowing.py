@@ -6,7 +6,7 @@ import pytest
 import optap
 from analysis.building import EPOCH
 from optap.cli.main import optap as commands
-from optap.query.extent import excerpt, extent_of
+from optap.query.excerpts import event_stats, excerpt
 from optap.query.filters import Filter
 from support import cli, sample
 
@@ -118,7 +118,7 @@ def test_a_flag_that_matches_nothing_says_what_there_is(training, flags, message
 
 def test_an_excerpt_is_whole_steps_from_the_middle_or_else_a_stretch_of_time(training):
     query = training.load().query
-    extent = extent_of(query)
+    extent = event_stats(query)
     assert (extent.events, extent.first_ns, extent.last_ns) == (42, EPOCH, EPOCH + 321 * MS)
     assert excerpt(query, extent, 42) == Filter()
     assert excerpt(query, extent, 20) == Filter(steps=(1,))

@@ -7,7 +7,7 @@ import optap
 from analysis.awkward import awkward
 from optap.cli.commands.report import REPORTS
 from optap.ingest.importing import import_traces
-from optap.query import partitions as pieces
+from optap.query import partitions
 from optap.query.engines import Threads
 from support import sample
 
@@ -22,8 +22,8 @@ def stored(tmp_path_factory):
 
 
 def cut_small(monkeypatch, rows):
-    monkeypatch.setattr(pieces, "PIECE_ROWS", rows)
-    monkeypatch.setattr(pieces, "_ID_PAGE_BITS", 3)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", rows)
+    monkeypatch.setattr(partitions, "_ID_PAGE_BITS", 3)
 
 
 def assert_pieces_add_up(session, summaries, monkeypatch, rows):
@@ -81,7 +81,7 @@ def test_a_cluster_of_two_workers_gives_the_local_results(stored, monkeypatch):
     from distributed import Client, LocalCluster, get_task_stream
 
     wholes = [summary(optap.load(stored)) for summary in SUMMARIES.values()]
-    monkeypatch.setattr(pieces, "PIECE_ROWS", 40)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 40)
     settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **settings) as cluster, Client(cluster) as client:
         with get_task_stream(client) as tasks:

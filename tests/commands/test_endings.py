@@ -121,7 +121,7 @@ def test_a_hang_is_told_after_the_launcher_has_killed_the_ranks(tmp_path):
     session = tmp_path / "session"
     with running("-o", session, *python_script(tmp_path, launcher), env={"STORE": tmp_path / "store"}) as run:
         wait_for_ops(session, 1)
-        wait_until(lambda: diagnose_stored(optap.load(session).query.snapshot.info).hung, "the hang")
+        wait_until(lambda: diagnose_stored(optap.load(session).query.info).hung, "the hang")
         _, stderr = run.finish()
     assert "hang: rank 0 waited for rank 1" in stderr and "in gloo:all_reduce, in step 50" in stderr
     assert "optap advise" not in stderr

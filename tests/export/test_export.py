@@ -14,7 +14,7 @@ from analysis.building import Build
 from kineto.traces import annotation, call, kernel, op, rows, write
 from optap.cli.commands.export import export as command
 from optap.errors import OptapError
-from optap.query import partitions as pieces
+from optap.query import partitions
 from optap.records import FRAMES
 from optap.sinks.perfetto import timeline
 from simulator.simulating import simulate
@@ -121,7 +121,7 @@ def test_what_a_viewer_needs(traces, tmp_path):
 
 @pytest.mark.parametrize("piece_rows", [1000, 5])
 def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_piece(tmp_path, monkeypatch, piece_rows):
-    monkeypatch.setattr(pieces, "PIECE_ROWS", piece_rows)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", piece_rows)
     monkeypatch.setattr(timeline, "_PIECE_ROWS", 3)
     build, chance = Build(tmp_path / "session"), random.Random(0)
     for add in (build.kernel, build.transfer, build.op, build.call, build.range) * 20:

@@ -10,7 +10,7 @@ from analysis.building import Build
 from optap.charts import memory, slices, steps, subject, summary, timeline
 from optap.charts.plots import Plots
 from optap.charts.style import Unit
-from optap.query import partitions as pieces
+from optap.query import partitions
 from optap.records import MEMORY
 from pipeline.sessions import store
 from report.made_up import HOSTILE, US, many_ops, training
@@ -136,7 +136,7 @@ def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
 @pytest.mark.parametrize("piece_rows", [10**6, 100])
 def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, piece_rows):
     monkeypatch.setattr(memory, "_SLICES", 10)
-    monkeypatch.setattr(pieces, "PIECE_ROWS", piece_rows)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", piece_rows)
     build = Build(tmp_path / "session")
     for index in range(500):
         build.memory("sample", index * US, bytes=(99 if index == 123 else 5) << 20)
@@ -157,7 +157,7 @@ def test_blocks_followed_piece_by_piece_give_the_same_levels(tmp_path, monkeypat
 
     batches = [batch("alloc", 0, [1, 2], [100, 20]), batch("free", 10_000, [1, 9]), batch("alloc", 20_000, [1], [3])]
     path = store(tmp_path / "session", *batches, batch("free", 30_000, [2, 1]))
-    monkeypatch.setattr(pieces, "PIECE_ROWS", 1)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 1)
     assert optap.load(path).plot.memory().data[0].y.tolist() == [100, 120, 20, 23, 3, 0]
     assert optap.load(path, time=(15e-6, None)).plot.memory().data[0].y.tolist() == [23, 3, 0]
 

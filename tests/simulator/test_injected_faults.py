@@ -101,7 +101,7 @@ def test_the_hang_diagnosis_names_the_absent_rank_of_a_paced_run(tmp_path):
 
     def hung():
         if (tmp_path / "s/session.json").exists():
-            found = diagnose_stored(optap.load(tmp_path / "s").query.snapshot.info, hang_after_s=2)
+            found = diagnose_stored(optap.load(tmp_path / "s").query.info, hang_after_s=2)
             return found.state == "hung" and len(found.with_role("victim")) == 3 and found
         return None
 

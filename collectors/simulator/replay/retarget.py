@@ -58,7 +58,7 @@ def retarget(query: Query, device: DeviceModel) -> Iterator[Harvest]:
         _add_for_tasks(query, device, hosts, harvest)
     if not any(frame is KERNELS and not table["communication"].to_numpy().all() for frame, table in harvest.batches):
         raise OptapError("nothing in the session can be costed: that needs PyTorch ops or Ascend tasks, with shapes")
-    info = query.snapshot.info
+    info = query.info
     harvest.warnings = [*info.all_warnings, *harvest.warnings]
     harvest.dropped, harvest.invalid, harvest.interrupted = info.dropped, info.invalid, not info.finished
     return _in_pieces(query, harvest)

@@ -34,7 +34,7 @@ def check_host_memory(query: Query) -> Iterator[Fault]:
     batches = ([_values(column) for column in batch.columns] for batch in rows.to_batches(_BATCH_ROWS))
     notes = itertools.chain.from_iterable(map(Note, *columns) for columns in batches)
     # With a free missing from the record, its block would look leaked.
-    return replay(notes, find_leaks=not query.snapshot.info.dropped)
+    return replay(notes, find_leaks=not query.info.dropped)
 
 
 def replay(notes: Iterable[Note], *, find_leaks: bool = True) -> Iterator[Fault]:

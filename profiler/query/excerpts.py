@@ -14,47 +14,47 @@ from optap.util.arrays import Integers
 
 EVENT_FRAMES = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, MEMORY, RANGES)
 
-_MOST_MARKS = 1 << 16
+_MAX_SAMPLES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Extent:
+class EventStats:
     rows: dict[str, int]  # by frame
     first_ns: int
     last_ns: int  # the latest end
-    marks: Integers  # sorted starts, of about every `stride`th event
+    sampled_starts: Integers  # sorted starts, of about every `stride`th event
     stride: int
 
     @property
     def events(self) -> int:
         return sum(self.rows.values())
 
-    def marks_for(self, events: int) -> int:
+    def samples_for(self, events: int) -> int:
         return max(1, events // self.stride)
 
 
-def extent_of(query: Query) -> Extent:
-    stride = 1 + sum(map(query.snapshot.rows, EVENT_FRAMES)) // _MOST_MARKS
-    rows, first_ns, last_ns, marks = {}, LATEST, EARLIEST, [np.empty(0, np.int64)]
+def event_stats(query: Query) -> EventStats:
+    stride = 1 + sum(map(query.stored_rows, EVENT_FRAMES)) // _MAX_SAMPLES
+    rows, first_ns, last_ns, sampled_starts = {}, LATEST, EARLIEST, [np.empty(0, np.int64)]
     for frame in EVENT_FRAMES:
         rows[frame.name] = 0
         for table in query.scan(frame, ["start_ns", "duration_ns"]):
             starts = table["start_ns"].to_numpy()
-            marks.append(starts[-rows[frame.name] % stride :: stride].copy())
+            sampled_starts.append(starts[-rows[frame.name] % stride :: stride].copy())
             rows[frame.name] += len(starts)
             first_ns = int(starts.min(initial=first_ns))
             last_ns = int((starts + table["duration_ns"].to_numpy()).max(initial=last_ns))
     if not any(rows.values()):
         first_ns = last_ns = query.origin_ns
-    return Extent(rows, first_ns, last_ns, np.sort(np.concatenate(marks)), stride)
+    return EventStats(rows, first_ns, last_ns, np.sort(np.concatenate(sampled_starts)), stride)
 
 
-def excerpt(query: Query, extent: Extent, most_events: int) -> Filter:
+def excerpt(query: Query, stats: EventStats, most_events: int) -> Filter:
     """All of it, if small enough. Otherwise whole steps from the middle, past any warm-up, or a stretch of time."""
-    if extent.events <= most_events:
+    if stats.events <= most_events:
         return Filter()
-    marks, room = extent.marks, extent.marks_for(most_events)
-    steps = _steps(query, extent)
+    sampled_starts, room = stats.sampled_starts, stats.samples_for(most_events)
+    steps = _steps(query, stats)
     before, through = steps["before"].to_numpy(), steps["through"].to_numpy()
     if len(before) and through.max() - before.min() >= room:
         centred = np.searchsorted(before, (before.min() + through.max() - room) // 2)
@@ -62,25 +62,28 @@ def excerpt(query: Query, extent: Extent, most_events: int) -> Filter:
         count = int((np.maximum.accumulate(through[first:]) - np.minimum.accumulate(before[first:]) <= room).sum())
         if count and through[first + count - 1] - before[first] >= room // 8:
             return Filter(steps=tuple(steps.index[first : first + count].tolist()))
-    first = max(0, len(marks) - room) // 2
-    return Filter(span=(int(marks[first]), int(marks[min(first + room, len(marks)) - 1])))
+    first = max(0, len(sampled_starts) - room) // 2
+    return Filter(span=(int(sampled_starts[first]), int(sampled_starts[min(first + room, len(sampled_starts)) - 1])))
 
 
-def last_excerpt(query: Query, extent: Extent, most_events: int, not_before_ns: int) -> Filter:
+def last_excerpt(query: Query, stats: EventStats, most_events: int, not_before_ns: int) -> Filter:
     """The last whole steps. Or a stretch of time if most of the work came after them, as a long evaluation does."""
-    if extent.events > most_events:
-        not_before_ns = max(not_before_ns, int(extent.marks[-extent.marks_for(most_events) :][0]))
-    steps = _steps(query, extent)
+    if stats.events > most_events:
+        not_before_ns = max(not_before_ns, int(stats.sampled_starts[-stats.samples_for(most_events) :][0]))
+    steps = _steps(query, stats)
     steps = steps[steps["start_ns"] >= not_before_ns]
-    if len(steps) and steps["through"].max() - steps["before"].min() >= len(extent.marks) - steps["through"].max():
+    if (
+        len(steps)
+        and steps["through"].max() - steps["before"].min() >= len(stats.sampled_starts) - steps["through"].max()
+    ):
         return Filter(steps=tuple(steps.index.tolist()))
     return Filter(span=(not_before_ns, LATEST) if not_before_ns > EARLIEST else None)
 
 
-def _steps(query: Query, extent: Extent) -> pd.DataFrame:
-    """By number, over all processes: its start, and how many marks come `before` it and `through` its end."""
+def _steps(query: Query, stats: EventStats) -> pd.DataFrame:
+    """By number, over all processes: its start, and how many sampled_starts come `before` it and `through` its end."""
     steps: pd.DataFrame = query.table(STEPS).select(["step", "start_ns", "duration_ns"]).to_pandas()
     steps = steps.assign(end_ns=steps["start_ns"] + steps["duration_ns"])
     steps = steps.groupby("step").agg({"start_ns": "min", "end_ns": "max"})
-    before, through = (np.searchsorted(extent.marks, steps[edge]) for edge in ("start_ns", "end_ns"))
+    before, through = (np.searchsorted(stats.sampled_starts, steps[edge]) for edge in ("start_ns", "end_ns"))
     return steps.assign(before=before, through=through)
