@@ -14,7 +14,7 @@ import numpy as np
 from common import HERE, OPTAP, Figure, scratch
 
 from optap.collectors.probe.compiler import CORE_FOLDER, build_core
-from optap.monitor.boards import BusBoard
+from optap.monitor.job_sources import BusJobs
 from optap.records import OPS
 from optap.transport.address import BrokerAddress
 from optap.transport.packets import encode_packet
@@ -87,10 +87,10 @@ def rows_per_cpu_second():
     names = text_array(noise % 100, [f"aten::op{number}" for number in range(100)])
     times = {"start_ns": noise.cumsum(), "duration_ns": noise, "self_ns": noise}
     batch = OPS.batch(PACKET_ROWS, id=ids, parent=ids, name=names, finished=True, rank_id=0, pid=1, tid=1, **times)
-    board, spent_s = BusBoard(BrokerAddress("unix", os.devnull), 10), 0
+    source, spent_s = BusJobs(BrokerAddress("unix", os.devnull), 10), 0
     for sequence in range(1, PACKETS + 1):
         payload = encode_packet("job", "p", sequence, batch)
         began = time.thread_time()
-        board.listener.take("job/p", payload)
+        source.listener.take("job/p", payload)
         spent_s += time.thread_time() - began
-    return sum(cost.calls for cost in board.pictures()[0].ops) / spent_s
+    return sum(cost.calls for cost in source.summaries()[0].ops) / spent_s

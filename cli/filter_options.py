@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from optap.cli.messages import say
 from optap.errors import OptapError
+from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.session import Session
@@ -22,7 +22,7 @@ _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 _MOMENT = r"(?:([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) ?(s|ms|us)?)?"
 
 
-class Choice(NamedTuple):
+class FilterOptions(NamedTuple):
     steps: tuple[int, ...] | None
     ranks: tuple[int, ...] | None
     devices: tuple[int | str, ...] | None  # numbers of the `device` column, or names such as GPU 0
@@ -31,8 +31,8 @@ class Choice(NamedTuple):
 
     def load(self, path: Path) -> Session:
         """Refuses an option that matches nothing, since an empty result would look like an answer."""
-        from optap.cli.caveats import saying_warnings
         from optap.session import load
+        from optap.sinks.terminal.caveats import saying_warnings
 
         whole = load(path)
         chosen: dict[str, Any] = self._asdict() | {"devices": self.devices and _device_numbers(whole, self.devices)}
@@ -44,14 +44,14 @@ class Choice(NamedTuple):
             return whole.narrow(**chosen)
 
 
-def narrowing_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives the command one argument, `chosen`."""
 
     @click.option("--steps", callback=_numbers, metavar="LIST", help="Only these steps, such as 3,10-12.")
     @click.option("--ranks", callback=_numbers, metavar="LIST", help="Only these ranks.")
     @click.option("--devices", callback=_devices, metavar="LIST", help="Only these devices, such as gpu0-3 or cpu.")
     @click.option(
-        "--time", callback=_stretch, metavar="FROM-TO", help="Only this time after the first record: 1.5-2s, 300ms-."
+        "--time", callback=_time_range, metavar="FROM-TO", help="Only this time after the first record: 1.5-2s, 300ms-."
     )
     @click.option(
         "--range",
@@ -62,11 +62,11 @@ def narrowing_options(command: Callable[..., Any]) -> Callable[..., Any]:
         help="Only what ran inside ranges of this name. May be repeated.",
     )
     @functools.wraps(command)
-    def narrowed(**arguments: Any) -> Any:
-        chosen = Choice(*map(arguments.pop, Choice._fields))
+    def with_filter(**arguments: Any) -> Any:
+        chosen = FilterOptions(*map(arguments.pop, FilterOptions._fields))
         return command(chosen=chosen, **arguments)
 
-    return narrowed
+    return with_filter
 
 
 def _numbers(_context: click.Context, _option: click.Parameter, given: str | None) -> tuple[int, ...] | None:
@@ -119,7 +119,9 @@ def _device_numbers(whole: Session, wanted: tuple[int | str, ...]) -> tuple[int,
     return tuple(numbers)
 
 
-def _stretch(_context: click.Context, _option: click.Parameter, given: str | None) -> tuple[float, float | None] | None:
+def _time_range(
+    _context: click.Context, _option: click.Parameter, given: str | None
+) -> tuple[float, float | None] | None:
     if given is None:
         return None
     if found := re.fullmatch(f"{_MOMENT}-{_MOMENT}", given.strip()):

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import click
 
-from optap.cli.messages import say
 from optap.errors import OptapError, describe
 from optap.recording import LAUNCHER_VARIABLE
+from optap.sinks.terminal.messages import say
 
 BAD_INPUT = 2
 _INTERRUPTED = 130

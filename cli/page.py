@@ -19,7 +19,7 @@ def check_destination(format: str, output: Path | None) -> None:
 
 
 def write_page(page: str, output: Path | None) -> None:
-    from optap.cli.tables import write_out
+    from optap.sinks.results import write_out
 
     write_out(lambda file: file.write(page), output, as_utf8=True)
 

@@ -11,11 +11,11 @@ from optap.analysis.breakdown import runs_on_cpu
 from optap.analysis.memory import EARLIER, SMALL_OR_EARLIER
 from optap.analysis.shapes import with_shapes
 from optap.analysis.summaries import UNATTRIBUTED, tells_engines
-from optap.cli.tables import ops_for_people
 from optap.hardware.device_names import device_names, product_name
 from optap.query.grouping import ratio
 from optap.records import KERNELS, TRANSFERS
 from optap.session import Session
+from optap.sinks.results import ops_for_people
 from optap.util.text import format_duration
 
 _TIME_SLICES = 20

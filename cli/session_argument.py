@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from optap.cli.messages import say
+from optap.sinks.terminal.messages import say
 
 
 class SessionPath(click.Path):

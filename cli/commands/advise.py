@@ -6,19 +6,19 @@ from pathlib import Path
 
 import click
 
-from optap.cli.filter_options import Choice, narrowing_options
-from optap.cli.messages import say
+from optap.cli.filter_options import FilterOptions, filter_options
 from optap.cli.options import table_options
-from optap.cli.output import check_output
 from optap.cli.session_argument import SessionPath
+from optap.sinks.files.output import check_output
+from optap.sinks.terminal.messages import say
 
 
 @click.command()
 @click.argument("session", type=SessionPath())
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show the first N findings.")
-@narrowing_options
+@filter_options
 @table_options
-def advise(session: Path, top: int | None, chosen: Choice, format: str, output: Path | None) -> None:
+def advise(session: Path, top: int | None, chosen: FilterOptions, format: str, output: Path | None) -> None:
     """Say what to change, ranked by the time it could save.
 
     Each finding has its evidence and a remedy. Advice is not a failure, so the exit status is 0 with or without it.
@@ -28,9 +28,9 @@ def advise(session: Path, top: int | None, chosen: Choice, format: str, output: 
     optap advise trace.json.gz --top 3
     optap advise run1 --steps 100-120 --format json
     """
-    from optap.cli.caveats import say_caveats, saying_warnings
-    from optap.cli.tables import emit, write_out
+    from optap.sinks.results import emit, write_out
     from optap.sinks.terminal.advice import write_advice
+    from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
     check_output(output, session)
     loaded = chosen.load(session)

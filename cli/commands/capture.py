@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from optap.cli.messages import say
 from optap.errors import OptapError
+from optap.sinks.terminal.messages import say
 
 _STORE_PATIENCE_S = 60
 

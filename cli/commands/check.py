@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from optap.cli.options import table_options
-from optap.cli.output import check_output
 from optap.cli.session_argument import SessionPath
+from optap.sinks.files.output import check_output
 
 
 @click.command()
@@ -32,12 +32,12 @@ def check(session: Path, checks: str | None, format: str, output: Path | None) -
     optap check run1 --checks race,deadlock
     optap check records.jsonl --checks no-unused --format json
     """
-    from optap.cli.findings import say_verdict, write_report
-    from optap.cli.tables import emit, write_out
     from optap.sanitizer import choose_parts
     from optap.sanitizer.checks import check_session
     from optap.sanitizer.findings import findings_frame
     from optap.session import load
+    from optap.sinks.results import emit, write_out
+    from optap.sinks.terminal.verdict import say_verdict, write_report
 
     choose_parts(checks)  # a typing error should not wait for a long import
     check_output(output, session)

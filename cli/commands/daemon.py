@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from optap.cli.messages import say
 from optap.daemon.health import Health
 from optap.daemon.settings import Settings, read_settings, split_host_port
 from optap.plugins import Sink
 from optap.recording.tuning import tune_own_process
+from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.daemon.service import Daemon

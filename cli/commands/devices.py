@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from optap.cli.messages import say
 from optap.cli.options import table_options
-from optap.cli.output import check_output
+from optap.sinks.files.output import check_output
+from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.hardware.catalog import DeviceModel
@@ -35,8 +35,8 @@ def devices(name: str | None, format: str, output: Path | None) -> None:
     """
     import pandas as pd
 
-    from optap.cli.tables import emit
     from optap.hardware.catalog import catalog, own_catalog, suggest
+    from optap.sinks.results import emit
     from optap.util import text
 
     check_output(output, own_catalog())

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from optap.cli.messages import say
-from optap.cli.output import check_output
 from optap.cli.page import check_destination, page_options, titles, write_page
 from optap.cli.session_argument import SessionPath
 from optap.errors import OptapError
+from optap.sinks.files.output import check_output
+from optap.sinks.terminal.messages import say
 from optap.util.text import format_duration, plural
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path |
     """
     from optap.analysis.caveats import caveats_of, warnings_noted
     from optap.analysis.step_diff import LEADING
-    from optap.cli.tables import emit
     from optap.session import load
+    from optap.sinks.results import emit
 
     if fail_above is not None and math.isnan(fail_above):
         raise OptapError("--fail-above takes a percentage, not nan")

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from optap.cli.options import table_options
-from optap.cli.output import check_output, replacing
+from optap.sinks.files.output import check_output, replacing
 
 
 @click.command()
@@ -26,10 +26,10 @@ def doctor(format: str, output: Path | None) -> int:
     import pandas as pd
 
     from optap import plugins
-    from optap.cli.tables import emit
     from optap.collectors.hijack.tap import Diagnosis
     from optap.collectors.hijack.taps import all_taps
     from optap.collectors.probe.compiler import BuildError, build_core
+    from optap.sinks.results import emit
     from optap.util.text import printable
 
     try:

@@ -11,10 +11,10 @@ from typing import IO, TYPE_CHECKING, cast
 
 import click
 
-from optap.cli.filter_options import Choice, narrowing_options
-from optap.cli.output import check_output
+from optap.cli.filter_options import FilterOptions, filter_options
 from optap.cli.session_argument import SessionPath
 from optap.errors import OptapError
+from optap.sinks.files.output import check_output
 
 if TYPE_CHECKING:
     from optap.query.query import Query
@@ -31,16 +31,16 @@ if TYPE_CHECKING:
     metavar="PATH",
     help="A new file for a timeline, gzipped if it ends in .gz, or a new or empty folder for CSV.",
 )
-@narrowing_options
-def export(session: Path, format: str, output: Path, chosen: Choice) -> None:
+@filter_options
+def export(session: Path, format: str, output: Path, chosen: FilterOptions) -> None:
     """Write a session as a timeline for Perfetto, or as a CSV file per frame.
 
     \b
     optap export run1 --format perfetto -o run1.json.gz --steps 10-12
     optap export run1 --format csv -o rows
     """
-    from optap.cli.caveats import say_caveats
     from optap.sinks.perfetto.timeline import write_timeline
+    from optap.sinks.terminal.caveats import say_caveats
 
     check_output(output, session)
     with _new_folder(output) if format == "csv" else _new_file(output) as target:

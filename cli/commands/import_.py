@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from optap.cli.messages import say
 from optap.recording.tuning import tune_own_process
+from optap.sinks.terminal.messages import say
 
 
 @click.command("import")
@@ -36,11 +36,11 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
     if broker or not output:
         raise click.UsageError("give -o DIR for a new session, or else --broker URL to send spools to a daemon")
 
-    from optap.cli.caveats import say_losses
-    from optap.cli.output import check_output
     from optap.ingest.importing import import_traces
     from optap.ingest.replay import replay
     from optap.records import FRAMES
+    from optap.sinks.files.output import check_output
+    from optap.sinks.terminal.caveats import say_losses
     from optap.store.snapshot import Snapshot
     from optap.transport.spool_file import is_spool
     from optap.util.text import count_rows

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from optap.cli.filter_options import Choice, narrowing_options
-from optap.cli.messages import say
-from optap.cli.output import check_output
+from optap.cli.filter_options import FilterOptions, filter_options
 from optap.cli.page import check_destination, page_options, titles, write_page
 from optap.cli.session_argument import SessionPath
+from optap.sinks.files.output import check_output
+from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,8 +59,10 @@ REPORTS = {
 )
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show the first N rows.")
 @page_options
-@narrowing_options
-def report(session: Path, by: str | None, top: int | None, format: str, output: Path | None, chosen: Choice) -> None:
+@filter_options
+def report(
+    session: Path, by: str | None, top: int | None, format: str, output: Path | None, chosen: FilterOptions
+) -> None:
     """Summarize a session, finished or still running, or another profiler's file.
 
     \b
@@ -81,7 +83,7 @@ def report(session: Path, by: str | None, top: int | None, format: str, output: 
     optap report run1 --steps 10-19 --range forward
     optap report run1 --format html -o run1.html
     """
-    from optap.cli.caveats import say_caveats, saying_warnings
+    from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
     check_destination(format, output)
     check_output(output, session)
@@ -100,7 +102,7 @@ def _write_rows(session: Session, by: str | None, top: int | None, format: str, 
     from optap.analysis.breakdown import runs_on_cpu
     from optap.analysis.ranks import ranks_in, unrecorded_ranks
     from optap.cli.report_tables import for_people, remarks, with_device_names
-    from optap.cli.tables import emit, has_ops
+    from optap.sinks.results import emit, has_ops
 
     result = REPORTS[by or "op"].analyze(session)
     if by is None and len(result) and not has_ops(result):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from optap.cli.messages import say
 from optap.cli.options import make_plan, recording_options
 from optap.errors import OptapError
+from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.plugins import Options
@@ -83,14 +83,14 @@ def run(
 
 
 def _preload() -> None:
-    import optap.cli.outcome_tables  # noqa: F401
+    import optap.sinks.terminal.outcome_tables  # noqa: F401
 
 
 def _show(plan: Plan, options: Options, outcome: Outcome) -> None:
-    from optap.cli.outcome import show_outcome
+    from optap.sinks.terminal.outcome import show_outcome
 
     show_outcome(plan, outcome)
     if options.sanitize:
-        from optap.cli.findings import check_after_run
+        from optap.sinks.terminal.verdict import check_after_run
 
         check_after_run(outcome.consumer.directory if outcome.consumer else None, options.checks)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from optap.cli.messages import say
 from optap.cli.options import table_options
 from optap.errors import OptapError
+from optap.sinks.terminal.messages import say
 from optap.util.text import valid
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ def sessions(folder: Path | None, store: Path | None, format: str, output: Path 
     """
     import pandas as pd
 
-    from optap.cli.tables import emit
     from optap.daemon.finding import running_stores
     from optap.daemon.inventory import inspect, session_folders
     from optap.daemon.settings import default_store
+    from optap.sinks.results import emit
     from optap.store.manifest import MANIFEST
 
     given = folder or store

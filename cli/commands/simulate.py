@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from optap.cli.messages import say
 from optap.cli.options import make_plan, recording_options
 from optap.cli.session_argument import find_session
 from optap.errors import OptapError
 from optap.recording.plan import Ending, Plan
 from optap.recording.tuning import tune_own_process
+from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.collectors.simulator.workloads.feeds import SimulatedSource
@@ -104,8 +104,8 @@ def _record(plan: Plan, feed: SimulatedSource, ending: Ending) -> int:
     """A signal ends the session where it is, and gives the exit status. A second one stops waiting for a daemon."""
     import asyncio
 
-    from optap.cli.outcome import show_outcome
     from optap.recording.pipeline import record
+    from optap.sinks.terminal.outcome import show_outcome
     from optap.store.manifest import create_session
 
     received: list[int] = []

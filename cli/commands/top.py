@@ -44,24 +44,24 @@ def top(
     """
     if folder and (broker or session):
         raise OptapError("--broker and --session choose among live jobs: give either them or a folder")
-    from optap.cli.top_view import follow, print_once
     from optap.daemon.inventory import stored_commands
-    from optap.monitor.boards import Board, BusBoard, FolderBoard
+    from optap.monitor.job_sources import BusJobs, FolderJobs, JobSource
+    from optap.sinks.terminal.top import follow, print_once
 
-    board: Board
+    source: JobSource
     with ExitStack() as stack:
         if folder:
-            board, source = FolderBoard(folder, hang_after), str(folder)
+            source, title = FolderJobs(folder, hang_after), str(folder)
         else:
             url = broker or os.environ.get("OPTAP_BROKER") or "local"
             address = BrokerAddress.parse(url)
-            board, source = BusBoard(address, hang_after, session, stored_commands), url
+            source, title = BusJobs(address, hang_after, session, stored_commands), url
             try:
-                stack.enter_context(board.listener)
+                stack.enter_context(source.listener)
             except OptapError as error:
                 advice = ": start `optap daemon`, or name a session folder" if url == "local" else ""
                 raise OptapError(f"{error}{advice}") from None
         if once or format == "json" or not (sys.stdout and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
-            print_once(board, format, 0 if folder else _LISTEN_S)
+            print_once(source, format, 0 if folder else _LISTEN_S)
         else:
-            follow(board, source)
+            follow(source, title)

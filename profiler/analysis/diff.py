@@ -10,7 +10,7 @@ from optap.analysis.host_noise import blamed_on_scheduler, host_drift
 from optap.analysis.ranks import rank_list, ranks_in
 from optap.analysis.step_diff import LEADING, Row, outside_row, outside_steps_rows, range_rows, step_row
 from optap.analysis.step_noise import Change, compare
-from optap.analysis.step_times import Run, comparable_runs
+from optap.analysis.step_times import ComparedRun, comparable_runs
 from optap.analysis.summaries import KERNEL_NAMES, OP_NAMES, UNATTRIBUTED
 from optap.analysis.windows import Windows
 from optap.frameworks.kernel_names import short_names
@@ -26,7 +26,7 @@ _SECTIONS = [*LEADING, "range", "outside", "rest", "total", "op", "kernel"]
 # A smaller change, as a share of all time on its clock, is not worth anyone's attention.
 _NOTABLE_SHARE = {"device": 0.001, "host": 0.01}
 _STANDARD_ERRORS = 3
-_GLARING = 1.5
+_LARGE_FACTOR = 1.5
 _MORE_WORK = {"calls": 1.5, "time": 1.25}
 _ACCOUNTS_FOR, _OWN_CHANGE = 0.1, 1.05
 _HARDLY_ATTRIBUTED = 0.1
@@ -52,29 +52,29 @@ def diff(before: Query, after: Query) -> pd.DataFrame:
     return _result(_after([step_row(runs, step, rows, drift)], rows), drift)
 
 
-def _read_calls(runs: list[Run], crosses_vendors: bool) -> list[Calls]:
-    views = [run.whole for run in runs]
-    limits = [Limit(views, OP_NAMES, "op names"), Limit(views, KERNEL_NAMES, "kernel names")]
+def _read_calls(runs: list[ComparedRun], crosses_vendors: bool) -> list[Calls]:
+    queries = [run.whole for run in runs]
+    limits = [Limit(queries, OP_NAMES, "op names"), Limit(queries, KERNEL_NAMES, "kernel names")]
 
     def with_few_names(query: Query) -> Query:
         return limits[1].applied(limits[0].applied(query))
 
-    op_names = [with_few_names(query).values(OPS, "name") for query in views] if crosses_vendors else []
+    op_names = [with_few_names(query).values(OPS, "name") for query in queries] if crosses_vendors else []
     shared_ops = op_names[0] & op_names[1] if op_names else None
     return [read_calls(with_few_names(run.query), shared_ops) for run in runs]
 
 
-def _ops_and_kernels(runs: list[Run], calls: list[Calls], crosses_vendors: bool) -> pd.DataFrame:
-    """A row per KEYS that both runs can tell of, with each side's AMOUNTS per step."""
+def _ops_and_kernels(runs: list[ComparedRun], calls: list[Calls], crosses_vendors: bool) -> pd.DataFrame:
+    """A row per KEYS that both runs measured, with each side's AMOUNTS per step."""
     units = [max(1, len(run.steps)) for run in runs]
     a, b = (_with_totals(_per_unit(estimate(own), count)) for own, count in zip(calls, units, strict=True))
     comparable = _measured(a) & _measured(b)
     for clock in sorted({clock for _, clock in _measured(a) | _measured(b)} - {clock for _, clock in comparable}):
-        warn(f"only one of the two has {clock} times, so those are not compared")
+        warn(f"only one of the two runs has {clock} times, so those are not compared")
     if crosses_vendors and ("op", "host") in comparable:
         comparable.discard(("kernel", "device"))
-    if ("op", "device") in comparable and _names_its_ops(a) != _names_its_ops(b):
-        warn("only one of the two says which ops launched its kernels, so ops are not compared on the device")
+    if ("op", "device") in comparable and _attributes_kernels(a) != _attributes_kernels(b):
+        warn("only one of the two runs says which ops launched its kernels, so the ops' device times are not compared")
         comparable.discard(("op", "device"))
 
     sides = [side.set_index(KEYS).astype(np.float64) for side in (a, b)]
@@ -86,7 +86,7 @@ def _ops_and_kernels(runs: list[Run], calls: list[Calls], crosses_vendors: bool)
     return rows.assign(a_ns=rows["time_a"], b_ns=rows["time_b"])
 
 
-def _names_its_ops(estimates: pd.DataFrame) -> bool:
+def _attributes_kernels(estimates: pd.DataFrame) -> bool:
     ops = estimates[(estimates["kind"] == "op") & (estimates["clock"] == "device")]
     return bool(ops.loc[ops["name"] != UNATTRIBUTED, "time"].sum() > _HARDLY_ATTRIBUTED * ops["time"].sum())
 
@@ -97,7 +97,7 @@ def _with_host_times(rows: pd.DataFrame, side: str, times: pd.Series[float]) -> 
     return own.where(rows["clock"] == "host", rows[side])
 
 
-def _parts(runs: list[Run], calls: list[Calls], step: Change, rows: pd.DataFrame, drift: float) -> list[Row]:
+def _parts(runs: list[ComparedRun], calls: list[Calls], step: Change, rows: pd.DataFrame, drift: float) -> list[Row]:
     total = rows[(rows["kind"] == "total") & (rows["clock"] == "device")]
     spread = total["time_a"] - total["low_a"] + total["time_b"] - total["low_b"]
     noise = (spread + _STANDARD_ERRORS * np.sqrt(total["variance"])) / total["time_a"].clip(lower=1)
@@ -144,14 +144,14 @@ def _is_notable(rows: pd.DataFrame) -> pd.Series[bool]:
     return (rows["b_ns"] - rows["a_ns"]).abs() >= least_ns.clip(lower=1)
 
 
-def _beside_the_step(rows: pd.DataFrame, drift: float) -> pd.Series[str]:
-    """A row that accounts for a change in the step shares its verdict, and no other glaring change is `same`."""
+def _verdicts_given_the_step(rows: pd.DataFrame, drift: float) -> pd.Series[str]:
+    """A row that accounts for a change in the step shares its verdict, and no other large change is `same`."""
     change, delta_ns, is_step = rows["change"], rows["b_ns"] - rows["a_ns"], rows["kind"].isin(LEADING)
     notable, moved = _is_notable(rows), change.isin(["slower", "faster"])
     change = change.mask(moved & ~is_step & ~(notable & ((delta_ns > 0) == (change == "slower"))), "same")
     is_open = (change == "same") & notable & ~is_step
     shorter_ns, longer_ns = np.minimum(rows["a_ns"], rows["b_ns"]), np.maximum(rows["a_ns"], rows["b_ns"])
-    change = change.mask(is_open & (longer_ns > _GLARING * shorter_ns), "unclear")
+    change = change.mask(is_open & (longer_ns > _LARGE_FACTOR * shorter_ns), "unclear")
     for verdict, step_delta_ns in zip(change[is_step & (change != "same")], delta_ns[is_step], strict=False):
         machine = np.where(rows["clock"] == "host", max(1, drift if step_delta_ns > 0 else 1 / drift), 1)
         accounts = (delta_ns / step_delta_ns >= _ACCOUNTS_FOR) & (longer_ns > _OWN_CHANGE * shorter_ns)
@@ -164,7 +164,7 @@ def _result(rows: pd.DataFrame, drift: float = 1) -> pd.DataFrame:
     a_ns, b_ns = (rows[name].round().astype(np.int64) for name in ("a_ns", "b_ns"))
     short = short_names(rows.loc[rows["kind"] == "kernel", "name"])
     result = rows[["name", "kind", "clock"]].assign(
-        change=_beside_the_step(rows, drift),
+        change=_verdicts_given_the_step(rows, drift),
         a_ns=a_ns,
         b_ns=b_ns,
         delta_ns=b_ns - a_ns,
@@ -179,7 +179,7 @@ def _result(rows: pd.DataFrame, drift: float = 1) -> pd.DataFrame:
 
 
 def _called_more(rows: pd.DataFrame, more: str, fewer: str) -> pd.Series[bool]:
-    """Counts have no noise, so many more calls of the same shapes are more work however wide the spread."""
+    """Counts have no noise, so many more calls of the same shapes are more work however noisy the times."""
     grew = [rows[f"{amount}_{more}"] >= factor * rows[f"{amount}_{fewer}"] for amount, factor in _MORE_WORK.items()]
     same_shapes = (rows["kind"] != "total") & (rows["inputs_a"] == rows["inputs_b"])
     return same_shapes & grew[0] & grew[1] & (rows[f"calls_{more}"] - rows[f"calls_{fewer}"] >= 1)

@@ -1,6 +1,6 @@
-"""What each op and kernel of one run costs, with the least and most that another run of it might.
+"""What each op and kernel of one run costs, with a lower and an upper bound for a repeat of the run.
 
-Calls are compared only with their like: those of one name, shape and grid are a variant.
+A variant is the calls of one name, shape and grid. Calls are compared only within a variant.
 """
 
 from __future__ import annotations
@@ -50,14 +50,14 @@ def read_calls(query: Query, shared_ops: Container[str] | None = None) -> Calls:
         owners = owners[np.where(shared >= 0, shared, np.arange(len(tree)))]
     op_variants = _hashes(ops[["input_shapes"]])
 
-    likeness = ["name", "input_shapes", "grid_x", "grid_y", "grid_z", "bytes"]
+    variant_keys = ["name", "input_shapes", "grid_x", "grid_y", "grid_z", "bytes"]
     origin = ["op", "op_name", "op_type"]
-    tasks = read_tasks(query, *likeness, *origin, *_ORDER, "duration_ns", "communication", "engine", "timing")
+    tasks = read_tasks(query, *variant_keys, *origin, *_ORDER, "duration_ns", "communication", "engine", "timing")
     for column in ("name", "op_name", "op_type"):
         tasks[column] = first_known(without_serials(tasks[column]).where(tasks["communication"]), tasks[column])
     launchers = pick(owners, tree.locate(tasks["op"]))
     tasks["op_variant"] = pick(op_variants, launchers)
-    tasks["variant"] = _hashes(tasks[[*likeness, "op_variant"]])
+    tasks["variant"] = _hashes(tasks[[*variant_keys, "op_variant"]])
     # A collective's time includes waiting for other hosts.
     on_host = tasks["communication"] | (tasks["engine"] == "cpu") | (tasks["timing"] == "enqueue")
     tasks["noisy"] = on_host & (tasks["timing"] != "simulated")
@@ -87,7 +87,7 @@ def estimate(calls: Calls) -> pd.DataFrame:
 def paired_variance(before: Calls, after: Calls, steps: int) -> pd.DataFrame:
     """The variance of the change in each time per step on a device, for names with as many calls in both runs.
 
-    Calls of one variant may still differ in size. Set against its counterpart, each shows only its noise.
+    Calls of one variant may still differ in size. Pairing each with the same call of the other run removes that.
     """
     results: list[pd.DataFrame] = []
     for kind in ("op", "kernel"):
@@ -124,7 +124,9 @@ def _by_name(calls: pd.DataFrame, clock: str) -> pd.DataFrame:
     # Where the typical call is far above the fastest, some ops will have had no undisturbed call at all.
     disturbance = typical[noisy].sum() / max(1, fastest[noisy].sum())
     if disturbance > _HEAVY_DISTURBANCE:
-        warn("host or collective times vary severalfold within a run, so only very large changes in them can show")
+        warn(
+            "host or collective times vary severalfold within a run, so only very large changes in them can be detected"
+        )
         fastest = fastest / disturbance
     slack = np.where(few, _FEW_CALLS_FACTOR, _HOST_DRIFT + _FEW_CALLS_FACTOR / count)
     names = Groups(variants.keys, ["name"])

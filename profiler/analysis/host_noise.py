@@ -23,7 +23,7 @@ def host_drift(rows: pd.DataFrame) -> float:
     of_costly = factors.iloc[np.searchsorted(ops["time_a"][factors.index].cumsum(), ops["time_a"].sum() / 2)]
     drift = float(np.median([1, factors.median(), of_costly]))
     if max(drift, 1 / drift) > _NOTABLE_DRIFT:
-        warn(f"most ops' host times changed by {drift - 1:+.0%}; up to {_MOST_DRIFT}x may be due to the machine")
+        warn(f"most ops' host times changed by {drift - 1:+.0%}; up to {_MOST_DRIFT}x of that counts as machine noise")
     return float(np.clip(drift, 1 / _MOST_DRIFT, _MOST_DRIFT))
 
 

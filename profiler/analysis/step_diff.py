@@ -11,7 +11,7 @@ import pandas as pd
 from optap.analysis.host_noise import preemption_ns
 from optap.analysis.ranges import range_summary
 from optap.analysis.step_noise import Change, compare
-from optap.analysis.step_times import Run
+from optap.analysis.step_times import ComparedRun
 from optap.analysis.windows import Windows
 from optap.query.columns import warn
 from optap.query.grouping import stack
@@ -30,7 +30,7 @@ _WORTH_A_ROW = 0.05
 _CHANCE_WAIT_NS = 250_000_000  # as for a disk, a full garbage collection or the start of a loader's workers
 
 
-def step_row(runs: list[Run], step: Change, rows: pd.DataFrame, drift: float) -> Row:
+def step_row(runs: list[ComparedRun], step: Change, rows: pd.DataFrame, drift: float) -> Row:
     """`rows` are all the others, already judged. They can settle what too few or too noisy steps leave open."""
     totals = rows[rows["kind"] == "total"].set_index("clock")
     host_ns, device_ns = totals["a_ns"].reindex(["host", "device"], fill_value=0)
@@ -49,19 +49,19 @@ def step_row(runs: list[Run], step: Change, rows: pd.DataFrame, drift: float) ->
         machine_ns=machine_ns, preempted_ns=preempted_ns, known_ns=known_ns, is_whole_run=is_whole_run
     )
     if change == "same" and step.is_clear:
-        warn("the change in the step is put down to the machine, since ops that do the same work changed with it")
+        warn("the step's change counts as machine noise, since ops that do the same work changed as much")
     if step.has_slow_steps:
-        warn("the slow steps changed differently from the typical ones, so the times are means that include them")
+        warn("the slow steps changed differently from the typical ones, so they are included in the mean times")
     kind = "run" if is_whole_run else "step"
     return _row(STEP, kind, "host", change, [step.a.ns, step.b.ns], [len(run.times) for run in runs])
 
 
-def outside_row(runs: list[Run], step: Change, drift: float) -> Row:
+def outside_row(runs: list[ComparedRun], step: Change, drift: float) -> Row:
     return _part(OUTSIDE_OPS, "outside", [run.outside_ops() for run in runs], [np.nan, np.nan], step, drift)
 
 
-def outside_steps_rows(runs: list[Run], step: Change) -> Iterator[Row]:
-    """Spread over the steps, to show what it is worth beside them. Runs of unequal length did not do the same work."""
+def outside_steps_rows(runs: list[ComparedRun], step: Change) -> Iterator[Row]:
+    """Divided by the number of steps, so that it compares with them. Only for runs with as many steps."""
     if not runs[0].has_steps or any(Windows(run.whole) for run in runs):
         return
     counts = [len(run.times) for run in runs]
@@ -83,7 +83,7 @@ def outside_steps_rows(runs: list[Run], step: Change) -> Iterator[Row]:
     yield _row(OUTSIDE_STEPS, "rest", "host", change, per_step, [np.nan] * 2)
 
 
-def range_rows(runs: list[Run], step: Change, drift: float, device_noise: float | None) -> Iterator[Row]:
+def range_rows(runs: list[ComparedRun], step: Change, drift: float, device_noise: float | None) -> Iterator[Row]:
     """`device_noise` is the share by which all device time may change by chance, if both runs have any."""
     if not all(len(run.ranges) for run in runs):
         return
@@ -106,7 +106,7 @@ def range_rows(runs: list[Run], step: Change, drift: float, device_noise: float 
             yield _row(name, "range", "device", change, device_ns, calls)
 
 
-def _launched_per_step(run: Run) -> dict[str, float]:
+def _launched_per_step(run: ComparedRun) -> dict[str, float]:
     summary = range_summary(run.query)
     return dict(zip(summary["name"], summary["device_ns"] / len(run.steps), strict=True))
 

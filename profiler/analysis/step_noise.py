@@ -10,11 +10,11 @@ import numpy as np
 from optap.util.arrays import Integers
 
 _LARGE = 0.09  # so that a change of 10% that was measured a little low is still not `same`
-_BESIDE_THE_MACHINE = 0.05
+_LEAST_HIDDEN_WORK = 0.05
 _LARGE_IN_A_RUN = 0.2  # a whole run holds its start-up, which varies more than steps do
 _MOSTLY = 0.75
 _BETWEEN_RUNS = 0.03  # memory layout and clock speed last a whole run, so its steps cannot show them
-_CLEAR_FACTOR, _PREEMPTION_NS = 1.5, 20_000_000  # for a single time, which has no spread
+_CLEAR_FACTOR, _PREEMPTION_NS = 1.5, 20_000_000  # for a single time, which has no variance
 _STEPS_TO_TRIM = 5
 _BATCHES = 10
 _STALL_NS = 100_000_000
@@ -36,7 +36,7 @@ class Mean(NamedTuple):
         cut = cut if len(times) >= _STEPS_TO_TRIM else 0
         kept = np.argsort(times, kind="stable")[cut : len(times) - cut]
         share, batches = len(kept) / len(times), min(len(times), _BATCHES)
-        # Yuen's variance of a trimmed mean. Noise comes in spells, so neighbouring steps count as one sample.
+        # Yuen's variance of a trimmed mean. Noise comes in bursts, so neighbouring steps count as one sample.
         winsorized = np.clip(times, times[kept[0]], times[kept[-1]])
         means = [batch.mean() for batch in np.array_split(winsorized, batches)]
         variance = float(np.var(means, ddof=1)) / batches / share**2 if batches > 1 else math.inf
@@ -46,7 +46,7 @@ class Mean(NamedTuple):
 class Change(NamedTuple):
     a: Mean
     b: Mean
-    has_slow_steps: bool = False  # they tell another story than the typical ones, so the means include them
+    has_slow_steps: bool = False  # they changed differently from the typical ones, so the means include them
 
     @property
     def delta_ns(self) -> float:
@@ -82,7 +82,7 @@ class Change(NamedTuple):
             return "unclear" if is_large else "same"
         # A faster machine, or luck, may hide work that was added.
         room_ns = self.delta_ns - min(0, machine_ns) - min(0, preempted_ns) + self.noise_ns
-        is_hidden = self._of_shorter(_BESIDE_THE_MACHINE) < known_ns < room_ns
+        is_hidden = self._of_shorter(_LEAST_HIDDEN_WORK) < known_ns < room_ns
         return "unclear" if self.exceeds(_LARGE) or is_hidden else "same"
 
     def _of_shorter(self, share: float) -> float:

@@ -22,13 +22,13 @@ from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 from optap.util.arrays import Integers
 
 _TIMES = ["start_ns", "duration_ns", *PROCESS]
-_STEPS_TO_SPARE_THE_FIRST = 3
+_STEPS_TO_SKIP_THE_FIRST = 3
 _STILL_WARMING_UP = 1.25  # times the median step
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    """One side of a comparison. Without steps, each rank's whole run stands for one."""
+class ComparedRun:
+    """One side of a comparison. Without steps, each rank's whole run counts as one step."""
 
     whole: Query
     steps: pd.DataFrame  # of every process, with `time_ns` and, for real steps, `done_ns`
@@ -40,12 +40,12 @@ class Run:
 
     @cached_property
     def slowest(self) -> pd.DataFrame:
-        """The steps of the process that sets the pace. One with few steps, such as an evaluator, does not."""
+        """The steps of the slowest process. One with few steps, such as an evaluator, does not count."""
         times = self.steps.groupby(PROCESS)["time_ns"]
         counts = times.transform("size")
-        pace = times.transform("median").where(2 * counts >= counts.max())
+        medians = times.transform("median").where(2 * counts >= counts.max())
         processes = times.ngroup().to_numpy()
-        return self.steps[processes == processes[pace.argmax()]] if len(self.steps) else self.steps
+        return self.steps[processes == processes[medians.argmax()]] if len(self.steps) else self.steps
 
     @property
     def times(self) -> Integers:
@@ -74,7 +74,7 @@ class Run:
         return covered
 
     def outside_ops(self) -> Integers:
-        """Less the waits for a device. In a run that has no ops, tasks stand for them."""
+        """Each step's time in no op and no wait for a device. In a run that has no ops, its time in no task."""
         if len(ops := read(self.whole, OPS, *_TIMES)):
             covered = self.covered(stack(ops, read_syncs(self.whole, *_TIMES)[_TIMES]))
         else:
@@ -110,47 +110,49 @@ class Run:
         return ranges[~matches(ranges["name"], ("ProfilerStep", OTHER_NAMES).__contains__)]
 
 
-def comparable_runs(views: Iterable[Query]) -> list[Run]:
-    """By their steps after the warm-up, if both have steps, and otherwise whole."""
-    runs = [Run(query, _timed_steps(query)) for query in views]
+def comparable_runs(queries: Iterable[Query]) -> list[ComparedRun]:
+    """Runs are compared by their steps after the warm-up if both have steps, and otherwise as a whole."""
+    runs = [ComparedRun(query, _timed_steps(query)) for query in queries]
     if not all(len(run.steps) for run in runs):
         if any(len(run.steps) for run in runs):
-            warn("only one of the two has steps, so the whole runs are compared")
-        return [Run(run.whole, _whole_run(run.whole), has_steps=False) for run in runs]
+            warn("only one of the two runs has steps, so the whole runs are compared")
+        return [ComparedRun(run.whole, _whole_run(run.whole), has_steps=False) for run in runs]
     sources = [" and ".join(sorted(run.whole.values(STEPS, "source"))) for run in runs]
     if sources[0] != sources[1]:
         warn(f"the steps have different sources, {sources[0]} against {sources[1]}, and may not hold the same work")
-    if all(map(_begins_cold, runs)) and min(len(run.times) for run in runs) == 1:
+    if all(map(_includes_warm_up, runs)) and min(len(run.times) for run in runs) == 1:
         warn("a run has only its first step, so the first steps are compared, with their warm-up")
-        return [Run(run.whole, run.steps[run.steps["step"] == 0].reset_index(drop=True)) for run in runs]
+        return [ComparedRun(run.whole, run.steps[run.steps["step"] == 0].reset_index(drop=True)) for run in runs]
     # As many on both sides, so that runs of one program are compared by the same steps.
     warm_up = max(map(_warm_up, runs))
-    return [_without_first(run, min(warm_up, _most_to_spare(run))) for run in runs]
+    return [_without_first(run, min(warm_up, _most_to_skip(run))) for run in runs]
 
 
 def _longest_rank_ns(rows: pd.DataFrame) -> int:
     return max((Intervals.of(own).total_ns for _, own in rows.groupby("rank_id")), default=0)
 
 
-def _begins_cold(run: Run) -> bool:
+def _includes_warm_up(run: ComparedRun) -> bool:
     """Another profiler's steps are recorded after a warm-up."""
     return bool(run.slowest["step"].iloc[0] == 0) and run.whole.values(STEPS, "source") != {"profiler"}
 
 
-def _most_to_spare(run: Run) -> int:
+def _most_to_skip(run: ComparedRun) -> int:
     count = len(run.times)
-    return count // 2 if count >= _STEPS_TO_SPARE_THE_FIRST or _begins_cold(run) else 0
+    return count // 2 if count >= _STEPS_TO_SKIP_THE_FIRST or _includes_warm_up(run) else 0
 
 
-def _warm_up(run: Run) -> int:
+def _warm_up(run: ComparedRun) -> int:
     """The first step, and those right after it that are slow, as while a model compiles."""
-    times, most = run.times, _most_to_spare(run)
+    times, most = run.times, _most_to_skip(run)
     is_slow = times[1:most] > _STILL_WARMING_UP * np.median(times[most:])
     return min(most, 1 + int(np.cumprod(is_slow).sum()))
 
 
-def _without_first(run: Run, count: int) -> Run:
-    return Run(run.whole, run.steps[run.steps["step"] >= run.slowest["step"].iloc[count]].reset_index(drop=True))
+def _without_first(run: ComparedRun, count: int) -> ComparedRun:
+    return ComparedRun(
+        run.whole, run.steps[run.steps["step"] >= run.slowest["step"].iloc[count]].reset_index(drop=True)
+    )
 
 
 def _timed_steps(query: Query) -> pd.DataFrame:

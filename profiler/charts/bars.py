@@ -14,10 +14,11 @@ from optap.analysis.idle import idle_summary
 from optap.analysis.ranks import rank_summary
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.charts import style
+from optap.charts.chart import Chart
 from optap.charts.flame import Clock
-from optap.charts.style import Chart, NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
-from optap.charts.subject import Subject
+from optap.charts.style import NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Frame
+from optap.reports.data import ReportData
 from optap.util.text import format_duration
 
 TIMED_FRAMES: tuple[Frame, ...] = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS)
@@ -28,16 +29,16 @@ _IDLE = {"host": "#f3bcb5", "sync": "#ea8c82", "other": "#c3cad5"}
 _CHANGES = {"slower": style.RED, "new": style.ORANGE, "faster": style.GREEN, "gone": style.TEAL, "unclear": style.GREY}
 
 
-def ops(subject: Subject, clock: Clock) -> Chart:
+def ops(data: ReportData, clock: Clock) -> Chart:
     column = "self_device_ns" if clock == "device" else "self_ns"
-    rows = subject.ops[subject.ops[column] > 0]
+    rows = data.ops[data.ops[column] > 0]
     if (rows["name"] == UNATTRIBUTED).all():
         raise NothingToShow("No op launched any device work." if clock == "device" else "There are no ops.")
     return _largest(rows["name"], rows[column], rows["calls"], style.BLUE if clock == "device" else style.PURPLE)
 
 
-def kernels(subject: Subject) -> Chart:
-    rows = subject.kernel_types
+def kernels(data: ReportData) -> Chart:
+    rows = data.kernel_types
     if not rows["total_ns"].any():
         raise NothingToShow("There are no kernels.")
     return _largest(rows["short_name"], rows["total_ns"], rows["calls"], style.BLUE)
@@ -76,15 +77,15 @@ def _named_bars(
     )
 
 
-def breakdown(subject: Subject) -> Chart:
-    times, notes = subject.analyze(device_times, *TIMED_FRAMES)
+def breakdown(data: ReportData) -> Chart:
+    times, notes = data.analyze(device_times, *TIMED_FRAMES)
     if times.empty:
         raise NothingToShow("There are no kernels or transfers.")
-    if subject.on_cpu:
+    if data.on_cpu:
         raise NothingToShow("There is no accelerator.")
     if len(times) > _MOST_DEVICES:
         notes += (f"Shows the first {_MOST_DEVICES} of {len(times):,} devices.",)
-    idle = subject.analyze(idle_summary, *TIMED_FRAMES)[0].drop(columns="idle_ns")
+    idle = data.analyze(idle_summary, *TIMED_FRAMES)[0].drop(columns="idle_ns")
     rows = times.merge(idle, on="device").head(_MOST_DEVICES)
     exposed_ns = rows["communication_ns"] - rows["overlap_ns"]
     has_reasons = rows["host_ns"].any() or rows["sync_ns"].any()
@@ -117,7 +118,7 @@ def breakdown(subject: Subject) -> Chart:
         for name, (times_ns, colour) in parts.items()
         if times_ns.any()
     ]
-    names = [plain(subject.device_label(device), 40) for device in rows["device"]]
+    names = [plain(data.device_label(device), 40) for device in rows["device"]]
     layout = {"barmode": "stack", "bargap": 0.2, "showlegend": True}
     height = (_ROW_PIXELS + 4) * len(rows) + 76
     return Chart(
@@ -125,10 +126,10 @@ def breakdown(subject: Subject) -> Chart:
     )
 
 
-def ranks(subject: Subject) -> Chart:
-    if subject.devices["rank_id"].nunique() < 2:
+def ranks(data: ReportData) -> Chart:
+    if data.devices["rank_id"].nunique() < 2:
         raise NothingToShow("There is only one rank.")
-    rows, notes = subject.analyze(rank_summary, *TIMED_FRAMES)
+    rows, notes = data.analyze(rank_summary, *TIMED_FRAMES)
     if rows.empty:
         raise NothingToShow("The ranks have no ops, kernels or steps.")
     if len(rows) > _MOST_RANKS:

@@ -11,15 +11,16 @@ import pandas as pd
 
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import KERNEL_NAMES
+from optap.charts.chart import Chart
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, MOST_DRAWN, NEUTRAL, Label, Slices, colour_of
-from optap.charts.style import Chart, NothingToShow, labelled_rows, new_figure, time_unit
-from optap.charts.subject import Subject
+from optap.charts.style import NothingToShow, labelled_rows, new_figure, time_unit
 from optap.frameworks.kernel_names import short_name
 from optap.query.columns import read_tasks
 from optap.query.grouping import Groups, pick, sum_by
 from optap.query.limits import limited
 from optap.query.query import Query
 from optap.records import KERNELS, OPS, TRANSFERS
+from optap.reports.data import ReportData
 from optap.util.arrays import Integers
 from optap.util.text import format_duration, plural
 
@@ -47,8 +48,8 @@ class _Node:
         return self.total_ns
 
 
-def flame(subject: Subject, clock: Clock) -> Chart:
-    query, notes = subject.portion(OPS, *([KERNELS, TRANSFERS] if clock == "device" else []))
+def flame(data: ReportData, clock: Clock) -> Chart:
+    query, notes = data.excerpt_for(OPS, *([KERNELS, TRANSFERS] if clock == "device" else []))
     root = _call_tree(query, clock)
     if not root.add_up():
         raise NothingToShow("There are no ops." if clock == "host" else "There are no kernels or transfers.")

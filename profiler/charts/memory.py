@@ -10,11 +10,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.memory import memory_timeline_by_slice
+from optap.charts.chart import Chart
 from optap.charts.pauses import shade_pauses
-from optap.charts.style import SERIES, Chart, NothingToShow, Unit, band, new_figure, plain, time_unit
-from optap.charts.subject import Subject
+from optap.charts.style import SERIES, NothingToShow, Unit, band, new_figure, plain, time_unit
 from optap.query.grouping import stack
 from optap.records import MEMORY
+from optap.reports.data import ReportData
 from optap.util.text import format_duration
 
 _SLICES = 1500
@@ -24,39 +25,39 @@ _POOL = ["device", "pid", "allocator"]
 _BYTE_UNITS = (Unit("GiB", 2**30), Unit("MiB", 2**20), Unit("KiB", 2**10))
 
 
-def memory(subject: Subject) -> Chart:
-    if not subject.rows(MEMORY):
+def memory(data: ReportData) -> Chart:
+    if not data.rows(MEMORY):
         raise NothingToShow("There are no memory records.")
-    extent, steps, notes = subject.extent, subject.steps["step"].nunique(), []
-    as_band = subject.rows(MEMORY) > (_SLICES if steps > _DENSE_STEPS else _DENSE_RECORDS)
+    extent, steps, notes = data.extent, data.steps["step"].nunique(), []
+    as_band = data.rows(MEMORY) > (_SLICES if steps > _DENSE_STEPS else _DENSE_RECORDS)
     slice_ns = (extent.last_ns - extent.first_ns) // (_DENSE_STEPS // 2 if as_band else _SLICES) + 1
-    points = _levels(subject, slice_ns)
+    points = _levels(data, slice_ns)
     if points.empty:
         raise NothingToShow("No memory record gives a size.")
     if as_band:
         notes.append(f"A line gives the highest level of each {format_duration(slice_ns)}, and its band the lowest.")
-    elif subject.rows(MEMORY) > _SLICES:
+    elif data.rows(MEMORY) > _SLICES:
         notes.append(f"Each {format_duration(slice_ns)} is drawn by its lowest, highest and last level.")
     pools = sorted(points.groupby(_POOL, observed=True, dropna=False), key=lambda pool: -pool[1]["bytes"].max())
     if len(pools) > len(SERIES):
         notes.append(f"Shows the {len(SERIES)} largest of {len(pools):,} pools.")
 
-    time = time_unit(extent.last_ns - subject.query.origin_ns)
+    time = time_unit(extent.last_ns - data.query.origin_ns)
     size = next((unit for unit in _BYTE_UNITS if points["bytes"].max() >= 2 * unit.size), Unit("B", 1))
     shares_device = points.groupby("device")["pid"].nunique().max() > 1
     traces: list[go.Scatter] = []
     for ((device, pid, allocator), rows), colour in zip(pools, SERIES, strict=False):
-        words = [subject.device_label(device), allocator, f"pid {pid}" if shares_device else None]
+        words = [data.device_label(device), allocator, f"pid {pid}" if shares_device else None]
         name = " · ".join(plain(word, 44) for word in words if isinstance(word, str))
         scaled = rows[["bytes", "reserved_bytes"]].astype(np.float64) / size.size
-        scaled["at"] = (rows["start_ns"] - subject.query.origin_ns) / time.size
+        scaled["at"] = (rows["start_ns"] - data.query.origin_ns) / time.size
         if as_band:
             slices = scaled.groupby((rows["start_ns"] - extent.first_ns) // slice_ns)
             scaled, lowest = slices.max(), slices["bytes"].min()
             traces.append(band(scaled["at"], lowest, scaled["bytes"], name, colour, min(len(pools), len(SERIES))))
         traces += _lines(scaled, name, size, {"shape": "linear" if as_band else "hv", "color": colour, "width": 1.5})
     figure = new_figure(traces, 300, xaxis=time.axis, yaxis={**size.axis, "rangemode": "tozero"}, showlegend=True)
-    return Chart(figure, notes + shade_pauses(figure, subject, time))
+    return Chart(figure, notes + shade_pauses(figure, data, time))
 
 
 def _lines(points: pd.DataFrame, pool: str, size: Unit, line: dict[str, Any]) -> Iterator[go.Scatter]:
@@ -73,11 +74,11 @@ def _lines(points: pd.DataFrame, pool: str, size: Unit, line: dict[str, Any]) ->
             )
 
 
-def _levels(subject: Subject, slice_ns: int) -> pd.DataFrame:
+def _levels(data: ReportData, slice_ns: int) -> pd.DataFrame:
     def thinned(levels: pd.DataFrame) -> pd.DataFrame:
-        return _outline(levels, subject.extent.first_ns, slice_ns) if subject.rows(MEMORY) > _SLICES else levels
+        return _outline(levels, data.extent.first_ns, slice_ns) if data.rows(MEMORY) > _SLICES else levels
 
-    return thinned(stack(*map(thinned, memory_timeline_by_slice(subject.query))))
+    return thinned(stack(*map(thinned, memory_timeline_by_slice(data.query))))
 
 
 def _outline(levels: pd.DataFrame, first_ns: int, slice_ns: int) -> pd.DataFrame:

@@ -10,15 +10,16 @@ import plotly.graph_objects as go
 
 from optap.charts import bars
 from optap.charts.activity import activity
+from optap.charts.chart import Chart
 from optap.charts.flame import Clock, flame
 from optap.charts.memory import memory
 from optap.charts.roofline import roofline
 from optap.charts.steps import steps
-from optap.charts.style import GREY, Chart, NothingToShow, new_figure, plain
-from optap.charts.subject import Subject
+from optap.charts.style import GREY, NothingToShow, new_figure, plain
 from optap.charts.timeline import timeline
 from optap.errors import OptapError
 from optap.records import KERNELS, TRANSFERS
+from optap.reports.data import ReportData
 
 if TYPE_CHECKING:
     from optap.session import Session
@@ -33,13 +34,13 @@ class Plots:
     """
 
     def __init__(self, session: Session) -> None:
-        self._subject = Subject(session.query)
+        self._data = ReportData(session.query)
         self._diff = session.diff
 
     def ops(self, clock: Clock | None = None) -> go.Figure:
         """The ops with most self time."""
         chosen = self._clock(clock)
-        return self._figure(f"Self time on the {chosen}, by op", lambda subject: bars.ops(subject, chosen))
+        return self._figure(f"Self time on the {chosen}, by op", lambda data: bars.ops(data, chosen))
 
     def kernels(self) -> go.Figure:
         """The types of kernel with most time."""
@@ -52,7 +53,7 @@ class Plots:
     def flame(self, clock: Clock | None = None) -> go.Figure:
         """Time by chain of ops."""
         chosen = self._clock(clock)
-        return self._figure(f"Time on the {chosen}, by chain of ops", lambda subject: flame(subject, chosen))
+        return self._figure(f"Time on the {chosen}, by chain of ops", lambda data: flame(data, chosen))
 
     def timeline(self) -> go.Figure:
         """Events by thread and stream. Short ones are merged: narrow the session to see them apart."""
@@ -90,14 +91,14 @@ class Plots:
     def _clock(self, asked: Clock | None) -> Clock:
         if asked not in (None, "host", "device"):
             raise OptapError(f"clock is 'host' or 'device', not {asked!r}")
-        return asked or ("device" if self._subject.rows(KERNELS, TRANSFERS) and not self._subject.on_cpu else "host")
+        return asked or ("device" if self._data.rows(KERNELS, TRANSFERS) and not self._data.on_cpu else "host")
 
-    def _figure(self, title: str, draw: Callable[[Subject], Chart], simulated: bool = False) -> go.Figure:
+    def _figure(self, title: str, draw: Callable[[ReportData], Chart], simulated: bool = False) -> go.Figure:
         try:
-            chart = draw(self._subject)
+            chart = draw(self._data)
         except NothingToShow as reason:
             chart = Chart(new_figure([], 40, xaxis={"visible": False}, yaxis={"visible": False}), [str(reason)])
-        notes = ["Device times are simulated."] * (simulated or self._subject.simulated) + list(chart.notes)
+        notes = ["Device times are simulated."] * (simulated or self._data.simulated) + list(chart.notes)
         lines = [plain(line, 2 * _NOTE_CHARACTERS) for line in textwrap.wrap(" ".join(notes), _NOTE_CHARACTERS)]
         figure, added = chart.figure, _TITLE_PIXELS + _NOTE_PIXELS * len(lines)
         height, top = figure.layout.height + added, figure.layout.margin.t or figure.layout.template.layout.margin.t

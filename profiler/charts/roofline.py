@@ -11,19 +11,20 @@ import plotly.graph_objects as go
 
 from optap.analysis.rates import flop_summary
 from optap.charts import style
-from optap.charts.style import Chart, NothingToShow, new_figure, plain
-from optap.charts.subject import Subject
+from optap.charts.chart import Chart
+from optap.charts.style import NothingToShow, new_figure, plain
 from optap.hardware.catalog import DeviceModel, match_device
 from optap.records import KERNELS, OPS, TRANSFERS
+from optap.reports.data import ReportData
 from optap.util.text import compact_shapes, format_duration
 
 _MOST_POINTS = 400
 _KINDS = {"matmul": style.BLUE, "convolution": style.GREEN, "attention": style.PURPLE, "elementwise": style.ORANGE}
 
 
-def rates(subject: Subject) -> tuple[pd.DataFrame, DeviceModel | None, tuple[str, ...]]:
+def rates(data: ReportData) -> tuple[pd.DataFrame, DeviceModel | None, tuple[str, ...]]:
     """The flop summary with `roof`, `peak_tflops` and `roof_share`, the model that they come from, and notes."""
-    rows, notes = subject.analyze(flop_summary, OPS, KERNELS, TRANSFERS)
+    rows, notes = data.analyze(flop_summary, OPS, KERNELS, TRANSFERS)
     if on_device := rows["on_device"].any():  # beside kernels, the host's own arithmetic is bookkeeping
         rows = rows[rows["on_device"]]
     rows = rows[(rows["flops"] > 0) & (rows["bytes"] > 0) & (rows["time_ns"] > 0)]
@@ -31,7 +32,7 @@ def rates(subject: Subject) -> tuple[pd.DataFrame, DeviceModel | None, tuple[str
         raise NothingToShow("No op has both recorded shapes and a cost formula.")
     if not on_device:
         return rows, None, (*notes, "Rates are by time on the host, whose peaks are not known, so there is no roof.")
-    used = subject.devices[subject.devices["runtime"] != "host"][["name", "memory_bytes"]].drop_duplicates()
+    used = data.devices[data.devices["runtime"] != "host"][["name", "memory_bytes"]].drop_duplicates()
     models = [match_device(name, size if size > 0 else None) for name, size in used.to_numpy()]
     if len({model.name if model else None for model in models}) > 1:
         return rows, None, (*notes, "The devices differ, so there is no one roof. Narrow by device to get one.")
@@ -52,8 +53,8 @@ def _roof(model: DeviceModel, kind: str, dtype: str, achieved: float) -> tuple[s
     return precision, model.peak_tflops(precision)
 
 
-def roofline(subject: Subject) -> Chart:
-    rows, model, notes = rates(subject)
+def roofline(data: ReportData) -> Chart:
+    rows, model, notes = rates(data)
     if len(rows) > _MOST_POINTS:
         notes += (f"Shows the {_MOST_POINTS} costliest of {len(rows):,} ops and shapes.",)
         rows = rows.nlargest(_MOST_POINTS, "time_ns")

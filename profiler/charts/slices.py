@@ -133,10 +133,8 @@ class Slices:
 def _merged(exact: pd.DataFrame, cell_ns: int) -> pd.DataFrame:
     """Joins neighbours shorter than a cell. Longer events and longer gaps stay as they are."""
     starts, ends = bounds(exact)
-    lanes, short, stretches = exact["lane"].to_numpy(), ends - starts < cell_ns, starts // (_RUN_CELLS * cell_ns)
-    joins = (
-        (np.diff(lanes) == 0) & (np.diff(stretches) == 0) & short[1:] & short[:-1] & (starts[1:] - ends[:-1] < cell_ns)
-    )
+    lanes, short, blocks = exact["lane"].to_numpy(), ends - starts < cell_ns, starts // (_RUN_CELLS * cell_ns)
+    joins = (np.diff(lanes) == 0) & (np.diff(blocks) == 0) & short[1:] & short[:-1] & (starts[1:] - ends[:-1] < cell_ns)
     begins = np.r_[True, ~joins]
     firsts = np.flatnonzero(begins)
     longest = np.lexsort((starts - ends, np.cumsum(begins)))[firsts]

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.charts.style import SERIES, Chart, NothingToShow, Unit, band, new_figure, plain, time_unit
-from optap.charts.subject import Subject
+from optap.charts.chart import Chart
+from optap.charts.style import SERIES, NothingToShow, Unit, band, new_figure, plain, time_unit
 from optap.query.filters import PROCESS
+from optap.reports.data import ReportData
 from optap.util.text import format_duration
 
 STEPS_WORTH_A_CHART = 3
@@ -20,8 +21,8 @@ _MOST_POINTS, _MOST_MARKERS = 1500, 120
 _WIDE_RANGE = 20  # a warm-up this many times the usual step would flatten the rest
 
 
-def steps(subject: Subject) -> Chart:
-    rows = subject.steps
+def steps(data: ReportData) -> Chart:
+    rows = data.steps
     processes = rows.groupby(PROCESS)
     if len(processes) > len(SERIES):
         return step_lines({f"all {len(processes):,} processes": rows})

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import plotly.graph_objects as go
 
 from optap.charts.markup import clipped
-
-if TYPE_CHECKING:
-    from optap.charts.slices import Slices
 
 BLUE, ORANGE, GREEN, RED, PURPLE, TEAL = "#4c86e8", "#f0943f", "#3aa876", "#e2574c", "#9a78dd", "#35b0c6"
 SERIES = [BLUE, ORANGE, GREEN, RED, PURPLE, TEAL, "#df74ad", "#b0a23a"]
@@ -28,13 +24,6 @@ _TIME_UNITS = (("s", 10**9), ("ms", 10**6), ("us", 10**3))
 
 class NothingToShow(Exception):
     """The session lacks what a chart or table needs. The message is a sentence that says what."""
-
-
-@dataclass(frozen=True)
-class Chart:
-    figure: go.Figure
-    notes: Sequence[str] = ()  # what it has aggregated or left out
-    slices: Slices | None = None  # finer detail than the figure holds, for a page that can zoom into it
 
 
 class Unit(NamedTuple):

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from optap.analysis.caveats import losses
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.charts.markup import Markup, clipped, tag
-from optap.charts.subject import Subject, describe
 from optap.hardware.device_names import product_name
 from optap.query.excerpts import EVENT_FRAMES
 from optap.query.filters import Filter
 from optap.query.query import Query
+from optap.reports.data import ReportData, describe
 from optap.store.metadata import SessionInfo
 from optap.util.text import count_rows, format_duration, plural, sentence
 
@@ -31,9 +31,9 @@ def command_of(info: SessionInfo) -> str:
     return clipped(shlex.join(command), 300) if command[0] and not is_notebook else ""
 
 
-def hardware(subject: Subject) -> str:
+def hardware(data: ReportData) -> str:
     """Such as "8 x NVIDIA H100". The CPU counts only where there is nothing else."""
-    devices = subject.devices
+    devices = data.devices
     accelerators = devices[devices["runtime"] != "host"]
     counts = Counter(
         "simulated " * row["simulated"] + clipped(product_name(row), 60)
@@ -49,18 +49,18 @@ def losses_of(info: SessionInfo) -> list[str]:
 
 def summary_html(query: Query) -> Markup:
     """Past MOST_ROWS_READ, only what the manifest and the devices frame say."""
-    subject, info = Subject(query), query.snapshot.info
+    data, info = ReportData(query), query.snapshot.info
     stored = {frame.name: query.snapshot.rows(frame) for frame in EVENT_FRAMES}
-    is_small, is_narrowed = sum(stored.values()) <= MOST_ROWS_READ, query.row_filter != Filter()
-    rows = subject.extent.rows if is_small else stored
+    is_small, is_filtered = sum(stored.values()) <= MOST_ROWS_READ, query.row_filter != Filter()
+    rows = data.extent.rows if is_small else stored
     facts = {
         "Command": command_of(info),
-        "Narrowed to": is_narrowed and clipped(describe(query.row_filter, query), 200),
-        "Devices": hardware(subject),
-        "Length": is_small and _length(subject),
-        "Before narrowing" if is_narrowed and not is_small else "Records": count_rows(rows) or "none",
+        "Narrowed to": is_filtered and clipped(describe(query.row_filter, query), 200),
+        "Devices": hardware(data),
+        "Length": is_small and _length(data),
+        "Records in the whole session" if is_filtered and not is_small else "Records": count_rows(rows) or "none",
     }
-    cautions = ["Device times are simulated, not measured."] * subject.simulated + losses_of(info) + info.all_warnings
+    cautions = ["Device times are simulated, not measured."] * data.simulated + losses_of(info) + info.all_warnings
     hint = "Next: .advice(), .op_summary(), .plot.timeline(), .narrow(steps=...)"
     return tag(
         "div",
@@ -71,26 +71,26 @@ def summary_html(query: Query) -> Markup:
             if text
         ),
         [tag("div", "⚠ ", clipped(caution, 400), style="color:#c9741a") for caution in cautions[: 2 * _MOST_LISTED]],
-        _costliest(subject) if is_small else None,
+        _costliest(data) if is_small else None,
         tag("div", hint, style="opacity:.65"),
         style="font-size:13px;line-height:1.5",
     )
 
 
-def _length(subject: Subject) -> str:
-    length = format_duration(subject.extent.last_ns - subject.extent.first_ns)
-    steps = subject.steps
+def _length(data: ReportData) -> str:
+    length = format_duration(data.extent.last_ns - data.extent.first_ns)
+    steps = data.steps
     if steps.empty:
         return length
     median = format_duration(int(steps["duration_ns"].median()))
     return f"{length}; {plural(steps['step'].nunique(), 'step')}, median {median}"
 
 
-def _costliest(subject: Subject) -> Markup | None:
-    if (subject.ops["name"] != UNATTRIBUTED).any():
-        noun, rows, times = "op", subject.ops, {"self device": "self_device_ns", "self host": "self_ns"}
+def _costliest(data: ReportData) -> Markup | None:
+    if (data.ops["name"] != UNATTRIBUTED).any():
+        noun, rows, times = "op", data.ops, {"self device": "self_device_ns", "self host": "self_ns"}
     else:
-        noun, rows, times = "kernel", subject.kernel_types, {"device": "total_ns"}
+        noun, rows, times = "kernel", data.kernel_types, {"device": "total_ns"}
     times = {heading: column for heading, column in times.items() if rows[column].any()}
     if not times:
         return None

@@ -1,4 +1,4 @@
-"""Every event of a run, or of a stretch of it, in a lane for its thread or stream."""
+"""Every event of a run, or of a part of it, in a lane for its thread or stream."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from optap.charts.chart import Chart
 from optap.charts.pauses import shade_pauses
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
-from optap.charts.style import GRID, Chart, NothingToShow, labelled_rows, new_figure, plain, time_unit
-from optap.charts.subject import Subject, describe, listed
+from optap.charts.style import GRID, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.frameworks.kernel_names import short_name
 from optap.query.columns import MISSING, read, read_tasks
 from optap.query.excerpts import EVENT_FRAMES, event_stats, excerpt
@@ -20,6 +20,7 @@ from optap.query.grouping import Groups
 from optap.query.intervals import bounds
 from optap.query.query import Query
 from optap.records import OPS, RANGES, RUNTIME_CALLS, STEPS
+from optap.reports.data import ReportData, describe, listed
 from optap.util.arrays import Integers
 from optap.util.text import compact_shapes, format_bytes, plural
 
@@ -40,10 +41,10 @@ class _Track(NamedTuple):
         return min(int(self.rows["depth"].max()) + 1, deepest)
 
 
-def timeline(subject: Subject) -> Chart:
-    query, notes = _small_enough(subject)
+def timeline(data: ReportData) -> Chart:
+    query, notes = _small_enough(data)
     labels: list[Label] = []
-    tracks = [*_host_tracks(query, labels, notes), *_device_tracks(subject, query, labels, notes)]
+    tracks = [*_host_tracks(query, labels, notes), *_device_tracks(data, query, labels, notes)]
     tracks.sort(key=lambda track: track.rank)
     if not tracks:
         raise NothingToShow("There are no events.")
@@ -58,7 +59,7 @@ def timeline(subject: Subject) -> Chart:
     if hidden := sum(len(track.rows) for track in tracks) - len(rows):
         notes.append(f"Left out: {plural(hidden, 'event')} nested more than {deepest} deep.")
 
-    origin_ns = subject.query.origin_ns
+    origin_ns = data.query.origin_ns
     rows["start_ns"] -= origin_ns
     first_ns, last_ns = rows["start_ns"].min(), max(bounds(rows)[1].max(), rows["start_ns"].min() + 1)
     slices = Slices.of(rows[["lane", *_TIMES, "label"]], labels, time_unit(last_ns))
@@ -73,7 +74,7 @@ def timeline(subject: Subject) -> Chart:
         yaxis=labelled_rows(names, first_lanes[:-1], first_lanes[-1]),
         shapes=[_rule(lane) for lane in first_lanes[1:-1]],
     )
-    notes += shade_pauses(figure, subject, slices.unit, (origin_ns + first_ns, origin_ns + last_ns))
+    notes += shade_pauses(figure, data, slices.unit, (origin_ns + first_ns, origin_ns + last_ns))
     if len(slices.levels) > 1:
         notes.append("Events too short to see are merged into paler bars.")
     return Chart(figure, notes, slices)
@@ -84,9 +85,9 @@ def _rule(lane: int) -> dict[str, Any]:
     return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": {"color": GRID, "width": 1}}
 
 
-def _small_enough(subject: Subject) -> tuple[Query, list[str]]:
-    query, extent, notes = subject.query, subject.extent, []
-    ranks = sorted(subject.devices["rank_id"].unique().tolist())
+def _small_enough(data: ReportData) -> tuple[Query, list[str]]:
+    query, extent, notes = data.query, data.extent, []
+    ranks = sorted(data.devices["rank_id"].unique().tolist())
     if len(ranks) > _MOST_RANKS:
         shown = tuple(ranks[:_MOST_RANKS])
         query = query.within(Filter(ranks=shown))
@@ -94,7 +95,7 @@ def _small_enough(subject: Subject) -> tuple[Query, list[str]]:
         notes.append(f"Shows ranks {listed(shown)} of {len(ranks):,}. Narrow by rank to see others.")
     if (row_filter := excerpt(query, extent, MOST_EVENTS)) != Filter():
         query = query.within(row_filter).located(EVENT_FRAMES)
-        shown_part, events = describe(row_filter, subject.query), plural(extent.events, "event")
+        shown_part, events = describe(row_filter, data.query), plural(extent.events, "event")
         notes.append(f"Shows {shown_part} only, of a run of {events}. Narrow by step or time to see another part.")
     return query, notes
 
@@ -135,12 +136,12 @@ def _host_label(name: str, finished: bool, shapes: object = None) -> Label:
     return Label(name, ", ".join(filter(None, details)), colour_of(name))
 
 
-def _device_tracks(subject: Subject, query: Query, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
+def _device_tracks(data: ReportData, query: Query, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
     keys = ["name", "op_name", "bytes", "communication"]
     tasks = read_tasks(query, *keys, *_TIMES, "device", "stream", "rank_id")
     tasks["label"] = _labelled(labels, tasks, [*keys, "is_kernel"], _task_label)
     for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"], notes):
-        name = subject.device_label(device, with_rank=False)
+        name = data.device_label(device, with_rank=False)
         yield _Track(rank, name + f" · stream {stream}" * bool(stream >= 0), _nested(rows), on_host=False)
 
 

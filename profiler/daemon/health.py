@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from optap.monitor.families import FAMILIES, Point
 
 
 @dataclass
@@ -24,3 +27,11 @@ class Health:
     removed_sessions: int = 0
     broker_restarts: int = 0
     missed_records: dict[str, int] = field(default_factory=dict)  # by the sink that was too slow for them
+
+
+def health_points(health: Health, since_ns: int) -> Iterator[Point]:
+    for family in FAMILIES:
+        if family.startswith("daemon_"):
+            yield Point.of(family, getattr(health, family.removeprefix("daemon_")), since_ns)
+    for sink, records in dict(health.missed_records).items():
+        yield Point.of("sink_missed_records", records, since_ns, sink=sink)

@@ -23,7 +23,7 @@ _NAMES_PER_SECOND = 256
 _LONGEST_NAME = 4096  # short_name keeps what it is given
 
 
-class Cost(NamedTuple):
+class NamedCost(NamedTuple):
     name: str
     calls: int
     time_ns: int
@@ -36,8 +36,8 @@ class Costs:
         self._limit = limit
         self._totals: dict[str, tuple[int, int]] = {}
 
-    def __iter__(self) -> Iterator[Cost]:
-        return (Cost(name, *totals) for name, totals in self._totals.items())
+    def __iter__(self) -> Iterator[NamedCost]:
+        return (NamedCost(name, *totals) for name, totals in self._totals.items())
 
     def add_rows(self, frame: Frame, table: pa.Table) -> None:
         for rows in table.to_batches():
@@ -51,11 +51,11 @@ class Costs:
             named, rest = used[: 2 * self._limit], used[2 * self._limit :]
             for code, name in zip(named, rows["name"].dictionary.take(named).to_pylist(), strict=True):
                 shown = short_name(name[:_LONGEST_NAME]) if frame is KERNELS else name
-                self.add(Cost(clipped(shown), int(calls[code]), int(sums[code])))
+                self.add(NamedCost(clipped(shown), int(calls[code]), int(sums[code])))
             if len(rest):
-                self.add(Cost(OTHER_NAMES, int(calls[rest].sum()), int(sums[rest].sum())))
+                self.add(NamedCost(OTHER_NAMES, int(calls[rest].sum()), int(sums[rest].sum())))
 
-    def add(self, cost: Cost) -> None:
+    def add(self, cost: NamedCost) -> None:
         name = cost.name if cost.name in self._totals or len(self._totals) < self._limit else OTHER_NAMES
         calls, time_ns = self._totals.get(name, (0, 0))
         self._totals[name] = calls + cost.calls, time_ns + cost.time_ns
@@ -75,7 +75,7 @@ class RecentCosts:
             self._seconds.popleft()
         self._seconds[-1][1].add_rows(self._frame, table)
 
-    def ranked(self) -> list[Cost]:
+    def ranked(self) -> list[NamedCost]:
         together = Costs(RECENT_S * (_NAMES_PER_SECOND + 1))
         for _, costs in self._seconds:
             for cost in costs:

@@ -6,28 +6,28 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from optap.monitor.hangs import ENDED, Diagnosis, Rank
+from optap.monitor.hangs import ENDED, JobDiagnosis, RankDiagnosis
 from optap.util.text import plural
 
 _MOST_GROUPS = 4  # of each role
 _MOST_RUNS = 6
 
 
-def explain(diagnosis: Diagnosis) -> list[str]:
-    """A headline, then a line for each group of ranks in the same plight, culprits first. Empty if all is well."""
+def explain(diagnosis: JobDiagnosis) -> list[str]:
+    """A headline, then a line for each group of ranks in the same situation, culprits first. Empty if all is well."""
     culprits, victims = diagnosis.with_role("culprit"), diagnosis.with_role("victim")
     lost = [rank for rank in diagnosis.with_role("") if rank.state in ("died", "silent")]
-    lines = [line for ranks in (culprits, victims, lost) for line in _by_plight(ranks)]
+    lines = [line for ranks in (culprits, victims, lost) for line in _by_situation(ranks)]
     headline = _headline(diagnosis, culprits, victims, lost)
     if diagnosis.silent_ns:
         silence = f"nothing heard for {span(diagnosis.silent_ns)}"
         if not lines:
-            return [f"{silence}; until then:", *_by_plight(diagnosis.ranks)] if diagnosis.ranks else [silence]
+            return [f"{silence}; until then:", *_by_situation(diagnosis.ranks)] if diagnosis.ranks else [silence]
         headline = f"{silence}; until then, {headline}"
     return [headline, *lines] if lines else []
 
 
-def place(rank: Rank) -> str:
+def place(rank: RankDiagnosis) -> str:
     """Where a rank is, in a few words."""
     health = rank.health
     if rank.activity == "waiting":
@@ -57,7 +57,9 @@ def clock(epoch_ns: int) -> str:
     return time.strftime("%H:%M:%S" if moment[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M:%S", moment)
 
 
-def _headline(diagnosis: Diagnosis, culprits: list[Rank], victims: list[Rank], lost: list[Rank]) -> str:
+def _headline(
+    diagnosis: JobDiagnosis, culprits: list[RankDiagnosis], victims: list[RankDiagnosis], lost: list[RankDiagnosis]
+) -> str:
     is_past = diagnosis.state in ENDED or bool(diagnosis.silent_ns)
     if victims:
         verb = "waited" if is_past else "waits" if len(victims) == 1 else "wait"
@@ -72,22 +74,22 @@ def _headline(diagnosis: Diagnosis, culprits: list[Rank], victims: list[Rank], l
     elif culprits:
         return f"{_names(culprits)} died{' first' if any(rank.state == 'died' for rank in lost) else ''}"
     else:
-        return f"no word from {_names(lost)}"
+        return f"nothing heard from {_names(lost)}"
     return f"{'hang' if diagnosis.hung else 'no hang so far' if not is_past else 'held up'}: {what}"
 
 
-def _by_plight(ranks: list[Rank]) -> list[str]:
+def _by_situation(ranks: list[RankDiagnosis]) -> list[str]:
     groups = defaultdict(list)
     for rank in ranks:
         groups[rank.state, rank.activity, place(rank)].append(rank)
     ordered = sorted(groups.values(), key=lambda group: (len(group), group[0].since_ns))  # the odd one out first
-    lines = [_plight(group) for group in ordered[:_MOST_GROUPS]]
+    lines = [_situation(group) for group in ordered[:_MOST_GROUPS]]
     if rest := sum(map(len, ordered[_MOST_GROUPS:])):
         lines.append(f"{plural(rest, 'more rank')} elsewhere")
     return lines
 
 
-def _plight(group: list[Rank]) -> str:
+def _situation(group: list[RankDiagnosis]) -> str:
     rank = min(group, key=lambda each: each.since_ns)
     health = rank.health
     hosts = {each.host for each in group}
@@ -108,7 +110,7 @@ def _plight(group: list[Rank]) -> str:
     return f"{who}: not recording" if rank.state == "paused" else f"{who}: {where}"
 
 
-def _names(ranks: Iterable[Rank]) -> str:
+def _names(ranks: Iterable[RankDiagnosis]) -> str:
     """Such as "ranks 0, 2-7"."""
     numbers = sorted({rank.health.rank_id for rank in ranks})
     runs: list[list[int]] = []

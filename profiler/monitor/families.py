@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from optap.util.text import printable
-
-if TYPE_CHECKING:
-    from optap.daemon.health import Health
 
 STEP_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 300.0)
 
@@ -73,14 +70,6 @@ class Point(NamedTuple):
             key: str(each).lower() if type(each) is bool else printable(str(each)) for key, each in labels.items()
         }
         return cls(family, spelled, int(value) if isinstance(value, bool) else value, since_ns)
-
-
-def health_points(health: Health, since_ns: int) -> Iterator[Point]:
-    for family in FAMILIES:
-        if family.startswith("daemon_"):
-            yield Point.of(family, getattr(health, family.removeprefix("daemon_")), since_ns)
-    for sink, records in dict(health.missed_records).items():
-        yield Point.of("sink_missed_records", records, since_ns, sink=sink)
 
 
 def by_family(points: Iterable[Point]) -> Iterator[tuple[str, Family, list[Point]]]:

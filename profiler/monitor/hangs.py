@@ -29,7 +29,7 @@ JobState = Literal[
 
 
 @dataclass
-class Rank:
+class RankDiagnosis:
     health: RankHealth
     host: str
     state: RankState
@@ -44,9 +44,9 @@ class Rank:
 
 
 @dataclass
-class Diagnosis:
+class JobDiagnosis:
     state: JobState
-    ranks: list[Rank]
+    ranks: list[RankDiagnosis]
     hung: bool = False  # also true of a job that hung and then ended or went silent
     silent_ns: int = 0  # if no producer is heard any more; the rest then describes the last that was
 
@@ -54,12 +54,12 @@ class Diagnosis:
     def was_held_up(self) -> bool:
         return self.hung or bool(self.with_role("victim"))
 
-    def with_role(self, role: str) -> list[Rank]:
+    def with_role(self, role: str) -> list[RankDiagnosis]:
         return [rank for rank in self.ranks if rank.role == role]
 
 
 class Silences:
-    """How long each producer has said nothing, by this host's clock alone once it has been seen to speak."""
+    """How long each producer has said nothing, by this host's clock alone once a status of it has arrived."""
 
     def __init__(self, *, fresh: bool) -> None:
         self._fresh = fresh  # whether a producer's first status is known to be new
@@ -78,7 +78,7 @@ class Silences:
         return self._heard[producer][1]
 
 
-def diagnose_stored(info: SessionInfo, hang_after_s: float = HANG_AFTER_S) -> Diagnosis:
+def diagnose_stored(info: SessionInfo, hang_after_s: float = HANG_AFTER_S) -> JobDiagnosis:
     return diagnose([(each.status, _age_ns(each)) for each in info.producers.values()], hang_after_s)
 
 
@@ -92,7 +92,7 @@ def _age_ns(producer: ProducerInfo) -> int:
     return max(0, time.time_ns() - sent_ns(producer.status) - offset_ns)
 
 
-def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG_AFTER_S) -> Diagnosis:
+def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG_AFTER_S) -> JobDiagnosis:
     """Takes each producer's last status, and the nanoseconds since it came."""
     current = _not_restarted(list(producers))
     statuses = [status for status, _ in current]
@@ -100,19 +100,19 @@ def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG
     # When all go silent together, what they said last still tells what the job was doing.
     quietest_ns = min((age for status, age in current if status.state == "running"), default=0)
     silent_ns = quietest_ns if quietest_ns > SILENT_AFTER_NS else 0
-    patience = _Patience([rank for status in statuses for rank in status.health.ranks], hang_after_s)
+    timeouts = _Timeouts([rank for status in statuses for rank in status.health.ranks], hang_after_s)
     ranks = [
-        _rank(health, status, age if age - silent_ns > SILENT_AFTER_NS else 0, patience)
+        _rank(health, status, age if age - silent_ns > SILENT_AFTER_NS else 0, timeouts)
         for status, age in current
         for health in status.health.ranks
     ]
     ranks.sort(key=lambda rank: rank.health.rank_id)
-    hung = ending != "finished" and _assign_roles(ranks, patience)
+    hung = ending != "finished" and _assign_roles(ranks, timeouts)
     state = ending or ("silent" if silent_ns else "hung" if hung else _state_of(ranks, statuses))
-    return Diagnosis(state, ranks, hung, silent_ns)
+    return JobDiagnosis(state, ranks, hung, silent_ns)
 
 
-class _Patience:
+class _Timeouts:
     """A job whose steps are long is given longer."""
 
     def __init__(self, ranks: list[RankHealth], hang_after_s: float) -> None:
@@ -163,8 +163,8 @@ def _ended_well(status: Status) -> bool:
     return status.state == "finished" and not status.exit_status and not was_cut_off
 
 
-def _rank(health: RankHealth, status: Status, silent_ns: int, patience: _Patience) -> Rank:
-    activity = patience.activity(health)
+def _rank(health: RankHealth, status: Status, silent_ns: int, timeouts: _Timeouts) -> RankDiagnosis:
+    activity = timeouts.activity(health)
     state: RankState = activity
     ended_well = _ended_well(status)
     # Helper processes leave by os._exit all the time.
@@ -177,19 +177,21 @@ def _rank(health: RankHealth, status: Status, silent_ns: int, patience: _Patienc
         state = "silent"
     elif status.paused:
         state = "paused"
-    return Rank(health, status.host, state, activity, max(0, status.health.at_ns - health.ended_ago_ns), silent_ns)
+    return RankDiagnosis(
+        health, status.host, state, activity, max(0, status.health.at_ns - health.ended_ago_ns), silent_ns
+    )
 
 
-def _assign_roles(ranks: list[Rank], patience: _Patience) -> bool:
+def _assign_roles(ranks: list[RankDiagnosis], timeouts: _Timeouts) -> bool:
     """Returns whether it is a hang."""
     known = [rank for rank in ranks if rank.state not in ("silent", "paused", "exited")]
     victims = [rank for rank in known if rank.activity == "waiting"]
     for rank in known if victims else ():
         if rank.activity == "idle":
-            rank.activity = patience.delay(rank.health)
+            rank.activity = timeouts.delay(rank.health)
             rank.state = rank.activity if rank.state == "idle" else rank.state
 
-    def in_state(*states: str) -> list[Rank]:
+    def in_state(*states: str) -> list[RankDiagnosis]:
         return [rank for rank in ranks if rank.state in states and rank.role != "victim"]
 
     stalled = [rank for rank in known if rank.activity == "stalled"]
@@ -206,10 +208,10 @@ def _assign_roles(ranks: list[Rank], patience: _Patience) -> bool:
     late = [] if culprits else in_state("slow") or (in_state("running", "paused") if victims else [])
     for rank in culprits + late:
         rank.role = "culprit"
-    return bool(stalled) or (not late and any(rank.health.idle_ns >= patience.hang_ns for rank in victims))
+    return bool(stalled) or (not late and any(rank.health.idle_ns >= timeouts.hang_ns for rank in victims))
 
 
-def _state_of(ranks: list[Rank], statuses: list[Status]) -> JobState:
+def _state_of(ranks: list[RankDiagnosis], statuses: list[Status]) -> JobState:
     states = {rank.state for rank in ranks}
     signs: Mapping[RankState, JobState] = {"died": "failing", "silent": "silent", "waiting": "slow", "slow": "slow"}
     for sign, state in signs.items():

@@ -1,4 +1,4 @@
-"""What a live view remembers of a job, and the picture that it draws or prints from that."""
+"""What a live view remembers of a job, and the summary of it that is drawn or printed."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from optap.ingest.reruns import JobRun
-from optap.monitor.costs import COST_COLUMNS, RECENT_S, Cost, RecentCosts
+from optap.monitor.costs import COST_COLUMNS, RECENT_S, NamedCost, RecentCosts
 from optap.monitor.explain import explain, place
-from optap.monitor.hangs import ENDED, SILENT_AFTER_NS, Diagnosis, Rank, diagnose, sent_ns
+from optap.monitor.hangs import ENDED, SILENT_AFTER_NS, JobDiagnosis, RankDiagnosis, diagnose, sent_ns
 from optap.recording.batch_rows import clipped
 from optap.recording.rank_health import is_collective
 from optap.records import KERNELS, OPS, RANGES
@@ -35,12 +35,12 @@ class InFlight(NamedTuple):
     duration_ns: int
 
 
-class Picture(NamedTuple):
+class JobSummary(NamedTuple):
     """A job at one moment, safe to draw while more packets come."""
 
     session: str
     state: str
-    diagnosis: Diagnosis
+    diagnosis: JobDiagnosis
     findings: list[str]
     command: list[str]
     hosts: list[str]
@@ -57,8 +57,8 @@ class Picture(NamedTuple):
     warnings: list[str]
     devices: list[tuple[str, DeviceHealth]]  # with their hosts
     in_flight: list[InFlight]
-    ops: list[Cost]
-    kernels: list[Cost]
+    ops: list[NamedCost]
+    kernels: list[NamedCost]
 
     @property
     def is_over(self) -> bool:
@@ -77,7 +77,7 @@ class Picture(NamedTuple):
 
 
 @dataclass
-class _Voice:
+class _Sender:
     """One producer."""
 
     status: Status
@@ -93,7 +93,7 @@ class _Voice:
         return max(0, last - first) * 1e9 / (last_ns - first_ns) if last_ns > first_ns else None
 
 
-class Job:
+class LiveJob:
     """Times named `_at` are by this host's monotonic clock."""
 
     def __init__(self, session: str) -> None:
@@ -101,22 +101,22 @@ class Job:
         self.costs = {frame: RecentCosts(frame) for frame in COST_COLUMNS}
         self.unwritten = 0
         self.heard_at = self._first_heard_at = time.monotonic_ns()
-        self.probed_at: int | None = None
+        self.pinged_at: int | None = None
         self.looked_up_at: int | None = None  # when its command was last sought
         self.skipped_at: int | None = None  # when rows last went uncounted
-        self._voices: dict[str, _Voice] = {}
+        self._senders: dict[str, _Sender] = {}
 
     @property
     def is_over(self) -> bool:
-        return bool(self._voices) and all(voice.status.state != "running" for voice in self._voices.values())
+        return bool(self._senders) and all(sender.status.state != "running" for sender in self._senders.values())
 
     def is_repeated_by(self, producer: str, status: Status, now: int) -> bool:
         """Whether a second run has taken the name, after this one ended or was killed."""
-        if producer in self._voices:
+        if producer in self._senders:
             return False
-        voices = self._voices.values()
-        is_live = any(each.status.state == "running" and now - each.heard_at < SILENT_AFTER_NS for each in voices)
-        return not is_live and JobRun.of(status).repeats(JobRun.of(each.status) for each in voices)
+        senders = self._senders.values()
+        is_live = any(each.status.state == "running" and now - each.heard_at < SILENT_AFTER_NS for each in senders)
+        return not is_live and JobRun.of(status).repeats(JobRun.of(each.status) for each in senders)
 
     def hear(self, producer: str, status: Status, heard_at: int) -> None:
         trimmed = msgspec.structs.replace(
@@ -126,35 +126,35 @@ class Job:
             warnings=[clipped(warning) for warning in status.warnings[-_MOST_WARNINGS:]],
             stuck={},
         )
-        voice = _Voice(trimmed, heard_at, _longest(_in_flight(status)))
-        if earlier := self._voices.get(producer):
-            voice.counts = earlier.counts
+        sender = _Sender(trimmed, heard_at, _longest(_in_flight(status)))
+        if earlier := self._senders.get(producer):
+            sender.counts = earlier.counts
             trimmed.command = trimmed.command or earlier.status.command
-        if not voice.counts or voice.counts[-1][0] != status.health.at_ns:
-            voice.counts.append((status.health.at_ns, status.health.records))
-        self._voices[producer] = voice
+        if not sender.counts or sender.counts[-1][0] != status.health.at_ns:
+            sender.counts.append((status.health.at_ns, status.health.records))
+        self._senders[producer] = sender
 
     @property
     def lacks_command(self) -> bool:
-        return bool(self._voices) and not any(voice.status.command for voice in self._voices.values())
+        return bool(self._senders) and not any(sender.status.command for sender in self._senders.values())
 
     def learn_commands(self, by_producer: Mapping[str, list[str]]) -> None:
-        for producer, voice in self._voices.items():
-            voice.status.command = voice.status.command or _first_words(by_producer.get(producer, []))
+        for producer, sender in self._senders.items():
+            sender.status.command = sender.status.command or _first_words(by_producer.get(producer, []))
 
-    def picture(self, hang_after_s: float) -> Picture:
-        now, voices = time.monotonic_ns(), list(self._voices.values())
-        statuses = [voice.status for voice in voices]
-        diagnosis = diagnose([(voice.status, now - voice.heard_at) for voice in voices], hang_after_s)
+    def summary(self, hang_after_s: float) -> JobSummary:
+        now, senders = time.monotonic_ns(), list(self._senders.values())
+        statuses = [sender.status for sender in senders]
+        diagnosis = diagnose([(sender.status, now - sender.heard_at) for sender in senders], hang_after_s)
         state, findings = str(diagnosis.state), explain(diagnosis)
         # A producer that nobody acknowledges stops sending packets, but keeps asking.
         if self._is_unattended(now, diagnosis):
             state, findings = "blocked", ["the job is alive, but no daemon takes its packets, so it sends none"]
         devices = [(status.host, device) for status in statuses for device in status.health.devices]
         stepping = [rank.health for rank in diagnosis.ranks if rank.health.step is not None]
-        rates = [rate for voice in voices if (rate := voice.records_per_s(now)) is not None]
+        rates = [rate for sender in senders if (rate := sender.records_per_s(now)) is not None]
         started_ns = min((status.started_ns for status in statuses), default=0)
-        return Picture(
+        return JobSummary(
             session=self.session,
             state=state,
             diagnosis=diagnosis,
@@ -173,14 +173,14 @@ class Job:
             sampled=self.skipped_at is not None and self.heard_at - self.skipped_at < RECENT_S * 10**9,
             warnings=list(dict.fromkeys(each for status in statuses for each in status.warnings))[-_MOST_WARNINGS:],
             devices=devices,
-            in_flight=_longest(each for voice in voices for each in voice.in_flight),
+            in_flight=_longest(each for sender in senders for each in sender.in_flight),
             ops=self.costs[OPS].ranked(),
             kernels=self.costs[KERNELS].ranked(),
         )
 
-    def _is_unattended(self, now: int, diagnosis: Diagnosis) -> bool:
-        keeps_asking = self.probed_at is not None and now - self.probed_at < SILENT_AFTER_NS
-        never_spoke = not self._voices and self.heard_at - self._first_heard_at > _HANDSHAKE_NS
+    def _is_unattended(self, now: int, diagnosis: JobDiagnosis) -> bool:
+        keeps_asking = self.pinged_at is not None and now - self.pinged_at < SILENT_AFTER_NS
+        never_spoke = not self._senders and self.heard_at - self._first_heard_at > _HANDSHAKE_NS
         return keeps_asking and (never_spoke or bool(diagnosis.silent_ns))
 
 
@@ -192,7 +192,7 @@ def _badness(exit_status: int | None) -> int:
     return -1 if exit_status is None else abs(exit_status)
 
 
-def _rank_row(rank: Rank) -> dict[str, Any]:
+def _rank_row(rank: RankDiagnosis) -> dict[str, Any]:
     verdict = {"state": rank.state, "role": rank.role or None, "place": place(rank), "since_ns": rank.since_ns}
     health = msgspec.structs.asdict(rank.health)
     kept = ("pid", "idle_ns", "inside", "awaiting", "last", "step", "step_ns")

@@ -1,4 +1,4 @@
-"""Overhears the bus. It publishes nothing, so no producer ever waits for it."""
+"""Subscribes to the jobs' packets. It publishes nothing, so no producer ever waits for it."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Seen:
         return 0
 
 
-class Listener:
+class BusListener:
     """Calls `hear` once for each packet and ping, on a thread of its own, so that a busy caller holds up no broker."""
 
     def __init__(self, address: BrokerAddress, hear: Callable[[Heard], None], session: str | None = None) -> None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from optap.monitor.costs import COST_COLUMNS, Costs
 from optap.monitor.explain import place
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Point
-from optap.monitor.hangs import ENDED, HANG_AFTER_S, Diagnosis, Silences, diagnose
+from optap.monitor.hangs import ENDED, HANG_AFTER_S, JobDiagnosis, Silences, diagnose
 from optap.recording.batch_rows import clipped, equals
 from optap.records import DEVICES, KERNELS, OPS, STEPS, Batch, Frame
 from optap.store.metadata import SessionInfo
@@ -80,11 +80,11 @@ class _Session:
         self.committed_at = 0
         self.from_simulator = False
 
-    def diagnose(self, now: int, hang_after_s: float) -> Diagnosis:
+    def diagnose(self, now: int, hang_after_s: float) -> JobDiagnosis:
         producers = self.info.producers.items()
         return diagnose([(each.status, now - self.silences.heard_at(name)) for name, each in producers], hang_after_s)
 
-    def points(self, diagnosis: Diagnosis, since_ns: int) -> Iterator[Point]:
+    def points(self, diagnosis: JobDiagnosis, since_ns: int) -> Iterator[Point]:
         info = self.info
 
         def point(family: str, value: float, **labels: object) -> Point:
@@ -117,7 +117,7 @@ class _Session:
                     yield point(f"device_memory_{family}_bytes", amount, **where)
 
 
-class Metrics:
+class SessionMetrics:
     """A sink for every session at once. `points` may be called from any thread."""
 
     def __init__(self, hang_after_s: float = HANG_AFTER_S) -> None:
@@ -126,7 +126,7 @@ class Metrics:
         self._sessions: dict[str, _Session] = {}
         self._overflow = _Totals()
 
-    def open_sink(self, _directory: Path) -> Metrics:
+    def open_sink(self, _directory: Path) -> SessionMetrics:
         return self
 
     def commit(self, batches: list[Batch], info: SessionInfo) -> None:

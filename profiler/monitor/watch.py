@@ -16,7 +16,7 @@ import pandas as pd
 
 from optap.analysis.counters import spread_counters
 from optap.errors import OptapError, OptapWarning
-from optap.monitor.listener import Heard, Listener
+from optap.monitor.listener import BusListener, Heard
 from optap.monitor.tail import Tail
 from optap.query.frames import to_pandas
 from optap.records import FRAMES, KERNELS, Batch, Frame
@@ -69,7 +69,7 @@ def watch(
     return _from_folder(Path(source), chosen)
 
 
-class Backlog:
+class UnreadPackets:
     """Packets that the reader has not asked for yet. When it is full, the oldest go and their rows are counted."""
 
     def __init__(self, frames: list[Frame]) -> None:
@@ -121,8 +121,8 @@ class Backlog:
 
 
 async def _from_bus(address: BrokerAddress, frames: list[Frame], session: str | None) -> AsyncGenerator[Update, None]:
-    backlog = Backlog(frames)
-    listener = Listener(address, backlog.put, session)
+    backlog = UnreadPackets(frames)
+    listener = BusListener(address, backlog.put, session)
     try:
         await asyncio.to_thread(listener.__enter__)
         while True:

@@ -1,4 +1,4 @@
-"""A frame's rows as CSV, a piece at a time and with no Python per row."""
+"""A frame's rows as CSV, a batch at a time and with no Python per row."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def write_rows(frame: Frame, tables: Iterable[pa.Table], file: IO[bytes], *, sim
     names = frame.schema.names + ["simulated"] * marked
     file.write(f"{','.join(names)}\n".encode())
     for table in tables:
-        for batch in (batch for piece in bounded_slices(table, 1 << 15) for batch in piece.to_batches()):
+        for batch in (batch for part in bounded_slices(table, 1 << 15) for batch in part.to_batches()):
             mark = [pa.repeat(pa.scalar(True), len(batch))] if marked else []
             safe = pa.RecordBatch.from_arrays([*map(_safe, batch.columns), *mark], names=names)
             pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=False))

@@ -10,11 +10,11 @@ from optap.charts import bars
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.charts.steps import STEPS_WORTH_A_CHART, step_lines
 from optap.charts.style import NothingToShow
-from optap.charts.subject import Subject
+from optap.reports.data import ReportData
 from optap.session import Session
 from optap.sinks.html.overview import about
 from optap.sinks.html.page import Section, banner, page, tile
-from optap.sinks.html.tables import Table
+from optap.sinks.html.tables import HtmlTable
 from optap.util.text import format_duration, sentence
 
 _TONES = {"slower": "bad", "faster": "good"}
@@ -31,14 +31,14 @@ _WORK = ["op", "kernel"]
 
 def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.DataFrame, remarks: Sequence[str]) -> str:
     """`changes` is the diff of the two sessions, and `remarks` all that the command says about it."""
-    subjects = [Subject(session.query) for session in sessions]
-    steps = {side: it.steps for side, it in zip("AB", subjects, strict=True)}
+    sides = [ReportData(session.query) for session in sessions]
+    steps = {side: it.steps for side, it in zip("AB", sides, strict=True)}
     title = " → ".join(clipped(name, 100) for name in names)
     header = join(
         tag("h1", title, tag("span", "simulated", class_="badge unclear") if changes.attrs["simulated"] else None),
         (
-            tag("p", tag("b", f"{side}: {clipped(name, 100)}"), " · ", about(subject), class_="hint")
-            for side, name, subject in zip("AB", names, subjects, strict=True)
+            tag("p", tag("b", f"{side}: {clipped(name, 100)}"), " · ", about(data), class_="hint")
+            for side, name, data in zip("AB", names, sides, strict=True)
         ),
         banner([remark if remark.startswith(tuple(names)) else sentence(remark) for remark in remarks]),
         tag("dl", _tiles(changes), class_="tiles"),
@@ -79,7 +79,7 @@ def _percent(a_ns: int, b_ns: int) -> str:
     return f"{b_ns / a_ns - 1:+,.1%}" if a_ns else "-"
 
 
-def _table(rows: pd.DataFrame, if_empty: str) -> Table:
+def _table(rows: pd.DataFrame, if_empty: str) -> HtmlTable:
     if rows.empty:
         raise NothingToShow(if_empty)
-    return Table(rows, "name kind clock change a_ns b_ns delta_ns percent a_calls b_calls", bars="delta_ns")
+    return HtmlTable(rows, "name kind clock change a_ns b_ns delta_ns percent a_calls b_calls", bars="delta_ns")

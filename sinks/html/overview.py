@@ -14,12 +14,12 @@ from optap.analysis.caveats import caveats_of
 from optap.analysis.windows import Windows
 from optap.charts.bars import TIMED_FRAMES
 from optap.charts.markup import Markup, clipped, join, tag
-from optap.charts.subject import Subject, describe
 from optap.charts.summary import command_of, hardware, losses_of
 from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose_stored
 from optap.query.filters import Filter
 from optap.records import KERNELS, OPS
+from optap.reports.data import ReportData, describe
 from optap.session import Session
 from optap.sinks.html.page import banner, tile
 from optap.util.text import count_rows, format_duration, plural, sentence
@@ -30,51 +30,51 @@ _TEXT_CHARACTERS = 2000
 _FINISHED = {"finished": "yes", "incomplete": "yes, but not all of it was recorded", "interrupted": "no: it was killed"}
 
 
-def header(subject: Subject, name: str) -> Markup:
-    info = subject.query.snapshot.info
+def header(data: ReportData, name: str) -> Markup:
+    info = data.query.snapshot.info
     return join(
-        tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if subject.simulated else None),
-        tag("p", about(subject), class_="hint"),
-        banner([*map(sentence, caveats_of(subject.query.timings())), *losses_of(info)]),
-        tag("dl", _tiles(subject), class_="tiles"),
+        tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if data.simulated else None),
+        tag("p", about(data), class_="hint"),
+        banner([*map(sentence, caveats_of(data.query.timings())), *losses_of(info)]),
+        tag("dl", _tiles(data), class_="tiles"),
     )
 
 
-def about(subject: Subject) -> Markup:
-    query, info = subject.query, subject.query.snapshot.info
+def about(data: ReportData) -> Markup:
+    query, info = data.query, data.query.snapshot.info
     started_ns = min((it.status.started_ns for it in info.producers.values() if it.status.started_ns), default=0)
     started = datetime.datetime.fromtimestamp(started_ns / 1e9, datetime.UTC)
     command = command_of(info)
     facts = [
         query.row_filter != Filter() and tag("b", f"Only {clipped(describe(query.row_filter, query), 200)}"),
-        hardware(subject),
+        hardware(data),
         command and tag("code", command),
         command and started_ns and f"{started:%Y-%m-%d %H:%M} UTC",
     ]
     return join([" · " * bool(at), fact] for at, fact in enumerate(it for it in facts if isinstance(it, str) and it))
 
 
-def _tiles(subject: Subject) -> Iterator[Markup]:
-    extent, info = subject.extent, subject.query.snapshot.info
-    pauses = ", with pauses" * bool(Windows(subject.query))
+def _tiles(data: ReportData) -> Iterator[Markup]:
+    extent, info = data.extent, data.query.snapshot.info
+    pauses = ", with pauses" * bool(Windows(data.query))
     yield tile("Length", format_duration(extent.last_ns - extent.first_ns), plural(extent.events, "event") + pauses)
-    if len(steps := subject.steps):
+    if len(steps := data.steps):
         median = format_duration(int(steps["duration_ns"].median()))
         yield tile("Median step", median, plural(steps["step"].nunique(), "step"))
-    devices, is_excerpt = subject.analyze(breakdown, *TIMED_FRAMES)
-    if (span_ns := devices["span_ns"].sum()) and not subject.on_cpu:
+    devices, is_excerpt = data.analyze(breakdown, *TIMED_FRAMES)
+    if (span_ns := devices["span_ns"].sum()) and not data.on_cpu:
         detail = f"{format_duration(int(devices['idle_ns'].mean()))} idle" + " on each" * (len(devices) > 1)
         yield tile(
             "Device busy", f"{1 - devices['idle_ns'].sum() / span_ns:.0%}", "in an excerpt" if is_excerpt else detail
         )
-    if subject.rows(KERNELS):
-        total = format_duration(int(subject.kernels["total_ns"].sum()))
-        yield tile("In kernels", total, plural(subject.rows(KERNELS), "kernel"))
-    if subject.rows(OPS):
+    if data.rows(KERNELS):
+        total = format_duration(int(data.kernels["total_ns"].sum()))
+        yield tile("In kernels", total, plural(data.rows(KERNELS), "kernel"))
+    if data.rows(OPS):
         yield tile(
             "In ops",
-            format_duration(int(subject.ops["self_ns"].sum())),
-            f"{plural(subject.rows(OPS), 'op')} on the host",
+            format_duration(int(data.ops["self_ns"].sum())),
+            f"{plural(data.rows(OPS), 'op')} on the host",
         )
     is_whole = not losses_of(info)
     detail = plural(len(info.all_warnings), "warning") if info.all_warnings else "nothing dropped" * is_whole
@@ -117,15 +117,15 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
     return tag("article", tag("div", saving if row["saving_ns"] else None, class_="saving"), details, class_="finding")
 
 
-def integrity(session: Session, subject: Subject) -> Markup:
-    state, info = session.integrity, subject.query.snapshot.info
+def integrity(session: Session, data: ReportData) -> Markup:
+    state, info = session.integrity, data.query.snapshot.info
     diagnosis = diagnose_stored(info)
     statuses = sorted({it.status.exit_status for it in info.producers.values() if it.status.exit_status})
     facts = {
         "Finished": [_FINISHED[info.outcome] if info.has_ended else "no: still running, or killed"],
         "Not recorded": [plural(info.unrecorded, "process")] if info.unrecorded else [],
         "Exit status": [f"killed by signal {-status}" if status < 0 else str(status) for status in statuses],
-        "Stored": [count_rows(subject.extent.rows) or "none"],
+        "Stored": [count_rows(data.extent.rows) or "none"],
         "Dropped": [f"{'' if state.finished else 'at least '}{state.dropped:,}"],
         "Impossible times": [f"{state.invalid:,}"],
         "Hang": [*explain(diagnosis)] if diagnosis.hung or diagnosis.with_role("victim") else [],

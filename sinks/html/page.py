@@ -15,9 +15,10 @@ import msgspec
 from plotly.offline import get_plotlyjs
 
 from optap.analysis.caveats import warnings_noted
+from optap.charts.chart import Chart
 from optap.charts.markup import Content, Markup, clipped, join, tag
-from optap.charts.style import Chart, NothingToShow
-from optap.sinks.html.tables import Table
+from optap.charts.style import NothingToShow
+from optap.sinks.html.tables import HtmlTable
 from optap.util.text import sentence
 
 MOST_BYTES = 9_500_000
@@ -26,7 +27,7 @@ MOST_ROWS = 1000
 _NOTE_CHARACTERS = 500
 _FILLED_BY_SCRIPT = ("base", "x", "y", "text", "hovertext")
 
-Panel = Chart | Table | Markup
+Panel = Chart | HtmlTable | Markup
 Makers = dict[str, Callable[[], Panel]]
 Panels = Mapping[str, Panel]  # by title, which may be empty
 
@@ -136,7 +137,7 @@ class _Writer:
     def _panel(self, panel: Panel) -> Markup:
         if isinstance(panel, Chart):
             return self._chart(panel)
-        if isinstance(panel, Table):
+        if isinstance(panel, HtmlTable):
             cut = [f"Has the first {self._most_rows:,} of {len(panel.rows):,} rows. --format csv gives all."]
             return join(
                 panel.markup(self._most_rows), _notes([*cut * (len(panel.rows) > self._most_rows), *panel.notes])

@@ -50,7 +50,7 @@ _HEADINGS = {
 
 
 @dataclass(frozen=True)
-class Table:
+class HtmlTable:
     """A column that is blank throughout is left out. `short_name`, if the rows have it, stands for `name`."""
 
     rows: pd.DataFrame

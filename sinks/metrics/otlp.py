@@ -6,15 +6,16 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from optap.daemon.health import Health
+from optap.daemon.health import Health, health_points
 from optap.errors import OptapError, describe
-from optap.monitor.families import Point, health_points
+from optap.monitor.families import Point
 from optap.monitor.hangs import HANG_AFTER_S
-from optap.monitor.metrics import Metrics
+from optap.monitor.metrics import SessionMetrics
 from optap.records import STEPS, Batch
+from optap.sinks.metrics.step_span import StepSpan
 from optap.store.metadata import SessionInfo
 from optap.util.text import plural, printable
 
@@ -25,16 +26,6 @@ MAX_WAITING_SPANS = 10_000
 
 _LAST_EXPORT_S = 5
 _REPEAT_AFTER_S = 600
-
-
-class Step(NamedTuple):
-    session: str
-    step: int
-    start_ns: int
-    duration_ns: int
-    source: str
-    rank_id: int
-    pid: int
 
 
 class OtlpExporter:
@@ -54,10 +45,10 @@ class OtlpExporter:
         except ImportError:
             raise OptapError("OTLP needs OpenTelemetry's packages: pip install 'optap[otlp]'") from None
         self._client = Client(self._endpoint)
-        self._metrics, self._health, self._say = Metrics(hang_after_s), health, say
+        self._metrics, self._health, self._say = SessionMetrics(hang_after_s), health, say
         self._started_ns = time.time_ns()
         self._lock = threading.Lock()
-        self._steps: list[Step] = []
+        self._steps: list[StepSpan] = []
         self._dropped_spans = 0
         self._trouble: str | None = None
         self._quiet_until: dict[tuple[str, bool], float] = {}
@@ -72,8 +63,8 @@ class OtlpExporter:
         self._metrics.commit(batches, info)
         for table in (table for frame, table in batches if frame is STEPS):
             with self._lock:
-                kept = table.select(Step._fields[1:])[: MAX_WAITING_SPANS - len(self._steps)]
-                self._steps += [Step(info.name, **row) for row in kept.to_pylist()]
+                kept = table.select(StepSpan._fields[1:])[: MAX_WAITING_SPANS - len(self._steps)]
+                self._steps += [StepSpan(info.name, **row) for row in kept.to_pylist()]
                 self._dropped_spans += len(table) - len(kept)
 
     def close(self) -> None:

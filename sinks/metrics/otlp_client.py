@@ -8,7 +8,6 @@ import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import requests
 from google.protobuf.message import DecodeError
@@ -24,9 +23,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, TraceFlags
 
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Family, Point, by_family
-
-if TYPE_CHECKING:
-    from optap.sinks.metrics.otlp import Step
+from optap.sinks.metrics.step_span import StepSpan
 
 _TIMEOUT_S = 5
 _SPANS_PER_REQUEST, _POINTS_PER_REQUEST = 2000, 4000
@@ -73,7 +70,7 @@ class Client:
         self._spans = OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=_TIMEOUT_S, session=self._to_spans.session)
         self._resource = Resource.create({"service.name": "optap"}).merge(OTELResourceDetector().detect())
 
-    def send_steps(self, steps: list[Step]) -> Delivery:
+    def send_steps(self, steps: list[StepSpan]) -> Delivery:
         delivery = Delivery()
         for sent in range(0, len(steps), _SPANS_PER_REQUEST):
             spans = [self._span(step) for step in steps[sent : sent + _SPANS_PER_REQUEST]]
@@ -93,7 +90,7 @@ class Client:
             self._to_metrics.add_to(delivery, len(some), spans=False)
         return delivery
 
-    def _span(self, step: Step) -> ReadableSpan:
+    def _span(self, step: StepSpan) -> ReadableSpan:
         # One trace for a step on all of its ranks, which shows a straggler at a glance.
         trace = int.from_bytes(hashlib.blake2b(f"{step.session}/{step.step}".encode(), digest_size=16).digest())
         return ReadableSpan(

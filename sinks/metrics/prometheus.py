@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
 
-from optap.daemon.health import Health
+from optap.daemon.health import Health, health_points
 from optap.errors import OptapError, describe
-from optap.monitor.families import STEP_BOUNDS_S, Distribution, by_family, health_points
+from optap.monitor.families import STEP_BOUNDS_S, Distribution, by_family
 from optap.monitor.hangs import HANG_AFTER_S
-from optap.monitor.metrics import Metrics
+from optap.monitor.metrics import SessionMetrics
 
 
 class PrometheusExporter:
     def __init__(self, host: str, port: int, health: Health, hang_after_s: float = HANG_AFTER_S) -> None:
-        self._metrics, self._health = Metrics(hang_after_s), health
+        self._metrics, self._health = SessionMetrics(hang_after_s), health
         self.open_sink = self._metrics.open_sink
         registry = CollectorRegistry()
         registry.register(self)

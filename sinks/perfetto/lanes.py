@@ -9,7 +9,7 @@ from optap.util.arrays import Integers
 _MOST_LANES = 256
 
 
-class Lanes:
+class LaneAssigner:
     """Those of one track. No slice may start before one of an earlier call."""
 
     def __init__(self) -> None:

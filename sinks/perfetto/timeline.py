@@ -26,7 +26,7 @@ from optap.util.arrays import Integers, bounded_slices, text_array
 
 VERSION = 1
 
-_PIECE_ROWS = 1 << 15
+_BATCH_ROWS = 1 << 15
 _OUTSIDE_ARGS = ("name", "start_ns", "duration_ns", "rank_id")
 _TRANSFER_NAMES = {
     "host_to_host": "Memcpy HtoH",
@@ -39,7 +39,7 @@ _TRANSFER_NAMES = {
 
 
 def write_timeline(query: Query, file: IO[bytes]) -> None:
-    timeline = _Timeline(query)
+    timeline = _TraceWriter(query)
     # A member to a line, because HolisticTraceAnalysis looks for the rank line by line.
     header = "".join(f"{json.dumps(key)}: {json.dumps(member)},\n" for key, member in timeline.header().items())
     file.write(f'{{\n{header}"traceEvents": ['.encode())
@@ -51,7 +51,7 @@ def write_timeline(query: Query, file: IO[bytes]) -> None:
     file.write(b"\n]}\n")
 
 
-class _Timeline:
+class _TraceWriter:
     def __init__(self, query: Query) -> None:
         self._query, self._origin_ns = query, _origin_ns(query)
         self._devices = query.table(DEVICES).sort_by("device").to_pylist()
@@ -123,8 +123,8 @@ class _Timeline:
             places = np.array(place(pa.concat_tables(outlines)))
             for frame in frames:
                 for table in time_slice.own.scan(frame, frame.schema.names):
-                    for piece in bounded_slices(table, _PIECE_ROWS):
-                        rows = piece.unify_dictionaries().combine_chunks()
+                    for batch in bounded_slices(table, _BATCH_ROWS):
+                        rows = batch.unify_dictionaries().combine_chunks()
                         (pids, tids), places = np.split(places, [rows.num_rows], axis=1)
                         yield frame, rows, self._where(rows, pids, tids)
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from optap.hardware.device_names import device_names
 from optap.query.intervals import bounds
-from optap.sinks.perfetto.lanes import Lanes
+from optap.sinks.perfetto.lanes import LaneAssigner
 from optap.util.arrays import Integers
 
 # Linux's ids are below this, so a number made by adding it takes no real thread's place.
@@ -29,7 +29,7 @@ class Tracks:
         self._device_names = device_names(devices, with_rank=False)
         self._numbers: dict[Hashable, int] = {}
         self._taken: set[tuple[int | None, int]] = set()
-        self._lanes: dict[tuple[int, str], Lanes] = defaultdict(Lanes)
+        self._lanes: dict[tuple[int, str], LaneAssigner] = defaultdict(LaneAssigner)
         self._names: list[dict[str, Any]] = []
 
     def threads(self, rows: pa.Table) -> tuple[Integers, Integers]:

@@ -26,9 +26,9 @@ def write_findings(
     console = Console(file=file, highlight=False, emoji=False, soft_wrap=True)
     source = functools.lru_cache(8)(functools.partial(_source_lines, recorded_ns))
 
-    def line(*pieces: tuple[str, str]) -> None:
-        spelled = (printable(text).encode(console.encoding, "replace").decode(console.encoding) for text, _ in pieces)
-        console.print(Text.assemble(*zip(spelled, (style for _, style in pieces), strict=True)))
+    def line(*parts: tuple[str, str]) -> None:
+        spelled = (printable(text).encode(console.encoding, "replace").decode(console.encoding) for text, _ in parts)
+        console.print(Text.assemble(*zip(spelled, (style for _, style in parts), strict=True)))
 
     for finding in findings:
         line((f"{finding.severity}[{finding.kind}]", _COLOURS[finding.severity]), (f": {finding.message}", "bold"))

@@ -19,7 +19,7 @@ class Cell(NamedTuple):
     style: str = ""
 
 
-class Column(NamedTuple):
+class GridColumn(NamedTuple):
     heading: str
     right: bool = False
     floor: int | None = None  # it may be shortened down to this
@@ -31,7 +31,7 @@ def line(text: str, width: int, style: str = "") -> Text:
     return Text(shorten(shown, width) if width > 4 else shown[: max(0, width)], style)
 
 
-def grid(columns: Sequence[Column], rows: Sequence[Sequence[Cell | str]], width: int) -> list[Text]:
+def grid(columns: Sequence[GridColumn], rows: Sequence[Sequence[Cell | str]], width: int) -> list[Text]:
     """The heading, then a line for each row. Empty columns are left out, and then the last ones if they must be."""
     cells = [[_printable(cell) for cell in row] for row in rows]
     wanted = {

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from optap.monitor.costs import RECENT_S, Cost
+from optap.monitor.costs import RECENT_S, NamedCost
 from optap.monitor.explain import span
-from optap.monitor.hangs import Rank
-from optap.monitor.jobs import Picture
-from optap.sinks.terminal.grid import Cell, Column, grid
+from optap.monitor.hangs import RankDiagnosis
+from optap.monitor.jobs import JobSummary
+from optap.sinks.terminal.grid import Cell, GridColumn, grid
 from optap.transport.health import DeviceHealth
 from optap.util.text import format_bytes, format_duration, plural
 
@@ -38,9 +38,9 @@ class Glyphs(NamedTuple):
 BLOCKS, ASCII = Glyphs("█", "·", "─", "▁▂▃▄▅▆▇█"), Glyphs("#", ".", "-", "_.-=*#")
 
 
-def jobs_table(pictures: Sequence[Picture], chosen: int | None, width: int, room: int) -> list[Text]:
-    fitting = len(pictures) if len(pictures) < room else max(1, room - 2)
-    first = max(0, min((chosen or 0) - fitting // 2, len(pictures) - fitting))
+def jobs_table(summaries: Sequence[JobSummary], chosen: int | None, width: int, room: int) -> list[Text]:
+    fitting = len(summaries) if len(summaries) < room else max(1, room - 2)
+    first = max(0, min((chosen or 0) - fitting // 2, len(summaries) - fitting))
     rows: list[list[Cell | str]] = [
         [
             Cell(
@@ -53,24 +53,28 @@ def jobs_table(pictures: Sequence[Picture], chosen: int | None, width: int, room
             "-" if job.records_per_s is None else _count(job.records_per_s),
             Cell(_count(job.dropped), "bold red" if job.dropped else ""),
         ]
-        for index, job in list(enumerate(pictures))[first : first + fitting]
+        for index, job in list(enumerate(summaries))[first : first + fitting]
     ]
-    figures = [Column(heading, True) for heading in ("ranks", "step", "step time", "records/s", "dropped")]
-    columns = [Column("session" if chosen is None else "  session", floor=14, fills=True), Column("state"), *figures]
+    figures = [GridColumn(heading, True) for heading in ("ranks", "step", "step time", "records/s", "dropped")]
+    columns = [
+        GridColumn("session" if chosen is None else "  session", floor=14, fills=True),
+        GridColumn("state"),
+        *figures,
+    ]
     lines = grid(columns, rows, width)
-    if hidden := [*pictures[:first], *pictures[first + fitting :]]:
+    if hidden := [*summaries[:first], *summaries[first + fitting :]]:
         troubled = sum(job.state in _TROUBLED for job in hidden)
         more = f"  and {plural(len(hidden), 'more job')}" + (f", {troubled} in trouble" if troubled else "")
         lines.append(Text(more, "bold red" if troubled else "dim"))
     return lines
 
 
-def rank_rows(job: Picture) -> list[tuple[Rank, DeviceHealth | None]]:
+def rank_rows(job: JobSummary) -> list[tuple[RankDiagnosis, DeviceHealth | None]]:
     """A row for each accelerator of each rank, or else for its CPU."""
     devices = defaultdict(list)
     for host, device in job.devices:
         devices[host, device.rank_id].append(device)
-    rows: list[tuple[Rank, DeviceHealth | None]] = []
+    rows: list[tuple[RankDiagnosis, DeviceHealth | None]] = []
     for rank in job.diagnosis.ranks:
         own = devices[rank.host, rank.health.rank_id]
         used = [each for each in own if each.runtime != "host" and (each.busy_ns or each.used_bytes)]
@@ -78,7 +82,7 @@ def rank_rows(job: Picture) -> list[tuple[Rank, DeviceHealth | None]]:
     return rows
 
 
-def ranks_table(job: Picture, glyphs: Glyphs, width: int, room: int) -> list[Text]:
+def ranks_table(job: JobSummary, glyphs: Glyphs, width: int, room: int) -> list[Text]:
     everything = rank_rows(job)
     shown = everything
     if len(everything) >= room:
@@ -96,27 +100,38 @@ def ranks_table(job: Picture, glyphs: Glyphs, width: int, room: int) -> list[Tex
         ]
         for rank, device in shown
     ]
-    columns = [Column("rank", True), Column("state"), Column("last step", True), Column("took", True)]
-    columns += [Column("host", floor=8), Column("device", floor=10, fills=True), Column("busy"), Column("memory", True)]
+    columns = [GridColumn("rank", True), GridColumn("state"), GridColumn("last step", True), GridColumn("took", True)]
+    columns += [
+        GridColumn("host", floor=8),
+        GridColumn("device", floor=10, fills=True),
+        GridColumn("busy"),
+        GridColumn("memory", True),
+    ]
     hidden = Counter(rank.state for rank, _ in everything) - Counter(rank.state for rank, _ in shown)
     more = ", ".join(f"{count:,} {state}" for state, count in hidden.most_common())
     return grid(columns, rows, width) + [Text(f"not shown: {more}", "dim")] * bool(more)
 
 
-def in_flight_table(job: Picture, width: int, room: int) -> list[Text]:
+def in_flight_table(job: JobSummary, width: int, room: int) -> list[Text]:
     rows = [[each.name, str(each.rank_id), span(each.duration_ns)] for each in job.in_flight[: room - 1]]
-    return grid([Column("in flight", floor=12, fills=True), Column("rank", True), Column("for", True)], rows, width)
+    return grid(
+        [GridColumn("in flight", floor=12, fills=True), GridColumn("rank", True), GridColumn("for", True)], rows, width
+    )
 
 
-def costs_table(noun: str, costs: list[Cost], sampled: bool, width: int, room: int) -> list[Text]:
+def costs_table(noun: str, costs: list[NamedCost], sampled: bool, width: int, room: int) -> list[Text]:
     total_ns = max(1, sum(cost.time_ns for cost in costs))
     rows = [
         [cost.name, _count(cost.calls), format_duration(cost.time_ns), f"{cost.time_ns / total_ns:.1%}"]
         for cost in costs[: room - 1]
     ]
     heading = f"{noun}, {'sampled, ' if sampled else ''}last {RECENT_S} s of work"
-    figures = [Column("calls", True), Column("self" if noun == "ops" else "time", True), Column("share", True)]
-    return grid([Column(heading, floor=12, fills=True), *figures], rows, width)
+    figures = [
+        GridColumn("calls", True),
+        GridColumn("self" if noun == "ops" else "time", True),
+        GridColumn("share", True),
+    ]
+    return grid([GridColumn(heading, floor=12, fills=True), *figures], rows, width)
 
 
 def step_chart(steps_ns: list[int], glyphs: Glyphs) -> Text:
@@ -128,7 +143,7 @@ def step_chart(steps_ns: list[int], glyphs: Glyphs) -> Text:
     return Text.assemble((f"last {len(steps_ns)} steps  ", "bold"), (chart, "cyan"), extent)
 
 
-def _urgency(rank: Rank) -> tuple[int, bool]:
+def _urgency(rank: RankDiagnosis) -> tuple[int, bool]:
     return ("culprit", "victim", "").index(rank.role), rank.state == "running"
 
 

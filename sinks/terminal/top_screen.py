@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from optap.monitor.explain import span
-from optap.monitor.jobs import Picture
+from optap.monitor.jobs import JobSummary
 from optap.sinks.terminal import top_panels as panels
 from optap.sinks.terminal.grid import line, side_by_side
 from optap.util.text import printable
@@ -25,7 +25,7 @@ class _Panel(NamedTuple):
     draw: Callable[[int], list[Text]]  # in so many lines at most
     least: int
     most: int
-    pace: int = 1  # the lines it takes in its turn when there are some to spare
+    lines_per_turn: int = 1  # the lines it takes in its turn when there are some to spare
 
 
 class Screen:
@@ -33,7 +33,7 @@ class Screen:
         self._width, self._encoding = width, encoding
         self._glyphs = panels.BLOCKS if encoding.startswith("utf") else panels.ASCII
 
-    def live(self, source: str, jobs: Sequence[Picture], chosen: int, remarks: list[str], height: int) -> list[Text]:
+    def live(self, source: str, jobs: Sequence[JobSummary], chosen: int, remarks: list[str], height: int) -> list[Text]:
         keys = f"{time.strftime('%H:%M:%S')}  {'up, down: job  ' * (len(jobs) > 1)}q: quit"
         title = line(f"optap top  {source}", self._width - len(keys) - 2, "bold")
         lines = side_by_side([title], [Text(keys, "dim")], self._width - len(keys))
@@ -45,13 +45,13 @@ class Screen:
         lines += self._job(jobs[chosen], height - len(lines))
         return self._finished(lines[:height])
 
-    def printed(self, jobs: Sequence[Picture]) -> list[Text]:
+    def printed(self, jobs: Sequence[JobSummary]) -> list[Text]:
         lines = panels.jobs_table(jobs, None, self._width, len(jobs) + 1)
         for job in jobs:
             lines += [Text(), *self._job(job, None)]
         return self._finished(lines)
 
-    def _job(self, job: Picture, room: int | None) -> list[Text]:
+    def _job(self, job: JobSummary, room: int | None) -> list[Text]:
         wanted = self._panels(job, _PRINTED_COSTS if room is None else room, _PRINTED_RANKS if room is None else room)
         sizes = [panel.most for panel in wanted] if room is None else _share_out(wanted, room - 1)
         drawn = [panel.draw(size)[:size] for panel, size in zip(wanted, sizes, strict=True) if size]
@@ -61,7 +61,7 @@ class Screen:
             lines += [Text()] * (0 < index < gaps) + panel
         return lines
 
-    def _panels(self, job: Picture, most_costs: int, most_ranks: int) -> list[_Panel]:
+    def _panels(self, job: JobSummary, most_costs: int, most_ranks: int) -> list[_Panel]:
         width, found = self._width, []
         if notes := self._notes(job):
             found.append(_Panel(lambda _room: notes, min(len(notes), 7), len(notes), 2))
@@ -83,13 +83,13 @@ class Screen:
             found.append(_Panel(draw, 2, 1 + min(most_costs, len(rows))))
         return found
 
-    def _both_costs(self, job: Picture, room: int) -> list[Text]:
+    def _both_costs(self, job: JobSummary, room: int) -> list[Text]:
         half = self._width // 2
         ops = panels.costs_table("ops", job.ops, job.sampled, half - 2, room)
         kernels = panels.costs_table("kernels", job.kernels, job.sampled, self._width - half - 2, room)
         return side_by_side(ops, kernels, half + 2)
 
-    def _notes(self, job: Picture) -> list[Text]:
+    def _notes(self, job: JobSummary) -> list[Text]:
         lines = []
         for index, finding in enumerate(job.findings):
             style = "" if index else "bold red" if job.diagnosis.hung else panels.STATE_STYLES.get(job.state, "")
@@ -102,7 +102,7 @@ class Screen:
             lines.append(line(f"paused: {figures}; record with `optap capture`", self._width, "dim"))
         return lines + [line(warning, self._width, "yellow") for warning in job.warnings]
 
-    def _rule(self, job: Picture) -> Text:
+    def _rule(self, job: JobSummary) -> Text:
         hosts = job.hosts[0] if len(job.hosts) == 1 else f"{len(job.hosts)} hosts" * bool(job.hosts)
         ending = f"exit status {job.exit_status}" if job.exit_status is not None else ""
         facts = ["simulated times" * job.simulated, hosts[:32], span(job.running_ns) * bool(job.hosts), ending]
@@ -130,7 +130,7 @@ def _share_out(wanted: list[_Panel], room: int) -> list[int]:
     room -= gaps
     while room > 0 and (growing := [index for index, size in enumerate(sizes) if 0 < size < wanted[index].most]):
         for index in growing:
-            taken = min(room, wanted[index].pace, wanted[index].most - sizes[index])
+            taken = min(room, wanted[index].lines_per_turn, wanted[index].most - sizes[index])
             sizes[index] += taken
             room -= taken
     return sizes

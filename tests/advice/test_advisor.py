@@ -14,8 +14,8 @@ from advice.loops import MS, US, Loop, only, rules, run
 from analysis.building import Build
 from optap.advice import stretches
 from optap.advice.advisor import Effort, advise
-from optap.cli import outcome_tables
 from optap.cli.commands.advise import advise as command
+from optap.sinks.terminal import outcome_tables
 from optap.sinks.terminal.advice import write_advice, write_top_advice
 from optap.store import snapshot
 from support import assert_one_clear_line, cli

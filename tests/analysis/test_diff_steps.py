@@ -176,9 +176,9 @@ def test_a_slower_machine_excuses_a_little_and_a_faster_one_hides_nothing(tmp_pa
         ops_ms = {f"op{number}": 2 * factor for number in range(12)}
         return loop(tmp_path / f"{factor}-{python_ms}", [python_ms * factor] * 30, ops_ms)
 
-    with pytest.warns(optap.OptapWarning, match="put down to the machine"):
+    with pytest.warns(optap.OptapWarning, match="change counts as machine noise"):
         assert not failing(on_machine(1), on_machine(1.08))
-    with pytest.warns(optap.OptapWarning, match="due to the machine"):
+    with pytest.warns(optap.OptapWarning, match="of that counts as machine noise"):
         assert step_of(on_machine(1), on_machine(1.3))[0] == "unclear"
         assert failing(on_machine(1), on_machine(1.1))[0] == "(step)"  # a slower build of PyTorch looks the same
     assert failing(on_machine(1), on_machine(0.92, python_ms=3.5)) == ["(outside ops)"]
@@ -263,7 +263,7 @@ def without_steps(directory, gap_ms):
 def test_without_steps_the_whole_run_leads(tmp_path):
     a, b = without_steps(tmp_path / "a", 10), without_steps(tmp_path / "b", 30)
     assert step_of(a, b) == ("slower", 91, 271) and failing(a, b) == ["(step)", "(outside ops)"]
-    with pytest.warns(optap.OptapWarning, match="only one of the two has steps"):
+    with pytest.warns(optap.OptapWarning, match="only one of the two runs has steps"):
         assert step_of(a, loop(tmp_path / "c", [8] * 11)) == ("same", 91, 91)
 
 
@@ -277,7 +277,7 @@ def test_a_run_that_paused_needs_steps(tmp_path):
 def test_a_run_without_op_types_makes_no_op_new_or_gone():
     level0, level1 = (optap.load(sample(f"ascend/level{level}")) for level in (0, 1))
     for a, b in ((level0, level1), (level1, level0)):
-        with pytest.warns(optap.OptapWarning, match="ops are not compared"):
+        with pytest.warns(optap.OptapWarning, match="device times are not compared"):
             assert set(a.diff(b)["kind"]) == {"step", "outside", "total", "kernel"}
 
 

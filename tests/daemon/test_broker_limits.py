@@ -14,7 +14,7 @@ from optap.daemon.service import Daemon
 from optap.daemon.settings import Broker, Settings, Share, Store
 from optap.ingest.forward import forward
 from optap.ingest.replay import replay
-from optap.monitor.listener import Listener
+from optap.monitor.listener import BusListener
 from optap.recording.packer import Packer
 from optap.transport.address import BrokerAddress
 from optap.transport.fragments import Reassembler, fragments
@@ -71,7 +71,7 @@ async def test_a_row_over_a_megabyte_is_stored_whole_and_heard_by_a_listener(tmp
     (name,), heard = texts(1, 3 * MEGABYTE), []
     with (
         limited(tmp_path, "max_packet_size", MEGABYTE) as broker,
-        Listener(BrokerAddress.parse(broker.url), heard.append),
+        BusListener(BrokerAddress.parse(broker.url), heard.append),
     ):
         async with daemon_on(broker, tmp_path) as daemon, Job(broker.url, "job", tmp_path) as job:
             job.add(ops(1, 1, name=name))
@@ -141,7 +141,7 @@ async def test_a_refused_subscription_is_said_by_a_job_a_daemon_and_a_view(tmp_p
         await running
         assert "refused the subscription" in said[0] and not daemon.ready.is_set()
         with pytest.raises(optap.OptapError, match="refused the subscription"):
-            Listener(BrokerAddress.parse(broker.url), print).__enter__()
+            BusListener(BrokerAddress.parse(broker.url), print).__enter__()
 
 
 async def test_a_daemon_that_may_not_follow_a_session_tells_its_job(tmp_path):

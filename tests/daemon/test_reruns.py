@@ -12,8 +12,8 @@ from optap.daemon import admission, sessions
 from optap.ingest.forward import forward
 from optap.ingest.replay import replay
 from optap.ingest.reruns import find_slot
-from optap.monitor.boards import BusBoard
-from optap.monitor.metrics import Metrics
+from optap.monitor.job_sources import BusJobs
+from optap.monitor.metrics import SessionMetrics
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.address import BrokerAddress
 from optap.transport.packets import Ping, encode_packet
@@ -122,11 +122,11 @@ def test_a_slot_is_the_rank_or_else_the_host(command, environment, slot):
 
 
 def test_a_live_view_and_the_metrics_count_a_rerun_from_zero(tmp_path):
-    board, metrics = BusBoard(BrokerAddress("unix", f"{tmp_path}/none"), 10), Metrics()
+    source, metrics = BusJobs(BrokerAddress("unix", f"{tmp_path}/none"), 10), SessionMetrics()
     for run in range(2):
         now = time.time_ns()
         status = Status(slot="node", state="finished", started_ns=now + run, collected_until_ns=now + run, dropped=5)
-        board.listener.take(f"optap/1/packets/daemon/job/p{run}", encode_packet("job", f"p{run}", 1, status))
+        source.listener.take(f"optap/1/packets/daemon/job/p{run}", encode_packet("job", f"p{run}", 1, status))
         metrics.commit([ops(1, 3)], SessionInfo(name="job", producers={f"p{run}": ProducerInfo(status=status)}))
-    assert [picture.dropped for picture in board.pictures()] == [5]
+    assert [summary.dropped for summary in source.summaries()] == [5]
     assert [point.value for point in metrics.points() if point.family == "op_calls"] == [3]

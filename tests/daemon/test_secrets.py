@@ -15,8 +15,8 @@ from daemon.jobs import Job
 from optap.daemon.settings import Listen, Settings
 from optap.ingest.forward import forward
 from optap.ingest.replay import replay
-from optap.monitor.boards import BusBoard
-from optap.monitor.listener import Listener
+from optap.monitor.job_sources import BusJobs
+from optap.monitor.listener import BusListener
 from optap.recording.packer import Packer
 from optap.store.manifest import read_manifest
 from optap.transport.address import BrokerAddress
@@ -45,7 +45,7 @@ def statuses(heard):
 async def test_the_command_crosses_the_bus_once(tmp_path, full):
     heard = []
     async with serving(tmp_path) as daemon:
-        listener = Listener(daemon.address, heard.append)
+        listener = BusListener(daemon.address, heard.append)
         await asyncio.to_thread(listener.__enter__)
         async with Job(daemon.address, "job", tmp_path, command=COMMAND, full_command=full):
             await until(lambda: len(statuses(heard)) >= 3, "some statuses")
@@ -81,10 +81,10 @@ def test_a_view_keeps_the_command_and_one_that_joined_late_says_that_it_is_unkno
     packer = Packer("job", "p", Status(command=COMMAND))
     payloads = [packer.pack_status().payload for _ in range(2)]
     for heard, command in ((payloads, MASKED), (payloads[1:], None)):
-        board = BusBoard(BrokerAddress("unix", f"{tmp_path}/none"), 10)
+        source = BusJobs(BrokerAddress("unix", f"{tmp_path}/none"), 10)
         for payload in heard:
-            board.listener.take("optap/1/packets/daemon/job/p", payload)
-        assert [picture.as_row()["command"] for picture in board.pictures()] == [command]
+            source.listener.take("optap/1/packets/daemon/job/p", payload)
+        assert [summary.as_row()["command"] for summary in source.summaries()] == [command]
 
 
 async def test_an_older_spool_is_masked_when_it_is_imported_or_sent_on(tmp_path):
@@ -94,7 +94,7 @@ async def test_an_older_spool_is_masked_when_it_is_imported_or_sent_on(tmp_path)
     replay([spool], tmp_path / "imported")
     heard = []
     async with serving(tmp_path) as daemon:
-        listener = Listener(daemon.address, heard.append)
+        listener = BusListener(daemon.address, heard.append)
         await asyncio.to_thread(listener.__enter__)
         await forward(spool, daemon.address, pytest.fail)
         await until(lambda: statuses(heard), "the status")

@@ -130,7 +130,7 @@ def test_a_pause_is_no_hang_and_does_not_count_afterwards():
 def test_a_silent_host_is_told_from_a_stalled_rank():
     heard, silent = Host("a", [0]).train(), Host("b", [1]).train()
     diagnosis, lines = verdict(heard.status(), (silent.status(), 20))
-    assert (diagnosis.state, lines[0]) == ("silent", "no word from rank 1")
+    assert (diagnosis.state, lines[0]) == ("silent", "nothing heard from rank 1")
     heard.enter(0, "gloo:all_reduce", RANGES)
     diagnosis, lines = verdict(heard.pass_time(20).status(), (silent.status(), 20))
     assert (diagnosis.state, roles(diagnosis)) == ("hung", [("waiting", "victim"), ("silent", "culprit")])

@@ -9,7 +9,7 @@ import pytest
 
 from daemon.daemons import DaemonProcess
 from optap.errors import OptapError
-from optap.monitor.boards import FolderBoard
+from optap.monitor.job_sources import FolderJobs
 from support import OPTAP, TIMEOUT_S, cli, environment, python_script, wait_until
 
 # Rank 1 stalls twice, each time until the test gives it something to read: in Python, and then in an op.
@@ -52,7 +52,7 @@ def running(*arguments):
 def wait_for_job(folder, condition, what, hang_after_s=2):
     def look():
         with suppress(OptapError):  # not there yet
-            [job] = FolderBoard(folder, hang_after_s).pictures()
+            [job] = FolderJobs(folder, hang_after_s).summaries()
             return condition(job) and job
 
     return wait_until(look, what)
@@ -118,7 +118,7 @@ def test_the_simulators_hung_collective_is_laid_at_the_right_rank(tmp_path):
     (tmp_path / "hang.toml").write_text(fault)
     done = cli("simulate", tmp_path / "hang.toml", "--ranks", 4, "--steps", 5, "-o", tmp_path / "run")
     assert "optap: hang: ranks 0-1, 3 waited for rank 2\n" in done.stderr
-    [seen] = FolderBoard(tmp_path / "run", 10).pictures()
+    [seen] = FolderJobs(tmp_path / "run", 10).summaries()
     assert seen.simulated and [role for _, role, _ in plights(seen)] == ["victim", "victim", "culprit", "victim"]
     assert seen.findings[2].endswith("in c10d::allreduce_, in step 3")
 

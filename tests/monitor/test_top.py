@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from monitor.hosts import Host, hung_host, info_of
-from optap.monitor.boards import FolderBoard
-from optap.monitor.jobs import Job
+from optap.monitor.job_sources import FolderJobs
+from optap.monitor.jobs import LiveJob
 from optap.records import KERNELS, MEMORY, OPS
 from optap.sinks.terminal.top_screen import Screen
 from pipeline.sessions import open_sink, ops
@@ -19,17 +19,17 @@ from support import OPTAP, assert_one_clear_line, cli, execute, need_program, wa
 HOSTILE = "\x1b]0;owned\x07[red]x[/]\r\n\u202e:smile: 名前"
 
 
-def picture(session="job", ranks=64, name="aten::mm"):
+def summary(session="job", ranks=64, name="aten::mm"):
     host = hung_host(range(ranks), culprit=ranks - 1, name=name)
     for rank in host.ranks:
         host.device(rank, name=name)
         host.record(MEMORY, rank, 0, event="sample", bytes=60 << 30, device=rank)
-    job = Job(session)
+    job = LiveJob(session)
     job.hear("p", host.pass_time(0).status(host=name, command=[name], warnings=[name]), time.monotonic_ns())
     rows = ops(1, 40, name=[f"{name}{number}" for number in range(40)]).table
     job.costs[OPS].add(rows, 0)
     job.costs[KERNELS].add(rows, 0)
-    return job.picture(10)
+    return job.summary(10)
 
 
 def drawn(jobs, width=80, height=24, chosen=0, encoding="utf-8"):
@@ -37,7 +37,7 @@ def drawn(jobs, width=80, height=24, chosen=0, encoding="utf-8"):
 
 
 def test_at_80_by_24_every_panel_shows_and_the_culprit_leads_the_ranks():
-    lines = drawn([picture()])
+    lines = drawn([summary()])
     for start in ("session", "hang: ranks 0-62 wait for rank 63", "last 3 steps", "in flight", "ops, ", "kernels, "):
         assert any(line.startswith(start) for line in lines), start
     culprit = lines[next(at for at, line in enumerate(lines) if line.startswith("rank  state")) + 1]
@@ -46,7 +46,7 @@ def test_at_80_by_24_every_panel_shows_and_the_culprit_leads_the_ranks():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_hostile_names_stay_text_and_fit_a_screen_of_any_size(encoding):
-    jobs = [picture(f"job{number}", 4, HOSTILE) for number in range(9)]
+    jobs = [summary(f"job{number}", 4, HOSTILE) for number in range(9)]
     for width, height in ((1, 1), (9, 5), (40, 12), (80, 24), (200, 60)):
         lines = Screen(width, encoding).live(HOSTILE, jobs, 8, [HOSTILE], height)
         assert len(lines) <= height
@@ -57,25 +57,25 @@ def test_hostile_names_stay_text_and_fit_a_screen_of_any_size(encoding):
 
 
 def test_the_chosen_job_stays_in_sight_and_hidden_trouble_is_counted():
-    lines = drawn([picture(f"job{number}", 2) for number in range(10)], chosen=9)
+    lines = drawn([summary(f"job{number}", 2) for number in range(10)], chosen=9)
     assert any(line.startswith("> job9") for line in lines)
     assert "  and 7 more jobs, 7 in trouble" in lines
 
 
 def test_a_paused_job_says_that_its_figures_are_old():
-    job = Job("job")
+    job = LiveJob("job")
     job.hear("p", Host().train().status(paused=True), time.monotonic_ns())
-    assert "paused: figures are as of the last window; record with `optap capture`" in drawn([job.picture(10)])
+    assert "paused: figures are as of the last window; record with `optap capture`" in drawn([job.summary(10)])
 
 
 def test_a_folder_has_news_from_a_commit_until_it_is_read(tmp_path):
     with closing(open_sink(tmp_path / "run")) as sink:
-        board = FolderBoard(tmp_path / "run", 10)
-        assert not board.has_news()
+        source = FolderJobs(tmp_path / "run", 10)
+        assert not source.has_news()
         sink.commit([], info_of(Host().status(), "test"))
-        assert board.has_news()
-        board.pictures()
-        assert not board.has_news()
+        assert source.has_news()
+        source.summaries()
+        assert not source.has_news()
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import optap
 from daemon.daemons import until
 from monitor.hosts import bus, info_of, packet
-from optap.monitor.listener import Listener
+from optap.monitor.listener import BusListener
 from optap.records import OPS, STEPS
 from optap.transport.address import BrokerAddress
 from optap.transport.status import Status
@@ -81,7 +81,7 @@ async def test_a_broker_gives_the_chosen_frames_of_the_chosen_session_once_each(
 def test_a_slow_reader_is_told_how_many_rows_it_missed(monkeypatch):
     monkeypatch.setattr(watching, "BACKLOG_BYTES", 10_000)
     backlog = watching.Backlog([OPS])
-    listener = Listener(BrokerAddress("unix", "/nonexistent"), backlog.put)
+    listener = BusListener(BrokerAddress("unix", "/nonexistent"), backlog.put)
     for number in range(100):
         listener.take(*packet(number + 1, ops(number * 10, 10)))
     updates = []

@@ -7,11 +7,12 @@ import pytest
 
 import optap
 from analysis.building import Build
-from optap.charts import memory, slices, steps, subject, summary, timeline
+from optap.charts import memory, slices, steps, summary, timeline
 from optap.charts.plots import Plots
 from optap.charts.style import Unit
 from optap.query import partitions
 from optap.records import MEMORY
+from optap.reports import data
 from pipeline.sessions import store
 from report.made_up import HOSTILE, US, many_ops, training
 
@@ -114,7 +115,7 @@ def test_a_diff_shows_the_change(session, tmp_path):
 
 def test_a_long_run_is_aggregated_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(timeline, "MOST_EVENTS", 200)
-    monkeypatch.setattr(subject, "MOST_ROWS_HELD", 400)
+    monkeypatch.setattr(data, "MOST_ROWS_HELD", 400)
     monkeypatch.setattr(steps, "_MOST_POINTS", 5)
     plot = many_ops(tmp_path / "session", 1000).load().plot
     assert "Shows steps 4-5 only, of a run of 1,000 events" in subtitle(plot.timeline())
@@ -128,7 +129,7 @@ def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
     build = Build(tmp_path / "session")
     for tid in range(1, 601):
         build.op("op", 0, tid, tid=tid)
-    chart = timeline.timeline(subject.Subject(build.load().query))
+    chart = timeline.timeline(data.ReportData(build.load().query))
     assert "Left out: the 88 threads or streams with least time in them." in chart.notes
     assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(537, 601))
 

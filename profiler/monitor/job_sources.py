@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from optap.monitor.costs import COST_COLUMNS, RECENT_S
-from optap.monitor.jobs import Job, Picture
-from optap.monitor.listener import Heard, Listener
+from optap.monitor.jobs import JobSummary, LiveJob
+from optap.monitor.listener import BusListener, Heard
 from optap.monitor.tail import Tail
 from optap.recording.batch_rows import groups
 from optap.records import Batch, Frame
@@ -32,17 +32,17 @@ _DECODING_SHARE, _DECODING_BURST_S = 0.5, 0.5  # of one core
 _FOLDER_ROWS = 1 << 20  # for each frame and look
 
 
-class Board(Protocol):
-    def pictures(self) -> list[Picture]: ...
+class JobSource(Protocol):
+    def summaries(self) -> list[JobSummary]: ...
 
     def remarks(self) -> list[str]:
-        """What keeps the view from being whole."""
+        """Why jobs or rows may be missing."""
 
     def has_news(self) -> bool:
         """Whether to draw again before the usual time."""
 
 
-class BusBoard:
+class BusJobs:
     """Always reads statuses. Reads rows for as long as that takes under half a core, and beyond that samples them."""
 
     def __init__(
@@ -54,16 +54,16 @@ class BusBoard:
     ) -> None:
         """A command is sent once. `commands_of` gives a session's by producer, for a job that began earlier."""
         self._commands_of = commands_of
-        self.listener = Listener(address, self._hear, session)
+        self.listener = BusListener(address, self._hear, session)
         self._hang_after_s = hang_after_s
         self._lock = threading.Lock()
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, LiveJob] = {}
         self._entries: dict[str, dict[str, int]] = {}  # by session and producer
         self._entry_count = 0
         self._is_full = False
         self._credit_s, self._credited_at = _DECODING_BURST_S, time.monotonic()
 
-    def pictures(self) -> list[Picture]:
+    def summaries(self) -> list[JobSummary]:
         self.listener.check()
         now = time.monotonic_ns()
         self._look_up_commands(now)
@@ -72,7 +72,7 @@ class BusBoard:
                 kept_ns = _ENDED_SHOWN_NS if job.is_over else _SILENT_SHOWN_NS
                 if now - job.heard_at > (kept_ns if self._entries[job.session] else _EVICTABLE_NS):
                     self._forget(job)
-            return [self._picture(self._jobs[session]) for session in sorted(self._jobs)]
+            return [self._summary(self._jobs[session]) for session in sorted(self._jobs)]
 
     def remarks(self) -> list[str]:
         rejected = self.listener.rejected
@@ -95,11 +95,13 @@ class BusBoard:
                 with self._lock:
                     job.learn_commands(commands)
 
-    def _picture(self, job: Job) -> Picture:
-        picture = job.picture(self._hang_after_s)
-        if picture.diagnosis.silent_ns and (self.listener.trouble or job.heard_at < self.listener.connected_at):
-            picture.findings.insert(1, "(this view has lost its broker since, and so may have missed the job's end)")
-        return picture
+    def _summary(self, job: LiveJob) -> JobSummary:
+        summary = job.summary(self._hang_after_s)
+        if summary.diagnosis.silent_ns and (self.listener.trouble or job.heard_at < self.listener.connected_at):
+            summary.findings.insert(
+                1, "(the connection to the broker was lost, so optap top may have missed the job's end)"
+            )
+        return summary
 
     def _hear(self, heard: Heard) -> None:
         head, now, began_s = heard.head, time.monotonic_ns(), time.thread_time()
@@ -115,7 +117,7 @@ class BusBoard:
                     job = self._add(head.session)
                 job.heard_at = now
                 if head.kind == "probe":
-                    job.probed_at = now
+                    job.pinged_at = now
                 elif heard.lost or (has_costs and not is_read):
                     job.skipped_at = now
                 if isinstance(content, Batch):
@@ -132,7 +134,7 @@ class BusBoard:
         self._credited_at = now
         return self._credit_s > 0
 
-    def _job(self, session: str, now: int) -> Job | None:
+    def _job(self, session: str, now: int) -> LiveJob | None:
         if session not in self._jobs:
             if len(self._jobs) >= MAX_JOBS:
                 stalest = min(self._jobs.values(), key=lambda job: (not job.is_over, job.heard_at))
@@ -143,8 +145,8 @@ class BusBoard:
             self._add(session)
         return self._jobs[session]
 
-    def _add(self, session: str) -> Job:
-        self._jobs[session], self._entries[session] = Job(session), {}
+    def _add(self, session: str) -> LiveJob:
+        self._jobs[session], self._entries[session] = LiveJob(session), {}
         return self._jobs[session]
 
     def _has_room_for(self, session: str, producer: str, status: Status) -> bool:
@@ -156,18 +158,18 @@ class BusBoard:
         self._entry_count, self._entries[session][producer] = count, entries
         return True
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: LiveJob) -> None:
         del self._jobs[job.session]
         self._entry_count -= sum(self._entries.pop(job.session).values())
         self._is_full = False
 
 
-class FolderBoard:
+class FolderJobs:
     def __init__(self, directory: Path, hang_after_s: float) -> None:
         self._tail, self._hang_after_s = Tail(directory), hang_after_s
-        self._job = Job(self._tail.snapshot.info.name)
+        self._job = LiveJob(self._tail.snapshot.info.name)
 
-    def pictures(self) -> list[Picture]:
+    def summaries(self) -> list[JobSummary]:
         tail, job = self._tail, self._job
         tail.refresh()
         info = tail.snapshot.info
@@ -181,7 +183,7 @@ class FolderBoard:
                 job.heard_at = time.monotonic_ns()
                 if self._add_recent(frame, pa.concat_tables(tables)) and skipped:
                     job.skipped_at = job.heard_at
-        return [job.picture(self._hang_after_s)]
+        return [job.summary(self._hang_after_s)]
 
     def remarks(self) -> list[str]:
         return self._tail.snapshot.info.warnings[-2:]

@@ -10,9 +10,9 @@ from typing import IO
 import pandas as pd
 
 from optap.analysis.summaries import UNATTRIBUTED
-from optap.cli.output import check_output, replacing
 from optap.sinks.files.csv import write_csv
 from optap.sinks.files.json import write_json
+from optap.sinks.files.output import check_output, replacing
 from optap.sinks.terminal.table import write_table
 
 _WRITERS = {"csv": write_csv, "json": write_json}

@@ -1,4 +1,4 @@
-"""Puts a board on the terminal: once, or again and again until the user quits."""
+"""Puts the jobs on the terminal: once, or again and again until the user quits."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ import pandas as pd
 from rich.console import Console
 from rich.text import Text
 
-from optap.cli.messages import say
-from optap.monitor.boards import Board
+from optap.monitor.job_sources import JobSource
 from optap.sinks.files.json import write_json
+from optap.sinks.terminal.messages import say
 from optap.sinks.terminal.top_screen import Screen
 
 _REFRESH_S, _NEWS_CHECK_S = 0.25, 0.05
@@ -29,9 +29,9 @@ _KEY = re.compile(rb"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
 _MOVES = {b"k": -1, b"\x1b[A": -1, b"\x1bOA": -1, b"j": 1, b"\x1b[B": 1, b"\x1bOB": 1, b"\t": 1}
 
 
-def print_once(board: Board, format: str, listen_s: float) -> None:
+def print_once(source: JobSource, format: str, listen_s: float) -> None:
     time.sleep(listen_s)
-    jobs = board.pictures()
+    jobs = source.summaries()
     if format == "json":
         write_json(pd.DataFrame([job.as_row() for job in jobs], dtype=object), sys.stdout)
     elif jobs:
@@ -39,13 +39,13 @@ def print_once(board: Board, format: str, listen_s: float) -> None:
         console.print(Text("\n").join(Screen(console.width, console.encoding).printed(jobs)), soft_wrap=True)
     else:
         say("no job is reporting")
-    for remark in board.remarks():
+    for remark in source.remarks():
         say(remark)
 
 
-def follow(board: Board, source: str) -> None:
+def follow(source: JobSource, title: str) -> None:
     console = Console(force_terminal=True)
-    jobs = board.pictures()  # any error comes before the screen is taken
+    jobs = source.summaries()  # any error comes before the screen is taken
     chosen: str | None = None  # until the user picks one, a job that hangs is shown
     with suppress(KeyboardInterrupt), _taken(console) as keyboard:
         while True:
@@ -54,15 +54,15 @@ def follow(board: Board, source: str) -> None:
             urgent = min(range(len(jobs)), key=lambda at: (not jobs[at].diagnosis.hung, jobs[at].is_over), default=0)
             index = sessions.index(chosen) if chosen in sessions else urgent
             width, height = console.size
-            _paint(console, Screen(width, console.encoding).live(source, jobs, index, board.remarks(), height))
+            _paint(console, Screen(width, console.encoding).live(title, jobs, index, source.remarks(), height))
             drawing_s = time.monotonic() - began
-            for key in _wait(board, keyboard, drawing_s / _DRAWING_SHARE):
+            for key in _wait(source, keyboard, drawing_s / _DRAWING_SHARE):
                 if key in (b"q", b"Q"):
                     return
                 if key in _MOVES and jobs:
                     index = (index + _MOVES[key]) % len(jobs)
                     chosen = sessions[index]
-            jobs = board.pictures()
+            jobs = source.summaries()
 
 
 def _paint(console: Console, lines: list[Text]) -> None:
@@ -75,10 +75,10 @@ def _paint(console: Console, lines: list[Text]) -> None:
     console.file.flush()
 
 
-def _wait(board: Board, keyboard: int | None, least_s: float) -> list[bytes]:
+def _wait(source: JobSource, keyboard: int | None, least_s: float) -> list[bytes]:
     """Until it is time to draw again. Returns the keys that were pressed."""
     deadline, keys = time.monotonic() + _REFRESH_S, _keys(keyboard, least_s)
-    while not keys and not board.has_news() and (left_s := deadline - time.monotonic()) > 0:
+    while not keys and not source.has_news() and (left_s := deadline - time.monotonic()) > 0:
         keys = _keys(keyboard, min(left_s, _NEWS_CHECK_S))
     return keys
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from optap.advice.advisor import AT_EXIT, advise
 from optap.analysis.running_totals import RunningTotals
 from optap.analysis.summaries import tells_engines
-from optap.cli.tables import has_ops, ops_for_people
 from optap.session import load
+from optap.sinks.results import has_ops, ops_for_people
 from optap.sinks.terminal.advice import write_top_advice
 from optap.sinks.terminal.table import write_table
 

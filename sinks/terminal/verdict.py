@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from optap.cli.messages import say
 from optap.hardware.device_names import device_names
 from optap.sanitizer import PARTS, Names
 from optap.sanitizer.checks import check_session
 from optap.sanitizer.verdict import Verdict
 from optap.session import Session, load
 from optap.sinks.terminal.findings import write_findings
+from optap.sinks.terminal.messages import say
 from optap.util.text import plural
 
 _SHOWN_AFTER_A_RUN = 20

@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 
 from optap.analysis.running_totals import RunningTotals
-from optap.cli.caveats import say_hang, say_integrity, say_losses, say_timings
-from optap.cli.messages import say
 from optap.monitor.hangs import diagnose
 from optap.recording.pipeline import Outcome
 from optap.recording.plan import Plan
+from optap.sinks.terminal.caveats import say_hang, say_integrity, say_losses, say_timings
+from optap.sinks.terminal.messages import say
 from optap.util.text import count_rows, plural
 
 
@@ -17,7 +17,7 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
     consumer, diagnosis = outcome.consumer, diagnose([(outcome.status, 0)])
     totals = consumer.totals if consumer else outcome.totals
     if has_work := any(totals.rows[name] for name in ("ops", "kernels", "transfers")):
-        from optap.cli import outcome_tables
+        from optap.sinks.terminal import outcome_tables
 
         assert isinstance(totals, RunningTotals)  # as make_plan asked
         outcome_tables.show_totals(totals)

@@ -1,4 +1,4 @@
-"""A view as the charts need it: measured once, and cut down for whatever would not fit in memory."""
+"""What tables and charts read of a query. Each result is computed once, on an excerpt if the rows are too many."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ MOST_ROWS_HELD = 1_000_000
 _RUNS_LISTED = 6
 
 
-class Portion(NamedTuple):
+class Excerpt(NamedTuple):
     query: Query
-    notes: tuple[str, ...] = ()  # says so if it is not the whole
+    notes: tuple[str, ...] = ()  # empty if it is the whole query
 
 
-class Subject:
+class ReportData:
     def __init__(self, query: Query) -> None:
         self.query = query
         self._results: dict[tuple[Callable[[Query], pd.DataFrame], Query], pd.DataFrame] = {}
@@ -73,15 +73,15 @@ class Subject:
     def rows(self, *frames: Frame) -> int:
         return sum(self.extent.rows[frame.name] for frame in frames)
 
-    def portion(self, *frames: Frame) -> Portion:
+    def excerpt_for(self, *frames: Frame) -> Excerpt:
         """For an analysis that holds these frames in memory."""
-        return Portion(self.query) if self.rows(*frames) <= MOST_ROWS_HELD else self._excerpt
+        return Excerpt(self.query) if self.rows(*frames) <= MOST_ROWS_HELD else self._excerpt
 
     def analyze(
         self, analysis: Callable[[Query], pd.DataFrame], *frames: Frame
     ) -> tuple[pd.DataFrame, tuple[str, ...]]:
-        """Its result on the portion for these frames, worked out once, and the portion's notes."""
-        query, notes = self.portion(*frames)
+        """Its result on `excerpt_for` these frames, and that excerpt's notes."""
+        query, notes = self.excerpt_for(*frames)
         if (analysis, query) not in self._results:
             self._results[analysis, query] = analysis(query)
         return self._results[analysis, query], notes
@@ -110,10 +110,10 @@ class Subject:
         return {row["device"]: (row["rank_id"], label(row)) for row in rows}
 
     @cached_property
-    def _excerpt(self) -> Portion:
+    def _excerpt(self) -> Excerpt:
         row_filter = excerpt(self.query, self.extent, MOST_ROWS_HELD)
         note = f"From {describe(row_filter, self.query)} only, of a run of {plural(self.extent.events, 'event')}."
-        return Portion(self.query.within(row_filter).located(EVENT_FRAMES), (note,))
+        return Excerpt(self.query.within(row_filter).located(EVENT_FRAMES), (note,))
 
 
 def describe(row_filter: Filter, query: Query) -> str:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from optap.analysis.caveats import caveats_of, losses, warnings_noted
-from optap.cli.messages import say
+from optap.sinks.terminal.messages import say
 from optap.util.text import format_duration, plural
 
 if TYPE_CHECKING:
-    from optap.monitor.hangs import Diagnosis
+    from optap.monitor.hangs import JobDiagnosis
     from optap.session import Session
     from optap.store.metadata import SessionInfo
     from optap.transport.status import Status
@@ -42,7 +42,7 @@ def say_losses(account: SessionInfo | Status) -> None:
     _say_each(losses(account))
 
 
-def say_hang(diagnosis: Diagnosis) -> None:
+def say_hang(diagnosis: JobDiagnosis) -> None:
     from optap.monitor.explain import explain
 
     if diagnosis.was_held_up:

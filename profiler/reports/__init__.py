@@ -1,0 +1,1 @@
+"""Each report, declared once for the terminal, files, HTML, notebooks and the docs."""
