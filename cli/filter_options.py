@@ -135,8 +135,8 @@ def _time_range(
 
 def _instead(whole: Session, option: str, wanted: Any) -> str | None:
     """What the session has, if none of it is wanted."""
+    from optap.frameworks.ops import unnumbered
     from optap.query.excerpts import event_stats
-    from optap.query.filters import unnumbered
     from optap.query.range_names import nearest
     from optap.records import DEVICES, RANGES, STEPS
     from optap.util.text import format_duration

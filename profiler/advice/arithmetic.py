@@ -12,7 +12,9 @@ import pandas as pd
 from optap.advice.findings import Finding, kernel_label, label, largest, listed, percent, sentences, took
 from optap.advice.timeline import Timeline
 from optap.advice.work import Work
-from optap.frameworks.costs import Arguments, dtype_bytes
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
+from optap.frameworks.tensors import Arguments, dtype_bytes
 from optap.query.grouping import first_known, matches, pick_text, sum_by
 from optap.query.intervals import bounds
 from optap.util.text import compact_shapes, format_bytes, plural
@@ -177,7 +179,7 @@ def weight_bound(timeline: Timeline, work: Work) -> Iterator[Finding]:
         return
     groups, rows = work.groups, work.rows
     widths = np.array([dtype_bytes(dtype) for dtype in groups["dtype"]])
-    is_layer = groups["name"].isin(["aten::mm", "aten::addmm"]) & (groups["bytes"] >= _LEAST_WEIGHT_BYTES)
+    is_layer = matches(groups["name"], matcher(Role.LINEAR)) & (groups["bytes"] >= _LEAST_WEIGHT_BYTES)
     is_thin = is_layer & (widths > 1) & (groups["flops"] * widths <= 2 * _FEW_ROWS * groups["bytes"])
     own = rows[work.of_rows(is_thin) > 0]
     if own.empty:

@@ -14,7 +14,9 @@ from optap.advice.timeline import Timeline
 from optap.advice.workers import Worker
 from optap.analysis.ranks import rank_summary
 from optap.errors import OptapWarning
+from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import without_serials
+from optap.frameworks.ops import matcher
 from optap.query.columns import MISSING, read
 from optap.query.filters import PROCESS
 from optap.query.grouping import first_known, matches
@@ -92,7 +94,7 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None, lacks_ranks
 
 
 def _cpu_compute(top_ops: pd.DataFrame) -> Intervals:
-    return Intervals.of(top_ops[~matches(top_ops["name"], lambda name: "c10d" in name)])
+    return Intervals.of(top_ops[~matches(top_ops["name"], matcher(Role.COLLECTIVE))])
 
 
 def summarize_ranks(query: Query, workers: list[Worker]) -> pd.DataFrame:

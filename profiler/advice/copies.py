@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import pandas as pd
@@ -10,13 +9,14 @@ import pandas as pd
 from optap.advice.findings import Finding, commonest, label, largest, sentences, took
 from optap.advice.stretches import both, either, last_parts, without
 from optap.advice.timeline import LONG_GAP_NS, Timeline
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
 from optap.query.grouping import first_known, matches, pick
 from optap.query.intervals import Intervals, bounds
 from optap.util.text import format_bytes
 
 _SMALL_BYTES = 64 << 10  # a copy of this size takes about as long to move as to set up
 _LEAST_SMALL, _LEAST_SMALL_A_STEP = 20, 5
-_DDP_COPY = re.compile("copy_bucket_to_grad")
 _WHERE = {
     "host_to_device": "to the device",
     "device_to_host": "to the host",
@@ -33,11 +33,11 @@ def small_copies(timeline: Timeline) -> Iterator[Finding]:
     if (copies := _copies(timeline)).empty:
         return
     # The copy behind .item() is host_sync's.
-    reads_scalar = (timeline.op_names(copies["op"]) == "aten::_local_scalar_dense").to_numpy()
+    reads_scalar = matches(timeline.op_names(copies["op"]), matcher(Role.ITEM_COPY))
     small = copies[copies["bytes"].between(0, _SMALL_BYTES - 1) & ~reads_scalar]
     ops = timeline.called_op(small["op"])
     callers = first_known(timeline.op_names(pick(timeline.tree.parents, ops)), timeline.op_names(ops))
-    small = small.assign(called=ops, caller=callers.array, from_ddp=matches(callers, _DDP_COPY.search))
+    small = small.assign(called=ops, caller=callers.array, from_ddp=matches(callers, matcher(Role.GRADIENT_COPY)))
     for (direction, from_ddp), own in small.groupby(["name", "from_ddp"], observed=True):
         if len(own) < max(_LEAST_SMALL, _LEAST_SMALL_A_STEP * len(timeline.steps)):
             continue

@@ -11,7 +11,7 @@ import pandas as pd
 from optap.advice.findings import Finding, label, listed, sentences, took
 from optap.advice.stretches import without
 from optap.advice.timeline import Timeline
-from optap.frameworks.costs import Arguments, Tensor
+from optap.frameworks.tensors import Arguments, Tensor
 from optap.hardware.placement import find_rule
 from optap.query.grouping import Groups, first_known, pick_text
 from optap.query.intervals import Intervals

@@ -11,7 +11,9 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.advice.stretches import NEVER
+from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import short_name
+from optap.frameworks.ops import display_name, has_role
 from optap.query.grouping import sum_by
 from optap.query.intervals import Intervals
 from optap.util.text import format_duration
@@ -57,14 +59,14 @@ def percent(share: float) -> str:
 
 
 def label(name: object) -> str:
-    text = str(name).removeprefix("autograd::engine::evaluate_function: ")
+    text = display_name(str(name))
     return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
 
 
 def kernel_label(name: object) -> str:
     """Also takes the name of an op, which stands for its kernels."""
     text = str(name)
-    return label(text if text.startswith("aten::") else short_name(text))
+    return label(text if has_role(text, Role.BUILT_IN) else short_name(text))
 
 
 def listed(items: Sequence[str], last: str = "and") -> str:

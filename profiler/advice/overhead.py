@@ -10,7 +10,9 @@ import pandas as pd
 from optap.advice.findings import Finding, commonest, kernel_label, largest, listed, percent, sentences, took
 from optap.advice.stretches import between, both, contains
 from optap.advice.timeline import LONG_GAP_NS, Timeline
-from optap.query.grouping import first_known
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
+from optap.query.grouping import first_known, matches
 from optap.query.intervals import Intervals, bounds
 from optap.util.arrays import Flags
 from optap.util.text import plural
@@ -22,7 +24,7 @@ _TINY_OP_NS = 20_000
 _PYTHON_BETWEEN_OPS_NS = 50_000
 _DISPATCH_NS = 3_000
 _LEAST_TINY_OPS = 200
-_READS = ["aten::item", "aten::is_nonzero"]
+_IS_READ = matcher(Role.ITEM, Role.CONDITION)
 _LEAST_READS, _LEAST_READS_A_STEP = 100, 20
 
 _FUSED_OPTIMIZER = "Create the optimizer with fused=True, or foreach=True, so that one call updates many parameters."
@@ -82,14 +84,16 @@ def _fewer_launches(timeline: Timeline) -> str:
 
 def scalar_reads(timeline: Timeline) -> Iterator[Finding]:
     """On the CPU, .item() waits for nothing, and matters only when it is called very often."""
-    if not (timeline.on_cpu or timeline.is_projected) or timeline.top_ops["name"].isin(_READS).sum() < _LEAST_READS:
+    if (
+        not (timeline.on_cpu or timeline.is_projected)
+        or matches(timeline.top_ops["name"], _IS_READ).sum() < _LEAST_READS
+    ):
         return
     ops = _main_thread(timeline)
-    is_read = ops["name"].isin(_READS).to_numpy()
-    is_read = is_read & ~contains(timeline.in_optimizer, ops["start_ns"])
+    is_read = matches(ops["name"], _IS_READ) & ~contains(timeline.in_optimizer, ops["start_ns"])
     if is_read.sum() < max(_LEAST_READS, _LEAST_READS_A_STEP * len(timeline.steps)):
         return
-    picks_element = (ops["name"] == "aten::select").to_numpy() & np.r_[is_read[1:], False]
+    picks_element = matches(ops["name"], matcher(Role.ELEMENT)) & np.r_[is_read[1:], False]
     chosen = ops[is_read | picks_element]
     stretches = between(chosen["start_ns"] - chosen["python_ns"], bounds(chosen)[1])
     yield Finding(

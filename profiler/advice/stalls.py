@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,8 @@ import pandas as pd
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
 from optap.advice.stretches import either, without
 from optap.advice.timeline import LONG_GAP_NS, Timeline
-from optap.query.filters import unnumbered
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role, matcher, unnumbered
 from optap.query.grouping import matches, pick
 from optap.query.intervals import Intervals, bounds
 from optap.util.arrays import Integers
@@ -21,8 +22,7 @@ _LIKE_LENGTH = 10  # times as long, at most
 _LONGER_THAN_SCHEDULING_NS = 250_000_000
 _MOST_PAUSES = 20_000
 _PLACES_SHOWN = 3
-_FLATTENING = re.compile(r"aten::(un)?flatten_dense_tensors")
-_BROADCAST = re.compile(r"[bB]roadcast(?!_t)|DistributedDataParallel")
+_BROADCAST = re.compile(r"[bB]roadcast(?!_t)")
 _ALLOCATING = re.compile(r"\w*(Malloc|MemAlloc|HostAlloc|Free)")
 _REMEDIES = {
     "buffers": "That is DistributedDataParallel sending the model's buffers to every rank before each forward pass. "
@@ -53,7 +53,7 @@ def host_stall(timeline: Timeline) -> Iterator[Finding]:
     if timeline.on_cpu:
         idle = without(idle, either(timeline.in_ops, timeline.busy))
     # What is left of a pause beside a known cause is a pause of its own, if it is long enough.
-    known = either(_long(timeline.ops, _FLATTENING), _long(timeline.calls, _ALLOCATING))
+    known = either(_long(timeline.ops, matcher(Role.BUFFER_PACKING)), _long(timeline.calls, _ALLOCATING.match))
     others = _pauses_in(without(idle, known))
     pauses = pd.concat([others, _pauses_in(without(idle, Intervals.of(others)))], ignore_index=True)
     pauses = pauses.nlargest(_MOST_PAUSES, "duration_ns")
@@ -78,8 +78,8 @@ def _pauses_in(idle: Intervals) -> pd.DataFrame:
     return pauses[pauses["duration_ns"] >= LONG_GAP_NS]
 
 
-def _long(rows: pd.DataFrame, name: re.Pattern[str]) -> Intervals:
-    return Intervals.of(rows[matches(rows["name"], name.match) & (rows["duration_ns"] * 2 >= LONG_GAP_NS)])
+def _long(rows: pd.DataFrame, test: Callable[[str], object]) -> Intervals:
+    return Intervals.of(rows[matches(rows["name"], test) & (rows["duration_ns"] * 2 >= LONG_GAP_NS)])
 
 
 def _finding(timeline: Timeline, cause: str, pauses: pd.DataFrame) -> Finding:
@@ -137,12 +137,15 @@ def _with_places(timeline: Timeline, pauses: pd.DataFrame) -> pd.DataFrame:
         return f"before {kernel_label(task_names[next_task[at]])}" if next_task[at] >= 0 else "after the last op"
 
     # Other libraries flatten tensors too.
-    broadcasts = any(matches(rows["name"], _BROADCAST.search).any() for rows in (timeline.ops, timeline.ranges, tasks))
+    broadcasts = any(
+        matches(rows["name"], lambda name: _BROADCAST.search(name) or has_role(name, Role.DATA_PARALLEL)).any()
+        for rows in (timeline.ops, timeline.ranges, tasks)
+    )
 
     def cause(at: int) -> str:
         if in_call[at] >= 0:
             return "allocation" if _ALLOCATING.match(call_names[in_call[at]]) else "call"
-        if in_op[at] >= 0 and broadcasts and _FLATTENING.match(op_names[in_op[at]]):
+        if in_op[at] >= 0 and broadcasts and has_role(op_names[in_op[at]], Role.BUFFER_PACKING):
             return "buffers"
         if in_op[at] >= 0 or among_ops[at]:
             return "op"
@@ -173,5 +176,5 @@ def _covering(rows: pd.DataFrame, starts: Integers, ends: Integers) -> Integers:
 def _range_at(timeline: Timeline, moment: int) -> str:
     starts, ends = bounds(timeline.ranges)
     names = [unnumbered(name) for name in timeline.ranges["name"][(starts <= moment) & (moment < ends)]]
-    names = [name for name in names if name != "ProfilerStep"]
+    names = [name for name in names if not has_role(name, Role.STEP)]
     return f', within "{label(names[-1])}"' if names else ""

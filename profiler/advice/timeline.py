@@ -17,9 +17,11 @@ from optap.advice.workers import Worker
 from optap.analysis.idle import read_syncs
 from optap.analysis.launches import with_launches
 from optap.analysis.op_tree import OpTree
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher, unnumbered
 from optap.hardware.catalog import DeviceModel, match_device
 from optap.query.columns import MISSING, read, read_tasks
-from optap.query.filters import LATEST, Filter, unnumbered
+from optap.query.filters import LATEST, Filter
 from optap.query.grouping import Groups, locate, matches, pick, pick_text
 from optap.query.intervals import Intervals, bounds
 from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
@@ -34,7 +36,6 @@ _TASK_COLUMNS = (
     *("grid_x", "grid_y", "grid_z", "block_dim", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"),
 )
 _LAUNCHING = re.compile(r"Launch|EnqueueNDRange")
-_BACKWARD = re.compile(r"^autograd::engine|Backward\d*$")
 _BACK_TO_BACK_NS = 5_000  # queued tasks follow each other more closely than this
 _BLOCKED_CALL_NS = 200_000
 _FULL_QUEUE = 500
@@ -124,7 +125,8 @@ class Timeline:
         """A model that is run with no steps, loader or training may be a server's, which waits for its work."""
         ops, steps = self.top_ops, read(self._query, STEPS, *_TIMES, "source")  # whole or not
         is_loop = len(self.steps) or (steps["source"] != "decoding").any() or len(self.fetches)
-        if is_loop or self.in_optimizer.total_ns or ops.empty or matches(self.ops["name"], _BACKWARD.search).any():
+        trains = self.in_optimizer.total_ns or matches(self.ops["name"], matcher(Role.BACKWARD)).any()
+        if is_loop or trains or ops.empty:
             return NEVER
         # A range around most of the work is the server's, and not a request's.
         before, through = np.searchsorted(ops["start_ns"].to_numpy(), bounds(self.ranges))
@@ -148,14 +150,14 @@ class Timeline:
 
     @cached_property
     def fetches(self) -> pd.DataFrame:
-        """The ranges in which a DataLoader was asked for a batch."""
-        return self.ranges[matches(self.ranges["name"], lambda name: name.startswith("enumerate(DataLoader)"))]
+        """The ranges in which a data loader was asked for a batch."""
+        return self.ranges[matches(self.ranges["name"], matcher(Role.FETCH))]
 
     @cached_property
     def batches(self) -> pd.DataFrame:
         """The ranges in which this rank's loader workers made a batch."""
         ranges = read(self._query, RANGES, "name", *_TIMES, "pid", "finished", only="finished")
-        return ranges[ranges["name"] == "DataLoader worker: batch"]
+        return ranges[matches(ranges["name"], matcher(Role.WORKER_BATCH))]
 
     @cached_property
     def whole(self) -> Intervals:
@@ -259,11 +261,11 @@ class Timeline:
 
     @cached_property
     def in_optimizer(self) -> Intervals:
-        return Intervals.of(self.ranges[matches(self.ranges["name"], lambda name: name.startswith("Optimizer.step#"))])
+        return Intervals.of(self.ranges[matches(self.ranges["name"], matcher(Role.OPTIMIZER_STEP))])
 
     def called_op(self, ops: npt.ArrayLike) -> Integers:
-        """For each op, the one that the program called: the outermost ATen op around it, or else itself."""
-        outermost = pick(self._outermost_aten, ops)
+        """For each op, the one that the program called: the outermost built-in operator around it, or else itself."""
+        outermost = pick(self._outermost_built_in, ops)
         return np.where(outermost >= 0, outermost, ops)
 
     def op_names(self, ops: npt.ArrayLike) -> pd.Series[Any]:
@@ -283,8 +285,8 @@ class Timeline:
         return Source(str(lines.keys["file"].iloc[top]), int(lines.keys["line"].iloc[top]), module)
 
     @cached_property
-    def _outermost_aten(self) -> Integers:
-        return self.tree.nearest(self.tree.outermost(matches(self.tree.ops["name"], re.compile("aten::").match)))
+    def _outermost_built_in(self) -> Integers:
+        return self.tree.nearest(self.tree.outermost(matches(self.tree.ops["name"], matcher(Role.BUILT_IN))))
 
 
 def _in_order(rows: pd.DataFrame) -> pd.DataFrame:

@@ -12,11 +12,12 @@ import pandas as pd
 from optap.advice.findings import LEAST_REPEATS, Finding, label, sentences, took
 from optap.advice.stretches import between, both, contains, first_of, without
 from optap.advice.timeline import Timeline
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import compiled_version, has_role, matcher
 from optap.query.grouping import first_known, matches
 from optap.query.intervals import Intervals, bounds
 from optap.util.text import plural
 
-_REGION = re.compile(r"Torch-Compiled Region: (\d+)/(\d{1,9})")
 _SHORTEST_COMPILATION_NS = 1_000_000
 _COMPILERS = re.compile(r"aclopCompile|cl(Build|Compile)Program|(nvrtc|hiprtc)CompileProgram")
 _LEAST_COMPILATIONS = 5
@@ -33,18 +34,15 @@ _COPYING = (
     "Fetch results only when they are needed, several at a time."
 )
 _SYNC_CAUSES = {
-    **dict.fromkeys(["aten::item", "aten::_local_scalar_dense"], (".item()", _READ_BACK)),
-    "aten::is_nonzero": ("An `if` on a tensor", "Choose on the device with torch.where, or test less often."),
-    **dict.fromkeys(["aten::to", "aten::_to_copy", "aten::copy_"], ("A blocking copy (.to, .cpu)", _COPYING)),
-    **{
-        f"aten::{name}": (f"aten::{name}", _DATA_DEPENDENT)
-        for name in ("nonzero", "nonzero_numpy", "where", "index", "index_put_", "masked_select", "_unique2")
-    },
+    Role.ITEM: (".item()", _READ_BACK),
+    Role.CONDITION: ("An `if` on a tensor", "Choose on the device with torch.where, or test less often."),
+    Role.COPY: ("A blocking copy (.to, .cpu)", _COPYING),
+    Role.DATA_DEPENDENT: (None, _DATA_DEPENDENT),
 }
 
 
 def recompilation(timeline: Timeline) -> Iterator[Finding]:
-    yield from _dynamo(timeline)
+    yield from _recompiled_functions(timeline)
     calls = timeline.calls[matches(timeline.calls["name"], _COMPILERS.match)]
     if not len(timeline.steps) and len(timeline.tasks):
         calls = calls[calls["start_ns"] > timeline.tasks["start_ns"].iloc[0]]
@@ -67,13 +65,13 @@ def recompilation(timeline: Timeline) -> Iterator[Finding]:
     )
 
 
-def _dynamo(timeline: Timeline) -> Iterator[Finding]:
-    """Version M of function N runs as region N/M. It was compiled between a failed cache lookup and its first run."""
+def _recompiled_functions(timeline: Timeline) -> Iterator[Finding]:
+    """Each version of a function was compiled between a failed cache lookup and its first run."""
     ops = timeline.ops
-    regions = ops[matches(ops["name"], lambda name: (found := _REGION.match(name)) and int(found[2]))]
+    regions = ops[matches(ops["name"], lambda name: (found := compiled_version(name)) and found[0])]
     if regions.empty:
         return
-    lookups = ops[ops["name"] == "TorchDynamo Cache Lookup"]
+    lookups = ops[matches(ops["name"], matcher(Role.CACHE_LOOKUP))]
     firsts = pd.merge_asof(
         regions.drop_duplicates("name").reset_index(names="position"),
         lookups[["start_ns", "tid"]].assign(lookup=np.arange(len(lookups))),
@@ -82,7 +80,7 @@ def _dynamo(timeline: Timeline) -> Iterator[Finding]:
     ).dropna(subset="lookup")
     firsts["began_ns"] = bounds(lookups)[1][firsts["lookup"].to_numpy(np.int64)]
     firsts = firsts[firsts["start_ns"] - firsts["began_ns"] > _SHORTEST_COMPILATION_NS]
-    versions = [(int(found[2]), found[1]) for found in map(_REGION.match, firsts["name"]) if found]
+    versions = [*filter(None, map(compiled_version, firsts["name"]))]
     # One recompilation is how torch.compile learns which sizes vary.
     if not versions or max(versions)[0] < 2:
         return
@@ -110,7 +108,7 @@ def data_wait(timeline: Timeline) -> Iterator[Finding]:
     fetching = without(Intervals.of(fetches), Intervals.of(others))
     stretches = both(fetching, timeline.held_up_by_host())
     durations, making_ns = fetches["duration_ns"], timeline.batches["duration_ns"]
-    has_workers = matches(fetches["name"], lambda name: "MultiProcessing" in name).any()
+    has_workers = matches(fetches["name"], matcher(Role.FETCH_FROM_WORKERS)).any()
     if not has_workers:
         remedy = "Give the DataLoader num_workers, so that batches are made while the model runs."
     elif durations.median() * 10 < durations.mean():
@@ -168,7 +166,7 @@ def host_sync(timeline: Timeline) -> Iterator[Finding]:
         count = int((ops[rows] < 0).sum()) + len(np.unique(ops[rows][ops[rows] >= 0]))
         if count < (1 if len(timeline.steps) else LEAST_REPEATS) or not lost_ns[rows].any():
             continue
-        name, remedy = _SYNC_CAUSES.get(str(cause), (label(cause), _remedy_for_call(str(cause))))
+        name, remedy = _name_and_remedy(str(cause))
         yield Finding(
             "host_sync",
             f"{name} makes the host wait for the device",
@@ -179,6 +177,13 @@ def host_sync(timeline: Timeline) -> Iterator[Finding]:
             name,
             timeline.source(ops[rows], lost_ns[rows]),
         )
+
+
+def _name_and_remedy(cause: str) -> tuple[str, str]:
+    for role, (name, remedy) in _SYNC_CAUSES.items():
+        if has_role(cause, role):
+            return name or cause, remedy
+    return label(cause), _remedy_for_call(cause)
 
 
 def _remedy_for_call(name: str) -> str:

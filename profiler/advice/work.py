@@ -10,14 +10,16 @@ import pandas as pd
 
 from optap.advice.findings import LEAST_SHARE
 from optap.advice.timeline import Timeline
-from optap.frameworks.costs import WRAPPERS, Cost, MalformedInputs, dtype_bytes, op_cost
+from optap.frameworks.costs import Cost
+from optap.frameworks.framework import Role
 from optap.frameworks.kernel_costs import kernel_cost
-from optap.query.grouping import Groups, locate, pick, ratio, stack, sum_by
+from optap.frameworks.ops import matcher, op_cost
+from optap.frameworks.tensors import MalformedInputs, dtype_bytes
+from optap.query.grouping import Groups, locate, matches, pick, ratio, stack, sum_by
 from optap.util.arrays import Integers
 
 _KEYS = ["name", "input_shapes", "input_dtypes"]
 _MOST_GROUPS = 500  # the costliest; a formula is worked out in Python
-_CPU_OPS = ["aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::convolution_backward"]
 
 
 class Work:
@@ -31,7 +33,7 @@ class Work:
         if timeline.on_device:
             self.rows, groups = _of_kernels(timeline)
         else:
-            ops = timeline.ops[timeline.ops["name"].isin(_CPU_OPS) & timeline.on_cpu]
+            ops = timeline.ops[matches(timeline.ops["name"], matcher(Role.CPU_PRODUCT)) & timeline.on_cpu]
             is_product = timeline.tree.ops.index.isin(ops.index)
             ops = ops[timeline.tree.with_descendants(is_product)[ops.index] == 1]  # the innermost does the work
             codes, groups = _costed(ops, ops["duration_ns"], of_ops=True)
@@ -40,9 +42,9 @@ class Work:
             groups["time_ns"] = self.rows[codes >= 0].groupby("group")["duration_ns"].min()
         self.groups = groups.assign(ideal_ns=_ideal_ns(timeline, groups))
 
-    def of_rows(self, values: pd.Series[float] | pd.Series[bool]) -> npt.NDArray[np.float64]:
+    def of_rows(self, values: npt.ArrayLike) -> npt.NDArray[np.float64]:
         """Spreads a value for each group over the rows. 0 for those in none."""
-        return np.append(np.nan_to_num(values.to_numpy(float)), 0)[self.rows["group"].to_numpy()]
+        return np.append(np.nan_to_num(np.asarray(values, float)), 0)[self.rows["group"].to_numpy()]
 
 
 def _of_kernels(timeline: Timeline) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -51,7 +53,8 @@ def _of_kernels(timeline: Timeline) -> tuple[pd.DataFrame, pd.DataFrame]:
     if (kernels["duration_ns"] * timeline.on_critical_path[kernels.index]).sum() < LEAST_SHARE * timeline.length_ns:
         kernels = kernels[:0]  # no finding could come of them
     device_ns = tree.with_descendants(sum_by(kernels["op"], kernels["duration_ns"], len(tree)))
-    launching = tree.ops[(device_ns > 0) & ~tree.ops["name"].isin(WRAPPERS) & tree.ops["input_shapes"].notna()]
+    is_wrapper = matches(tree.ops["name"], matcher(Role.WRAPPER))
+    launching = tree.ops[(device_ns > 0) & ~is_wrapper & tree.ops["input_shapes"].notna()]
     codes, of_ops = _costed(launching, pd.Series(device_ns[launching.index]), of_ops=True)
     op_groups = np.full(len(tree), -1)
     op_groups[launching.index] = codes

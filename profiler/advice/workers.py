@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.scope import Scope
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
 from optap.query.columns import read, read_tasks
 from optap.query.filters import PROCESS
 from optap.query.grouping import matches
@@ -30,7 +32,7 @@ def find_workers(scope: Scope) -> list[Worker]:
     tasks = read_tasks(view, *PROCESS, "device", "timing")
     tasks = tasks[tasks["device"].isin(accelerators.index) & (tasks["timing"] != "enqueue")].drop_duplicates("device")
     ranges = read(view, RANGES, *PROCESS, "name")
-    loading = ranges[matches(ranges["name"], lambda name: "MultiProcessingDataLoader" in name)]
+    loading = ranges[matches(ranges["name"], matcher(Role.FETCH_FROM_WORKERS))]
     users = tasks[[*PROCESS, "device"]].to_numpy().tolist()
     workers = [Worker(rank, pid, accelerators.loc[device]) for rank, pid, device in users]
     for rows in (read(view, STEPS, *PROCESS), loading, read(view, OPS, *PROCESS)):

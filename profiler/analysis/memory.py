@@ -8,7 +8,6 @@ A level depends on all that came before, so the time slices of a session are fol
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,9 @@ import pandas as pd
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.windows import Windows
-from optap.frameworks.costs import Arguments
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
+from optap.frameworks.tensors import Arguments
 from optap.query.columns import MISSING, optional, read, warn
 from optap.query.filters import LATEST
 from optap.query.grouping import (
@@ -47,8 +48,6 @@ SMALL_OR_EARLIER = "(small or earlier blocks)"
 _COLUMNS = ["event", "address", "bytes", "reserved_bytes", "allocator", "start_ns", "op", "device", "rank_id", "pid"]
 _ALLOCATOR = ["device", "pid", "allocator"]
 _POOL = [*_ALLOCATOR, "sampled"]
-# These allocate for whichever op called them.
-_ALLOCATING_OP = re.compile(r"aten::(empty|new_empty|resize_|zeros|ones|full|clone|contiguous|_to_copy|to$)")
 _LARGE_BLOCK_BYTES = 64 << 10  # the PyTorch probe names no smaller block
 _MOST_CALLERS = 16  # each costs a pass over the ops
 _NEGLIGIBLE_BYTES = 1 << 20
@@ -235,7 +234,7 @@ def _holder_names(query: Query, held: pd.DataFrame) -> pd.Series[Any]:
     for _ in range(_MOST_CALLERS):
         tree = OpTree(having(query, "id", wanted))
         names = tree.ops["name"]
-        for_caller = matches(names, _ALLOCATING_OP.match)
+        for_caller = matches(names, matcher(Role.ALLOCATION))
         if not len(further := np.setdiff1d(tree.ops["parent"][for_caller], np.r_[wanted, MISSING])):
             break
         wanted = np.r_[wanted, further]

@@ -10,12 +10,14 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.launches import with_launches
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher, unnumbered
 from optap.query.columns import read, read_tasks
-from optap.query.filters import PROCESS, THREAD, unnumbered
+from optap.query.filters import PROCESS, THREAD
 from optap.query.grouping import Groups, distinct, largest_first, locate_rows
 from optap.query.limits import limited
 from optap.query.partitions import LAUNCHERS_BY_ID, TimeSlice
-from optap.query.query import AUTOGRAD, Query, Rewritten
+from optap.query.query import Query, Rewritten
 from optap.query.rows import Scannable
 from optap.query.totals import Totals
 from optap.records import KERNELS, RANGES, TRANSFERS
@@ -55,7 +57,11 @@ def _without_serial_numbers(ranges: pa.Table) -> dict[str, pa.Array]:
 
 
 def _only_whether_backward(tasks: pa.Table) -> dict[str, pa.Array]:
-    return {"op_stack": respelled(tasks["op_stack"], lambda stack: AUTOGRAD if AUTOGRAD in stack else None)}
+    return {"op_stack": respelled(tasks["op_stack"], lambda stack: "backward" if _is_backward(stack) else None)}
+
+
+def _is_backward(op_stack: str) -> bool:
+    return any(map(matcher(Role.BACKWARD_TASK), op_stack.split('"')))
 
 
 def _threads_with_ranges(rows: Scannable) -> pd.DataFrame:

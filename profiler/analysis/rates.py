@@ -11,8 +11,11 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.op_tree import OpTree
-from optap.frameworks.costs import WRAPPERS, Cost, MalformedInputs, has_formula, is_product, odd_tensors, op_cost
+from optap.frameworks.costs import Cost
+from optap.frameworks.framework import Role
 from optap.frameworks.kernel_costs import kernel_cost
+from optap.frameworks.ops import has_formula, has_role, is_product, matcher, op_cost
+from optap.frameworks.tensors import MalformedInputs, special_tensors
 from optap.query.columns import MISSING, read, read_tasks, warn
 from optap.query.grouping import Groups, matches, pick, pick_text, ratio, stack, sum_by
 from optap.query.intervals import bounds
@@ -28,7 +31,6 @@ from optap.util.text import plural
 _OP_INPUTS = ["input_shapes", "input_dtypes", "input_values"]
 _KERNEL_INPUTS = ["op_type", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"]
 _KEYS = ["name", "input_shapes", "kind", "dtype", "on_device"]
-_ON_SPARSE_TENSORS = frozenset({"aten::_nnz", "aten::sparse_dim", "aten::_sparse_addmm"})
 _AMOUNTS = ["calls", "time_ns", "flops", "bytes"]
 
 
@@ -60,7 +62,7 @@ def flop_summary(query: Query) -> pd.DataFrame:
 
 def _only_formulas(ops: pa.Table) -> dict[str, pa.Array]:
     """Other ops must not count against the limit on shapes."""
-    keep = named(ops, lambda name: has_formula(name) or is_product(name) or name in _ON_SPARSE_TENSORS)
+    keep = named(ops, lambda name: has_formula(name) or is_product(name) or has_role(name, Role.SPARSE))
     return {name: replaced_unless(keep, ops[name], "" if name == "name" else None) for name in ops.column_names}
 
 
@@ -114,15 +116,15 @@ def _counted_once(tree: OpTree, ops: pd.DataFrame) -> tuple[Flags, Flags]:
     """The ops whose cost counts, and the products whose work is unknown. An op's formula covers all that it calls."""
     names, kinds, finished = ops["name"], ops["kind"], ops["finished"].to_numpy()
     # PyTorch's own traces do not say that a tensor is sparse, but the ops inside a product do.
-    seems_sparse = tree.with_descendants(matches(names, _ON_SPARSE_TENSORS.__contains__)) > 0
+    seems_sparse = tree.with_descendants(matches(names, matcher(Role.SPARSE))) > 0
     costed = kinds.notna().to_numpy() & finished & (~seems_sparse | (kinds == "sparse").to_numpy())
     does_work = costed & (kinds != "elementwise").to_numpy()
     work_inside = tree.with_descendants(does_work) > does_work
-    delegates = (matches(names, WRAPPERS.__contains__) & work_inside) | _handing_on(tree, ops, costed, does_work)
+    delegates = (matches(names, matcher(Role.WRAPPER)) & work_inside) | _handing_on(tree, ops, costed, does_work)
     counted = tree.outermost(costed & ~delegates)
 
-    is_odd = seems_sparse | matches(ops["input_dtypes"], lambda dtypes: bool(odd_tensors(dtypes)))
-    on_meta = matches(ops["input_dtypes"], lambda dtypes: "Meta" in odd_tensors(dtypes))
+    is_odd = seems_sparse | matches(ops["input_dtypes"], lambda dtypes: bool(special_tensors(dtypes)))
+    on_meta = matches(ops["input_dtypes"], lambda dtypes: "Meta" in special_tensors(dtypes))
     unsettled = matches(names, is_product) & finished & is_odd & ~work_inside & (tree.nearest(costed) < 0)
     return counted, tree.outermost(unsettled) & (tree.with_descendants(on_meta) == 0)
 

@@ -12,6 +12,8 @@ import pandas as pd
 from optap.analysis.idle import read_syncs
 from optap.analysis.ranges import with_few_range_names
 from optap.analysis.steps import between_steps, read_steps, step_of, step_of_tasks
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role
 from optap.query.columns import read, read_tasks, warn
 from optap.query.filters import EARLIEST, LATEST, PROCESS
 from optap.query.grouping import Groups, matches, stack, sum_by
@@ -107,7 +109,7 @@ class ComparedRun:
         """Those that were open in a compared step, without the profiler's own marks of steps."""
         ranges = read(with_few_range_names(self.whole), RANGES, "name", *_TIMES)
         ranges = ranges[Intervals.of(self.steps).within(*bounds(ranges)) > 0]
-        return ranges[~matches(ranges["name"], ("ProfilerStep", OTHER_NAMES).__contains__)]
+        return ranges[~matches(ranges["name"], lambda name: name == OTHER_NAMES or has_role(name, Role.STEP))]
 
 
 def comparable_runs(queries: Iterable[Query]) -> list[ComparedRun]:

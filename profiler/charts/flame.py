@@ -15,6 +15,7 @@ from optap.charts.chart import Chart
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, MOST_DRAWN, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import NothingToShow, labelled_rows, new_figure, time_unit
 from optap.frameworks.kernel_names import short_name
+from optap.frameworks.ops import display_name
 from optap.query.columns import read_tasks
 from optap.query.grouping import Groups, pick, sum_by
 from optap.query.limits import limited
@@ -28,7 +29,6 @@ Clock = Literal["host", "device"]
 
 _DEEPEST = 24
 _LEAST_SHARE = 1e-4
-_BACKWARD = "autograd::engine::evaluate_function: "
 
 
 @dataclass
@@ -106,7 +106,7 @@ def _place_ops(tree: OpTree, nodes: list[_Node]) -> Integers:
         chains = Groups(tree.ops[["name"]].take(ready).assign(above=above[ready]), ["above", "name"])
         places[ready] = len(nodes) + chains.codes
         for (caller, name), calls in zip(chains.keys.to_numpy(), chains.sum(1).tolist(), strict=True):
-            nodes.append(nodes[caller].child(name.replace(_BACKWARD, "autograd: ")))
+            nodes.append(nodes[caller].child(display_name(name, "autograd: ")))
             nodes[-1].calls = calls
     return pick(places, tree.nearest(places >= 0))
 

@@ -10,7 +10,8 @@ import re
 
 import numpy as np
 
-from optap.frameworks.costs import Arguments, Cost, Tensor, settled, total_bytes
+from optap.frameworks.costs import Cost, cost_or_none
+from optap.frameworks.tensors import Arguments, Tensor, total_bytes
 
 _MATMUL = re.compile(r"(Batch)?MatMul(V\d)?")
 _MOVING = {"Cast", "TensorMove", "Fill", "ZerosLike", "OnesLike"}
@@ -24,11 +25,11 @@ _ELEMENTWISE = re.compile(
 def kernel_cost(
     op_type: str | None, shapes: str | None, dtypes: str | None, output_shapes: str | None, output_dtypes: str | None
 ) -> Cost | None:
-    """None if the type has no formula, or the shapes do not settle its cost. Raises MalformedInputs."""
+    """None if the type has no formula, or the shapes do not determine its cost. Raises MalformedInputs."""
     if op_type is None or shapes is None or dtypes is None or output_shapes is None or output_dtypes is None:
         return None
     inputs, outputs = Arguments(shapes, dtypes), Arguments(output_shapes, output_dtypes)
-    return settled(lambda: _cost(op_type, inputs, outputs))
+    return cost_or_none(lambda: _cost(op_type, inputs, outputs))
 
 
 def _cost(op_type: str, inputs: Arguments, outputs: Arguments) -> Cost:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.health import RankHealth
 from optap.transport.status import Status
@@ -19,7 +21,7 @@ ENDED = ("finished", "failed", "interrupted")
 _HANG_STEPS = 3
 _NOTICE_AFTER_NS, _NOTICE_STEPS = 2 * 10**9, 1.5
 _SAME_MOMENT_NS = 50_000_000
-_COMPILING, _LONGEST_COMPILATION_NS = "torch.compile: compiling", 3600 * 10**9
+_LONGEST_COMPILATION_NS = 3600 * 10**9
 
 Activity = Literal["running", "idle", "slow", "stalled", "waiting"]
 RankState = Activity | Literal["paused", "silent", "exited", "died"]
@@ -123,7 +125,7 @@ class _Timeouts:
     def activity(self, rank: RankHealth) -> Activity:
         if rank.awaiting and rank.awaiting_ns >= self.notice_ns:
             return "waiting"
-        is_compiling = _COMPILING in rank.inside or rank.region == _COMPILING
+        is_compiling = any(map(matcher(Role.COMPILING), [*rank.inside.split(" > "), rank.region or ""]))
         if rank.idle_ns < self.notice_ns or (is_compiling and rank.idle_ns < _LONGEST_COMPILATION_NS):
             return "running"
         # A server or a notebook may have nothing to do. A rank that others wait for is caught by its role.

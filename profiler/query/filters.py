@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
@@ -24,9 +23,6 @@ Place = tuple[int, ...]  # a rank and a pid, and for a thread its tid
 PROCESS = ["rank_id", "pid"]
 THREAD = [*PROCESS, "tid"]
 EARLIEST, LATEST = -(2**63), 2**63 - 1
-
-# PyTorch numbers these, which would give each call a name of its own.
-_SERIAL_NUMBER = re.compile(r", (seq|op_id) = \d+|(?<=^ProfilerStep)#\d+$")
 
 
 @dataclass(frozen=True)
@@ -130,10 +126,6 @@ class RangePeriods(_Periods):
     def _counting_for(self, place: Place) -> Flags:
         in_process = super()._counting_for(place)
         return in_process & (self._tids == place[2]) if place in self._independent else in_process
-
-
-def unnumbered(range_name: str) -> str:
-    return _SERIAL_NUMBER.sub("", range_name) if "=" in range_name or "#" in range_name else range_name
 
 
 def places_in(table: pa.Table, columns: list[str]) -> set[Place]:

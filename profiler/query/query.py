@@ -14,6 +14,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher, unnumbered
 from optap.query.engines import Engine, Merge, Result, Threads
 from optap.query.filters import (
     PROCESS,
@@ -25,7 +27,6 @@ from optap.query.filters import (
     StepPeriods,
     places_in,
     shared_bounds,
-    unnumbered,
 )
 from optap.query.partitions import Links, TimeSlice, split_by_position, split_by_time
 from optap.query.repeats import marked, unmarked_repeats
@@ -48,8 +49,6 @@ from optap.store.metadata import SessionInfo
 from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
 from optap.util.arrays import Flags, Integers, trimmed
-
-AUTOGRAD = "autograd::engine::"
 
 _FILTER_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
 
@@ -289,7 +288,7 @@ class Query:
         backward, anything_else = set(), set()
         for ops in self.snapshot.scan(OPS, ["name", "parent", *THREAD]):
             outermost = ops.filter(ops["parent"].is_null())
-            is_backward = named(outermost, lambda name: name.startswith(AUTOGRAD))
+            is_backward = named(outermost, matcher(Role.BACKWARD_TASK))
             backward |= places_in(outermost.filter(is_backward), THREAD)
             anything_else |= places_in(outermost.filter(~is_backward), THREAD)
         return backward - anything_else

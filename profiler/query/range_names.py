@@ -6,8 +6,8 @@ import difflib
 import heapq
 from collections.abc import Collection, Iterable
 
+from optap.frameworks.ops import unnumbered
 from optap.query.columns import warn
-from optap.query.filters import unnumbered
 from optap.query.query import Query
 from optap.records import RANGES
 

@@ -10,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import short_name
+from optap.frameworks.ops import pattern
 from optap.records import KERNELS, OPS, Frame, step_priorities
 from optap.transport.health import MAX_TEXT
 from optap.util.arrays import Flags, Integers
 
 Places = slice | Integers
 
-_ISSUING_OP = "c10d::"
+_STARTS_COLLECTIVE = f"^({pattern(Role.COLLECTIVE_CALL)})"
 
 
 class RankWork:
@@ -47,7 +49,7 @@ class RankWork:
         """The ops that issue one, or the kernels that carry one out."""
         if self.frame is OPS:
             names = self._rows["name"]
-            issuing = pc.starts_with(names.dictionary, _ISSUING_OP)
+            issuing = pc.match_substring_regex(names.dictionary, _STARTS_COLLECTIVE)
             chosen = issuing.take(names.indices) if issuing.true_count else issuing
         elif self.frame is KERNELS:
             chosen = self._rows["communication"]

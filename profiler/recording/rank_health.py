@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -13,20 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.frameworks.communication import is_communication
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role
 from optap.recording.batch_rows import Places, RankWork, clipped, equals, groups, place_of_max
 from optap.records import DEVICES, KERNELS, OPS, RANGES, STEPS, TRANSFERS, Batch, Frame
 from optap.transport.health import RECENT_STEPS, Life, Process, RankHealth
 
 # Runtime calls are no sign of progress: NCCL's watchdog keeps polling in a job that hangs.
 _SIGNS_OF_PROGRESS = (OPS, KERNELS, TRANSFERS, RANGES, STEPS)
-_COLLECTIVE = re.compile(r"_?c10d|gloo:|mpi:|record_param_comms")
 _PID_BITS = 32
 _MAX_OPEN = 256
 _AFTERMATH_NS = 10**9
 
 
 def is_collective(name: str) -> bool:
-    return bool(_COLLECTIVE.match(name)) or is_communication(name)
+    return has_role(name, Role.COLLECTIVE) or is_communication(name)
 
 
 class _Open(NamedTuple):

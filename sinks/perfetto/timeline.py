@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.analysis.windows import Windows
+from optap.frameworks.pytorch import STEP_PREFIX
 from optap.query.filters import PROCESS, THREAD
 from optap.query.query import Query
 from optap.records import DEVICES, FRAMES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
@@ -92,13 +93,13 @@ class _TraceWriter:
     def events(self) -> Iterator[pa.Array]:
         tracks = self._tracks
         for _, rows, where in self._placed([RANGES], THREAD, partial(tracks.beside_threads, "ranges")):
-            marks_step = pc.starts_with(rows["name"].cast(pa.string()), "ProfilerStep#")
+            marks_step = pc.starts_with(rows["name"].cast(pa.string()), STEP_PREFIX)
             self._ranks_with_step_ranges.update(pc.unique(rows["rank_id"].filter(marks_step)).to_pylist())
             yield _slices(rows, '"user_annotation"', value(rows["name"]), where)
         if (rows := self._query.table(STEPS).unify_dictionaries()).num_rows:
             # Other tools find steps by this name, and must find each once.
             marked = np.isin(rows["rank_id"].to_numpy(), list(self._ranks_with_step_ranges))
-            prefixes = pa.array(np.where(marked, '"Step ', '"ProfilerStep#').tolist(), pa.large_string())
+            prefixes = pa.array(np.where(marked, '"Step ', f'"{STEP_PREFIX}').tolist(), pa.large_string())
             where = self._where(rows, *tracks.beside_threads("steps", rows.drop_columns("tid")))
             yield _slices(rows, '"step"', joined(prefixes, value(rows["step"]), '"'), where)
         if (rows := Windows(self._query).since(self._origin_ns)).num_rows:

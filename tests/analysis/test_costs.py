@@ -4,8 +4,9 @@ import pytest
 
 import optap
 from analysis.building import rows
-from optap.frameworks.costs import Cost, op_cost
+from optap.frameworks.costs import Cost
 from optap.frameworks.kernel_costs import kernel_cost
+from optap.frameworks.ops import op_cost
 from support import profile, python_script
 
 F32, F16 = "float32", "float16"

@@ -104,7 +104,7 @@ def test_shapes_and_dtypes(run):
     assert ops.query("name == 'aten::clamp'")["input_values"].isna().all()
 
 
-def test_odd_tensors_still_give_valid_json(run):
+def test_special_tensors_still_give_valid_json(run):
     ops = within(run.session, run.session.ops, "odd tensors").drop_duplicates(["input_shapes", "input_dtypes"])
     assert "aten::_foreach_neg" in set(within(run.session, run.session.ops, "odd tensors")["name"])
     assert all(len(json.loads(op.input_shapes)) == len(json.loads(op.input_dtypes)) for op in ops.itertuples())

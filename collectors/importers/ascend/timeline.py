@@ -10,9 +10,11 @@ import numpy as np
 
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.events import COLLECTIVES, HARDWARE, Events
-from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, is_annotation, profiler_steps, slices
+from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, profiler_steps, slices
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick, pick_texts
 from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
 from optap.util.arrays import Flags, Integers
 
@@ -30,7 +32,7 @@ class Timeline:
         # CANN's track has a made-up process id, but real thread ids.
         self.pid = int(intervals.pids[0]) if len(intervals.pids) else 0
         self.ordinals = set(events.track_ordinals.values())
-        self._is_op = ~self._named(intervals, is_annotation)
+        self._is_op = ~self._named(intervals, matcher(Role.ANNOTATION))
         self._ops = HostOps(run, events.texts, intervals.take(self._is_op))
         self._steps = list(profiler_steps(run, events.texts, intervals.take(~self._is_op)))
         self.has_steps = bool(self._steps)
@@ -126,7 +128,7 @@ class Timeline:
     def _on_track(self, intervals: Intervals, *names: str) -> Flags:
         return np.isin(intervals.pids, [track for track, name in self._events.track_names.items() if name in names])
 
-    def _named(self, intervals: Intervals, test: Callable[[str], bool]) -> Flags:
+    def _named(self, intervals: Intervals, test: Callable[[str], object]) -> Flags:
         texts = self._events.texts
         return np.isin(intervals.names, [code for code in np.unique(intervals.names).tolist() if test(texts[code])])
 

@@ -25,7 +25,7 @@ from optap.collectors.importers.kineto.spool import Rows, Spool
 from optap.collectors.importers.parsing.limits import MAX_TRACKS, Codes, cached_if_short
 from optap.collectors.importers.parsing.nesting import NONE
 from optap.collectors.importers.parsing.trace_events import MAX_TIME_NS, NO_TIME, Chunk, Event
-from optap.frameworks.costs import values_matter
+from optap.frameworks.ops import values_matter
 from optap.util.arrays import Flags, Integers
 
 KERNEL, COPY, FILL = range(3)

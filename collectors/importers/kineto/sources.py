@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role
 from optap.util.arrays import Flags, int_array, text_array
 
 if TYPE_CHECKING:
@@ -63,7 +65,7 @@ def _path(frames: list[str]) -> str:
 def _origins(trace: Gathered, parents: Numbers) -> Numbers:
     """For each op, itself, or the forward op that the backward op around it belongs to."""
     names, starts, sequences = trace.ops.columns("name", "start", "autograd_sequence")
-    is_engine: Flags = np.array([name.startswith("autograd::engine::") for name in trace.names], np.bool_)[names]
+    is_engine: Flags = np.array([has_role(name, Role.BACKWARD_TASK) for name in trace.names], np.bool_)[names]
     rows = np.arange(len(names))
     engine = np.where(is_engine, rows, parents)
     while (climbing := np.flatnonzero((engine != NONE) & ~is_engine[engine])).size:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections import Counter
 from typing import NamedTuple
@@ -11,10 +10,10 @@ import numpy as np
 
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.inputs import SEPARATOR
-from optap.collectors.importers.parsing.host_ops import PROFILER_STEP
 from optap.collectors.ring.steps import Event, Kind, Loop
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role, step_number
 
-_BACKWARD = re.compile(r"^autograd::engine|Backward\d*$")
 _MOST_IN_TURN = 8
 
 
@@ -34,12 +33,12 @@ class _Turn(NamedTuple):
 
 
 def profiler_steps(trace: Gathered) -> list[Step]:
-    numbers = {code: int(found[1]) for name, code in trace.names.items() if (found := PROFILER_STEP.fullmatch(name))}
+    numbers = {code: number for name, code in trace.names.items() if (number := step_number(name)) is not None}
     return [Step(numbers[name], start, end - start, pid) for pid, start, end, name in _scopes(trace, list(numbers))]
 
 
 def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:
-    names = [code for name, code in trace.names.items() if name.startswith("Optimizer.step#")]
+    names = [code for name, code in trace.names.items() if has_role(name, Role.OPTIMIZER_STEP)]
     by_process: dict[int, list[_Turn]] = {}
     for pid, start, end, name in _scopes(trace, names):
         turns = by_process.setdefault(pid, [])
@@ -77,7 +76,7 @@ def _survey(trace: Gathered, pid: int, turns: list[_Turn]) -> tuple[list[bool], 
     """For each turn, whether a backward op has run since the last, and a checksum of its ops' shapes."""
     starts, ends, _ = np.array(turns, np.int64).T
     threads = [code for (owner, _), code in trace.threads.items() if owner == pid]
-    backward = [code for name, code in trace.names.items() if _BACKWARD.search(name)]
+    backward = [code for name, code in trace.names.items() if has_role(name, Role.BACKWARD)]
     checksums = np.array([1 + zlib.crc32(key.split(SEPARATOR)[0]) for key in trace.inputs], np.int64)
     follows_backward, work = np.zeros(len(turns), np.bool_), np.zeros(len(turns), np.int64)
     for _, piece in trace.ops.pieces():

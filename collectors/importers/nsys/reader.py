@@ -11,9 +11,11 @@ import pyarrow as pa
 
 from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export
 from optap.collectors.importers.nsys.hardware import Hardware
-from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, is_annotation, profiler_steps
+from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, profiler_steps
 from optap.collectors.importers.parsing.limits import Codes
 from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional, possible
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role, step_number
 from optap.records import KERNELS, MEMORY, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
 from optap.util.arrays import Integers, text_array
 
@@ -83,7 +85,7 @@ class Reader:
         *columns, sequences, shapes = np.concatenate(parts, axis=1)
         del parts
         intervals, texts_by_code = Intervals(*columns), list(codes)
-        is_op = ~np.array([is_annotation(name) for name in texts_by_code], np.bool_)[intervals.names]
+        is_op = ~np.array([has_role(name, Role.ANNOTATION) for name in texts_by_code], np.bool_)[intervals.names]
         yield from profiler_steps(self._run, texts_by_code, intervals.take(~is_op))
         self._ops = HostOps(self._run, texts_by_code, intervals.take(is_op))
         yield from self._ops.batches(sequences[is_op], {"input_shapes": shapes[is_op]})
@@ -214,7 +216,7 @@ def _torch_op(name: str, codes: Codes[str]) -> tuple[int, int, int]:
     if found := _TORCH_OP.match(name):
         shapes = _SHAPES.search(name)
         return codes[found[1]], int(found[2] or ABSENT), codes[shapes[1]] if shapes else ABSENT
-    return codes[name] if name.startswith("ProfilerStep#") else ABSENT, ABSENT, ABSENT
+    return codes[name] if step_number(name) is not None else ABSENT, ABSENT, ABSENT
 
 
 def _pids(global_ids: Integers) -> Integers:

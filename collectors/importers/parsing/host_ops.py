@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +10,12 @@ import pyarrow as pa
 
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick_texts
 from optap.collectors.importers.parsing.runs import ABSENT, Run, optional
+from optap.frameworks.ops import step_number
 from optap.query.repeats import outermost_alike
 from optap.records import OPS, STEPS, Batch
 from optap.util.arrays import Integers, bool_array
 
 BATCH_ROWS = 1 << 15
-
-PROFILER_STEP = re.compile(r"ProfilerStep\s*#\s*([0-9]{1,18})")
 
 
 class Intervals(NamedTuple):
@@ -74,14 +72,9 @@ class HostOps:
         return {"op": self.ids(ops), "op_name": names, "op_stack": stacks}
 
 
-def is_annotation(name: str) -> bool:
-    """PyTorch's own ranges, such as ``Optimizer.step#Adam.step``, which these formats do not tell from ops."""
-    return "#" in name
-
-
 def profiler_steps(run: Run, texts: Sequence[str], ranges: Intervals) -> Iterator[Batch]:
     names = np.unique(ranges.names)
-    numbers = {code: int(found[1]) for code in names if (found := PROFILER_STEP.fullmatch(texts[code]))}
+    numbers = {code: number for code in names if (number := step_number(texts[code])) is not None}
     steps = ranges.take(np.isin(ranges.names, list(numbers)))
     step = [numbers[code] for code in steps.names]
     yield from run.rows(STEPS, steps.starts, steps.durations, step=step, source="profiler", pid=steps.pids)

@@ -15,7 +15,7 @@ from optap.collectors.simulator.model.op_work import op_work
 from optap.collectors.simulator.model.task_work import task_work
 from optap.collectors.simulator.model.timing import collective_ns, kernel_ns, transfer_ns
 from optap.collectors.simulator.model.work import SIMPLE, KernelWork
-from optap.frameworks.costs import Arguments, MalformedInputs, Tensor
+from optap.frameworks.tensors import Arguments, MalformedInputs, Tensor
 from optap.hardware.catalog import DeviceModel
 from optap.hardware.placement import Rule, find_rule
 from optap.records import KERNELS, Batch

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from importlib.resources import files
 from typing import Any
 
@@ -17,7 +16,10 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.collectors.simulator.model.costing import CostModel, Kernel
-from optap.frameworks.costs import is_product, odd_tensors
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role, is_product
+from optap.frameworks.pytorch_costs import base_name
+from optap.frameworks.tensors import special_tensors
 from optap.query.columns import MISSING
 from optap.query.grouping import Groups, locate, matches, pick
 from optap.util.user_files import read_toml
@@ -27,21 +29,19 @@ OP_COLUMNS = ["id", "parent", *INPUTS, "start_ns", "duration_ns", "self_ns", "fi
 
 _MOST_WAITING = 1 << 18
 _DEEPEST = 256
-_OPERATOR = re.compile(r"(?!(autograd|profiler|prim|c10d|_c10d_functional\w*)::)\w+::\w+")
-_COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction(Backward)?$")
 
 
 def would_launch(name: str) -> bool:
     """Whether an op with no cost model does work of its own, unlike a view, a wrapper or a node of autograd."""
-    if _COMPILED.match(name):
+    if has_role(name, Role.COMPILED):
         return True
-    return _OPERATOR.fullmatch(name) is not None and name.removesuffix("_") not in _without_kernels()
+    return has_role(name, Role.OPERATOR) and base_name(name) not in _without_kernels()
 
 
 @functools.cache
 def _without_kernels() -> frozenset[str]:
     lists = read_toml(files("optap.configs") / "wrappers.toml").values()
-    return frozenset(f"aten::{name}".removesuffix("_") for names in lists for name in names.split())
+    return frozenset(base_name(name) for names in lists for name in names.split())
 
 
 def cost_each(ops: pd.DataFrame, model: CostModel) -> npt.NDArray[Any]:
@@ -85,7 +85,7 @@ class Launchers:
         is_recast = _called_again_in_other_dtypes(ops, above)
         modelled = pd.notna(costs) & ~is_recast
         # These hand their work to ops on plain tensors, or have none.
-        is_idle = matches(ops["input_dtypes"], lambda dtypes: odd_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
+        is_idle = matches(ops["input_dtypes"], lambda dtypes: special_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
         chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle & ~is_recast)) & ops["finished"].to_numpy()
         names = ops["name"].astype(object).to_numpy()
         quoted = np.array([json.dumps(name, ensure_ascii=False) for name in ops["name"].cat.categories], object)

@@ -23,17 +23,11 @@ from optap.collectors.simulator.model.work import (
     settled,
     streaming,
 )
-from optap.frameworks.costs import (
-    WRAPPERS,
-    Arguments,
-    Cost,
-    Tensor,
-    dtype_bytes,
-    has_formula,
-    odd_tensors,
-    op_cost,
-    total_bytes,
-)
+from optap.frameworks.costs import Cost
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_formula, has_role, op_cost
+from optap.frameworks.pytorch_costs import base_name
+from optap.frameworks.tensors import Arguments, Tensor, dtype_bytes, special_tensors, total_bytes
 
 Formula = Callable[[Arguments], KernelWork]
 
@@ -46,13 +40,13 @@ _NARROWEST_DENSE = 3  # a convolution with groups of fewer channels cannot use t
 
 def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> KernelWork | None:
     """None if the op has no formula, or its inputs do not settle the work. Raises MalformedInputs."""
-    if odd_tensors(dtypes):
+    if special_tensors(dtypes):
         return None
-    base = name.removeprefix("aten::").removesuffix("_")
+    base = base_name(name)
     if formula := _FORMULAS.get(base):
         arguments = Arguments(shapes, dtypes, values)
         work = settled(lambda: formula(arguments))
-    elif name not in WRAPPERS and (cost := op_cost(name, shapes, dtypes, values)):
+    elif not has_role(name, Role.WRAPPER) and (cost := op_cost(name, shapes, dtypes, values)):
         work = settled(partial(_FROM_COST[cost.kind], cost, base, Arguments(shapes, dtypes, values)))
     else:
         return None
@@ -61,7 +55,7 @@ def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> KernelWo
 
 def is_modelled(name: str) -> bool:
     """Given inputs that fit."""
-    return name.removeprefix("aten::").removesuffix("_") in _FORMULAS or (name not in WRAPPERS and has_formula(name))
+    return base_name(name) in _FORMULAS or (not has_role(name, Role.WRAPPER) and has_formula(name))
 
 
 def _counted(cost: Cost, arguments: Arguments) -> KernelWork:

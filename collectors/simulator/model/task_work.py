@@ -17,8 +17,9 @@ from optap.collectors.simulator.model.work import (
     settled,
     streaming,
 )
-from optap.frameworks.costs import Arguments, Cost, Tensor, total_bytes
+from optap.frameworks.costs import Cost
 from optap.frameworks.kernel_costs import is_tiled, kernel_cost
+from optap.frameworks.tensors import Arguments, Tensor, total_bytes
 
 # Types that pass over their tensors: the kind, FLOPs per element, how often the data moves, and phases.
 _STREAMING = {

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from optap.collectors.simulator.model.work import COLLECTIVES, KernelWork, Product
-from optap.frameworks.costs import dtype_bytes
+from optap.frameworks.tensors import dtype_bytes
 from optap.hardware.catalog import DeviceModel
 
 _ROOF_SHARPNESS = 3  # arithmetic and traffic overlap, but not perfectly where they are about equal

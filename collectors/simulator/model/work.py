@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optap.frameworks.costs import Tensor, total_bytes
+from optap.frameworks.tensors import Tensor, total_bytes
 
 # Vector FLOPs per element, counting a whole multiply-add for each instruction.
 SIMPLE, TRANSCENDENTAL, NORMALIZING, RANDOM = 4, 40, 70, 60

@@ -19,7 +19,7 @@ from optap.analysis.op_tree import OpTree
 from optap.collectors.simulator.model.costing import TENSOR_COLUMNS, CostModel, Kernel
 from optap.collectors.simulator.model.launchers import INPUTS, cost_each
 from optap.collectors.simulator.model.work import collective_kind
-from optap.frameworks.costs import Arguments, MalformedInputs
+from optap.frameworks.tensors import Arguments, MalformedInputs
 from optap.hardware.catalog import DeviceModel
 from optap.query.columns import MISSING, read, read_tasks
 from optap.query.grouping import Groups, first_known, matches, pick, pick_text

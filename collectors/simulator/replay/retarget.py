@@ -22,10 +22,12 @@ from optap.collectors.simulator.programs.shadow import ShadowDevices
 from optap.collectors.simulator.replay.recost import cost_tasks
 from optap.collectors.simulator.workloads.schedule import engine_of
 from optap.errors import OptapError
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
 from optap.hardware.catalog import DeviceModel, match_device
 from optap.plugins import Harvest
 from optap.query.columns import read
-from optap.query.grouping import pick
+from optap.query.grouping import matches, pick
 from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, OPS, TRANSFERS, Batch
 from optap.util.arrays import Integers, int_array, text_array
@@ -82,7 +84,8 @@ def _add_for_ops(query: Query, device: DeviceModel, harvest: Harvest) -> None:
     loaders = ops.loc[ops["rank_id"].isin(steps["rank_id"]) & ~ops["pid"].isin(steps["pid"]), "pid"]
     shadow, kernels = ShadowDevices(device), query.table(KERNELS)
     if not len(kernels):  # PyTorch's own traces of gloo name no sizes
-        collectives = ops[ops["name"].str.startswith("c10d::")].groupby("name", observed=True)["self_ns"].sum()
+        calls = ops[matches(ops["name"], matcher(Role.COLLECTIVE_CALL))]
+        collectives = calls.groupby("name", observed=True)["self_ns"].sum()
         shadow.coverage.add_unmodelled(collectives.items())
     harvest.batches += [Batch(OPS, query.table(OPS)), Batch(KERNELS, kernels)]
     shadow.add_kernels(harvest, final=True, host_only=set(loaders))

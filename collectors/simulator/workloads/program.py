@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,16 +13,14 @@ from optap.collectors.simulator.model.op_work import is_modelled
 from optap.collectors.simulator.model.work import collective_kind
 from optap.collectors.simulator.workloads.files import Sizes, Workload, WorkloadOp
 from optap.errors import OptapError
-from optap.frameworks.costs import Arguments, dtype_bytes, total_bytes, values_matter
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import has_role, values_matter
+from optap.frameworks.tensors import Arguments, dtype_bytes, total_bytes
 from optap.hardware.catalog import DeviceModel
 
 _MOST_OPS = 100_000
 _COLLECTIVE_STREAM = 1
 _BLOCK_BYTES = 512
-_FREE = re.compile(
-    r"aten::(view|reshape|(un)?flatten|t|transpose|permute|expand|(un)?squeeze|slice|select|narrow|split|chunk|unbind"
-    r"|as_strided|detach|empty)"
-)
 
 
 class StepTask(NamedTuple):
@@ -90,7 +87,7 @@ def _refuse_mistake(op: str, shapes: str) -> None:
     if is_modelled(op):
         form = 'give all its `args` in PyTorch\'s order, with each tensor as text, such as "8, 16"'
         raise OptapError(f"{op} cannot take the shapes {shapes[:200]}: {form}")
-    if op.startswith("aten::") and not would_launch(op):
+    if has_role(op, Role.BUILT_IN) and not would_launch(op):
         raise OptapError(f"{op} has no kernel of its own: name the op that it calls, such as aten::addmm for a linear")
 
 
@@ -127,7 +124,7 @@ class _Compiler:
             copy = self._model.of_transfer(entry.copy, self._bytes(entry, inputs))
             blocks = [("StreamSynchronize", stream, None)] if entry.copy == "device_to_host" else []
             self._add_op("aten::copy_", [("MemcpyAsync", stream, copy), *blocks], inputs)
-        elif entry.op and entry.op.startswith("c10d::") and (kind := collective_kind(entry.op)):
+        elif entry.op and has_role(entry.op, Role.COLLECTIVE_CALL) and (kind := collective_kind(entry.op)):
             if self._ranks > 1:
                 kernel = self._model.of_collective(kind, self._bytes(entry, inputs), self._ranks)
                 stream = _COLLECTIVE_STREAM if entry.stream is None else entry.stream
@@ -136,7 +133,7 @@ class _Compiler:
                 coverage.modelled += 1
         elif entry.op:
             kernels = self._model.of_op(entry.op, *inputs)
-            if kernels is None and not _FREE.fullmatch(entry.op):
+            if kernels is None and not has_role(entry.op, Role.NO_DATA):
                 _refuse_mistake(entry.op, inputs[0])
                 coverage.add_unmodelled([(entry.op, 1)])
             coverage.modelled += bool(kernels)
