@@ -72,5 +72,7 @@ def _launch_totals(time_slice: TimeSlice) -> Totals:
     # One graph launch starts many kernels, which share its cost.
     launch_ns = pick(calls["duration_ns"], found) // np.bincount(found)[found]
     totals = Totals(["name"], ["launch_ns", "device_ns", "early"])
-    totals.add(kernels, np.maximum(delays, 0), launch_ns=launch_ns, device_ns=kernels["duration_ns"], early=delays < 0)
+    codes = totals.codes(kernels)
+    totals.add_durations(codes, np.maximum(delays, 0))
+    totals.add_sums(codes, launch_ns=launch_ns, device_ns=kernels["duration_ns"], early=delays < 0)
     return totals

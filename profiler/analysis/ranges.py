@@ -70,7 +70,7 @@ def _threads_with_ranges(rows: Scannable) -> pd.DataFrame:
 
 def _found_in(annotated: pd.DataFrame, launching: pd.DataFrame, time_slice: TimeSlice) -> _Found:
     totals, ranges = Totals(["name"], ["kernels", "device_ns"]), _read_ranges(time_slice.own)
-    totals.add(ranges, ranges["duration_ns"])
+    totals.add_durations(totals.codes(ranges), ranges["duration_ns"])
     tasks = with_launches(time_slice, read_tasks(time_slice.own, "op", "call", *PROCESS, "duration_ns", "op_stack"))
     tasks = tasks[tasks["launched"]].sort_values("launch_start_ns")
     if tasks.empty:

@@ -52,7 +52,9 @@ def _count(rows: Scannable) -> Totals:
     totals = Totals(_KEYS, _SUMS)
     ops = read(rows, OPS, *_KEYS, "duration_ns", "self_ns", "finished", "repeated", only="finished")
     ops = ops[~ops["repeated"]]
-    totals.add(ops, ops["duration_ns"], self_ns=ops["self_ns"])
+    codes = totals.codes(ops)
+    totals.add_durations(codes, ops["duration_ns"])
+    totals.add_sums(codes, self_ns=ops["self_ns"])
     _add_loose(totals, read_tasks(rows, *_TASK_COLUMNS), 1)
     return totals
 

@@ -17,9 +17,9 @@ from optap.frameworks.ops import has_role
 from optap.query.columns import read, read_tasks, warn
 from optap.query.filters import EARLIEST, LATEST, PROCESS
 from optap.query.grouping import Groups, matches, stack, sum_by
-from optap.query.histogram import OTHER_NAMES
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
+from optap.query.totals import OTHER_NAMES
 from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 from optap.util.arrays import Integers
 

@@ -17,11 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.frameworks.kernel_names import short_name, with_short_names
-from optap.query.histogram import OTHER_NAMES, DurationHistogram
+from optap.query.grouping import largest_first
 from optap.query.limits import Keys, Limit, limited
 from optap.query.query import Query, Rewritten
 from optap.query.repeats import repeated_in
 from optap.query.rows import Scannable
+from optap.query.totals import OTHER_NAMES, Totals, categorical
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch, Frame
 from optap.util.arrays import bool_array, presence, raw_values, text_array
 
@@ -47,48 +48,42 @@ class OpSummary:
         return Rewritten(limit.applied(query), stacks, partial(_limited_stacks, limit)) if limit.is_reached else query
 
     def __init__(self, max_names: int | None = None) -> None:
-        self._max_names = max_names
-        self._host = DurationHistogram(["self_ns"], max_names)
-        self._device_ns: Counter[str] = Counter()
-        self._self_device_ns: Counter[str] = Counter()
+        self._totals = Totals(["name"], ["self_ns", "device_ns", "self_device_ns"], max_names)
 
     def add(self, batch: Batch) -> None:
         if batch.frame is OPS:
-            ops = batch.table.select(self.reads[OPS][:-1]).append_column("call", bool_array(~repeated_in(batch.table)))
-            for rows in ops.combine_chunks().to_batches():
-                # An op that never ended has no duration to speak of.
-                ended = rows if rows["finished"].true_count == len(rows) else rows.filter(rows["finished"])
-                sums = {"self_ns": ended["self_ns"].to_numpy()}
-                durations = ended["duration_ns"].to_numpy()
-                if ended["call"].false_count:
-                    sums["calls"] = raw_values(ended["call"]).astype(np.int64)
-                    durations = durations * sums["calls"]
-                self._host.add(ended["name"], durations, **sums)
+            self._add_ops(batch.table)
         elif batch.frame in self.reads:
-            for op_name, stack, duration_ns in _by_origin(batch.table):
-                self._add_device_time(self._self_device_ns, op_name, duration_ns)
-                for name in dict.fromkeys(stack):
-                    self._add_device_time(self._device_ns, name, duration_ns)
+            self._add_tasks(batch.table)
 
     def __add__(self, other: Self) -> Self:
         merged = copy.copy(self)
-        merged._host = self._host + other._host
-        merged._device_ns, merged._self_device_ns = self._device_ns.copy(), self._self_device_ns.copy()
-        merged._device_ns.update(other._device_ns)  # Counter's + would drop a total of zero
-        merged._self_device_ns.update(other._self_device_ns)
+        merged._totals = self._totals + other._totals
         return merged
 
     def frame(self) -> pd.DataFrame:
-        host = self._host.frame()
-        summary = host.reindex(list({*host.index, *self._device_ns, *self._self_device_ns}), fill_value=0)
-        for column, totals in (("device_ns", self._device_ns), ("self_device_ns", self._self_device_ns)):
-            summary[column] = np.array([totals[name] for name in summary.index], np.int64)
-        columns = ["calls", "total_ns", "self_ns", "device_ns", "self_device_ns", "p50_ns", "p99_ns"]
-        return _ranked(summary[columns], summary["self_ns"] + summary["self_device_ns"])
+        columns = ["name", "calls", "total_ns", "self_ns", "device_ns", "self_device_ns", "p50_ns", "p99_ns"]
+        summary = self._totals.frame()[columns]
+        return largest_first(summary, summary["self_ns"] + summary["self_device_ns"])
 
-    def _add_device_time(self, totals: Counter[str], name: str, duration_ns: int) -> None:
-        is_full = self._max_names is not None and len(totals) >= self._max_names
-        totals[OTHER_NAMES if is_full and name not in totals else name] += duration_ns
+    def _add_ops(self, table: pa.Table) -> None:
+        ops = table.select(self.reads[OPS][:-1]).append_column("call", bool_array(~repeated_in(table)))
+        for rows in ops.combine_chunks().to_batches():
+            # An op that never ended has no duration.
+            ended = rows if rows["finished"].true_count == len(rows) else rows.filter(rows["finished"])
+            codes = self._totals.name_codes(ended["name"])
+            calls = raw_values(ended["call"]) if ended["call"].false_count else slice(None)
+            self._totals.add_durations(codes[calls], raw_values(ended["duration_ns"])[calls])
+            self._totals.add_sums(codes, self_ns=raw_values(ended["self_ns"]))
+
+    def _add_tasks(self, table: pa.Table) -> None:
+        own, enclosing = Counter[str](), Counter[str]()
+        for op_name, stack, duration_ns in _by_origin(table):
+            own[op_name] += duration_ns
+            for name in dict.fromkeys(stack):
+                enclosing[name] += duration_ns
+        self._totals.add_sums(self._totals.codes_of(zip(own)), self_device_ns=list(own.values()))
+        self._totals.add_sums(self._totals.codes_of(zip(enclosing)), device_ns=list(enclosing.values()))
 
 
 class KernelSummary:
@@ -99,13 +94,13 @@ class KernelSummary:
         return limited(query, KERNEL_NAMES, "kernel names")
 
     def __init__(self, max_names: int | None = None) -> None:
-        self._tally, self._max_names = DurationHistogram(max_names=max_names), max_names
+        self._totals, self._max_names = Totals(["name"], max_keys=max_names), max_names
         self._engines: dict[str, frozenset[str]] = {}
 
     def add(self, batch: Batch) -> None:
         if batch.frame is KERNELS:
             for rows in batch.table.select(self.reads[KERNELS]).combine_chunks().to_batches():
-                self._tally.add(rows["name"], rows["duration_ns"].to_numpy())
+                self._totals.add_durations(self._totals.name_codes(rows["name"]), raw_values(rows["duration_ns"]))
                 self._note_engines(_engines_by_name(rows))
 
     def _note_engines(self, found: Iterable[tuple[str, frozenset[str]]]) -> None:
@@ -117,18 +112,18 @@ class KernelSummary:
 
     def __add__(self, other: Self) -> Self:
         merged = copy.copy(self)
-        merged._tally = self._tally + other._tally
+        merged._totals = self._totals + other._totals
         merged._engines = self._engines.copy()
         merged._note_engines(other._engines.items())
         return merged
 
     def frame(self) -> pd.DataFrame:
-        summary = self._tally.frame()
+        summary = self._totals.frame()
         summary["mean_ns"] = summary["total_ns"] // summary["calls"]
-        engines = [", ".join(sorted(self._engines.get(name, ["unknown"]))) for name in summary.index]
-        summary["engine"] = pd.Categorical(engines, pd.Index(sorted(set(engines)), dtype=str))
-        columns = ["calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns", "engine"]
-        return with_short_names(_ranked(summary[columns], summary["total_ns"]))
+        engines = [", ".join(sorted(self._engines.get(name, ["unknown"]))) for name in summary["name"]]
+        summary["engine"] = categorical(engines)
+        columns = ["name", "calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns", "engine"]
+        return with_short_names(largest_first(summary[columns], summary["total_ns"]))
 
 
 class KernelTypeSummary(KernelSummary):
@@ -152,7 +147,7 @@ class CallSummary(KernelSummary):
 
     def add(self, batch: Batch) -> None:
         for rows in batch.table.filter(batch.table["finished"]).combine_chunks().to_batches():
-            self._tally.add(rows["name"], rows["duration_ns"].to_numpy())
+            self._totals.add_durations(self._totals.name_codes(rows["name"]), raw_values(rows["duration_ns"]))
 
     def frame(self) -> pd.DataFrame:
         return super().frame().drop(columns=["engine", "short_name"])
@@ -218,11 +213,3 @@ def _names_in(stack: str | None) -> list[str]:
 def tells_engines(kernels: pd.DataFrame) -> bool:
     """Whether a table of kernels should show that column. A GPU has only one."""
     return "engine" in kernels and not kernels["engine"].isin(["gpu", "unknown"]).all()
-
-
-def _ranked(summary: pd.DataFrame, weight: pd.Series[int]) -> pd.DataFrame:
-    names = sorted(summary.index)
-    order = weight.loc[names].sort_values(ascending=False, kind="stable").index
-    ranked = summary.loc[order].reset_index(drop=True)
-    ranked.insert(0, "name", pd.CategoricalIndex(order, categories=pd.Index(names, dtype=str)))
-    return ranked

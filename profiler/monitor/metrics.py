@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from optap.monitor.costs import COST_COLUMNS, Costs
+from optap.monitor.costs import COST_COLUMNS, add_costs, cost_totals, costs_in
 from optap.monitor.explain import place
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Point
 from optap.monitor.hangs import ENDED, HANG_AFTER_S, JobDiagnosis, Silences, diagnose
+from optap.query.totals import Totals
 from optap.recording.batch_rows import clipped, equals
 from optap.records import DEVICES, KERNELS, OPS, STEPS, Batch, Frame
 from optap.store.metadata import SessionInfo
@@ -36,7 +37,7 @@ class _Totals:
     def __init__(self) -> None:
         self.since_ns = time.time_ns()
         self._rows: Counter[str] = Counter()
-        self._costs: dict[tuple[Frame, bool], Costs] = defaultdict(lambda: Costs(MAX_NAMES))
+        self._costs: dict[tuple[Frame, bool], Totals] = defaultdict(lambda: cost_totals(MAX_NAMES))
         self._steps: dict[bool, Distribution] = defaultdict(lambda: Distribution([0] * (len(STEP_BOUNDS_S) + 1), 0))
 
     def add(self, batch: Batch, from_simulator: bool) -> None:
@@ -49,7 +50,7 @@ class _Totals:
             for kind in np.unique(simulated).tolist():
                 part = rows if (simulated == kind).all() else rows.filter(simulated == kind)
                 if frame in COST_COLUMNS:
-                    self._costs[frame, kind].add_rows(frame, pa.Table.from_batches([part]))
+                    add_costs(self._costs[frame, kind], frame, pa.Table.from_batches([part]))
                 else:
                     self._add_steps(part["duration_ns"].to_numpy() / 1e9, kind)
 
@@ -61,7 +62,7 @@ class _Totals:
             yield point("records", rows, frame=frame_name)
         for (frame, simulated), costs in self._costs.items():
             noun, seconds = ("op", "op_self_seconds") if frame is OPS else ("kernel", "kernel_seconds")
-            for cost in costs:
+            for cost in costs_in(costs):
                 yield point(f"{noun}_calls", cost.calls, **{noun: cost.name}, simulated=simulated)
                 yield point(seconds, cost.time_ns / 1e9, **{noun: cost.name}, simulated=simulated)
         for simulated, steps in self._steps.items():

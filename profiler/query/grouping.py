@@ -1,4 +1,4 @@
-"""Rows in numbered groups, and exact sums over them."""
+"""Grouping and look-ups on frames that are in memory, exact in int64."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from optap.query.histogram import DurationHistogram
 from optap.query.intervals import bounds
-from optap.util.arrays import Flags, Integers, text_array
+from optap.util.arrays import Flags, Integers
 
 
 class Groups:
@@ -43,16 +43,14 @@ class Groups:
         ranking = np.lexsort([*map(np.asarray, order[::-1]), self.codes])
         return ranking[np.cumsum(self.sum(1)) - 1]
 
-    def duration_stats(self, durations: npt.ArrayLike, chosen: Flags | None = None) -> pd.DataFrame:
-        """Calls, total, extremes and percentiles of the chosen rows, from the histogram that all summaries use."""
-        rows = slice(None) if chosen is None else chosen
-        labels = [str(code) for code in range(len(self))]
-        tally = DurationHistogram()
-        tally.add(text_array(self.codes[rows], labels), np.asarray(durations, np.int64)[rows])
-        return tally.frame().reindex(labels, fill_value=0).reset_index(drop=True)
+    def duration_stats(self, durations: npt.ArrayLike) -> pd.DataFrame:
+        """Calls, total, extremes and percentiles, from the histogram that all summaries use."""
+        histogram = DurationHistogram()
+        histogram.add(self.codes, np.asarray(durations, np.int64))
+        return pd.DataFrame(histogram.stats(len(self)))
 
     def first_covered(self, rows: pd.DataFrame) -> tuple[Integers, Integers]:
-        """Cuts from each row's interval what earlier rows of its group cover, so that the pieces add up to a union."""
+        """Cuts from each row's interval what earlier rows of its group cover, so the rest adds up to their union."""
         starts, ends = bounds(rows)
         order = np.lexsort((starts, self.codes))
         codes = self.codes[order]

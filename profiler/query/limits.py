@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 
 from optap.query.columns import MISSING, warn
 from optap.query.grouping import pick, sum_by
-from optap.query.histogram import OTHER_NAMES
 from optap.query.query import Query, Rewritten
 from optap.query.rows import Scannable
+from optap.query.totals import OTHER_NAMES
 from optap.records import Frame
 from optap.util.arrays import Flags, Integers, factorize, text_bytes
 

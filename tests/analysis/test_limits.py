@@ -12,7 +12,7 @@ from analysis.building import Build, rows
 from optap.cli.commands.report import REPORTS
 from optap.cli.report_tables import for_people
 from optap.query import limits, partitions
-from optap.query.histogram import OTHER_NAMES
+from optap.query.totals import OTHER_NAMES
 from optap.sinks.html.report import report_page
 from support import assert_one_clear_line, cli, execute
 
