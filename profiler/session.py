@@ -28,6 +28,7 @@ from optap.analysis.summaries import CallSummary, KernelSummary, KernelTypeSumma
 from optap.analysis.transfers import transfer_summary
 from optap.analysis.windows import Windows
 from optap.errors import OptapError
+from optap.query.derived import WithDerivedColumns
 from optap.query.engines import DaskCluster, Threads
 from optap.query.filters import Filter, Names, Numbers, Seconds
 from optap.query.frames import tidy, to_pandas
@@ -114,7 +115,7 @@ class Session:
 
     @cached_property
     def windows(self) -> pd.DataFrame:
-        return to_pandas(records.WINDOWS, Windows(self.query).table)
+        return to_pandas(Windows(self.query).table)
 
     @cached_property
     def mstx(self) -> pd.DataFrame:
@@ -268,10 +269,14 @@ class Session:
         ]
 
     def _unfinished(self, frame: Frame) -> pd.DataFrame:
-        return to_pandas(frame, self.query.unfinished(frame))
+        return to_pandas(self.query.unfinished(frame))
+
+    @cached_property
+    def _with_derived(self) -> WithDerivedColumns:
+        return WithDerivedColumns(self.query)
 
     def _frame(self, frame: Frame) -> pd.DataFrame:
-        rows = to_pandas(frame, self.query.table(frame))
+        rows = to_pandas(self._with_derived.table(frame))
         rows.attrs["simulated"] = bool((rows if frame is records.DEVICES else self.devices)["simulated"].any())
         return rows
 

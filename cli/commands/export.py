@@ -53,12 +53,14 @@ def export(session: Path, format: str, output: Path, chosen: FilterOptions) -> N
 
 
 def _write_frames(query: Query, folder: Path, simulated: bool) -> None:
+    from optap.query.derived import WithDerivedColumns, full_schema
     from optap.records import FRAMES
     from optap.sinks.files.csv_rows import write_rows
 
+    rows = WithDerivedColumns(query)
     for frame in FRAMES.values():
         with (folder / f"{frame.name}.csv").open("xb") as file:
-            write_rows(frame, query.scan(frame), file, simulated=simulated)
+            write_rows(full_schema(frame).names, rows.scan(frame), file, simulated=simulated)
 
 
 @contextmanager

@@ -14,13 +14,14 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.analysis.breakdown import TIMES, breakdown
-from optap.analysis.steps import read_steps, step_of_tasks
+from optap.analysis.steps import step_of_tasks
 from optap.analysis.windows import Windows
 from optap.frameworks.kernel_names import with_short_names
 from optap.query.columns import MISSING, optional, read, warn
 from optap.query.grouping import Groups, first_known, largest_first, locate, pick, ratio, sum_by
 from optap.query.query import Query
 from optap.query.rows import Scannable
+from optap.query.steps import read_steps
 from optap.records import DEVICES, KERNELS, OPS, STEPS
 from optap.util.arrays import Flags, Integers
 from optap.util.text import plural

@@ -11,7 +11,7 @@ import pandas as pd
 
 from optap.analysis.idle import read_syncs
 from optap.analysis.ranges import with_few_range_names
-from optap.analysis.steps import between_steps, read_steps, step_of, step_of_tasks
+from optap.analysis.steps import between_steps, step_of_tasks
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role
 from optap.query.columns import read, read_tasks, warn
@@ -19,6 +19,7 @@ from optap.query.filters import EARLIEST, LATEST, PROCESS
 from optap.query.grouping import Groups, matches, stack, sum_by
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
+from optap.query.steps import read_steps, step_of
 from optap.query.totals import OTHER_NAMES
 from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 from optap.util.arrays import Integers

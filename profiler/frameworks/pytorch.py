@@ -22,7 +22,7 @@ PYTORCH = Framework(
     roles={
         Role.OPERATOR: r"(?!(autograd|profiler|prim|c10d|_c10d_functional\w*)::)\w+::\w+$",
         Role.BUILT_IN: "aten::",
-        Role.LAYER: r"CompiledFunction$|\w*DataParallel\.forward$|quantized::|\w+::\w*(attention|attn)|"
+        Role.LAYER: r"CompiledFunction$|\w*DataParallel\.forward$|quantized::|\w+::\w*(attention|attn|gemm)|"
         + _aten(
             r"(bi)?linear matmul b?mm addmm baddbmm einsum _?conv(olution|_transpose\dd|\dd) embedding(_bag)? "
             r"\w*(batch|layer|group|instance|rms)_norm (lstm|gru|rnn_tanh|rnn_relu)(_cell)? "

@@ -175,5 +175,5 @@ def _may_yet_come(directory: Path) -> bool:
 
 
 def _rows(batch: Batch) -> pd.DataFrame:
-    rows = to_pandas(*batch)
+    rows = to_pandas(batch.table)
     return spread_counters(rows) if batch.frame is KERNELS else rows

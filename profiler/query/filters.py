@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from optap.errors import OptapError
@@ -86,9 +87,9 @@ class _Periods:
         starts = table["start_ns"].to_numpy()
         inside = np.zeros(len(starts), np.bool_)
         near = np.flatnonzero((starts >= self.bounds[0]) & (starts <= self.bounds[1]))
-        for place, rows in _by_place(
-            {name: table[name].to_numpy() for name in THREAD if name in table.schema.names}, near
-        ):
+        columns = [name for name in THREAD if name in table.column_names]
+        for place, positions in rows_by_place(table.select(columns).take(near), columns):
+            rows = near[positions]
             own = self._counting_for(place)
             begun = np.searchsorted(np.sort(self._begins[own]), starts[rows], "right")
             inside[rows] = begun > np.searchsorted(np.sort(self._ends[own]), starts[rows], "right")
@@ -137,13 +138,13 @@ def shared_bounds(bounds: Collection[tuple[int, int]]) -> tuple[int, int]:
     return max((first for first, _ in bounds), default=EARLIEST), min((last for _, last in bounds), default=LATEST)
 
 
-def _by_place(columns: dict[str, Integers], rows: Integers) -> Iterator[tuple[Place, Integers]]:
-    keys = np.stack([values[rows] for values in columns.values()])
-    order = np.lexsort(keys)
-    keys, rows = keys[:, order], rows[order]
-    firsts = np.flatnonzero(np.r_[len(rows) > 0, (keys[:, 1:] != keys[:, :-1]).any(axis=0)])
-    for first, own in zip(firsts, np.split(rows, firsts[1:]), strict=False):
-        yield tuple(keys[:, first].tolist()), own
+def rows_by_place(rows: pa.Table | pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[Place, Integers]]:
+    """The positions of each process's or thread's rows, in order."""
+    keys = [rows[name].to_numpy() for name in columns]
+    order = np.lexsort([key for key in keys if len(key) and key.min() < key.max()] or [np.zeros(len(rows), np.bool_)])
+    changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    for own in np.split(order, np.flatnonzero(changes) + 1) if len(rows) else []:
+        yield tuple(int(key[own[0]]) for key in keys), own
 
 
 def _common(some: tuple[int, ...] | None, others: tuple[int, ...] | None) -> tuple[int, ...] | None:

@@ -8,20 +8,19 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.query.repeats import repeated_in
-from optap.records import Frame
 
 
-def to_pandas(frame: Frame, table: pa.Table) -> pd.DataFrame:
+def to_pandas(table: pa.Table) -> pd.DataFrame:
     # Stored in the order they ended. A parent sorts before a child that starts in the same nanosecond.
     order = [(name, "ascending") for name in ("start_ns", "id") if name in table.column_names]
     table = table.unify_dictionaries().combine_chunks()
     if order:
         table = table.sort_by(order)
     columns = {}
-    for column in frame.columns:
+    for column in table.schema:
         if column.name == "repeated":  # a live view may bring rows that were stored without it
             columns[column.name] = pd.Series(repeated_in(table), copy=True)
-        elif column.type == "text":
+        elif pa.types.is_dictionary(column.type):
             columns[column.name] = tidy(table[column.name].to_pandas())
         else:
             nullable = {pa.int64(): pd.Int64Dtype()}.get if column.nullable else None

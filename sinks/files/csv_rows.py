@@ -8,15 +8,14 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.csv
 
-from optap.records import Frame
 from optap.sinks.files.csv import csv_cell
 from optap.util.arrays import bounded_slices
 
 
-def write_rows(frame: Frame, tables: Iterable[pa.Table], file: IO[bytes], *, simulated: bool = False) -> None:
+def write_rows(columns: list[str], tables: Iterable[pa.Table], file: IO[bytes], *, simulated: bool = False) -> None:
     """A file may be read without the others, so each says for itself that its session is simulated."""
-    marked = simulated and "simulated" not in frame.schema.names
-    names = frame.schema.names + ["simulated"] * marked
+    marked = simulated and "simulated" not in columns
+    names = columns + ["simulated"] * marked
     file.write(f"{','.join(names)}\n".encode())
     for table in tables:
         for batch in (batch for part in bounded_slices(table, 1 << 15) for batch in part.to_batches()):

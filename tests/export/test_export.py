@@ -70,7 +70,7 @@ def traces(tmp_path):
 
 @pytest.mark.parametrize("steps", [None, 1])
 def test_ranks_come_back_as_the_same_frames(traces, tmp_path, monkeypatch, steps):
-    monkeypatch.setattr(timeline, "_PIECE_ROWS", 3)
+    monkeypatch.setattr(timeline, "_BATCH_ROWS", 3)
     export(traces, "-o", tmp_path / "t.json.gz", *(["--steps", steps] if steps else []))
     assert gzip.decompress((tmp_path / "t.json.gz").read_bytes()).startswith(b"{")
     back = optap.load(tmp_path / "t.json.gz")
@@ -122,7 +122,7 @@ def test_what_a_viewer_needs(traces, tmp_path):
 @pytest.mark.parametrize("piece_rows", [1000, 5])
 def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_piece(tmp_path, monkeypatch, piece_rows):
     monkeypatch.setattr(partitions, "PARTITION_ROWS", piece_rows)
-    monkeypatch.setattr(timeline, "_PIECE_ROWS", 3)
+    monkeypatch.setattr(timeline, "_BATCH_ROWS", 3)
     build, chance = Build(tmp_path / "session"), random.Random(0)
     for add in (build.kernel, build.transfer, build.op, build.call, build.range) * 20:
         add("fill", start := chance.randrange(200), start + chance.choice([0, 3, 10, 50]))

@@ -13,7 +13,6 @@ import pyarrow as pa
 from optap import records
 from optap.analysis.launches import with_launches
 from optap.analysis.memory import peak_levels
-from optap.analysis.steps import read_steps, step_of
 from optap.collectors.simulator.model.costing import Kernel, durations_of, kernel_batch
 from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.devices import device_batch
@@ -29,6 +28,7 @@ from optap.plugins import Harvest
 from optap.query.columns import read
 from optap.query.grouping import matches, pick
 from optap.query.query import Query
+from optap.query.steps import read_steps, step_of
 from optap.records import DEVICES, KERNELS, OPS, TRANSFERS, Batch
 from optap.util.arrays import Integers, int_array, text_array
 from optap.util.text import format_bytes
