@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from common import OPTAP, Figure, scratch
 
-from optap.cli.commands.report import REPORTS
 from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, Batch
+from optap.reports.catalog import REPORTS
 from optap.store.manifest import create_session
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter

@@ -1,4 +1,4 @@
-"""The options that narrow a session, for the commands that read one."""
+"""The options that choose a part of a session, for the commands that read one."""
 
 from __future__ import annotations
 
@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from optap.errors import OptapError
 from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.session import Session
 
 _MAX_NUMBERS = 1_000_000
-_NAMES_SHOWN = 8
 _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 _MOMENT = r"(?:([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) ?(s|ms|us)?)?"
 
@@ -31,15 +29,16 @@ class FilterOptions(NamedTuple):
 
     def load(self, path: Path) -> Session:
         """Refuses an option that matches nothing, since an empty result would look like an answer."""
+        from optap.analysis.selection import ambiguous_device, device_numbers, require_matches
         from optap.session import load
         from optap.sinks.terminal.caveats import saying_warnings
 
-        whole = load(path)
-        chosen: dict[str, Any] = self._asdict() | {"devices": self.devices and _device_numbers(whole, self.devices)}
-        for option, wanted in chosen.items():
-            if wanted is not None and (known := _instead(whole, option, wanted)):
-                asked = "nothing in the time" if option == "time" else f"none of the {option}"
-                raise OptapError(f"the session has {asked} asked for: {known}")
+        whole, chosen = load(path), self._asdict()
+        if self.devices:
+            if remark := ambiguous_device(whole.query, self.devices):
+                say(remark)
+            chosen["devices"] = device_numbers(whole.query, self.devices)
+        require_matches(whole.query, chosen)
         with saying_warnings():
             return whole.narrow(**chosen)
 
@@ -77,7 +76,7 @@ def _numbers(_context: click.Context, _option: click.Parameter, given: str | Non
         found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item.strip())
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
         if not span:
-            raise click.BadParameter(f"{item!r} is not a number or a rising range, as in 3,10-12")
+            raise click.BadParameter(f"{item!r} is not a number or a range from low to high, such as 3 or 10-12")
         if len(numbers) + len(span) > _MAX_NUMBERS:
             raise click.BadParameter(f"it lists more than {_MAX_NUMBERS:,} numbers")
         numbers += span
@@ -100,25 +99,6 @@ def _devices(context: click.Context, option: click.Parameter, given: str | None)
     return tuple(devices)
 
 
-def _device_numbers(whole: Session, wanted: tuple[int | str, ...]) -> tuple[int, ...]:
-    """Says what a bare number stands for, if it could be taken for the program's own."""
-    from optap.hardware.device_names import device_name, device_names
-
-    rows, asked = whole.devices.to_dict("records"), set(wanted)
-    names = device_names(rows)
-    for row in rows:
-        if row["device"] in asked and (row["runtime"] == "host" or row["device"] != row["ordinal"]):
-            meaning = f"--devices {row['device']} is {names[row['device']]}"
-            say(f"{meaning}: for the program's own numbers, write gpu0 or npu0")
-            break
-    numbers = [it for it in wanted if isinstance(it, int)]
-    numbers += [row["device"] for row in rows if device_name(row).lower() in asked]
-    if not numbers:
-        known = ", ".join(list(dict.fromkeys(map(device_name, rows)))[:_NAMES_SHOWN]) or "no devices"
-        raise OptapError(f"the session has none of the devices asked for: it has {known}")
-    return tuple(numbers)
-
-
 def _time_range(
     _context: click.Context, _option: click.Parameter, given: str | None
 ) -> tuple[float, float | None] | None:
@@ -128,31 +108,8 @@ def _time_range(
         first, first_unit, last, last_unit = found.groups()
         start = float(first or 0) * _SECONDS_IN[first_unit or last_unit or "s"]
         end = float(last) * _SECONDS_IN[last_unit or first_unit or "s"] if last else None
-        if (first or last) and (end is None or start < end):
+        if end is not None and end <= start:
+            raise click.BadParameter(f"in {given!r}, the end must come after the start")
+        if first or last:
             return start, end
-    raise click.BadParameter(f"{given!r} is not a rising stretch of time, as in 1.5-2s or 300ms-")
-
-
-def _instead(whole: Session, option: str, wanted: Any) -> str | None:
-    """What the session has, if none of it is wanted."""
-    from optap.frameworks.ops import unnumbered
-    from optap.query.excerpts import event_stats
-    from optap.query.range_names import nearest
-    from optap.records import DEVICES, RANGES, STEPS
-    from optap.util.text import format_duration
-
-    query = whole.query
-    if option == "time":
-        length_ns = event_stats(query).last_ns - query.origin_ns
-        return f"it lasts {format_duration(length_ns)}" if wanted[0] * 1e9 > length_ns else None
-    sources = {"steps": (STEPS, "step"), "ranks": (DEVICES, "rank_id"), "devices": (DEVICES, "device")}
-    frame, column = sources.get(option, (RANGES, "name"))
-    known = query.values(frame, column)
-    names = sorted({*map(unnumbered, known)}) if frame is RANGES else []
-    if {*known, *names}.intersection(wanted):
-        return None
-    if names:
-        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-        listed = ", ".join(repr(name[:60]) for name in names[:_NAMES_SHOWN])
-        return f"it has {listed}{more}; the nearest to {wanted[0][:60]!r} is {nearest(wanted[0], names)!r}"
-    return f"its {option} run from {min(known)} to {max(known)}" if known else f"it has no {option}"
+    raise click.BadParameter(f"{given!r} is not a time range, such as 1.5-2s or 300ms-")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -100,3 +101,12 @@ def table_options(command: Command, formats: tuple[str, ...] = ("table", "csv", 
     ):
         command = option(command)
     return command
+
+
+def page_options(command: Command) -> Command:
+    return table_options(command, ("table", "csv", "json", "html"))
+
+
+def check_destination(format: str, output: Path | None) -> None:
+    if format == "html" and output is None and sys.stdout and sys.stdout.isatty():
+        raise OptapError("the HTML page is too large for a terminal: name a file for it, as in -o report.html")

@@ -32,3 +32,9 @@ def find_session(name: str) -> Path | None:
             say(f"reading {found}")
             return found
     return None
+
+
+def titles(*paths: Path) -> list[str]:
+    """The last part of each path, unless those are alike."""
+    names = [path.absolute().name if path.name != ".." else path.resolve().name for path in paths]
+    return names if len(set(names)) == len(names) else [*map(str, paths)]

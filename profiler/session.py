@@ -5,42 +5,34 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import pandas as pd
 
 from optap import records
-from optap.analysis.breakdown import breakdown
 from optap.analysis.counters import spread_counters
-from optap.analysis.diff import diff
-from optap.analysis.idle import idle_summary
-from optap.analysis.launches import launch_summary
-from optap.analysis.memory import memory_holders, memory_summary, memory_timeline
-from optap.analysis.ranges import range_summary
-from optap.analysis.ranks import collective_summary, rank_summary
-from optap.analysis.rates import flop_summary
-from optap.analysis.shapes import shape_summary
-from optap.analysis.sources import line_summary, module_summary
-from optap.analysis.steps import step_summary
-from optap.analysis.summaries import CallSummary, KernelSummary, KernelTypeSummary, OpSummary, summarize
-from optap.analysis.transfers import transfer_summary
+from optap.analysis.gate import check_threshold, gate
 from optap.analysis.windows import Windows
 from optap.errors import OptapError
 from optap.query.derived import WithDerivedColumns
 from optap.query.engines import DaskCluster, Threads
 from optap.query.filters import Filter, Names, Numbers, Seconds
-from optap.query.frames import tidy, to_pandas
+from optap.query.frames import to_pandas
 from optap.query.query import Query
 from optap.query.range_names import warn_of_unknown_ranges
 from optap.records import Frame
+from optap.reports.catalog import REPORTS
+from optap.reports.comparison import compare
+from optap.reports.declaration import finished
 from optap.store.manifest import MANIFEST
 from optap.store.scratch import ScratchFolder
-from optap.util.text import format_duration
 
 if TYPE_CHECKING:
     from optap.charts.plots import Plots
+
+_Method = TypeVar("_Method", bound=Callable[..., pd.DataFrame])
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +52,25 @@ class Integrity:
     warnings: list[str]
     unrecorded: int = 0
     """Processes that ran PyTorch or a device runtime and were not recorded. The warnings name them."""
+
+
+def _documents(*names: str) -> Callable[[_Method], _Method]:
+    """Gives a method the docstring of the reports that it returns."""
+
+    def documented(method: _Method) -> _Method:
+        method.__doc__ = "\n\n".join(REPORTS[name].docstring for name in names)
+        return method
+
+    return documented
+
+
+def _report(name: str) -> Callable[[Session], pd.DataFrame]:
+    def method(self: Session) -> pd.DataFrame:
+        return REPORTS[name].run(self.query)
+
+    method.__name__ = str(REPORTS[name].method).removesuffix("()")
+    method.__qualname__ = f"Session.{method.__name__}"
+    return _documents(name)(method)
 
 
 class Session:
@@ -124,7 +135,7 @@ class Session:
     @cached_property
     def integrity(self) -> Integrity:
         info = self.query.info
-        open_ops = self._unfinished(records.OPS)
+        open_ops = to_pandas(self.query.unfinished(records.OPS))
         return Integrity(info.finished, info.dropped, info.invalid, open_ops, info.all_warnings, info.unrecorded)
 
     @cached_property
@@ -132,7 +143,7 @@ class Session:
         """The HTML report's charts as plotly figures, such as `plot.timeline()`."""
         from optap.charts.plots import Plots
 
-        return Plots(self)
+        return Plots(self.query)
 
     def narrow(
         self,
@@ -150,79 +161,35 @@ class Session:
             warn_of_unknown_ranges(self.query, names)
         return _opened(self.query.within(row_filter))
 
+    @_documents("op", "shape")
     def op_summary(self, *, by_shape: bool = False) -> pd.DataFrame:
-        """A row per op name, or per name and inputs, costliest first by self time on host and device together."""
-        return self._analyze(shape_summary if by_shape else partial(summarize, OpSummary))
+        return REPORTS["shape" if by_shape else "op"].run(self.query)
 
-    def line_summary(self) -> pd.DataFrame:
-        """A row per Python line that called ops, with their backward ops. Needs `--stacks`."""
-        return self._analyze(line_summary)
-
-    def module_summary(self) -> pd.DataFrame:
-        """A row per `nn.Module`, with and without the modules inside it. Needs `--stacks`."""
-        return self._analyze(module_summary)
-
+    @_documents("kernel", "type")
     def kernel_summary(self, *, by_type: bool = False) -> pd.DataFrame:
-        """A row per kernel name, or per type of kernel, costliest first."""
-        return self._analyze(partial(summarize, KernelTypeSummary if by_type else KernelSummary))
+        return REPORTS["type" if by_type else "kernel"].run(self.query)
 
-    def call_summary(self) -> pd.DataFrame:
-        """A row per function of a device's runtime, with the host's time in it, costliest first."""
-        return self._analyze(partial(summarize, CallSummary))
-
-    def step_summary(self) -> pd.DataFrame:
-        """A row per step of each process, with the device work that it launched."""
-        return self._marked(self.query.map_steps(step_summary))
-
-    def range_summary(self) -> pd.DataFrame:
-        """A row per range name, with the device work launched inside it."""
-        return self._analyze(range_summary)
-
-    def breakdown(self) -> pd.DataFrame:
-        """A row per device that ran anything: its span, and how much was idle, compute, communication or both."""
-        return self._analyze(breakdown)
-
-    def idle_summary(self) -> pd.DataFrame:
-        """A row per device: its idle time, split into host not launching, host in a sync, and other."""
-        return self._analyze(idle_summary)
-
-    def launch_summary(self) -> pd.DataFrame:
-        """A row per kernel name: the host's time in its launches, and the delay until it started."""
-        return self._analyze(launch_summary)
-
-    def transfer_summary(self) -> pd.DataFrame:
-        """A row per direction and device, with the bandwidth reached."""
-        return self._analyze(transfer_summary)
-
-    def memory_summary(self) -> pd.DataFrame:
-        """A row per allocator, process and device, with its peak."""
-        return self._analyze(memory_summary)
-
-    def memory_holders(self) -> pd.DataFrame:
-        """The ops that held each allocator's memory at its peak."""
-        return self._analyze(memory_holders)
-
-    def memory_timeline(self) -> pd.DataFrame:
-        """Each allocator's bytes in use after every allocation, free and sample."""
-        return self._analyze(memory_timeline)
-
-    def rank_summary(self) -> pd.DataFrame:
-        """A row per rank: how long it waited in collectives, how long it kept others waiting, and if it straggles."""
-        return self._analyze(rank_summary)
-
-    def collective_summary(self) -> pd.DataFrame:
-        """A row per kind of collective and group: time, waiting, and the rank most waited for."""
-        return self._analyze(collective_summary)
-
-    def flop_summary(self) -> pd.DataFrame:
-        """FLOPs, bytes and achieved rates of matmul, convolution, attention and elementwise ops, by shape."""
-        return self._analyze(flop_summary)
+    line_summary = _report("line")
+    module_summary = _report("module")
+    flop_summary = _report("flops")
+    launch_summary = _report("launch")
+    call_summary = _report("call")
+    transfer_summary = _report("transfer")
+    step_summary = _report("step")
+    range_summary = _report("range")
+    breakdown = _report("device")
+    idle_summary = _report("idle")
+    memory_summary = _report("memory")
+    memory_holders = _report("memory-holder")
+    memory_timeline = _report("memory-time")
+    rank_summary = _report("rank")
+    collective_summary = _report("collective")
 
     def advice(self) -> pd.DataFrame:
         """What to change, largest saving first, with evidence and a remedy. `attrs["scope"]` says what was examined."""
         from optap.advice.advisor import advise
 
-        return self._analyze(advise)
+        return finished(advise(self.query), self.query)
 
     def check(self, checks: str | Iterable[str] | None = None) -> pd.DataFrame:
         """A row per fault that the sanitizer's `checks` find, errors first. Warns if some may have been missed."""
@@ -232,9 +199,20 @@ class Session:
 
     def diff(self, other: Session) -> pd.DataFrame:
         """The step, then its ranges, ops and kernels: whether each is new, gone, slower or faster in `other`."""
-        changes = self._marked(diff(self.query, other.query))
-        changes.attrs["simulated"] |= bool(other.devices["simulated"].any())
-        return changes
+        return compare(self.query, other.query)
+
+    def regressions(self, other: Session, *, fail_above: float) -> pd.DataFrame:
+        """The rows of `diff(other)` that fail `optap diff --fail-above`, with `attrs["reasons"]` in words.
+
+        Empty if `other` passes. Raises OptapError if a regression cannot be ruled out, as when `other` is incomplete.
+        """
+        check_threshold(fail_above)
+        result = gate(self.diff(other), [self.query, other.query], ["the baseline", "the new run"], fail_above)
+        if result.doubt:
+            raise OptapError(result.doubt)
+        found = result.regressions.reset_index(drop=True)
+        found.attrs["reasons"] = result.reasons
+        return found
 
     def __repr__(self) -> str:
         if "query" not in vars(self):
@@ -248,28 +226,6 @@ class Session:
             return str(summary_html(self.query))
         except OptapError:  # inside its profile() block, or damaged: the plain repr is shown instead
             return None
-
-    def _analyze(self, analysis: Callable[[Query], pd.DataFrame]) -> pd.DataFrame:
-        return self._marked(analysis(self.query))
-
-    def _marked(self, result: pd.DataFrame) -> pd.DataFrame:
-        for name in result.select_dtypes("category"):
-            result[name] = tidy(result[name])
-        result.attrs["simulated"] = bool(self.devices["simulated"].any())
-        return result
-
-    def _never_ended(self) -> list[str]:
-        """A line for each open runtime call, and each open op that has no open op inside it."""
-        ops = self.integrity.open_ops
-        return [
-            f"{row['name'][:200]} (rank {row['rank_id']}, pid {row['pid']}, thread {row['tid']}), "
-            f"open for {format_duration(row['duration_ns'])}"
-            for rows in (self._unfinished(records.RUNTIME_CALLS), ops[~ops["id"].isin(ops["parent"].dropna())])
-            for row in rows.to_dict("records")
-        ]
-
-    def _unfinished(self, frame: Frame) -> pd.DataFrame:
-        return to_pandas(self.query.unfinished(frame))
 
     @cached_property
     def _with_derived(self) -> WithDerivedColumns:

@@ -9,7 +9,7 @@ import click
 from optap.cli.filter_options import FilterOptions, filter_options
 from optap.cli.options import table_options
 from optap.cli.session_argument import SessionPath
-from optap.sinks.files.output import check_output
+from optap.sinks.files.output import check_output, write_out
 from optap.sinks.terminal.messages import say
 
 
@@ -28,7 +28,7 @@ def advise(session: Path, top: int | None, chosen: FilterOptions, format: str, o
     optap advise trace.json.gz --top 3
     optap advise run1 --steps 100-120 --format json
     """
-    from optap.sinks.results import emit, write_out
+    from optap.sinks.results import emit
     from optap.sinks.terminal.advice import write_advice
     from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
@@ -37,8 +37,8 @@ def advise(session: Path, top: int | None, chosen: FilterOptions, format: str, o
     with saying_warnings():
         advice = loaded.advice()
         if format == "table":
-            write_out(lambda file: write_advice(advice, file, limit=top), output, as_utf8=False)
+            write_out(lambda file: write_advice(advice, file, limit=top), output)
         else:
             emit(advice, format, output, limit=top)
             say(advice.attrs["scope"])
-    say_caveats(loaded)
+    say_caveats(loaded.query)

@@ -8,7 +8,7 @@ import click
 
 from optap.cli.options import table_options
 from optap.cli.session_argument import SessionPath
-from optap.sinks.files.output import check_output
+from optap.sinks.files.output import check_output, write_out
 
 
 @click.command()
@@ -36,15 +36,15 @@ def check(session: Path, checks: str | None, format: str, output: Path | None) -
     from optap.sanitizer.checks import check_session
     from optap.sanitizer.findings import findings_frame
     from optap.session import load
-    from optap.sinks.results import emit, write_out
-    from optap.sinks.terminal.verdict import say_verdict, write_report
+    from optap.sinks.results import emit
+    from optap.sinks.terminal.verdict import say_verdict, write_verdict
 
     choose_parts(checks)  # a typing error should not wait for a long import
     check_output(output, session)
-    loaded = load(session)
-    verdict = check_session(loaded.query, checks)
+    query = load(session).query
+    verdict = check_session(query, checks)
     if format == "table":
-        write_out(lambda file: write_report(loaded, verdict, file), output, as_utf8=False)
+        write_out(lambda file: write_verdict(query, verdict, file), output)
     else:
         emit(findings_frame(verdict.findings), format, output)
     say_verdict(verdict)

@@ -6,10 +6,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from optap.analysis.windows import Windows
 from optap.errors import OptapWarning
+from optap.query.frames import to_pandas
+from optap.query.query import Query
+from optap.records import OPS, RUNTIME_CALLS
 from optap.store.metadata import SessionInfo
 from optap.transport.status import Status
-from optap.util.text import plural
+from optap.util.text import format_duration, plural
 
 _TIMING_CAVEATS = {
     "simulated": "device times are simulated, not measured",
@@ -29,9 +33,31 @@ def losses(account: SessionInfo | Status) -> Iterator[str]:
     if invalid:
         yield f"{plural(invalid, 'record')} with impossible times left out"
     if account.unrecorded:
-        yield f"the session is not whole: {plural(account.unrecorded, 'process')} went unrecorded"
+        yield f"the session is incomplete: {plural(account.unrecorded, 'process')} went unrecorded"
     if isinstance(account, SessionInfo) and (account.interrupted or not account.has_ended):
         yield "the session is unfinished (still running, or killed), so its last records may be missing"
+
+
+def is_incomplete(query: Query) -> bool:
+    return not query.info.finished or query.info.dropped > 0
+
+
+def pauses(query: Query) -> Iterator[str]:
+    if len(windows := Windows(query).frame):
+        longest = windows.groupby("rank_id")["duration_ns"].agg(["size", "sum"]).max()
+        length, count = format_duration(longest["sum"]), plural(longest["size"], "window")
+        yield f"recorded for {length} in {count}, and paused otherwise"
+
+
+def never_ended(query: Query) -> list[str]:
+    """A line for each open runtime call, and each open op that has no open op inside it."""
+    calls, ops = (to_pandas(query.unfinished(frame)) for frame in (RUNTIME_CALLS, OPS))
+    return [
+        f"{row['name'][:200]} (rank {row['rank_id']}, pid {row['pid']}, thread {row['tid']}), "
+        f"open for {format_duration(row['duration_ns'])}"
+        for rows in (calls, ops[~ops["id"].isin(ops["parent"].dropna())])
+        for row in rows.to_dict("records")
+    ]
 
 
 @contextmanager

@@ -1,14 +1,47 @@
-"""Which rows of a diff are regressions."""
+"""The regression gate: which rows of a diff fail it, and when it cannot decide."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from optap.analysis.caveats import is_incomplete
 from optap.analysis.step_diff import LEADING
+from optap.errors import OptapError
+from optap.query.query import Query
+from optap.util.text import format_duration, plural
 
 _MATTERS_TO_THE_STEP = 0.01
 _MOST_OF_THE_CHANGE = 0.75
+
+
+class GateResult(NamedTuple):
+    regressions: pd.DataFrame
+    reasons: list[str]  # empty if there are no regressions
+    doubt: str | None  # why a run with no regressions cannot pass all the same
+
+
+def check_threshold(percent: float) -> None:
+    if not (isinstance(percent, int | float | np.number) and percent >= 0):
+        raise OptapError(f"the regression threshold is a percentage of 0 or more, not {percent!r}")
+
+
+def gate(changes: pd.DataFrame, queries: Sequence[Query], names: Sequence[str], above_percent: float) -> GateResult:
+    """`changes` is the diff of the two queries. A gate that compared nothing must not pass, so that is an error."""
+    (before, after), (a, b) = queries, names
+    if changes.empty:
+        raise OptapError(f"{a} and {b} have no ops or kernels to compare")
+    if before.timings() and not after.timings():
+        raise OptapError(f"{b} has no device times to compare with those of {a}")
+    found, doubt = regressions(changes, above_percent), None
+    if found.empty and is_incomplete(after):
+        doubt = f"{b} is incomplete, so a regression cannot be ruled out"
+    elif found.empty and changes["kind"].iloc[0] not in LEADING:
+        doubt = f"there is no step or run length to compare, so a regression in {b} cannot be ruled out"
+    return GateResult(found, [*_reasons(found, above_percent)], doubt)
 
 
 def regressions(changes: pd.DataFrame, above_percent: float) -> pd.DataFrame:
@@ -44,3 +77,18 @@ def regressions(changes: pd.DataFrame, above_percent: float) -> pd.DataFrame:
     work = (on_host & (verdict != "faster")) | on_device | ((kinds == "rest") & fails_alone)
     found: pd.DataFrame = changes[fails | (slower & work)]
     return found
+
+
+def _reasons(found: pd.DataFrame, above_percent: float) -> Iterator[str]:
+    for step in found[found["kind"].isin(LEADING)].to_dict("records"):
+        times = f"{format_duration(step['a_ns'])} to {format_duration(step['b_ns'])}, {step['percent']:+,.1f}%"
+        doubt = ", and noise leaves it unclear whether that is real: record more steps, or on a quieter machine"
+        suffix = doubt if step["change"] == "unclear" else ""
+        yield f"the {step['kind']} went from {times}, which is above {above_percent:g}%{suffix}"
+    if len(found := found[~found["kind"].isin(LEADING)]):
+        own = found[found["kind"] != "total"]
+        worst = (own if len(own) else found).nlargest(1, "delta_ns").iloc[0]
+        yield (
+            f"{plural(len(found), 'regression')} above {above_percent:g}%; the largest is {worst['short_name'][:200]}, "
+            f"from {format_duration(worst['a_ns'])} to {format_duration(worst['b_ns'])} on the {worst['clock']}"
+        )

@@ -65,14 +65,6 @@ def memory_timeline_by_slice(query: Query) -> Iterator[pd.DataFrame]:
         )
 
 
-def memory_summary(query: Query) -> pd.DataFrame:
-    return summary_and_holders(query)[0]
-
-
-def memory_holders(query: Query) -> pd.DataFrame:
-    return summary_and_holders(query)[1]
-
-
 def peak_levels(query: Query) -> pd.DataFrame:
     """Each pool's peak, as `level`."""
     return _peaks_and_holders(query)[0]

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from optap.analysis.breakdown import breakdown
 from optap.analysis.op_tree import OpTree
 from optap.frameworks.costs import Cost
 from optap.frameworks.framework import Role
@@ -24,7 +25,7 @@ from optap.query.partitions import TASKS_BY_OP, TimeSlice
 from optap.query.query import Query, Rewritten
 from optap.query.repeats import ancestors_of
 from optap.query.rows import Filtered, Scannable, named
-from optap.records import KERNELS, OPS
+from optap.records import KERNELS, OPS, TRANSFERS
 from optap.util.arrays import Flags
 from optap.util.text import plural
 
@@ -58,6 +59,13 @@ def flop_summary(query: Query) -> pd.DataFrame:
         flops_per_byte=ratio(sums["flops"], sums["bytes"]),
     )
     return summary.sort_values(["on_device", "time_ns"], ascending=False, kind="stable", ignore_index=True)
+
+
+def share_with_formula(query: Query, summary: pd.DataFrame) -> float:
+    """How much of the device time outside collectives a `flop_summary` covers."""
+    tasks = (rows for frame in (KERNELS, TRANSFERS) for rows in query.scan(frame, ["duration_ns"]))
+    device_ns = sum(rows["duration_ns"].to_numpy().sum() for rows in tasks) - breakdown(query)["communication_ns"].sum()
+    return float(summary["time_ns"][summary["on_device"]].sum() / max(1, device_ns))
 
 
 def _only_formulas(ops: pa.Table) -> dict[str, pa.Array]:

@@ -9,8 +9,9 @@ import pandas as pd
 
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import OP_NAMES, UNATTRIBUTED
+from optap.frameworks.kernel_names import with_short_names
 from optap.query.columns import read, read_tasks
-from optap.query.grouping import first_known, largest_first, sum_by
+from optap.query.grouping import Groups, first_known, largest_first, locate, pick_text, sum_by
 from optap.query.limits import limited
 from optap.query.partitions import TASKS_BY_OP, TimeSlice
 from optap.query.query import Query
@@ -38,6 +39,17 @@ def shape_summary(query: Query) -> pd.DataFrame:
     summary = summary[[*_KEYS, "calls", "total_ns", *_SUMS[1:], "p50_ns", "p99_ns"]]
     summary = summary[(summary["calls"] > 0) | (summary["self_ns"] > 0) | (summary["device_ns"] > 0)]
     return largest_first(summary, summary["self_ns"] + summary["self_device_ns"])
+
+
+def kernel_shape_summary(query: Query) -> pd.DataFrame:
+    """A kernel that does not give its own inputs takes those of the op that launched it."""
+    kernels = read(query, KERNELS, "name", "engine", "op", "op_name", *_INPUTS, "duration_ns")
+    ops = read(query, OPS, "id", *_INPUTS)
+    launchers = locate(ops["id"], kernels["op"])
+    kernels = kernels.assign(**{name: first_known(kernels[name], pick_text(ops[name], launchers)) for name in _INPUTS})
+    groups = Groups(kernels, ["name", "engine", "op_name", *_INPUTS])
+    summary = groups.keys.join(groups.duration_stats(kernels["duration_ns"])[["calls", "total_ns", "p50_ns", "p99_ns"]])
+    return with_short_names(largest_first(summary, summary["total_ns"]))
 
 
 def with_shapes(rows: pd.DataFrame) -> pd.DataFrame:

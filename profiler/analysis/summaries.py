@@ -210,6 +210,26 @@ def _names_in(stack: str | None) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
+def op_summary(query: Query) -> pd.DataFrame:
+    return summarize(OpSummary, query)
+
+
+def kernel_summary(query: Query) -> pd.DataFrame:
+    return summarize(KernelSummary, query)
+
+
+def kernel_type_summary(query: Query) -> pd.DataFrame:
+    return summarize(KernelTypeSummary, query)
+
+
+def call_summary(query: Query) -> pd.DataFrame:
+    return summarize(CallSummary, query)
+
+
+def has_ops(summary: pd.DataFrame) -> bool:
+    return bool((summary["name"] != UNATTRIBUTED).any())
+
+
 def tells_engines(kernels: pd.DataFrame) -> bool:
     """Whether a table of kernels should show that column. A GPU has only one."""
     return "engine" in kernels and not kernels["engine"].isin(["gpu", "unknown"]).all()

@@ -12,16 +12,16 @@ import plotly.graph_objects as go
 from optap.analysis.breakdown import breakdown as device_times
 from optap.analysis.idle import idle_summary
 from optap.analysis.ranks import rank_summary
-from optap.analysis.summaries import UNATTRIBUTED
+from optap.analysis.summaries import UNATTRIBUTED, has_ops
 from optap.charts import style
 from optap.charts.chart import Chart
 from optap.charts.flame import Clock
 from optap.charts.style import NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
-from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Frame
-from optap.reports.data import ReportData
+from optap.reports.comparison import DIFF
+from optap.reports.data import TIMED_FRAMES, ReportData
+from optap.reports.devices import BREAKDOWN
+from optap.reports.ranks import RANK
 from optap.util.text import format_duration
-
-TIMED_FRAMES: tuple[Frame, ...] = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS)
 
 _TOP, _MOST_DEVICES, _MOST_RANKS = 10, 64, 256
 _ROW_PIXELS = 26
@@ -32,7 +32,7 @@ _CHANGES = {"slower": style.RED, "new": style.ORANGE, "faster": style.GREEN, "go
 def ops(data: ReportData, clock: Clock) -> Chart:
     column = "self_device_ns" if clock == "device" else "self_ns"
     rows = data.ops[data.ops[column] > 0]
-    if (rows["name"] == UNATTRIBUTED).all():
+    if not has_ops(rows):
         raise NothingToShow("No op launched any device work." if clock == "device" else "There are no ops.")
     return _largest(rows["name"], rows[column], rows["calls"], style.BLUE if clock == "device" else style.PURPLE)
 
@@ -86,14 +86,13 @@ def breakdown(data: ReportData) -> Chart:
     if len(times) > _MOST_DEVICES:
         notes += (f"Shows the first {_MOST_DEVICES} of {len(times):,} devices.",)
     idle = data.analyze(idle_summary, *TIMED_FRAMES)[0].drop(columns="idle_ns")
-    rows = times.merge(idle, on="device").head(_MOST_DEVICES)
-    exposed_ns = rows["communication_ns"] - rows["overlap_ns"]
+    rows = BREAKDOWN.prepare(times).merge(idle, on="device").head(_MOST_DEVICES)
     has_reasons = rows["host_ns"].any() or rows["sync_ns"].any()
     parts = {
         "compute": (rows["compute_ns"] - rows["overlap_ns"], style.BLUE),
         "compute and communication": (rows["overlap_ns"], style.TEAL),
-        "exposed communication": (exposed_ns, style.ORANGE),
-        "copies": (rows["span_ns"] - rows["idle_ns"] - rows["compute_ns"] - exposed_ns, style.PURPLE),
+        "exposed communication": (rows["exposed_ns"], style.ORANGE),
+        "copies": (rows["copies_ns"], style.PURPLE),
         "idle: host late": (rows["host_ns"], _IDLE["host"]),
         "idle: host in a sync": (rows["sync_ns"], _IDLE["sync"]),
         "idle: other" if has_reasons else "idle": (rows["other_ns"], _IDLE["other"]),
@@ -136,26 +135,24 @@ def ranks(data: ReportData) -> Chart:
         notes += (f"Shows the {_MOST_RANKS} of {len(rows):,} ranks that kept the others waiting longest.",)
         rows = rows.nlargest(_MOST_RANKS, "caused_wait_ns").sort_index()
     if rows["wait_ns"].any():
-        parts = {"waited for others": ("wait_ns", style.GREY), "kept others waiting": ("caused_wait_ns", style.RED)}
+        parts = {"wait_ns": style.GREY, "caused_wait_ns": style.RED}
     else:
         notes += ("No rank is known to have waited in a collective.",)
-        parts = (
-            {"compute": ("compute_ns", style.BLUE)} if rows["compute_ns"].any() else {"in ops": ("op_ns", style.PURPLE)}
-        )
-    unit = time_unit(max(rows[column].max() for column, _ in parts.values()))
+        parts = {"compute_ns": style.BLUE} if rows["compute_ns"].any() else {"op_ns": style.PURPLE}
+    unit = time_unit(max(rows[column].max() for column in parts))
     names = [
         f"rank {rank}{'<br>straggler' * lags}" for rank, lags in zip(rows["rank_id"], rows["straggler"], strict=True)
     ]
     traces = [
         go.Bar(
-            name=name,
+            name=RANK.column(column).heading,
             x=names,
             y=(rows[column] / unit.size).tolist(),
             marker={"color": colour, "line": {"width": 0}},
-            hovertext=[f"{name}: {format_duration(ns)}" for ns in rows[column]],
+            hovertext=[f"{RANK.column(column).heading}: {format_duration(ns)}" for ns in rows[column]],
             hoverinfo="x+text",
         )
-        for name, (column, colour) in parts.items()
+        for column, colour in parts.items()
     ]
     return Chart(new_figure(traces, 260, yaxis={**unit.axis, "fixedrange": True}, showlegend=True, bargap=0.45), notes)
 
@@ -170,13 +167,9 @@ def changes(diff: pd.DataFrame, clock: Clock) -> Chart:
     top = rows.loc[rows["delta_ns"].abs().nlargest(_TOP).index]
     figures, hovers = [], []
     for row in top.to_dict("records"):
-        figures.append(f"{signed_duration(row['delta_ns'])} · {row['change']}")
+        figures.append(f"{DIFF.column('delta_ns').format(row['delta_ns'])} · {row['change']}")
         hovers.append(
             f"<b>{plain(row['short_name'])}</b><br>{format_duration(row['a_ns'])} → {format_duration(row['b_ns'])}"
         )
     colours = [_CHANGES[change] for change in top["change"]]
     return Chart(_named_bars(top["short_name"], top["delta_ns"].abs(), figures, colours, hovers))
-
-
-def signed_duration(nanoseconds: int) -> str:
-    return "+" * (nanoseconds > 0) + format_duration(nanoseconds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import plotly.graph_objects as go
 
@@ -18,13 +18,19 @@ from optap.charts.steps import steps
 from optap.charts.style import GREY, NothingToShow, new_figure, plain
 from optap.charts.timeline import timeline
 from optap.errors import OptapError
+from optap.query.query import Query
 from optap.records import KERNELS, TRANSFERS
+from optap.reports.comparison import compare
 from optap.reports.data import ReportData
 
-if TYPE_CHECKING:
-    from optap.session import Session
-
 _NOTE_CHARACTERS, _NOTE_PIXELS, _TITLE_PIXELS = 120, 15, 36
+
+
+class _HasQuery(Protocol):
+    """A Session, which imports this module."""
+
+    @property
+    def query(self) -> Query: ...
 
 
 class Plots:
@@ -33,9 +39,8 @@ class Plots:
     Where there is a `clock`, it is "device" or "host". The default is the device's, if it ran anything.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._data = ReportData(session.query)
-        self._diff = session.diff
+    def __init__(self, query: Query) -> None:
+        self._data = ReportData(query)
 
     def ops(self, clock: Clock | None = None) -> go.Figure:
         """The ops with most self time."""
@@ -79,9 +84,9 @@ class Plots:
         """How long each rank waited in collectives, and kept the others waiting."""
         return self._figure("Ranks", bars.ranks)
 
-    def diff(self, other: Session, clock: Clock | None = None) -> go.Figure:
+    def diff(self, other: _HasQuery, clock: Clock | None = None) -> go.Figure:
         """The largest changes from this session to `other`."""
-        chosen, changes = self._clock(clock), self._diff(other)
+        chosen, changes = self._clock(clock), compare(self._data.query, other.query)
         title = f"Largest changes on the {chosen}"
         return self._figure(title, lambda _: bars.changes(changes, chosen), changes.attrs["simulated"])
 

@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from optap.analysis.caveats import losses
-from optap.analysis.summaries import UNATTRIBUTED
+from optap.analysis.summaries import has_ops
 from optap.charts.markup import Markup, clipped, tag
 from optap.hardware.device_names import product_name
 from optap.query.excerpts import EVENT_FRAMES
-from optap.query.filters import Filter
 from optap.query.query import Query
+from optap.reports.columns import ReportColumn
 from optap.reports.data import ReportData, describe
+from optap.reports.kernels import TYPE
+from optap.reports.ops import OP
 from optap.store.metadata import SessionInfo
 from optap.util.text import count_rows, format_duration, plural, sentence
 
@@ -49,9 +51,9 @@ def losses_of(info: SessionInfo) -> list[str]:
 
 def summary_html(query: Query) -> Markup:
     """Past MOST_ROWS_READ, only what the manifest and the devices frame say."""
-    data, info = ReportData(query), query.snapshot.info
-    stored = {frame.name: query.snapshot.rows(frame) for frame in EVENT_FRAMES}
-    is_small, is_filtered = sum(stored.values()) <= MOST_ROWS_READ, query.row_filter != Filter()
+    data, info = ReportData(query), query.info
+    stored = {frame.name: query.stored_rows(frame) for frame in EVENT_FRAMES}
+    is_small, is_filtered = sum(stored.values()) <= MOST_ROWS_READ, query.is_filtered
     rows = data.extent.rows if is_small else stored
     facts = {
         "Command": command_of(info),
@@ -64,7 +66,7 @@ def summary_html(query: Query) -> Markup:
     hint = "Next: .advice(), .op_summary(), .plot.timeline(), .narrow(steps=...)"
     return tag(
         "div",
-        tag("div", tag("b", "optap session "), tag("code", str(query.snapshot.directory))),
+        tag("div", tag("b", "optap session "), tag("code", str(query.directory))),
         _table(
             [_cell(name, "left;opacity:.65"), _cell(text, "left;white-space:normal")]
             for name, text in facts.items()
@@ -87,17 +89,12 @@ def _length(data: ReportData) -> str:
 
 
 def _costliest(data: ReportData) -> Markup | None:
-    if (data.ops["name"] != UNATTRIBUTED).any():
-        noun, rows, times = "op", data.ops, {"self device": "self_device_ns", "self host": "self_ns"}
-    else:
-        noun, rows, times = "kernel", data.kernel_types, {"device": "total_ns"}
-    times = {heading: column for heading, column in times.items() if rows[column].any()}
-    if not times:
+    report, rows = (OP, data.ops) if has_ops(data.ops) else (TYPE, data.kernel_types)
+    totals = {name: total for name in report.bars.split() if (total := rows[name].sum())}
+    if not totals:
         return None
-    totals = {column: rows[column].sum() for column in times.values()}
-    lines = [
-        [_cell(text, f"{'left' if text == noun else 'right'};font-weight:600") for text in (noun, "calls", *times)]
-    ]
+    name, *figures = map(report.column, ["name", "calls", *totals])
+    lines = [[_heading(name, "left"), *(_heading(column, "right") for column in figures)]]
     for row in rows.head(_TOP).to_dict("records"):
         lines.append([_cell(clipped(row["name"], 70), "left"), _cell(f"{row['calls']:,}", "right")])
         for column, total in totals.items():
@@ -105,6 +102,10 @@ def _costliest(data: ReportData) -> Markup | None:
             text = f"{format_duration(row[column])} · {row[column] / total:.0%}" if row[column] else "-"
             lines[-1].append(_cell(text, f"right;{bar}"))
     return _table(iter(lines))
+
+
+def _heading(column: ReportColumn, side: str) -> Markup:
+    return tag("td", column.heading, title=column.meaning, style=f"{_CELL}{side};font-weight:600")
 
 
 def _cell(text: str, style: str) -> Markup:

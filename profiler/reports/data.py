@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
-from optap.analysis.summaries import UNATTRIBUTED, KernelSummary, KernelTypeSummary, OpSummary, summarize
+from optap.analysis.summaries import UNATTRIBUTED, kernel_summary, kernel_type_summary, op_summary
 from optap.hardware.device_names import Device, device_names
 from optap.query.columns import read
 from optap.query.excerpts import EVENT_FRAMES, EventStats, event_stats, excerpt
 from optap.query.filters import LATEST, PROCESS, Filter
 from optap.query.query import Query
-from optap.records import DEVICES, STEPS, Frame
+from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
 from optap.util.text import format_duration, plural
 
 MOST_ROWS_HELD = 1_000_000
+TIMED_FRAMES: tuple[Frame, ...] = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS)
 
 _RUNS_LISTED = 6
 
@@ -54,17 +55,17 @@ class ReportData:
     def steps(self) -> pd.DataFrame:
         return read(self.query, STEPS, "step", "duration_ns", *PROCESS)
 
-    @cached_property
+    @property
     def ops(self) -> pd.DataFrame:
-        return summarize(OpSummary, self.query)
+        return self.analyze(op_summary)[0]
 
-    @cached_property
+    @property
     def kernels(self) -> pd.DataFrame:
-        return summarize(KernelSummary, self.query)
+        return self.analyze(kernel_summary)[0]
 
-    @cached_property
+    @property
     def kernel_types(self) -> pd.DataFrame:
-        return summarize(KernelTypeSummary, self.query)
+        return self.analyze(kernel_type_summary)[0]
 
     @property
     def ops_launch_work(self) -> bool:

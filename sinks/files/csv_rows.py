@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.csv
 
+from optap.query.derived import WithDerivedColumns, full_schema
+from optap.query.query import Query
+from optap.records import DEVICES, FRAMES
 from optap.sinks.files.csv import csv_cell
 from optap.util.arrays import bounded_slices
+
+
+def write_frames(query: Query, folder: Path) -> None:
+    rows, simulated = WithDerivedColumns(query), True in query.values(DEVICES, "simulated")
+    for frame in FRAMES.values():
+        with (folder / f"{frame.name}.csv").open("xb") as file:
+            write_rows(full_schema(frame).names, rows.scan(frame), file, simulated=simulated)
 
 
 def write_rows(columns: list[str], tables: Iterable[pa.Table], file: IO[bytes], *, simulated: bool = False) -> None:

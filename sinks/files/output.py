@@ -1,15 +1,17 @@
-"""The file that -o names: never one that the command reads, and replaced only by a whole result."""
+"""The file or folder that -o names: never one that the command reads, and never left half written."""
 
 from __future__ import annotations
 
+import gzip
 import os
 import secrets
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from optap.errors import OptapError
 
@@ -36,6 +38,17 @@ def check_output(output: Path | None, *inputs: Path) -> None:
                     if os.path.samestat(existing, file.stat()):
                         relation = "is the input" if file == source else "is a file of the input"
                         raise OptapError(f"{output} {relation} {source}: choose another output")
+
+
+def write_out(write: Callable[[IO[str]], object], output: Path | None, *, as_utf8: bool = False) -> None:
+    if output is None:
+        if as_utf8 and hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(encoding="utf-8")
+        write(sys.stdout)
+        return
+    check_output(output)
+    with replacing(output) as file:
+        write(file)
 
 
 @contextmanager
@@ -71,6 +84,38 @@ def replacing(path: Path) -> Iterator[IO[str]]:
             shutil.copyfile(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[IO[bytes]]:
+    """Leaves a whole file or none. A pipe or a terminal, such as /dev/stdout, holds nothing to overwrite."""
+    is_stream = path.is_fifo() or path.is_char_device()
+    if os.path.lexists(path) and not is_stream:
+        raise OptapError(f"{path} already exists: remove it, or choose another name")
+    file = path.open("wb" if is_stream else "xb")
+    try:
+        with file, gzip.GzipFile("", "wb", 3, file, 0) if path.suffix == ".gz" else file as target:
+            yield cast(IO[bytes], target)
+    except BaseException:
+        if not is_stream:
+            path.unlink()
+        raise
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    existed = os.path.lexists(path)
+    if existed and (not path.is_dir() or any(path.iterdir())):
+        raise OptapError(f"{path} already exists: CSV files go into a new or empty folder")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        yield path
+    except BaseException:
+        for file in path.glob("*.csv"):
+            file.unlink()
+        if not existed:
+            path.rmdir()
+        raise
 
 
 def _is_stream(path: Path) -> bool:

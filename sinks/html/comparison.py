@@ -10,11 +10,12 @@ from optap.charts import bars
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.charts.steps import STEPS_WORTH_A_CHART, step_lines
 from optap.charts.style import NothingToShow
+from optap.query.query import Query
+from optap.reports.columns import ReportTable
+from optap.reports.comparison import DIFF
 from optap.reports.data import ReportData
-from optap.session import Session
 from optap.sinks.html.overview import about
 from optap.sinks.html.page import Section, banner, page, tile
-from optap.sinks.html.tables import HtmlTable
 from optap.util.text import format_duration, sentence
 
 _TONES = {"slower": "bad", "faster": "good"}
@@ -29,9 +30,9 @@ _TILES = {
 _WORK = ["op", "kernel"]
 
 
-def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.DataFrame, remarks: Sequence[str]) -> str:
+def diff_page(queries: Sequence[Query], names: Sequence[str], changes: pd.DataFrame, remarks: Sequence[str]) -> str:
     """`changes` is the diff of the two sessions, and `remarks` all that the command says about it."""
-    sides = [ReportData(session.query) for session in sessions]
+    sides = [*map(ReportData, queries)]
     steps = {side: it.steps for side, it in zip("AB", sides, strict=True)}
     title = " → ".join(clipped(name, 100) for name in names)
     header = join(
@@ -53,7 +54,7 @@ def diff_page(sessions: Sequence[Session], names: Sequence[str], changes: pd.Dat
         "Changed": lambda: _table(work[work["change"] != "same"], "No op or kernel changed."),
         "All": lambda: _table(work, "There are no ops or kernels to compare."),
     }
-    hint = "A row is slower or faster beyond its noise, or if it accounts for the step's change. Ops show self time."
+    hint = "A change counts if it is larger than the noise, or explains the step's change. Ops show self time."
     sections = [
         Section("Step and ranges").add({"": lambda: _table(parts, "There is nothing to compare.")}),
         Section("Largest changes").add(charts),
@@ -79,7 +80,7 @@ def _percent(a_ns: int, b_ns: int) -> str:
     return f"{b_ns / a_ns - 1:+,.1%}" if a_ns else "-"
 
 
-def _table(rows: pd.DataFrame, if_empty: str) -> HtmlTable:
+def _table(rows: pd.DataFrame, if_empty: str) -> ReportTable:
     if rows.empty:
         raise NothingToShow(if_empty)
-    return HtmlTable(rows, "name kind clock change a_ns b_ns delta_ns percent a_calls b_calls", bars="delta_ns")
+    return DIFF.table(rows)

@@ -1,4 +1,4 @@
-"""The parts of a report that are prose: its header, the advice, and whether the data is whole."""
+"""The parts of a report that are prose: its header, the advice, and whether the data is complete."""
 
 from __future__ import annotations
 
@@ -8,19 +8,18 @@ from typing import Any
 
 import pandas as pd
 
+from optap.advice.advisor import advise
 from optap.advice.findings import percent
 from optap.analysis.breakdown import breakdown
-from optap.analysis.caveats import caveats_of
+from optap.analysis.caveats import caveats_of, never_ended
 from optap.analysis.windows import Windows
-from optap.charts.bars import TIMED_FRAMES
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.charts.summary import command_of, hardware, losses_of
 from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose_stored
-from optap.query.filters import Filter
+from optap.query.query import Query
 from optap.records import KERNELS, OPS
-from optap.reports.data import ReportData, describe
-from optap.session import Session
+from optap.reports.data import TIMED_FRAMES, ReportData, describe
 from optap.sinks.html.page import banner, tile
 from optap.util.text import count_rows, format_duration, plural, sentence
 
@@ -31,7 +30,7 @@ _FINISHED = {"finished": "yes", "incomplete": "yes, but not all of it was record
 
 
 def header(data: ReportData, name: str) -> Markup:
-    info = data.query.snapshot.info
+    info = data.query.info
     return join(
         tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if data.simulated else None),
         tag("p", about(data), class_="hint"),
@@ -41,12 +40,12 @@ def header(data: ReportData, name: str) -> Markup:
 
 
 def about(data: ReportData) -> Markup:
-    query, info = data.query, data.query.snapshot.info
+    query, info = data.query, data.query.info
     started_ns = min((it.status.started_ns for it in info.producers.values() if it.status.started_ns), default=0)
     started = datetime.datetime.fromtimestamp(started_ns / 1e9, datetime.UTC)
     command = command_of(info)
     facts = [
-        query.row_filter != Filter() and tag("b", f"Only {clipped(describe(query.row_filter, query), 200)}"),
+        query.is_filtered and tag("b", f"Only {clipped(describe(query.row_filter, query), 200)}"),
         hardware(data),
         command and tag("code", command),
         command and started_ns and f"{started:%Y-%m-%d %H:%M} UTC",
@@ -55,7 +54,7 @@ def about(data: ReportData) -> Markup:
 
 
 def _tiles(data: ReportData) -> Iterator[Markup]:
-    extent, info = data.extent, data.query.snapshot.info
+    extent, info = data.extent, data.query.info
     pauses = ", with pauses" * bool(Windows(data.query))
     yield tile("Length", format_duration(extent.last_ns - extent.first_ns), plural(extent.events, "event") + pauses)
     if len(steps := data.steps):
@@ -76,13 +75,13 @@ def _tiles(data: ReportData) -> Iterator[Markup]:
             format_duration(int(data.ops["self_ns"].sum())),
             f"{plural(data.rows(OPS), 'op')} on the host",
         )
-    is_whole = not losses_of(info)
-    detail = plural(len(info.all_warnings), "warning") if info.all_warnings else "nothing dropped" * is_whole
-    yield tile("Data", "whole" if is_whole else "incomplete", detail, "good" if is_whole else "bad")
+    is_complete = not losses_of(info)
+    detail = plural(len(info.all_warnings), "warning") if info.all_warnings else "nothing dropped" * is_complete
+    yield tile("Data", "complete" if is_complete else "incomplete", detail, "good" if is_complete else "bad")
 
 
-def advice(session: Session) -> Markup:
-    found = session.advice()
+def advice(query: Query) -> Markup:
+    found = advise(query)
     findings = [
         _finding(row, at < _FINDINGS_UNFOLDED) for at, row in enumerate(found.head(_MOST_FINDINGS).to_dict("records"))
     ]
@@ -103,7 +102,7 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
         None if pd.isna(row["file"]) else f"{row['file']}:{row['line']}",
         None if pd.isna(row["module"]) else f"in {row['module']}",
         None if pd.isna(row["overlaps"]) else f"overlaps with {row['overlaps']}",
-        "rests on simulated times" if row["simulated"] else None,
+        "based on simulated times" if row["simulated"] else None,
     ]
     message, evidence, remedy = (clipped(row[name], _TEXT_CHARACTERS) for name in ("message", "evidence", "remedy"))
     details = tag(
@@ -117,8 +116,8 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
     return tag("article", tag("div", saving if row["saving_ns"] else None, class_="saving"), details, class_="finding")
 
 
-def integrity(session: Session, data: ReportData) -> Markup:
-    state, info = session.integrity, data.query.snapshot.info
+def integrity(data: ReportData) -> Markup:
+    info = data.query.info
     diagnosis = diagnose_stored(info)
     statuses = sorted({it.status.exit_status for it in info.producers.values() if it.status.exit_status})
     facts = {
@@ -126,11 +125,11 @@ def integrity(session: Session, data: ReportData) -> Markup:
         "Not recorded": [plural(info.unrecorded, "process")] if info.unrecorded else [],
         "Exit status": [f"killed by signal {-status}" if status < 0 else str(status) for status in statuses],
         "Stored": [count_rows(data.extent.rows) or "none"],
-        "Dropped": [f"{'' if state.finished else 'at least '}{state.dropped:,}"],
-        "Impossible times": [f"{state.invalid:,}"],
+        "Dropped": [f"{'' if info.finished else 'at least '}{info.dropped:,}"],
+        "Impossible times": [f"{info.invalid:,}"],
         "Hang": [*explain(diagnosis)] if diagnosis.hung or diagnosis.with_role("victim") else [],
-        "Never ended": session._never_ended(),
-        "Warnings": state.warnings,
+        "Never ended": never_ended(data.query),
+        "Warnings": info.all_warnings,
     }
     return tag(
         "dl", ([tag("dt", name), tag("dd", _lines(lines))] for name, lines in facts.items() if lines), class_="facts"

@@ -18,7 +18,8 @@ from optap.analysis.caveats import warnings_noted
 from optap.charts.chart import Chart
 from optap.charts.markup import Content, Markup, clipped, join, tag
 from optap.charts.style import NothingToShow
-from optap.sinks.html.tables import HtmlTable
+from optap.reports.columns import ReportTable
+from optap.sinks.html.tables import table_markup
 from optap.util.text import sentence
 
 MOST_BYTES = 9_500_000
@@ -27,7 +28,7 @@ MOST_ROWS = 1000
 _NOTE_CHARACTERS = 500
 _FILLED_BY_SCRIPT = ("base", "x", "y", "text", "hovertext")
 
-Panel = Chart | HtmlTable | Markup
+Panel = Chart | ReportTable | Markup
 Makers = dict[str, Callable[[], Panel]]
 Panels = Mapping[str, Panel]  # by title, which may be empty
 
@@ -74,8 +75,8 @@ def banner(sentences: Sequence[str]) -> Markup | None:
 
 def page(title: str, header: Content, sections: Sequence[Section], most_rows: int = MOST_ROWS) -> str:
     """While it is too large, tables lose half their rows and the timeline its finest level."""
-    for squeeze in range(max(most_rows, MOST_ROWS).bit_length()):
-        text = _Writer(max(1, most_rows >> squeeze), squeeze).page(title, header, sections)
+    for cuts in range(max(most_rows, MOST_ROWS).bit_length()):
+        text = _Writer(max(1, most_rows >> cuts), cuts).page(title, header, sections)
         if len(text.encode()) <= MOST_BYTES:
             break
     return text
@@ -137,10 +138,10 @@ class _Writer:
     def _panel(self, panel: Panel) -> Markup:
         if isinstance(panel, Chart):
             return self._chart(panel)
-        if isinstance(panel, HtmlTable):
-            cut = [f"Has the first {self._most_rows:,} of {len(panel.rows):,} rows. --format csv gives all."]
+        if isinstance(panel, ReportTable):
+            cut = [f"Shows the first {self._most_rows:,} of {len(panel.rows):,} rows. --format csv gives all."]
             return join(
-                panel.markup(self._most_rows), _notes([*cut * (len(panel.rows) > self._most_rows), *panel.notes])
+                table_markup(panel, self._most_rows), _notes([*cut * (len(panel.rows) > self._most_rows), *panel.notes])
             )
         return panel
 

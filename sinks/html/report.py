@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 from optap.charts import bars
 from optap.charts.activity import activity
 from optap.charts.flame import flame
 from optap.charts.memory import memory
-from optap.charts.roofline import roofline
+from optap.charts.roofline import rates, roofline
 from optap.charts.steps import STEPS_WORTH_A_CHART, steps
 from optap.charts.timeline import MOST_EVENTS, timeline
+from optap.query.query import Query
+from optap.reports.catalog import DECLARED
+from optap.reports.columns import ReportTable
 from optap.reports.data import ReportData
-from optap.session import Session
+from optap.reports.ops import FLOPS
 from optap.sinks.html import overview
-from optap.sinks.html.listings import Listings
 from optap.sinks.html.page import MOST_ROWS, Makers, Section, page
+from optap.sinks.html.tables import report_table
 
 _ZOOMING = "Drag across the chart to zoom in, and double-click to zoom out."
+_SEARCHED = ("Ops", "Kernels", "Ranges")
 
 
-def report_page(session: Session, name: str, most_rows: int | None = None) -> str:
-    data = ReportData(session.query)
-    sections = [Section("Advice").add({"": lambda: overview.advice(session)}), *_times(data), *_rest(data)]
-    sections.append(Section("Integrity").add({"": lambda: overview.integrity(session, data)}))
+def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
+    data = ReportData(query)
+    sections = [Section("Advice").add({"": lambda: overview.advice(query)}), *_charts(data), *_reports(data)]
+    sections.append(Section("Integrity").add({"": lambda: overview.integrity(data)}))
     return page(f"{name} · optap", overview.header(data, name), sections, most_rows or MOST_ROWS)
 
 
-def _times(data: ReportData) -> list[Section]:
-    tables = Listings(data)
+def _charts(data: ReportData) -> list[Section]:
     breakdown = Section("Breakdown").add({"Each device's time": lambda: bars.breakdown(data)})
     on_device = {"Device time by op": lambda: bars.ops(data, "device")}
     if not data.ops_launch_work:
@@ -44,36 +50,30 @@ def _times(data: ReportData) -> list[Section]:
     clocks = {"Device": lambda: flame(data, "device"), "Host": lambda: flame(data, "host")}
     flames.add(dict(reversed(clocks.items())) if data.on_cpu else clocks, as_tabs=True)
 
-    ops = {"By name": tables.ops, "By shape": tables.shapes, "By line": tables.lines, "By module": tables.modules}
-    kernels = {"By name": tables.kernels, "By type": tables.kernel_types, "By shape": tables.kernel_shapes}
-    kernels |= {"Launches": tables.launches, "Runtime calls": tables.calls, "Transfers": tables.transfers}
-    return [
-        breakdown,
-        events,
-        flames,
-        Section("Ops", search="Search ops").add(ops, as_tabs=True),
-        Section("Kernels", search="Search kernels").add(kernels, as_tabs=True),
-        Section("Ranges", search="Search ranges").add({"": tables.ranges}),
-    ]
+    return [breakdown, events, flames]
 
 
-def _rest(data: ReportData) -> list[Section]:
-    tables = Listings(data)
-    pools: Makers = {
-        "Over time": lambda: memory(data),
-        "Peaks": tables.peaks,
-        "Holders at the peak": tables.holders,
-    }
-    step_times: Makers = {"Chart": lambda: steps(data), "Table": tables.steps}
-    if 0 < data.steps["step"].nunique() < STEPS_WORTH_A_CHART:
-        del step_times["Chart"]
-    ranks = Section("Ranks").add({"": lambda: bars.ranks(data)})
-    if ranks.groups:
-        ranks.add({"By rank": tables.ranks, "By collective": tables.collectives}, as_tabs=True)
-    return [
-        Section("Steps").add(step_times, as_tabs=True),
-        Section("Memory").add(pools, as_tabs=True),
-        Section("Roofline").add({"Chart": lambda: roofline(data), "Table": tables.rates}, as_tabs=True),
-        ranks,
-        Section("Devices").add({"": tables.devices}),
-    ]
+def _reports(data: ReportData) -> Iterator[Section]:
+    """A section has its chart, if any, and then a tab for each report that names it."""
+    has_few_steps = 0 < data.steps["step"].nunique() < STEPS_WORTH_A_CHART
+    tabs: dict[str, Makers] = {title: {} for title in _SEARCHED}
+    tabs["Steps"] = {} if has_few_steps else {"Chart": lambda: steps(data)}
+    tabs["Memory"] = {"Over time": lambda: memory(data)}
+    tabs["Roofline"] = {"Chart": lambda: roofline(data), FLOPS.title: lambda: _rates(data)}
+    tabs["Ranks"] = {}
+    for report in DECLARED:
+        if report.section:
+            tabs.setdefault(report.section, {})[report.title] = partial(report_table, data, report)
+    for title, makers in tabs.items():
+        section = Section(title, search=f"Search {title.lower()}" * (title in _SEARCHED))
+        if title == "Ranks" and not section.add({"": lambda: bars.ranks(data)}).groups:
+            yield section
+        elif len(makers) == 1:
+            yield section.add({"": makers.popitem()[1]})
+        else:
+            yield section.add(makers, as_tabs=True)
+
+
+def _rates(data: ReportData) -> ReportTable:
+    rows, _, notes = rates(data)
+    return FLOPS.table(rows)._replace(notes=notes)

@@ -1,104 +1,70 @@
-"""Frames as HTML tables. The page's script sorts, searches and unfolds them."""
+"""Reports as HTML tables. The page's script sorts, searches and unfolds them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from optap.charts.bars import signed_duration
 from optap.charts.markup import Markup, clipped, join, tag
-from optap.sinks.terminal.table import format_cell
+from optap.charts.style import NothingToShow
+from optap.reports.columns import ReportColumn, ReportTable
+from optap.reports.data import ReportData
+from optap.reports.declaration import Report
+from optap.util.text import sentence
 
 ROWS_UNFOLDED = 12
 
 _TEXT_CHARACTERS, _FULL_NAME_CHARACTERS = 200, 1000
-_IN_CODE_FONT = {"name", "shapes", "dtype", "op_name", "top_holder", "top_op", "source", "module"}
-# Any other column is headed by its own name.
-_HEADINGS = {
-    "self_device_ns": ("self device", "Kernels and transfers that the op itself launched"),
-    "device_ns": ("device", "Kernels and transfers launched from anywhere inside it"),
-    "self_ns": ("self host", "Time on the host outside child ops"),
-    "host_total_ns": ("host", "Time on the host, with all that it called"),
-    "p50_ns": ("p50", "The median call, within 1%"),
-    "p99_ns": ("p99", "The 99th percentile of calls, within 1%"),
-    "op_name": ("launched by", None),
-    "on": ("device", None),
-    "rank_id": ("rank", None),
-    "op_ns": ("in ops", "Time on the host inside ops"),
-    "busy_ns": ("device busy", "While a kernel or transfer that the step launched was running"),
-    "overlap_ns": ("overlap", "Compute and communication at once"),
-    "wait_ns": ("waited", "In collectives, for ranks that had not yet arrived"),
-    "caused_wait_ns": ("awaited", "All that the other ranks waited for this one"),
-    "arrived_last": ("last in", "Collectives that it was the last to reach"),
-    "waited_for": ("for rank", "The rank that caused most of the waiting"),
-    "tflop_per_s": ("TFLOP/s", None),
-    "gflop_per_s": ("GFLOP/s", None),
-    "gb_per_s": ("GB/s", None),
-    "best_gb_per_s": ("best GB/s", None),
-    "flops_per_byte": ("FLOP/B", "FLOPs for each byte that must be read or written"),
-    "roof_share": ("of roof", "Of the rate that the device's nominal peaks allow at this intensity"),
-    "delay_p50_ns": ("delay p50", "From the start of the launch call to the start of the kernel"),
-    "a_ns": ("A", None),
-    "b_ns": ("B", None),
-    "a_calls": ("calls in A", None),
-    "b_calls": ("calls in B", None),
-    "percent": ("%", None),
-}
 
 
-@dataclass(frozen=True)
-class HtmlTable:
-    """A column that is blank throughout is left out. `short_name`, if the rows have it, stands for `name`."""
-
-    rows: pd.DataFrame
-    columns: str  # their names, with spaces between
-    notes: Sequence[str] = ()
-    bars: str = ""  # the columns whose cells show their size
-
-    def markup(self, most_rows: int) -> Markup:
-        rows = self.rows.head(most_rows)
-        columns = [name for name in self.columns.split() if name in rows and not _is_blank(name, rows[name])]
-        numeric = {name for name in columns if rows[name].dtype.kind in "iuf"}
-        largest = {name: rows[name].abs().max() for name in self.bars.split() if name in numeric}
-        lines = (
-            tag(
-                "tr",
-                (_cell(name, row, name in numeric, largest.get(name)) for name in columns),
-                hidden=at >= ROWS_UNFOLDED,
-            )
-            for at, row in enumerate(rows.to_dict("records"))
-        )
-        head = tag("thead", tag("tr", (_heading(name, name in numeric) for name in columns)))
-        return tag("div", tag("table", head, tag("tbody", lines), data_unfolded=ROWS_UNFOLDED), class_="scrolls")
+def report_table(data: ReportData, report: Report) -> ReportTable:
+    query = data.excerpt_for(*report.excerpt_of).query
+    inputs = (column for frame, names in report.inputs.items() for rows in query.scan(frame, names) for column in rows)
+    if not report.inputs or any(column.null_count < len(column) for column in inputs):
+        result, notes = data.analyze(report.analysis, *report.excerpt_of)
+        if len(rows := report.part(result)):
+            return report.table(rows, data)._replace(notes=[*notes, *map(sentence, report.notes(rows, data))])
+    raise NothingToShow(f"There are no {report.needs}.")
 
 
-def _is_blank(name: str, values: pd.Series[Any]) -> bool:
-    is_label = name in ("step", "rank_id", "device", "waited_for")
-    return not any(pd.notna(value) and (value or is_label) for value in values.tolist())
+def table_markup(table: ReportTable, most_rows: int) -> Markup:
+    rows = table.rows.head(most_rows)
+    numeric = {column.name for column in table.columns if rows[column.name].dtype.kind in "iuf"}
+    largest = {name: rows[name].abs().max() for name in table.bars if name in numeric}
+
+    def cell(column: ReportColumn, row: dict[Any, Any]) -> Markup:
+        value = row[column.name]
+        if column.name in numeric:
+            return _number(column, value, largest.get(column.name))
+        return _text(column, value, row.get("short_name", value) if column is table.columns[0] else value)
+
+    lines = (
+        tag("tr", (cell(column, row) for column in table.columns), hidden=at >= ROWS_UNFOLDED)
+        for at, row in enumerate(rows.to_dict("records"))
+    )
+    head = tag("thead", tag("tr", (_heading(column, column.name in numeric) for column in table.columns)))
+    return tag("div", tag("table", head, tag("tbody", lines), data_unfolded=ROWS_UNFOLDED), class_="scrolls")
 
 
-def _heading(name: str, is_number: bool) -> Markup:
-    words, meaning = _HEADINGS.get(name, (name.removesuffix("_ns").removesuffix("_bytes").replace("_", " "), None))
-    return tag("th", tag("button", words, title=meaning), class_="number" if is_number else None, scope="col")
+def _heading(column: ReportColumn, is_number: bool) -> Markup:
+    button = tag("button", column.heading, title=column.meaning.replace("`", ""))
+    return tag("th", button, class_="number" if is_number else None, scope="col")
 
 
-def _cell(name: str, row: dict[Any, Any], is_number: bool, largest: float | None) -> Markup:
-    value = row[name]
+def _number(column: ReportColumn, value: Any, largest: float | None) -> Markup:
     if pd.isna(value):
-        return tag("td", "-" if is_number else "")
-    if is_number:
-        text = signed_duration(value) if name == "delta_ns" and value else format_cell(name, value)
-        bar = f"--bar:{abs(value) / largest:.1%}" if largest else None
-        return tag("td", text, data_n=f"{value:.6g}" if isinstance(value, float) else value, style=bar)
-    if isinstance(value, bool):
-        return tag("td", "yes" if value else "", class_="text")
-    if name == "change":
+        return tag("td", "-")
+    bar = f"--bar:{abs(value) / largest:.1%}" if largest else None
+    return tag("td", column.format(value), data_n=f"{value:.6g}" if isinstance(value, float) else value, style=bar)
+
+
+def _text(column: ReportColumn, value: Any, short: Any) -> Markup:
+    if not isinstance(value, str):
+        return tag("td", "" if pd.isna(value) else column.format(value), class_="text")
+    if column.name == "change":
         return tag("td", tag("span", value, class_=f"badge {value}"), class_="text")
-    short = row.get("short_name", value) if name == "name" else value
     text = clipped(short, _TEXT_CHARACTERS)
     if text != value:
         text = tag("details", join(tag("summary", text), clipped(value, _FULL_NAME_CHARACTERS)))
-    return tag("td", text, class_="code" if name in _IN_CODE_FONT else "text")
+    return tag("td", text, class_="code" if column.unit == "name" else "text")

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from optap.analysis.caveats import caveats_of, losses, warnings_noted
+from optap.analysis.caveats import caveats_of, losses, never_ended, pauses, warnings_noted
+from optap.monitor.explain import explain
+from optap.monitor.hangs import JobDiagnosis, diagnose_stored
+from optap.query.query import Query
 from optap.sinks.terminal.messages import say
-from optap.util.text import format_duration, plural
-
-if TYPE_CHECKING:
-    from optap.monitor.hangs import JobDiagnosis
-    from optap.session import Session
-    from optap.store.metadata import SessionInfo
-    from optap.transport.status import Status
+from optap.store.metadata import SessionInfo
+from optap.transport.status import Status
 
 _OPEN_SHOWN = 5
 
@@ -27,11 +24,11 @@ def saying_warnings() -> Iterator[None]:
     _say_each(messages)
 
 
-def say_caveats(session: Session) -> None:
+def say_caveats(query: Query) -> None:
     """All of them, as each command that reads a session does last."""
-    say_timings(session.query.timings())
-    _say_each(session.integrity.warnings)
-    say_integrity(session)
+    say_timings(query.timings())
+    _say_each(query.info.all_warnings)
+    say_integrity(query)
 
 
 def say_timings(timings: set[str]) -> None:
@@ -43,23 +40,15 @@ def say_losses(account: SessionInfo | Status) -> None:
 
 
 def say_hang(diagnosis: JobDiagnosis) -> None:
-    from optap.monitor.explain import explain
-
     if diagnosis.was_held_up:
         _say_each(explain(diagnosis))
 
 
-def say_integrity(session: Session) -> None:
-    from optap.monitor.hangs import diagnose_stored
-
-    info = session.query.snapshot.info
-    if len(windows := session.windows):
-        longest = windows.groupby("rank_id")["duration_ns"].agg(["size", "sum"]).max()
-        length, count = format_duration(longest["sum"]), plural(longest["size"], "window")
-        say(f"recorded for {length} in {count}, and paused otherwise")
-    say_losses(info)
-    say_hang(diagnose_stored(info))
-    stuck = session._never_ended()
+def say_integrity(query: Query) -> None:
+    _say_each(pauses(query))
+    say_losses(query.info)
+    say_hang(diagnose_stored(query.info))
+    stuck = never_ended(query)
     more = [f"{len(stuck) - _OPEN_SHOWN:,} more"] * (len(stuck) > _OPEN_SHOWN)
     _say_each(f"never ended: {what}" for what in stuck[:_OPEN_SHOWN] + more)
 

@@ -6,6 +6,7 @@ import shlex
 
 from optap.analysis.running_totals import RunningTotals
 from optap.monitor.hangs import diagnose
+from optap.query.query import Query
 from optap.recording.pipeline import Outcome
 from optap.recording.plan import Plan
 from optap.sinks.terminal.caveats import say_hang, say_integrity, say_losses, say_timings
@@ -34,9 +35,7 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         say(f"{counts} in {shlex.quote(str(consumer.directory))}")
     say_timings(totals.timings)
     if consumer.info.interrupted or not consumer.info.has_ended:
-        from optap.session import load
-
-        say_integrity(load(consumer.directory))
+        say_integrity(Query.open(consumer.directory))
     else:
         say_losses(consumer.info)
         say_hang(diagnosis)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from optap.advice.advisor import AT_EXIT, advise
 from optap.analysis.running_totals import RunningTotals
-from optap.analysis.summaries import tells_engines
-from optap.session import load
-from optap.sinks.results import has_ops, ops_for_people
+from optap.analysis.summaries import has_ops
+from optap.query.query import Query
+from optap.reports.kernels import KERNEL
+from optap.reports.ops import OP
 from optap.sinks.terminal.advice import write_top_advice
 from optap.sinks.terminal.table import write_table
 
@@ -24,11 +25,10 @@ def show_totals(totals: RunningTotals) -> None:
     with suppress(OSError, ValueError, AttributeError, SystemExit):  # stderr may be closed or gone
         if has_ops(ops):
             sys.stderr.write("\n")
-            write_table(ops_for_people(ops), sys.stderr, limit=_OPS_SHOWN, noun="op")
+            write_table(OP.table(ops), sys.stderr, limit=_OPS_SHOWN, noun="op")
         if len(kernels):
             sys.stderr.write("\n")
-            kernels = kernels if tells_engines(kernels) else kernels.drop(columns="engine", errors="ignore")
-            write_table(kernels.rename(columns={"name": "kernel"}), sys.stderr, limit=_KERNELS_SHOWN, noun="kernel")
+            write_table(KERNEL.table(kernels), sys.stderr, limit=_KERNELS_SHOWN, noun="kernel")
         if len(ops):
             sys.stderr.write("\n")
 
@@ -36,6 +36,6 @@ def show_totals(totals: RunningTotals) -> None:
 def show_advice(directory: Path) -> None:
     """Says nothing if it fails, since the run itself has not: `optap advise` shows the error."""
     with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
-        advice = advise(load(directory).query, AT_EXIT)
+        advice = advise(Query.open(directory), AT_EXIT)
         if len(advice):
             write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {shlex.quote(str(directory))}")

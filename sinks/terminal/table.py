@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import pandas as pd
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from optap.util.text import format_bytes, format_duration, plural, printable
+from optap.reports.columns import ReportColumn, ReportTable
+from optap.util.text import plural
 
 Key = TypeVar("Key")
 
@@ -18,23 +19,22 @@ GAP = 2  # between columns
 
 _PIPE_WIDTH = 160
 _MIN_NAME_WIDTH = 24
-_HEADINGS = {"rank_id": "rank", "idle_share": "idle %", "percent": "%"}
-_RATES = {"gb_per_s": "GB/s", "gflop_per_s": "GFLOP/s", "tflop_per_s": "TFLOP/s", "flops_per_byte": "FLOP/B"}
-_IDENTIFIERS = {"device", "pid", "rank_id", "step"}
-# Columns that may be shortened, beside the first, and how far.
-_LONG_TEXTS = {"shapes": 20, "top_holder": 24, "group": 12}
 
 
-def write_table(frame: pd.DataFrame, file: IO[str], *, limit: int | None = None, noun: str = "row") -> None:
-    """A column's name decides its unit. `short_name`, if there is one, is shown in place of the first column."""
+def write_table(
+    table: ReportTable | pd.DataFrame, file: IO[str], *, limit: int | None = None, noun: str = "row"
+) -> None:
     console = Console(file=file, width=None if file.isatty() else _PIPE_WIDTH, highlight=False, emoji=False)
-    if "short_name" in frame:
-        frame = frame.assign(**{frame.columns[0]: frame["short_name"]}).drop(columns="short_name")
-    shown = frame if limit is None else frame.head(limit)
-    columns = {name: [format_cell(name, value) for value in shown[name]] for name in frame.columns}
-    wanted = {name: max(map(cell_len, [_heading(name), *cells])) for name, cells in columns.items()}
-    first = frame.columns[0]
-    widths, spare = fit(wanted, {**_LONG_TEXTS, first: _MIN_NAME_WIDTH}, console.width, least_columns=3)
+    if isinstance(table, pd.DataFrame):
+        frame, declared = table, {name: ReportColumn.undeclared(name) for name in table.columns}
+    else:
+        frame, declared = table.rows, {column.name: column for column in table.columns}
+        frame = frame.assign(**{table.columns[0].name: frame["short_name"]}) if "short_name" in frame else frame
+    shown, first = frame.iloc[:limit], next(iter(declared))
+    columns = {name: [*map(column.format, shown[name])] for name, column in declared.items()}
+    wanted = {name: max(map(cell_len, [declared[name].heading, *cells])) for name, cells in columns.items()}
+    floors = {name: column.least_width for name, column in declared.items() if column.least_width}
+    widths, spare = fit(wanted, {**floors, first: _MIN_NAME_WIDTH}, console.width, least_columns=3)
     widths[first] = max(widths[first] + min(spare, 0), min(wanted[first], 8))
     numeric, encoding = {name for name in widths if frame[name].dtype.kind in "iuf"}, console.encoding
 
@@ -45,7 +45,9 @@ def write_table(frame: pd.DataFrame, file: IO[str], *, limit: int | None = None,
 
     # Not rich's own table, which takes a millisecond and 10 kB for each row.
     gap, rule = " " * GAP, "-" if console.options.ascii_only else "─"
-    console.print(Text(gap.join(aligned(name, _heading(name)) for name in widths), style="bold"), soft_wrap=True)
+    console.print(
+        Text(gap.join(aligned(name, declared[name].heading) for name in widths), style="bold"), soft_wrap=True
+    )
     file.write((rule * GAP).join(rule * width for width in widths.values()) + "\n")
     file.writelines(gap.join(aligned(name, columns[name][row]) for name in widths) + "\n" for row in range(len(shown)))
     file.flush()
@@ -68,31 +70,6 @@ def fit(wanted: dict[Key, int], floors: Mapping[Key, int], room: int, least_colu
     while spare() > 0 and (cut := [key for key in widths if widths[key] < wanted[key]]):
         widths[min(cut, key=widths.__getitem__)] += 1
     return widths, spare()
-
-
-def _heading(column: str) -> str:
-    for rate, unit in _RATES.items():
-        column = column.replace(rate, unit)
-    return _HEADINGS.get(column, column.removesuffix("_ns").removesuffix("_bytes").replace("_", " "))
-
-
-def format_cell(column: str, value: Any) -> str:
-    if pd.isna(value):
-        return "-"
-    if isinstance(value, str):
-        return printable(value)
-    if column.endswith("_ns"):
-        return format_duration(value) if value else "-"
-    if column.endswith("bytes"):
-        return format_bytes(value)
-    if column.endswith("share"):
-        return f"{value:.1%}"
-    if column == "percent":
-        return f"{value:+,.{0 if abs(value) >= 100 else 1}f}%"
-    if isinstance(value, float):
-        is_whole_count = column.endswith("calls") and value.is_integer()
-        return f"{value:,.{0 if abs(value) >= 100 or is_whole_count else 2}f}"
-    return f"{value:,}" if type(value) is int and column not in _IDENTIFIERS else printable(str(value))
 
 
 def shorten(cell: str, width: int) -> str:

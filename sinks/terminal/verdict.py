@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import IO
 
 from optap.hardware.device_names import device_names
+from optap.query.query import Query
+from optap.records import DEVICES
 from optap.sanitizer import PARTS, Names
 from optap.sanitizer.checks import check_session
 from optap.sanitizer.verdict import Verdict
-from optap.session import Session, load
 from optap.sinks.terminal.findings import write_findings
 from optap.sinks.terminal.messages import say
 from optap.util.text import plural
@@ -21,10 +22,10 @@ from optap.util.text import plural
 _SHOWN_AFTER_A_RUN = 20
 
 
-def write_report(session: Session, verdict: Verdict, file: IO[str], limit: int | None = None) -> None:
-    devices = session.devices.query("vendor != 'unknown' and family != 'cpu'")
-    names = device_names(devices.to_dict("records")) if len(devices) > 1 else {}
-    producers = session.query.snapshot.info.producers.values()
+def write_verdict(query: Query, verdict: Verdict, file: IO[str], limit: int | None = None) -> None:
+    devices = [row for row in query.table(DEVICES).to_pylist() if row["vendor"] != "unknown" and row["family"] != "cpu"]
+    names = device_names(devices) if len(devices) > 1 else {}
+    producers = query.info.producers.values()
     recorded_ns = max((producer.status.collected_until_ns for producer in producers), default=0)
     write_findings(verdict.findings[:limit], file, device_names=names, recorded_ns=recorded_ns)
 
@@ -51,15 +52,15 @@ def check_after_run(directory: Path | None, checks: Names) -> None:
     if directory is None:
         say("a daemon stores this session: run `optap check` on it there")
         return
-    session = load(directory)
+    query = Query.open(directory)
     try:
-        verdict = check_session(session.query, checks)
+        verdict = check_session(query, checks)
     except (KeyboardInterrupt, MemoryError):  # the exit status is the program's
         say(f"the check was cut short: try `optap check {shlex.quote(str(directory))}`")
         return
     with suppress(OSError, ValueError, AttributeError, SystemExit):  # stderr may be closed or gone
         sys.stderr.write("\n" if verdict.findings else "")
-        write_report(session, verdict, sys.stderr, _SHOWN_AFTER_A_RUN)
+        write_verdict(query, verdict, sys.stderr, _SHOWN_AFTER_A_RUN)
     if (more := len(verdict.findings) - _SHOWN_AFTER_A_RUN) > 0:
         say(f"{plural(more, 'more finding')}: see `optap check {shlex.quote(str(directory))}`")
     say_verdict(verdict)

@@ -136,6 +136,18 @@ def test_the_gate(tmp_path):
         diff([str(a), str(Build(tmp_path / "c").save()), "--fail-above=5"], standalone_mode=False)
 
 
+def test_the_gate_in_python(tmp_path):
+    a, b = on_device(tmp_path / "a", BASE).load(), on_device(tmp_path / "b", CHANGED).load()
+    failed = a.regressions(b, fail_above=10)
+    assert set(failed["name"]) == {"(step)", "(total)", "mm", "gemm"}
+    assert "3 regressions above 10%; the largest is mm" in failed.attrs["reasons"][1]
+    passed = a.regressions(b, fail_above=50)
+    assert passed.empty and list(passed) == list(failed) and passed.attrs["reasons"] == []
+    for threshold in (-1, float("nan"), "10", None):
+        with pytest.raises(optap.OptapError, match="is a percentage of 0 or more"):
+            a.regressions(b, fail_above=threshold)
+
+
 def test_the_gate_does_not_pass_a_run_whose_device_times_are_missing(tmp_path):
     a, b = on_device(tmp_path / "a", BASE).save(), on_host(tmp_path / "b", {"mm": 1}).save()
     with pytest.raises(optap.OptapError, match="has no device times"):
@@ -148,9 +160,11 @@ def test_the_gate_does_not_pass_an_unfinished_run(tmp_path):
     manifest.write_text(manifest.read_text().replace('"state": "finished"', '"state": "interrupted"'))
     with pytest.raises(optap.OptapError, match="is incomplete"):
         diff([str(a), str(b), "--fail-above=5"], standalone_mode=False)
+    with pytest.raises(optap.OptapError, match="the new run is incomplete"):
+        optap.load(a).regressions(optap.load(b), fail_above=5)
 
 
-def test_a_glaring_change_in_noisy_collectives_is_unclear_and_shows_true_sums(tmp_path):
+def test_a_large_change_in_noisy_collectives_is_unclear_and_shows_true_sums(tmp_path):
     def collectives(directory, factor):
         build = Build(directory)
         build.device()

@@ -9,10 +9,9 @@ from pandas.testing import assert_frame_equal
 
 import optap
 from analysis.building import Build, rows
-from optap.cli.commands.report import REPORTS
-from optap.cli.report_tables import for_people
 from optap.query import limits, partitions
 from optap.query.totals import OTHER_NAMES
+from optap.reports.catalog import REPORTS
 from optap.sinks.html.report import report_page
 from support import assert_one_clear_line, cli, execute
 
@@ -59,16 +58,16 @@ def few(monkeypatch):
     }.items(),
 )
 def test_the_rest_share_a_row(session, by, sums, monkeypatch):
-    whole = REPORTS[by].analyze(session)
+    whole = REPORTS[by].run(session.query)
     monkeypatch.setattr(limits, "MOST_KEYS", KEPT)
     with pytest.warns(optap.OptapWarning, match=f"than the limit, so only the {KEPT} "):
-        summary = REPORTS[by].analyze(session)
+        summary = REPORTS[by].run(session.query)
         monkeypatch.setattr(partitions, "PARTITION_ROWS", 7)
-        assert_frame_equal(REPORTS[by].analyze(session), summary)
+        assert_frame_equal(REPORTS[by].run(session.query), summary)
     is_rest = summary[{"line": "file", "module": "module"}.get(by, "name")] == OTHER_NAMES
     assert rows(summary[~is_rest]) == rows(whole.head(KEPT))
     assert rows(summary[is_rest], *sums.split()) == [tuple(whole[sums.split()][KEPT:].sum())]
-    assert OTHER_NAMES in for_people(by, summary).iloc[:, 0].tolist()
+    assert OTHER_NAMES in (table := REPORTS[by].table(summary)).rows[table.columns[0].name].tolist()
 
 
 def test_long_names_reach_the_limit_sooner(session, monkeypatch):
@@ -117,7 +116,7 @@ def test_a_diff_keeps_the_same_names_on_both_sides(session, tmp_path, few):
 
 @pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 def test_the_page_says_that_names_were_put_together(session, few):
-    page = report_page(session, "run")
+    page = report_page(session.query, "run")
     assert OTHER_NAMES in page and f"There are more range names than the limit, so only the {KEPT} " in page
 
 

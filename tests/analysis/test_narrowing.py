@@ -107,8 +107,8 @@ def test_the_report_takes_the_same_narrowing(training, capsys, time):
         ("--range fwd", "none of the ranges asked for: it has 'attention', 'backward', 'forward', 'load', 'nccl"),
         ("--time 5-", "nothing in the time asked for: it lasts 321 ms"),
         ("--devices 3", "its devices run from 0 to 0"),
-        ("--time 2-1", "not a rising stretch"),
-        ("--time 2", "not a rising stretch"),
+        ("--time 2-1", "the end must come after the start"),
+        ("--time 2", "is not a time range"),
     ],
 )
 def test_a_flag_that_matches_nothing_says_what_there_is(training, flags, message):

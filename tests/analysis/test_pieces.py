@@ -5,15 +5,15 @@ from pandas.testing import assert_frame_equal
 
 import optap
 from analysis.awkward import awkward
-from optap.cli.commands.report import REPORTS
 from optap.ingest.importing import import_traces
 from optap.query import partitions
 from optap.query.engines import Threads
+from optap.reports.catalog import REPORTS
 from support import sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 
-SUMMARIES = {name: report.analyze for name, report in REPORTS.items()}
+SUMMARIES = {name: lambda session, report=report: report.run(session.query) for name, report in REPORTS.items()}
 
 
 @pytest.fixture(scope="module")

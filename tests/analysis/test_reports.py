@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -9,9 +10,12 @@ from click.testing import CliRunner
 
 from analysis.building import Build
 from optap.cli.commands.diff import diff
-from optap.cli.commands.report import REPORTS, report
-from optap.cli.report_tables import for_people
+from optap.cli.commands.report import report
+from optap.reports.catalog import DECLARED, REPORTS
+from optap.reports.comparison import DIFF
 from optap.sinks.terminal.table import write_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 
 LONG = "void space::" + "long_" * 30 + "kernel<float>(float*)"
 
@@ -62,7 +66,7 @@ class Terminal(io.StringIO):
 def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessions, by, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("TERM", "dumb")
-    results = {name: REPORTS[by].analyze(session) for name, session in sessions.items()}
+    results = {name: REPORTS[by].run(session.query) for name, session in sessions.items()}
     full = results["full"]
     assert len(full) and results["empty"].empty
     assert not set(full.columns) & set(dir(pd.DataFrame))
@@ -70,7 +74,7 @@ def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessio
     for name, result in results.items():
         assert list(result.dtypes.astype(str).items()) == list(full.dtypes.astype(str).items())
         assert result.attrs["simulated"] == (name == "full")
-        write_table(for_people(by, result), screen := Terminal())
+        write_table(REPORTS[by].table(result), screen := Terminal())
         assert max(map(len, screen.getvalue().splitlines())) <= 80
         assert not {"…", "\x1b"} & set(screen.getvalue())
 
@@ -78,8 +82,37 @@ def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessio
 @pytest.mark.parametrize("by", REPORTS)
 def test_the_command_prints_every_row_and_marks_simulated_time(sessions, by):
     printed = run(report, sessions["full"].path, "--by", by, "--format", "json")
-    assert len(json.loads(printed.stdout)) == len(REPORTS[by].analyze(sessions["full"]))
+    assert len(json.loads(printed.stdout)) == len(REPORTS[by].run(sessions["full"].query))
     assert "simulated" in run(report, sessions["full"].path, "--by", by).stderr
+
+
+@pytest.mark.parametrize("declared", DECLARED, ids=lambda declared: declared.name)
+def test_a_declaration_lists_exactly_the_columns_of_its_analysis(sessions, declared):
+    rows = declared.part(declared.analysis(sessions["full"].query))
+    assert list(rows) == [column.name for column in declared.columns]
+    for column in (*declared.columns, *declared.derived):
+        assert column.meaning.endswith(".") and (column.unit == "ns") == column.name.endswith("_ns")
+    shown = [declared.column(word.rstrip("?*")) for word in declared.shown.split()]
+    assert all(column.heading for column in shown) and set(declared.derived) <= set(shown)
+
+
+@pytest.mark.parametrize("by", REPORTS)
+def test_a_session_has_the_declared_method_which_explains_its_columns(sessions, by):
+    declared, session = REPORTS[by], sessions["full"]
+    rows, method = eval(f"session.{declared.method}"), getattr(session, declared.method.split("(")[0])
+    pd.testing.assert_frame_equal(rows, declared.run(session.query))
+    assert list(rows.attrs["columns"]) == list(rows)
+    assert all(f"{name}: {meaning}" in method.__doc__ for name, meaning in rows.attrs["columns"].items())
+
+
+def test_a_diff_has_its_declared_columns(sessions):
+    changes = sessions["cpu"].diff(sessions["cpu"])
+    assert list(changes) == list(changes.attrs["columns"]) == [column.name for column in DIFF.columns]
+
+
+def test_the_help_lists_every_report():
+    listed = run(report, "--help").stdout.split("Reports:")[1]
+    assert re.findall(r"(?m)^  (\S+)", listed) == list(REPORTS)
 
 
 def test_people_see_short_names_and_programs_exact_ones(sessions):

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 
@@ -8,6 +9,7 @@ from optap.records import FRAMES
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TABLES = runpy.run_path(ROOT / "docs/generate_tables.py")
 
 
 @pytest.mark.parametrize("frame", FRAMES.values(), ids=list(FRAMES))
@@ -34,3 +36,8 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+@pytest.mark.parametrize("page", TABLES["BLOCKS"])
+def test_the_tables_of_reports_are_those_that_are_declared(page):
+    assert (ROOT / "docs" / page).read_text() == TABLES["generated"](page), "run: python docs/generate_tables.py"

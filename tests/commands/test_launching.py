@@ -109,7 +109,7 @@ def test_a_process_out_of_reach_is_named_and_the_session_is_not_whole(tmp_path, 
     assert (integrity.finished, integrity.unrecorded, len(done.session.ops)) == (False, 1, 1)
     [warning] = integrity.warnings
     assert "unseen.py --token ***" in warning and "PyTorch is not recorded" in warning
-    assert "not whole" in done.stderr and "s3cret" not in done.stderr
+    assert "session is incomplete" in done.stderr and "s3cret" not in done.stderr
 
 
 def test_a_cpp_program_on_libtorch_is_named(tmp_path):

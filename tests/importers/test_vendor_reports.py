@@ -16,7 +16,7 @@ def test_ai_cpu_tasks_are_named_in_tables_and_advice(tmp_path):
     assert list(session.kernel_summary(by_type=True)["engine"]) == ["ai_core, ai_cpu"]
     assert "Add7 (40.0 us) and Add9 (30.0 us)" in session.advice()["evidence"][0]
     assert cli("report", path, "--by", "kernel").stdout.splitlines()[2].split()[:2] == ["Add7", "ai_cpu"]
-    assert ">ai_core, ai_cpu<" in report_page(session, "run")
+    assert ">ai_core, ai_cpu<" in report_page(session.query, "run")
 
 
 def test_an_expert_exchange_is_known_by_its_op_type(tmp_path):

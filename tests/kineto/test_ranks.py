@@ -103,7 +103,7 @@ def test_missing_ranks_are_named_wherever_ranks_are_compared(some_ranks, tmp_pat
     advice = session.advice()
     (evidence,) = advice.loc[advice["rule"] == "straggler", "evidence"]
     assert missing in evidence and missing in advice.attrs["scope"]
-    assert report_page(session, "run").count(missing) >= 3  # the finding, the scope and the ranks' section
+    assert report_page(session.query, "run").count(missing) >= 3  # the finding, the scope and the ranks' section
 
 
 @pytest.mark.parametrize("by", ["device", "idle"])
@@ -121,7 +121,7 @@ def test_devices_have_the_programs_numbers(some_ranks):
     assert [line.strip()[:14] for line in done.stdout.splitlines()[2:]] == ["GPU 0 (rank 0)", "GPU 2 (rank 2)"]
     done = cli("report", some_ranks, "--by", "kernel", "--devices", "gpu2", "--format", "csv")
     assert done.stdout.splitlines()[1].startswith("ncclKernel_AllReduce,1,300000,")
-    page = report_page(optap.load(some_ranks), "run")
+    page = report_page(optap.load(some_ranks).query, "run")
     assert "GPU 2" in page and "device 3" not in page
 
 

@@ -49,4 +49,4 @@ def test_without_a_cpp_compiler_the_program_runs_and_optap_says_so_once(tmp_path
     assert done.stdout == "2\n2\n"
     cause, count = done.stderr.splitlines()
     assert cause.endswith("ops are not recorded: the C++ compiler 'no-such-compiler', named by CXX, was not found")
-    assert count == "optap: the session is not whole: 2 processes went unrecorded"
+    assert count == "optap: the session is incomplete: 2 processes went unrecorded"

@@ -26,7 +26,7 @@ def test_conda_forges_build_has_ops_without_being_activated(tmp_path):
     ops = done.session.ops
     assert list(ops[ops.name == "aten::linear"].input_shapes) == ["[[2, 8], [4, 8], [4]]"] * 3
     assert (ops.name == "AddmmBackward0").sum() == 3
-    assert "not whole" not in done.stderr
+    assert "session is incomplete" not in done.stderr
 
 
 def install(prefix, package, libraries, headers):

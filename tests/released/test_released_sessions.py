@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import optap
-from optap.cli.commands.report import REPORTS
+from optap.reports.catalog import REPORTS
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 ROWS = {
@@ -34,7 +34,7 @@ def test_every_stored_value_is_in_its_frame(name):
 def test_it_is_whole_and_every_analysis_reads_it():
     session = optap.load(FORMAT_1)
     assert session.integrity.finished and not session.integrity.dropped
-    empty = {name for name, report in REPORTS.items() if report.analyze(session).empty}
+    empty = {name for name, report in REPORTS.items() if report.run(session.query).empty}
     assert empty == {"collective"}
     assert session.op_summary()["calls"].sum() == ROWS["ops"] - 2  # two are inside an op of their own name
     assert session.check()[["kind", "line"]].values.tolist() == [["raw_race", 12]]

@@ -38,16 +38,26 @@ def test_a_report_has_every_section_and_marks_simulated_times(tmp_path, capsys):
     assert list(said) == [*expected.split(), "integrity"]
     assert said["header"].startswith("run1 simulated Only steps 1-3")
     assert "Device times are simulated, not measured." in said["header"]
-    assert "aten::mm 4096x4096 4096x4096 bfloat16 6 1.80 ms" in said["ops"]
+    assert re.search(r"aten::mm 4096x4096 4096x4096 6 1.80 ms \S+ us bfloat16", said["ops"])
     assert "gemm aten::mm 4096x4096 4096x4096 bfloat16 6 1.80 ms" in said["kernels"]
     for message in optap.load(session, steps=[1, 2, 3]).advice()["message"]:
         assert message in said["advice"]
     assert "simulated" in capsys.readouterr().err
 
 
+def test_a_table_has_the_headings_of_the_terminal_with_their_meanings_as_tooltips(tmp_path, capsys):
+    session = training(tmp_path / "run1").load()
+    run("report", session.path, "--by", "rank")
+    in_terminal = re.split(r"  +", capsys.readouterr().out.splitlines()[0].strip())
+    table = report_page(session.query, "run1").split('id="ranks"')[1].split("</thead>")[0]
+    tooltips = {heading: html.unescape(tip) for tip, heading in re.findall(r'<button title="(.*?)">(.*?)<', table)}
+    assert list(tooltips) == in_terminal
+    assert tooltips["others waited for it"] == session.rank_summary().attrs["columns"]["caused_wait_ns"]
+
+
 def test_an_empty_session_says_why_each_section_is_absent(tmp_path):
     open_sink(tmp_path / "session").close()
-    said = sections(report_page(optap.load(tmp_path / "session"), "empty"))
+    said = sections(report_page(optap.load(tmp_path / "session").query, "empty"))
     assert list(said) == ["header", "advice", "integrity", "absent"]
     assert "Kernels. There are no kernels." in said["absent"] and "Memory. There are no memory" in said["absent"]
 
@@ -58,7 +68,7 @@ def test_losses_are_at_the_top_and_the_op_that_never_ended_is_named(tmp_path):
     info = SessionInfo(name="test", producers={"p": ProducerInfo(status=status)})
     sink.commit([ops(1, 1, name="stuck_op", finished=False)], info)
     sink.close()
-    said = sections(report_page(optap.load(tmp_path / "session"), "killed"))
+    said = sections(report_page(optap.load(tmp_path / "session").query, "killed"))
     assert "is unfinished" in said["header"] and "1,234 records dropped" in said["header"]
     for expected in ("at least 1,234", "killed by signal 9", "stuck_op (rank 0", "no <CUPTI> here"):
         assert expected in said["integrity"]
@@ -71,7 +81,7 @@ def test_a_cpu_is_not_called_idle_between_its_collectives(tmp_path):
         build.op("aten::mm", at, at + 900)
         build.kernel("gloo:all_reduce", at + 900, at + 1000, communication=True, engine="cpu")
     session = build.load()
-    said = sections(report_page(session, "gloo"))
+    said = sections(report_page(session.query, "gloo"))
     assert "Device busy" not in said["header"] and "Each device's time" not in said["breakdown"]
     assert "Host Device" in said["flame-graph"] and "on the host" in session.plot.ops().layout.title.text
 
@@ -87,7 +97,7 @@ def test_no_text_of_a_session_becomes_markup(tmp_path, monkeypatch):
     status = Status(state="interrupted", command=[HOSTILE], warnings=[HOSTILE])
     monkeypatch.setattr(sessions, "FINISHED", SessionInfo(name=HOSTILE, producers={"p": ProducerInfo(status=status)}))
     session = build.load()
-    for text in (report_page(session, HOSTILE).split('<script type="text/plain"')[0], session._repr_html_()):
+    for text in (report_page(session.query, HOSTILE).split('<script type="text/plain"')[0], session._repr_html_()):
         assert "&lt;img" in text and not re.search("<img|</script|<b>bold|<a href='", text)
 
 
@@ -95,11 +105,11 @@ def test_a_page_that_would_be_too_large_gives_up_rows_and_says_so(tmp_path, monk
     build, random = Build(tmp_path / "session"), np.random.default_rng(0)
     for index in range(400):
         build.op(random.bytes(2000).hex(), index * 10, index * 10 + 5)
-    whole = report_page(build.load(), "long names")
+    whole = report_page(build.load().query, "long names")
     monkeypatch.setattr(page, "MOST_BYTES", len(whole.encode()) - 1)
-    cut = report_page(build.load(), "long names")
+    cut = report_page(build.load().query, "long names")
     assert len(cut.encode()) <= page.MOST_BYTES
-    assert "Has the first 250 of 400 rows" in sections(cut)["ops"] and "Has the first" not in sections(whole)["ops"]
+    assert "Shows the first 250 of 400 rows" in sections(cut)["ops"] and "Shows the first" not in sections(whole)["ops"]
 
 
 def test_a_page_goes_to_a_pipe_but_not_to_a_terminal(tmp_path, capsys, monkeypatch):
@@ -124,4 +134,4 @@ def test_the_diff_page_has_the_verdict_and_the_gate_still_fails(tmp_path):
 @pytest.mark.parametrize("path", ["kineto/h100_bert_small.json.gz", "ascend/level1"])
 def test_real_traces_give_a_page_with_their_costliest_kernel(path):
     session = optap.load(sample(path))
-    assert session.kernel_summary()["short_name"][0] in sections(report_page(session, path))["kernels"]
+    assert session.kernel_summary()["short_name"][0] in sections(report_page(session.query, path))["kernels"]

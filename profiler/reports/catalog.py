@@ -1,0 +1,21 @@
+"""Every report. One that is declared in a module listed here needs no other registration."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from optap.analysis.summaries import has_ops
+from optap.query.query import Query
+from optap.reports import devices, kernels, memory, ops, ranks, steps
+from optap.reports.declaration import Report
+
+_MODULES = (ops, kernels, steps, devices, memory, ranks)
+
+DECLARED = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Report)]
+REPORTS = {report.name: report for report in DECLARED if report.method}
+
+
+def run_default(query: Query) -> tuple[Report, pd.DataFrame]:
+    """By op, or by kernel if no op is known."""
+    rows = ops.OP.run(query)
+    return (ops.OP, rows) if rows.empty or has_ops(rows) else (kernels.KERNEL, kernels.KERNEL.run(query))

@@ -1,0 +1,65 @@
+"""Reports of steps and ranges."""
+
+from __future__ import annotations
+
+from optap.analysis.ranges import range_summary
+from optap.analysis.steps import step_summary
+from optap.records import RANGES
+from optap.reports import columns as shared
+from optap.reports.columns import ReportColumn
+from optap.reports.data import TIMED_FRAMES
+from optap.reports.declaration import Report
+
+STEP = Report(
+    name="step",
+    title="Time of each step",
+    about="Time of each step of each process, and the device work that it launched.",
+    method="step_summary()",
+    analysis=lambda query: query.map_steps(step_summary),
+    columns=[
+        ReportColumn("step", "id", "step", "The step's number."),
+        shared.RANK,
+        shared.PID,
+        ReportColumn("start_ns", "ns", "", "When it began."),
+        ReportColumn("duration_ns", "ns", "duration", "How long it took on the host."),
+        ReportColumn("ops", "count", "ops", "The ops that began in it."),
+        shared.IN_OPS,
+        ReportColumn("kernels", "count", "kernels", "The kernels that it launched, even if they ran later."),
+        ReportColumn("busy_ns", "ns", "device busy", "Time in which one of its kernels or transfers was running."),
+        shared.COMPUTE,
+        shared.COMMUNICATION,
+        shared.OVERLAP,
+    ],
+    prepare=lambda rows: rows if rows.duplicated(["step", "rank_id"]).any() else rows.drop(columns="pid"),
+    shown="step rank_id* pid duration_ns busy_ns? compute_ns? communication_ns? overlap_ns? kernels? op_ns? ops?",
+    bars="duration_ns",
+    misleading_on_cpu=["busy_ns"],
+    needs="steps",
+    lists_ranks=True,
+    rows_shown=200,
+    section="Steps",
+)
+
+RANGE = Report(
+    name="range",
+    title="Ranges",
+    about="Time of each named range, and the device work launched inside it.",
+    method="range_summary()",
+    analysis=range_summary,
+    columns=[
+        ReportColumn("name", "name", "range", "The range's name, without any serial number."),
+        ReportColumn("calls", "count", "calls", "How many times it was opened and closed."),
+        ReportColumn("total_ns", "ns", "host", "How long it was open in all."),
+        shared.P50,
+        shared.P99,
+        ReportColumn("kernels", "count", "kernels", "The kernels launched while it was open."),
+        ReportColumn("device_ns", "ns", "device", "Time of the kernels and transfers launched while it was open."),
+    ],
+    shown="name calls total_ns device_ns? kernels? p50_ns p99_ns",
+    bars="total_ns device_ns",
+    needs="ranges, which come from record_function, optap.range and NVTX",
+    rows_shown=40,
+    section="Ranges",
+    inputs={RANGES: ["name"]},
+    excerpt_of=(RANGES, *TIMED_FRAMES),
+)

@@ -1,0 +1,25 @@
+"""Writes one report as a table, CSV or JSON."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from optap.analysis.ranks import ranks_in, unrecorded_ranks
+from optap.query.query import Query
+from optap.reports.catalog import REPORTS, run_default
+from optap.reports.data import ReportData
+from optap.sinks.results import emit
+from optap.sinks.terminal.messages import say
+
+
+def emit_report(query: Query, by: str | None, format: str, output: Path | None, top: int | None) -> None:
+    report, rows = (REPORTS[by], REPORTS[by].run(query)) if by else run_default(query)
+    if format == "table":
+        data = ReportData(query)
+        emit(rows, format, output, limit=top or report.rows_shown, table=report.table(rows, data))
+        for note in report.notes(rows, data):
+            say(note)
+    else:
+        emit(rows, format, output, limit=top)
+    if report.lists_ranks and len(rows) and (missing := unrecorded_ranks(query, ranks_in(query))):
+        say(missing)
