@@ -8,13 +8,13 @@ from optap.plugins import Options
 from support import compile_native, execute
 
 
-def run_simulated(folder, source, *, chip="Ascend910B3", sanitize=False):
+def run_simulated(folder, source, *, chip="Ascend910B3", sanitize=False, libraries=()):
     """Returns the recording, with the finished process as .done."""
     with closing(HijackCollector(Options(simulate=chip, sanitize=sanitize))) as collector:
         environment = prepared(collector)
         if not (program := folder / source.stem).exists():
             paths = f"-I{environment['CPATH']}", f"-L{environment['LIBRARY_PATH']}"
-            compile_native(program, source, *paths, "-lascendcl", "-lruntime")
+            compile_native(program, source, *paths, *(f"-l{name}" for name in libraries), "-lascendcl", "-lruntime")
         done = execute([program], env=environment)
         recording = Recording(collector).collect(final=True)
     assert done.returncode == 0, done.stderr

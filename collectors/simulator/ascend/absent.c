@@ -1,22 +1,15 @@
 /* The parts of CANN that torch_npu links and that are not simulated. A call that would do something fails, by name. */
-#include "include/acl/acl.h"
-#include "include/optap_simulator.h"
-#include "optap.h"
+#include "absent.h"
 
-/* No arguments are read, so none are declared. */
-#define ABSENT(name) \
-    OPTAP_EXPORT aclError name(void) { return optapSimFail(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "it has no %s", #name); }
+#include "include/acl/acl.h"
+
 #define IGNORED(name) \
     OPTAP_EXPORT uint64_t name(void) { return 0; }
 #define PLACEHOLDER(name) \
     OPTAP_EXPORT const void *name(void) { return ""; }
 
-/* Virtual and shared memory, other devices, callbacks and dumps. */
-ABSENT(aclrtReserveMemAddress) ABSENT(aclrtReleaseMemAddress) ABSENT(aclrtMallocPhysical) ABSENT(aclrtFreePhysical)
-ABSENT(aclrtMapMem) ABSENT(aclrtUnmapMem) ABSENT(aclrtMemExportToShareableHandle)
-ABSENT(aclrtMemImportFromShareableHandle) ABSENT(aclrtMemSetPidToShareableHandle) ABSENT(aclrtDeviceGetBareTgid)
-ABSENT(aclrtDeviceCanAccessPeer) ABSENT(aclrtDeviceEnablePeerAccess) ABSENT(aclrtProcessReport)
-ABSENT(aclrtGetFunctionAddr) ABSENT(rtGetC2cCtrlAddr) ABSENT(aclGetDeviceCapability)
+/* Callbacks, dumps and the addresses of device code. */
+ABSENT(aclrtProcessReport) ABSENT(aclrtGetFunctionAddr) ABSENT(rtGetC2cCtrlAddr) ABSENT(aclGetDeviceCapability)
 ABSENT(aclmdlInitDump) ABSENT(aclmdlSetDump) ABSENT(aclmdlFinalizeDump)
 
 /* CANN's log and its profiler. */
@@ -31,8 +24,8 @@ OPTAP_EXPORT aclError aclopCompileAndExecute(const char *name) {
 
 OPTAP_EXPORT aclError aclopCompileAndExecuteV2(const char *name) __attribute__((alias("aclopCompileAndExecute")));
 
-PLACEHOLDER(aclCreateTensorDesc) PLACEHOLDER(aclCreateDataBuffer) PLACEHOLDER(aclopCreateAttr)
-IGNORED(aclDestroyTensorDesc) IGNORED(aclDestroyDataBuffer) IGNORED(aclopDestroyAttr)
+PLACEHOLDER(aclCreateTensorDesc) PLACEHOLDER(aclopCreateAttr)
+IGNORED(aclDestroyTensorDesc) IGNORED(aclopDestroyAttr)
 IGNORED(aclSetTensorDescName) IGNORED(aclSetTensorFormat) IGNORED(aclSetTensorPlaceMent) IGNORED(aclSetTensorShape)
 IGNORED(aclGetTensorDescNumDims) IGNORED(aclGetTensorDescDimV2) IGNORED(aclGetTensorDescFormat)
 IGNORED(aclGetTensorDescType) IGNORED(aclopSetAttrBool) IGNORED(aclopSetAttrDataType) IGNORED(aclopSetAttrFloat)

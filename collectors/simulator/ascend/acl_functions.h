@@ -123,3 +123,5 @@ FUNCTION(aclrtLaunchKernelWithHostArgs,
 FUNCTION(aclrtLaunchKernelWithArgsArray,
          (void *function, uint32_t blocks, void *stream, aclrtLaunchKernelCfg *config, void **args),
          (function, blocks, stream, config, args), rtLaunchKernelWithArgsArray(function, blocks, stream, config, args))
+
+#include "acl_control_functions.h"

@@ -1,7 +1,6 @@
 /* The middle layer: each aclrt*Impl function, in terms of the rt* ones. */
-#include "include/acl/acl.h"
+#include "control.h"
 #include "optap.h"
-#include "state.h"
 
 static aclError initialize(bool wanted) {
     static bool initialized;
@@ -43,9 +42,23 @@ static aclError query_stream(aclrtStream stream, aclrtStreamStatus *status) {
 
 OPTAP_EXPORT const char *aclrtGetSocNameImpl(void) { return *model()->name ? model()->name : NULL; }
 
+static __thread aclError last_error;
+
+static aclError remember(aclError error) { return error ? last_error = error : ACL_SUCCESS; }
+
+OPTAP_EXPORT aclError aclrtPeekAtLastErrorImpl(aclrtLastErrLevel level) {
+    return level == ACL_RT_THREAD_LEVEL ? last_error : ACL_ERROR_INVALID_PARAM;
+}
+
+OPTAP_EXPORT aclError aclrtGetLastErrorImpl(aclrtLastErrLevel level) {
+    aclError error = aclrtPeekAtLastErrorImpl(level);
+    if (level == ACL_RT_THREAD_LEVEL) last_error = ACL_SUCCESS;
+    return error;
+}
+
 /* Policies and settings that the model has no use for go unread. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 #define FUNCTION(name, parameters, arguments, result) \
-    OPTAP_EXPORT aclError name##Impl parameters { return result; }
+    OPTAP_EXPORT aclError name##Impl parameters { return remember(result); }
 #include "acl_functions.h"

@@ -6,6 +6,10 @@
     aclError name parameters { return name##Impl arguments; }
 #include "acl_functions.h"
 
+/* Their results are no errors of their own, so their Impls are written out. */
+FUNCTION(aclrtPeekAtLastError, (aclrtLastErrLevel level), (level), )
+FUNCTION(aclrtGetLastError, (aclrtLastErrLevel level), (level), )
+
 const char *aclrtGetSocNameImpl(void);
 const char *aclrtGetSocName(void) { return aclrtGetSocNameImpl(); }
 

@@ -109,6 +109,7 @@ rtError_t rtDeviceSetLimit(int32_t device, rtLimitType_t limit, uint32_t value) 
 }
 
 static rtError_t synchronize_device(int32_t timeout_ms) {
+    if (!await_values(NULL, true, timeout_ms)) return ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
     int64_t idle_at_ns;
     {
         LOCKED;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "dsa.h"
+#include "short_floats.h"
 
 #define TRUNCATION 2 /* in deviations */
 
@@ -36,20 +37,6 @@ typedef union {
     float value;
 } single;
 
-static double from_half(uint16_t bits) {
-    int exponent = bits >> 10 & 31, mantissa = bits & 1023;
-    double size = exponent == 31 ? INFINITY : exponent ? ldexp(1024 + mantissa, exponent - 25) : ldexp(mantissa, -24);
-    return bits >> 15 ? -size : size;
-}
-
-static uint16_t to_half(double value) {
-    double size = fabs(value);
-    int exponent = size < 0x1p-14 ? -14 : ilogb(size);
-    unsigned bits = 0x7c00; /* infinity */
-    if (size < 65520) bits = ((unsigned)(exponent + 14) << 10) + (unsigned)rint(ldexp(size, 10 - exponent));
-    return (uint16_t)(bits | (signbit(value) ? 0x8000 : 0));
-}
-
 static double decode(optapDsaDtype dtype, uint64_t bits) {
     switch (dtype) {
     case OPTAP_DSA_INT32: return (int32_t)bits;
@@ -57,7 +44,7 @@ static double decode(optapDsaDtype dtype, uint64_t bits) {
     case OPTAP_DSA_UINT32: return (uint32_t)bits;
     case OPTAP_DSA_UINT64: return (double)bits;
     case OPTAP_DSA_BFLOAT16: return (single){(uint32_t)bits << 16}.value;
-    case OPTAP_DSA_FLOAT16: return from_half((uint16_t)bits);
+    case OPTAP_DSA_FLOAT16: return widen((uint16_t)bits, FLOAT16_FRACTION_BITS);
     default: return (single){(uint32_t)bits}.value;
     }
 }
@@ -67,7 +54,7 @@ static uint64_t encode(optapDsaDtype dtype, double value) {
     switch (dtype) {
     case OPTAP_DSA_FLOAT32: return bits;
     case OPTAP_DSA_BFLOAT16: return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    case OPTAP_DSA_FLOAT16: return to_half(value);
+    case OPTAP_DSA_FLOAT16: return narrow(value, FLOAT16_FRACTION_BITS);
     default: return (uint64_t)llrint(value);
     }
 }

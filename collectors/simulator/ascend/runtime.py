@@ -15,7 +15,8 @@ from optap.errors import OptapError, describe
 _FOLDER = Path(__file__).parent
 _HEADERS = _FOLDER / "include"
 _IMAGE_READER = _FOLDER.parent.parent / "hijack/ascend/image.c"
-_RUNTIME_SOURCES = sorted(path for path in _FOLDER.glob("*.c") if path.stem not in ("acl_public", "absent", "redirect"))
+_PUBLIC_SOURCES = [_FOLDER / name for name in ("acl_public.c", "acl_base.c", "acl_sharing.c")]
+_RUNTIME_SOURCES = sorted({*_FOLDER.glob("*.c")} - {*_PUBLIC_SOURCES, _FOLDER / "absent.c", _FOLDER / "redirect.c"})
 _ABSENT_LIBRARIES = ("libacl_op_compiler.so", "libacl_tdt_channel.so", "libge_runner.so", "libgraph.so", "libhccl.so")
 
 
@@ -53,7 +54,7 @@ def _build() -> tuple[Path, Path]:
         [f"-I{_IMAGE_READER.parent}", "-Wl,-soname,libruntime.so", "-lm", "-ldl"],
         depends_on=headers,
     )
-    public = build_library("ascend-public", [_FOLDER / "acl_public.c"], [str(runtime), "-Wl,-soname,libascendcl.so"])
+    public = build_library("ascend-public", _PUBLIC_SOURCES, [str(runtime), "-Wl,-soname,libascendcl.so", "-lm"])
     above = [str(public), str(runtime)]
     absent = build_library("ascend-absent", [_FOLDER / "absent.c"], ["-Wl,--no-as-needed", *above])
     operators = build_library(
@@ -63,6 +64,7 @@ def _build() -> tuple[Path, Path]:
         depends_on=absent.name,
     )
     libraries = {"libruntime.so": runtime, "libascendcl.so": public, "libacl_rt.so": public, "libopapi.so": operators}
+    libraries["libnnopbase.so"] = operators
     folder = _install(operators.with_suffix(""), libraries | dict.fromkeys(_ABSENT_LIBRARIES, absent))
     names = {"RUNTIME": "libruntime.so", "PUBLIC": "libascendcl.so", "OPERATORS": "libopapi.so"}
     defines = [f"-D{macro}={json.dumps(str(folder / name), ensure_ascii=False)}" for macro, name in names.items()]

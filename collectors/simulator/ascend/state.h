@@ -35,7 +35,8 @@ void destroy_handle(void *handle);
 struct stream {
     struct context *context;
     struct stream *next; /* in its context */
-    int32_t id;
+    int32_t id, priority;
+    uint32_t flags;
     int64_t idle_at_ns;
 };
 
@@ -61,6 +62,13 @@ int64_t schedule(struct stream *stream, double work_ns);
 
 /* Returns false if the timeout came first; a negative one never does. */
 bool wait_until(int64_t moment_ns, int32_t timeout_ms);
+
+rtError_t copy_stream(rtStream_t handle, struct stream *copy); /* takes the lock */
+
+/* ---- stream_control.c. These take the lock. ---- */
+
+void announce_stream(rtStream_t stream, bool created);
+bool await_values(rtStream_t stream, bool whole_context, int32_t timeout_ms); /* as wait_until */
 
 /* ---- reports.c. Global memory is reported under the lock, so that the order is the true one. ---- */
 

@@ -62,7 +62,7 @@ int64_t context_idle_at(const struct context *context) {
     return moment_ns;
 }
 
-static rtError_t copy_stream(rtStream_t handle, struct stream *copy) {
+rtError_t copy_stream(rtStream_t handle, struct stream *copy) {
     LOCKED;
     struct stream *stream;
     rtError_t error = find_stream(handle, &stream);
@@ -70,25 +70,28 @@ static rtError_t copy_stream(rtStream_t handle, struct stream *copy) {
     return error;
 }
 
-static rtError_t open_stream(rtStream_t *handle) {
+static rtError_t open_stream(rtStream_t *handle, int32_t priority, uint32_t flags) {
     if (!handle) return ACL_ERROR_RT_PARAM_INVALID;
-    LOCKED;
-    if (!current_context()) return ACL_ERROR_RT_CONTEXT_NULL;
-    return (*handle = create_stream(current_context())) ? RT_ERROR_NONE : ACL_ERROR_RT_MEMORY_ALLOCATION;
+    {
+        LOCKED;
+        if (!current_context()) return ACL_ERROR_RT_CONTEXT_NULL;
+        struct stream *stream = *handle = create_stream(current_context());
+        if (!stream) return ACL_ERROR_RT_MEMORY_ALLOCATION;
+        stream->priority = priority, stream->flags = flags;
+    }
+    announce_stream(*handle, true);
+    return RT_ERROR_NONE;
 }
 
-rtError_t rtStreamCreate(rtStream_t *handle, int32_t priority) {
-    (void)priority;
-    return open_stream(handle);
-}
+rtError_t rtStreamCreate(rtStream_t *handle, int32_t priority) { return open_stream(handle, priority, 0); }
 
 rtError_t rtStreamCreateWithFlags(rtStream_t *handle, int32_t priority, uint32_t flags) {
-    (void)priority, (void)flags;
-    return open_stream(handle);
+    return open_stream(handle, priority, flags);
 }
 
 static rtError_t close_stream(rtStream_t handle, int32_t timeout_ms) {
     if (!handle) return ACL_ERROR_RT_PARAM_INVALID;
+    if (copy_stream(handle, &(struct stream){0}) == 0) announce_stream(handle, false);
     int64_t idle_at_ns;
     {
         LOCKED;
@@ -109,6 +112,7 @@ rtError_t rtStreamDestroy(rtStream_t handle) { return close_stream(handle, -1); 
 rtError_t rtStreamDestroyForce(rtStream_t handle) { return close_stream(handle, 0); }
 
 static rtError_t await_stream(rtStream_t handle, int32_t timeout_ms, rtError_t if_busy) {
+    if (!await_values(handle, false, timeout_ms)) return if_busy;
     struct stream stream;
     rtError_t error = copy_stream(handle, &stream);
     return error || wait_until(stream.idle_at_ns, timeout_ms) ? error : if_busy;

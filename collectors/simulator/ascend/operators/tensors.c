@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "../short_floats.h"
 #include "optap.h"
 
 /* aclDataType */
@@ -13,27 +14,7 @@ enum { FLOAT32, FLOAT16, INT8, INT32, UINT8, INT16 = 6, INT64 = 9, FLOAT64 = 11,
     X(FLOAT32, float) X(FLOAT64, double) X(INT8, int8_t) X(INT16, int16_t) X(INT32, int32_t) X(INT64, int64_t) \
     X(UINT8, uint8_t) X(BOOL, bool)
 
-/* ---- 16-bit floats, which have `fraction` bits after their sign and exponent ---- */
-
-static int fraction_bits(int dtype) { return dtype == FLOAT16 ? 10 : 7; }
-
-static double widen(uint16_t bits, int fraction) {
-    int top = 0x7fff >> fraction, exponent = (bits & 0x7fff) >> fraction, digits = bits & ((1 << fraction) - 1);
-    double size = exponent == top ? (digits ? NAN : INFINITY)
-                                  : ldexp(digits + ((exponent > 0) << fraction), (exponent ?: 1) - top / 2 - fraction);
-    return bits >> 15 ? -size : size;
-}
-
-static uint16_t narrow(double value, int fraction) {
-    int top = 0x7fff >> fraction, infinity = top << fraction, bits = isnan(value) ? 0x7fff : infinity;
-    if (isfinite(value)) {
-        int exponent = fabs(value) < ldexp(1, 1 - top / 2) ? 1 : ilogb(value) + top / 2;
-        /* The leading digit carries into the exponent. */
-        bits = ((exponent - 1) << fraction) + (int)nearbyint(ldexp(fabs(value), fraction + top / 2 - exponent));
-        if (bits > infinity) bits = infinity;
-    }
-    return (uint16_t)(bits | (signbit(value) ? 0x8000 : 0));
-}
+static int fraction_bits(int dtype) { return dtype == FLOAT16 ? FLOAT16_FRACTION_BITS : BFLOAT16_FRACTION_BITS; }
 
 /* ---- Elements ---- */
 

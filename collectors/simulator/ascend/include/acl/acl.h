@@ -67,8 +67,14 @@ aclError aclrtGetSysParamOpt(aclSysParamOpt option, int64_t *value);
 
 /* ---- Memory and copies ---- */
 
-typedef enum { ACL_MEM_MALLOC_HUGE_FIRST, ACL_MEM_MALLOC_HUGE_ONLY, ACL_MEM_MALLOC_NORMAL_ONLY } aclrtMemMallocPolicy;
-typedef enum { ACL_DDR_MEM, ACL_HBM_MEM } aclrtMemAttr;
+typedef enum {
+    ACL_MEM_MALLOC_HUGE_FIRST,
+    ACL_MEM_MALLOC_HUGE_ONLY,
+    ACL_MEM_MALLOC_NORMAL_ONLY,
+    ACL_MEM_MALLOC_HUGE_FIRST_P2P,
+} aclrtMemMallocPolicy;
+
+typedef enum { ACL_DDR_MEM, ACL_HBM_MEM, ACL_HBM_MEM_HUGE = 4, ACL_HBM_MEM_NORMAL } aclrtMemAttr;
 
 typedef enum {
     ACL_MEMCPY_HOST_TO_HOST,
@@ -184,5 +190,9 @@ aclError aclrtLaunchKernelWithArgsArray(void *function, uint32_t blocks, aclrtSt
 #ifdef __cplusplus
 }
 #endif
+
+#include "acl_base.h"
+#include "acl_control.h"
+#include "acl_sharing.h"
 
 #endif

@@ -192,6 +192,10 @@ typedef struct __attribute__((packed)) {
 rtError_t rtStarsTaskLaunch(const void *entry, uint32_t bytes, rtStream_t stream);
 rtError_t rtStarsTaskLaunchWithFlag(const void *entry, uint32_t bytes, rtStream_t stream, uint32_t flags);
 
+/* Calls one of those two, with its parameters in `values`. */
+enum { RT_GNL_CTRL_TYPE_STARS_TSK = 6, RT_GNL_CTRL_TYPE_STARS_TSK_FLAG = 11 };
+rtError_t rtGeneralCtrl(uintptr_t *values, uint32_t count, uint32_t type);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -1,0 +1,29 @@
+/* The arguments of aclnn operators, for building without CANN. */
+#ifndef OPTAP_ACL_META_H
+#define OPTAP_ACL_META_H
+
+#include "../acl/acl.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef int32_t aclnnStatus;
+typedef struct aclTensor aclTensor;
+typedef struct aclScalar aclScalar;
+typedef struct aclOpExecutor aclOpExecutor;
+
+aclTensor *aclCreateTensor(const int64_t *shape, uint64_t axes, aclDataType dtype, const int64_t *strides,
+                           int64_t offset, aclFormat format, const int64_t *stored_shape, uint64_t stored_axes,
+                           void *data);
+aclScalar *aclCreateScalar(void *value, aclDataType dtype);
+aclnnStatus aclDestroyTensor(const aclTensor *tensor);
+aclnnStatus aclDestroyScalar(const aclScalar *scalar);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif
