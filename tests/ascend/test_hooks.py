@@ -8,6 +8,7 @@ import pytest
 import optap
 from ascend.ascend_programs import HEADERS, HERE, library, ordinals, rows, run_together, stand_in_cann
 from optap.collectors.hijack.ascend.tap import TAP
+from optap.collectors.hijack.watcher.carrying import build_watcher
 from optap.collectors.probe.compiler import build_core
 from optap.collectors.probe.messages import RINGS_VARIABLE
 from optap.collectors.simulator.ascend.runtime import replace_runtime
@@ -354,9 +355,10 @@ def test_a_profile_block_hooks_a_running_process(tmp_path, built, loaded):
 
 
 def test_a_profile_block_that_cannot_hook_a_loaded_runtime_names_the_remedy(tmp_path, built):
-    cache = tmp_path / "core-only"
+    cache = tmp_path / "without-hooks"
     cache.mkdir()
-    (cache / build_core().name).symlink_to(build_core())
+    for built_before in (build_core(), build_watcher()):
+        (cache / built_before.name).symlink_to(built_before)
     command = [*python_script(tmp_path, IN_A_BLOCK), "early"]
     done = execute(command, env={"LD_LIBRARY_PATH": built / "cann", "OPTAP_CACHE": cache, "PATH": tmp_path})
     assert done.stdout.split() == ["0"]
