@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from optap.analysis.step_diff import LEADING
+from optap.analysis.step_diff import CHANCE_WAIT_NS, LEADING
 
 _MATTERS_TO_THE_STEP = 0.01
 _MOST_OF_THE_CHANGE = 0.75
@@ -41,6 +41,10 @@ def regressions(changes: pd.DataFrame, above_percent: float) -> pd.DataFrame:
     on_device = kinds.isin(["total", "op", "kernel"]) & (changes["clock"] == "device")
     on_device &= (added_ns > least_ns) & (totals["delta_ns"].get("device", 0) > least_ns)
     on_device &= not (is_real_step and verdict == "faster")
-    work = (on_host & (verdict != "faster")) | on_device | ((kinds == "rest") & fails_alone)
+    work = (on_host & (verdict != "faster")) | on_device
+
+    # Like the step, the time outside steps does not pass for being in doubt, unless one chance wait could explain it.
+    in_doubt = (changes["change"] == "unclear") & above & (added_ns * step["b_calls"].sum() >= CHANCE_WAIT_NS)
+    fails |= (kinds == "rest") & fails_alone & (slower | in_doubt)
     found: pd.DataFrame = changes[fails | (slower & work)]
     return found

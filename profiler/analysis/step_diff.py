@@ -27,7 +27,7 @@ _MOST_RANGES = 200
 _LEAST_CHANGE = 0.1  # the parts of a step vary more between runs than their sum does
 _DEVICE_DRIFT = 0.02
 _WORTH_A_ROW = 0.05
-_CHANCE_WAIT_NS = 250_000_000  # as for a disk, a full garbage collection or the start of a loader's workers
+CHANCE_WAIT_NS = 250_000_000  # as for a disk, a full garbage collection or the start of a loader's workers
 
 
 def step_row(runs: list[Run], step: Change, rows: pd.DataFrame, drift: float) -> Row:
@@ -76,9 +76,10 @@ def outside_steps_rows(runs: list[Run], step: Change) -> Iterator[Row]:
         )
         return
     change, of_work = (compare(*np.array(pair)[:, None]).verdict(is_whole_run=True) for pair in (times, in_work))
-    if of_work == "slower" and times[1] - times[0] > (in_work[1] - in_work[0]) / 2:
+    more_work_ns = in_work[1] - in_work[0]
+    if of_work != "same" and change != "slower" and 0 < more_work_ns < 2 * (times[1] - times[0]):
         change = of_work  # waits that both runs share must not hide slower ops
-    elif change not in ("same", of_work) and abs(times[1] - times[0]) < _CHANCE_WAIT_NS:
+    elif change not in ("same", of_work) and abs(times[1] - times[0]) < CHANCE_WAIT_NS:
         change = "unclear"
     yield _row(OUTSIDE_STEPS, "rest", "host", change, per_step, [np.nan] * 2)
 

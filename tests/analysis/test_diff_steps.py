@@ -231,6 +231,15 @@ def test_a_brief_wait_between_steps_passes_but_slower_ops_there_do_not(tmp_path)
     assert failing(validating(tmp_path / "c", 200), validating(tmp_path / "d", 200, op_ms=30)) == ["(outside steps)"]
 
 
+@pytest.mark.parametrize(("wait_ms", "op_ms"), [(400, 1), (1, 400)])
+def test_validation_that_takes_a_third_longer_fails_the_gate(tmp_path, wait_ms, op_ms):
+    a, b = (
+        validating(tmp_path / "a", wait_ms, op_ms=op_ms),
+        validating(tmp_path / "b", wait_ms * 4 // 3, op_ms=op_ms * 4 // 3),
+    )
+    assert failing(a, b) == ["(outside steps)"] and not failing(b, a)
+
+
 def test_a_servers_waits_and_steps_left_out_are_no_time_between_steps(tmp_path):
     a, b = (validating(tmp_path / str(wait_ms), wait_ms, source="decoding") for wait_ms in (30, 600))
     assert not failing(a, b)
