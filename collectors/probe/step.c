@@ -61,8 +61,8 @@ void optap_note_loop(enum optap_loop_event event, uint64_t subject, enum optap_l
     if (!recorder || LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
     int64_t *lost_events = &recorder->next_step[OPTAP_STEP_SOURCE_OPTIMIZER];
     uint32_t window = current_window(recorder->control);
-    bool may_end_step = event <= OPTAP_LOOP_STEPPED_ALONE || event == OPTAP_LOOP_FETCH || event == OPTAP_LOOP_TOKEN;
-    if (may_end_step) sample_heap_if_due(recorder, window);
+    bool is_fetch = event == OPTAP_LOOP_FETCH || event == OPTAP_LOOP_FETCH_BY_CALL;
+    if (is_fetch || event <= OPTAP_LOOP_STEPPED_ALONE || event == OPTAP_LOOP_TOKEN) sample_heap_if_due(recorder, window);
     struct optap_scope_record record = {
         .id = subject,
         .parent = (uint64_t)recorder->step_start_ns[OPTAP_STEP_SOURCE_OPTIMIZER], /* the process's first record */

@@ -19,6 +19,7 @@ enum optap_loop_event {
     OPTAP_LOOP_REQUEST, /* this thread begins to generate a sequence */
     OPTAP_LOOP_TOKEN,
     OPTAP_LOOP_OPTIMIZER_MADE,
+    OPTAP_LOOP_FETCH_BY_CALL, /* by the program's next(), and not by its for loop */
 };
 
 /* The most that the program has done since the last event. */

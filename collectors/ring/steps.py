@@ -5,10 +5,11 @@ The probe only reports events (see probe/step.h). Where a step ends often shows 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ SOURCES = ("optimizer", "decoding", "loader")  # in order of priority
 
 _STEP = np.dtype([(name, "i8") for name in ("step", "start_ns", "duration_ns", "source", "tid")])
 _MOST_REMEMBERED = 1 << 16  # optimizers in a round, loaders, and threads
-_MOST_HELD = 64  # more turns than this on one batch are a loop of their own
+_MOST_HELD = 64  # turns
+_MOST_IN_A_ROW = 16  # more turns of one optimizer are a loop of their own
 
 
 class Kind(IntEnum):
@@ -33,6 +35,7 @@ class Kind(IntEnum):
     REQUEST = 22
     TOKEN = 23
     OPTIMIZER_MADE = 24
+    FETCH_BY_CALL = 25
 
 
 class Work(IntEnum):
@@ -68,8 +71,7 @@ class Loop:
         self._steps: list[tuple[int, ...]] = []
         self._start = None if start_ns is None else Event(0, start_ns)  # of the next training step
         self._round: dict[int, Event] = {}  # the optimizers that have stepped since, in order
-        self._turns: Counter[int] | None = None  # of each optimizer on the current batch, if there is one
-        self._held: list[tuple[Event, bool]] = []  # those from the first repeat on, and whether each is one
+        self._turns = _Turns(self._take_turns)
         self._validation = _Validation()
         self._sequences: dict[int, Event] = {}  # where each thread's next token begins
         self._batch: Event | None = None  # the fetch that began the open loader step
@@ -86,65 +88,51 @@ class Loop:
         return self._take_steps()
 
     def note(self, event: Event) -> None:
-        self._follow_training(event)
+        is_in_for_loop = event.kind == Kind.FETCH
+        if event.kind == Kind.FETCH_BY_CALL:
+            event = event._replace(kind=Kind.FETCH)
+        self._follow_training(event, is_in_for_loop)
         self._follow_decoding(event)
         self._follow_loaders(event)
 
     def finish(self) -> Records:
         """The remaining steps, once no event can follow."""
-        self._end_batch()
-        self._end_round()
+        self._end_training()
         return self._take_steps()
 
     def _take_steps(self) -> Records:
         steps, self._steps = np.array(self._steps, _STEP), []
         return steps
 
-    def _follow_training(self, event: Event) -> None:
-        """A step is a round in which each optimizer steps at most once, or on one batch only."""
-        if event.kind in (Kind.FETCH, *_LOADER_ENDED, Kind.STEPPED_ALONE, Kind.OPTIMIZER_GONE):
-            self._end_batch()
-        if event.kind == Kind.FETCH:
-            self._turns = Counter()
+    def _follow_training(self, event: Event, is_in_for_loop: bool) -> None:
+        """A step is a round in which each optimizer steps at most once, or else one iteration's turns."""
+        if event.kind in (Kind.FETCH, *_LOADER_ENDED):
+            self._turns.end_batch(is_in_for_loop, begins_another=event.kind == Kind.FETCH)
         if self._validation.ends_at(event):
-            self._end_round()
+            self._end_training()
             self._start = event
         if event.kind in _STEPPED:
             self._priority = 0
-            self._take_or_hold_turn(event)
-        is_gone = event.kind == Kind.OPTIMIZER_GONE and (not event.subject or event.subject in self._round)
-        if is_gone or event.kind == Kind.STEPPED_ALONE:
+            self._turns.add(event)
+        is_gone = event.kind == Kind.OPTIMIZER_GONE
+        if is_gone:
+            self._turns.settle()
+        if event.kind == Kind.STEPPED_ALONE or (is_gone and (not event.subject or event.subject in self._round)):
+            self._end_training()
+
+    def _end_training(self) -> None:
+        self._turns.settle()
+        self._end_round()
+
+    def _take_turns(self, turns: list[Event]) -> None:
+        """A whole iteration, or a single turn, which joins the round if it can."""
+        if len(turns) > 1:
             self._end_round()
-
-    def _take_or_hold_turn(self, event: Event) -> None:
-        """Whether a second turn on one batch begins a step shows only at the end of the batch."""
-        if len(self._held) == _MOST_HELD or len(self._turns or ()) == _MOST_REMEMBERED:
-            self._turns = None
-            self._end_batch()
-        is_repeat = event.subject in (self._turns or ())
-        if self._turns is not None:
-            self._turns[event.subject] += 1
-        if is_repeat or self._held:
-            self._held.append((event, is_repeat))
-        else:
-            self._take_turn(event)
-
-    def _end_batch(self) -> None:
-        """An optimizer that stepped once makes the batch one iteration. If all repeated, those were inner epochs."""
-        is_one_iteration = self._turns is not None and 1 in self._turns.values()
-        for event, is_repeat in self._held:
-            if is_repeat and is_one_iteration:
-                self._round[event.subject] = event
-            else:
-                self._take_turn(event)
-        self._turns, self._held = None, []
-
-    def _take_turn(self, event: Event) -> None:
-        if event.subject in self._round or len(self._round) == _MOST_REMEMBERED:
+        elif turns[0].subject in self._round or len(self._round) == _MOST_REMEMBERED:
             # Optimizers that came before this one's last turn, and not again, belong to an earlier phase.
-            self._end_round(before=event.subject)
+            self._end_round(before=turns[0].subject)
             self._end_round()
-        self._round[event.subject] = event
+        self._round.update((turn.subject, turn) for turn in turns)
 
     def _end_round(self, before: int | None = None) -> None:
         ended = [self._round.pop(optimizer) for optimizer in takewhile(lambda it: it != before, list(self._round))]
@@ -190,6 +178,67 @@ class Loop:
             duration_ns = max(0, end.time_ns - start.time_ns)
             self._steps.append((self._numbers[source], start.time_ns, duration_ns, priority, tid))
         self._numbers[source] += 1
+
+
+class _Turns:
+    """Holds the optimizers' turns until it shows which are one iteration: those on a batch, or a recurring order."""
+
+    def __init__(self, take: Callable[[list[Event]], None]) -> None:
+        self._take = take
+        self._held: list[Event] = []
+        self._order: list[int] = []  # of the optimizers, as it last recurred
+        self._on_one_batch = False
+        self._latest: deque[int] = deque(maxlen=_MOST_IN_A_ROW + 1)
+
+    def add(self, turn: Event) -> None:
+        self._held.append(turn)
+        self._latest.append(turn.subject)
+        is_own_loop = self._latest.count(turn.subject) > _MOST_IN_A_ROW
+        self._on_one_batch &= not is_own_loop and len(self._held) <= _MOST_HELD
+        if not self._on_one_batch:
+            self._release(keep=0 if is_own_loop else _MOST_HELD)
+
+    def end_batch(self, is_in_for_loop: bool, begins_another: bool) -> None:
+        """An inner loop, such as a critic's, may fetch batches of its own with next()."""
+        if is_in_for_loop or (self._on_one_batch and len({turn.subject for turn in self._held}) > 1):
+            self.settle()
+        self._on_one_batch = begins_another and not self._held
+
+    def settle(self) -> None:
+        """A batch is one iteration, unless all its optimizers keep coming back, as in inner epochs."""
+        runs = Counter(optimizer for optimizer, _ in groupby(turn.subject for turn in self._held))
+        if self._on_one_batch and len(runs) > 1 and 1 in runs.values():
+            self._take(self._held)
+            self._held = []
+        self._release(keep=0)
+        self._on_one_batch = False
+
+    def _release(self, keep: int) -> None:
+        while self._held and (count := self._count_first() or int(len(self._held) > keep)):
+            turns, self._held = self._held[:count], self._held[count:]
+            for iteration in [[turn] for turn in turns] if _share_passes(turns) else [turns]:
+                self._take(iteration)
+
+    def _count_first(self) -> int:
+        """How many of the first turns go together, or zero if that does not show yet."""
+        held, size = [turn.subject for turn in self._held], len(self._order)
+        if size and self._order in (held[:size], held[1 : size + 1]):
+            return size if held[:size] == self._order else 1
+        for size in range(2, len(held) // 2 + 1):
+            if held[size] == held[0] and held[:size] == held[size : 2 * size] and len(set(held[:size])) > 1:
+                self._order = held[:size]
+                return size
+        return 0
+
+
+def _share_passes(turns: list[Event]) -> bool:
+    """Whether one optimizer steps after each of several passes. Then the others only step on some iterations."""
+    passes: list[set[int]] = []
+    for turn in turns:
+        if turn.work >= Work.FORWARD or not passes:  # a backward pass is not seen during a pause
+            passes.append(set())
+        passes[-1].add(turn.subject)
+    return len(passes) > 1 and bool(set.intersection(*passes))
 
 
 @dataclass

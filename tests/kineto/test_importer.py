@@ -140,7 +140,9 @@ def test_the_outermost_optimizer_ends_steps(load):
         ([("SGD", True, 4), ("SGD", False, 4)] * 10, 10),
         ([("Adam", True, 1), ("Adam", True, 2)] + [("Adam", True, 4), ("Adam", True, 8)] * 9, 10),
         ([("Adam", True, size) for size in (1, 4, 8, 4, 4, 2, 8, 4)], 8),
-        ([("Adam", True, size) for size in (4, 4, 8)] * 4, 12),
+        ([("Adam", True, size) for size in (4, 4, 8)] * 4, 4),
+        ([("Adam", True, size) for size in (4, 4, 8, 8)] * 5, 5),
+        (([("RMSprop", True, 4)] * 5 + [("Adam", True, 4)]) * 3, 3),
         ([("SGD", False, 4)] * 10, 10),
     ],
 )

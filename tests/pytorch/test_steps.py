@@ -87,6 +87,47 @@ PROGRAM = """
     def long_inner_loop():
         turns_on_each_batch("0" * 70, 1)
 
+    def in_order(*iterations, fetching=""):
+        # A small letter steps on the last backward pass. After a dot, and each of `fetching`, comes a new batch.
+        pairs = dict(zip("DGH", zip(*layers(*[torch.optim.SGD] * 3))))
+        batches = (batch for _ in itertools.count() for batch in loader(4))
+        for turns in iterations:
+            mark_iteration()
+            for turn in turns:
+                batch = next(batches) if turn in "." + fetching else x
+                if turn != ".":
+                    with mark("turn"):
+                        train(*pairs[turn], batch) if turn.isupper() else pairs[turn.upper()][1].step()
+
+    def each_twice_on_a_batch():
+        turns_on_each_batch("0011", 4)
+
+    def critic_fetches():
+        in_order(*["DDDG"] * 5, fetching="D")
+
+    def both_fetch():
+        in_order(*["GDD"] * 5, fetching="DG")
+
+    def in_backward_hooks():
+        model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(40)])
+        optimizers = {parameter: torch.optim.SGD([parameter]) for parameter in model.parameters()}
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(lambda it: optimizers[it].step())
+        for _ in range(4):
+            mark_iteration()
+            model(x).sum().backward()
+
+    def closures():
+        [layer, _], [optimizer, _] = layers(torch.optim.LBFGS, torch.optim.SGD)
+        def closure():
+            optimizer.zero_grad()
+            for batch in loader(2):
+                (loss := layer(batch).square().sum()).backward()
+            return loss
+        for _ in range(3):
+            mark_iteration()
+            optimizer.step(closure)
+
     def one_phase_after_another():
         for layer, optimizer in zip(*layers(torch.optim.SGD, torch.optim.Adam)):
             for _ in range(3):
@@ -190,14 +231,34 @@ PROGRAM = """
     pids = {}
     for name in sys.argv[1:]:
         if not (pid := os.fork()):
-            globals()[name]()
+            in_order(*name.split()) if " " in name else globals()[name]()
             sys.exit()
         assert os.waitpid(pid, 0)[1] == (9 if name.endswith("killed") else 0), name
         pids[name] = pid
     print(json.dumps(pids))
 """
 
+ORDERS = [
+    "DDGG " * 5,
+    "Ddgg " * 5,
+    "DDDDDG " * 4,
+    "GDD " * 4,
+    "DGD " * 4,
+    "D " * 5 + "DG " * 5,
+    "D " * 20 + "DG " * 4,
+    "D " * 4 + "DDG " * 4,
+    "D D Dg " * 4,
+    "DG DG DGH " * 4,
+    ".DDGG .DG .DG .DGG " * 3,
+]
+
 LOOPS = {
+    **{order: (len(order.split()), "optimizer") for order in ORDERS},
+    "each_twice_on_a_batch": (4, "optimizer"),
+    "critic_fetches": (5, "optimizer"),
+    "both_fetch": (5, "optimizer"),
+    "in_backward_hooks": (4, "optimizer"),
+    "closures": (3, "optimizer"),
     "two_optimizers": (10, "optimizer"),
     "two_optimizers_and_os_exit": (10, "optimizer"),
     "two_optimizers_killed": (10, "optimizer"),
@@ -256,6 +317,12 @@ def test_validation_is_in_no_step(run, loop):
 def test_accumulation_stores_no_steps_of_its_loader(run):
     stored = pq.read_table(run.session.path / "steps").to_pandas()
     assert set(stored["source"][stored["pid"] == json.loads(run.stdout)["three_with_accumulation"]]) == {"optimizer"}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_step_holds_all_the_turns_of_its_iteration(run, order):
+    expected = [step for step, turns in enumerate(order.split()) for _ in turns.strip(".")]
+    assert steps_around(run, order, "turn")[1] == expected
 
 
 def test_a_step_lasts_until_its_last_optimizer(run):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import dis
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .patching import Undo, wrap
 
 # enum optap_loop_event
-_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE, REQUEST, TOKEN, _OPTIMIZER_MADE = range(18, 25)
+_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE = range(18, 22)
+REQUEST, TOKEN, _OPTIMIZER_MADE, _FETCH_BY_CALL = range(22, 26)
 
 probe: ctypes.CDLL | None = None  # while it is on
 step_hook_code: CodeType | None = None
@@ -86,6 +89,16 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
     return undo.close
 
 
+def _calls_next(wrapper: FrameType) -> bool:
+    """Whether the program asks for this batch by a call. A for loop, or a library's trainer, takes one an iteration."""
+    frame = wrapper.f_back
+    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__"):
+        frame = frame.f_back
+    if frame is None or "-packages" in frame.f_code.co_filename:
+        return False
+    return frame.f_code.co_code[frame.f_lasti] != dis.opmap["FOR_ITER"]
+
+
 def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
     note, note_batch = probe.optap_torch_note_loop, probe.optap_torch_note_batch
     iterators = _Watched(lambda key: note(_LOADER_GONE, key))
@@ -94,7 +107,7 @@ def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
         if is_traced():
             return fetch(iterator)
         iterators.add(iterator)
-        note(_FETCH, id(iterator))
+        note(_FETCH_BY_CALL if _calls_next(sys._getframe(1)) else _FETCH, id(iterator))
         try:
             return fetch(iterator)
         except StopIteration:

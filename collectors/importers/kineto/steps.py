@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,10 @@ import numpy as np
 from optap.collectors.importers.host_ops import PROFILER_STEP
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.inputs import SEPARATOR
-from optap.collectors.ring.steps import Event, Kind, Loop
+from optap.collectors.ring.steps import SOURCES, Event, Kind, Loop, Work
 
 _BACKWARD = re.compile(r"^autograd::engine|Backward\d*$")
-_MOST_IN_TURN = 8
+_MOST_IN_TURN = 16
 
 
 class Step(NamedTuple):
@@ -45,32 +46,35 @@ def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:
         turns = by_process.setdefault(pid, [])
         if not turns or start >= turns[-1].end:  # or else it is inside an optimizer that wraps it
             turns.append(_Turn(start, end, name))
+    loaders = [code for name, code in trace.names.items() if name.startswith("enumerate(DataLoader)#")]
+    fetches = _scopes(trace, loaders if by_process else [])
     steps = []
     for pid, turns in by_process.items():
         loop = Loop(trace.outline.first_ns)
-        for turn, optimizer in zip(turns, _optimizers(trace, pid, turns), strict=True):
-            loop.note(Event(Kind.STEPPED, turn.end, optimizer))
-        rows = loop.finish()[["step", "start_ns", "duration_ns"]].tolist()
+        events = [Event(Kind.FETCH, start) for owner, start, _, _ in fetches if owner == pid]
+        for event in sorted([*_stepped(trace, pid, turns), *events], key=lambda event: event.time_ns):
+            loop.note(event)
+        found = loop.finish()
+        rows = found[found["source"] == SOURCES.index("optimizer")][["step", "start_ns", "duration_ns"]].tolist()
         steps += [Step(first_number + number, start, duration, pid) for number, start, duration in rows]
     return steps
 
 
-def _optimizers(trace: Gathered, pid: int, turns: list[_Turn]) -> list[int]:
+def _stepped(trace: Gathered, pid: int, turns: list[_Turn]) -> Iterator[Event]:
     """Which optimizer took each turn. A trace names only their classes.
 
     Two of one class are told apart if both step after one backward pass, or if they take turns at different work.
     """
     follows_backward, work = _survey(trace, pid, turns)
-    trains, period = any(follows_backward), _period(work)
+    trains, kinds = any(follows_backward), _recurring(work)
     since_backward: Counter[int] = Counter()
     known: dict[tuple[int, int, int], int] = {}
-    optimizers = []
     for at, turn in enumerate(turns):
         if follows_backward[at] or not trains:
             since_backward.clear()
-        optimizers.append(known.setdefault((turn.name, since_backward[turn.name], at % period), len(known)))
+        optimizer = known.setdefault((turn.name, since_backward[turn.name], kinds[at % len(kinds)]), len(known))
         since_backward[turn.name] += 1
-    return optimizers
+        yield Event(Kind.STEPPED, turn.end, optimizer, Work.BACKWARD if follows_backward[at] else Work.NONE)
 
 
 def _survey(trace: Gathered, pid: int, turns: list[_Turn]) -> tuple[list[bool], list[int]]:
@@ -89,12 +93,12 @@ def _survey(trace: Gathered, pid: int, turns: list[_Turn]) -> tuple[list[bool], 
     return follows_backward.tolist(), work.tolist()
 
 
-def _period(work: list[int]) -> int:
-    """How many kinds of work come strictly in turn, or 1. The first round may differ, as it makes their state."""
-    for period in range(2, min(_MOST_IN_TURN, len(work) // 3) + 1):
-        if len(set(work[-period:])) == period and work[period:-period] == work[2 * period :]:
-            return period
-    return 1
+def _recurring(work: list[int]) -> list[int]:
+    """The work of one round, if all rounds are alike. The first may differ, as it makes the optimizers' state."""
+    for period in range(1, min(_MOST_IN_TURN, len(work) // 3) + 1):
+        if work[period:-period] == work[2 * period :]:
+            return work[period : 2 * period]
+    return [0]
 
 
 def _scopes(trace: Gathered, names: list[int]) -> list[tuple[int, int, int, int]]:
