@@ -11,7 +11,7 @@
 
 #include "channel.h"
 
-#define TEXT_TABLE_BYTES (TEXT_ENTRIES * sizeof(struct text_entry))
+#define TEXT_TABLE_BYTES ((TEXT_ENTRIES + RECENT_TEXTS) * sizeof(struct text_entry))
 #define MESSAGES_REMEMBERED 64
 
 struct recorder *optap_active;

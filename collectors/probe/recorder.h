@@ -16,6 +16,7 @@
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 #define TEXT_ENTRIES (1u << 17)
+#define RECENT_TEXTS (1u << 10) /* further entries, after those */
 #define STEP_SOURCES 3
 #define MAX_DEVICES 256
 

@@ -30,21 +30,31 @@ static inline uint32_t age_of(struct recorder *recorder, uint64_t id) {
     return id ? LOAD(recorder->next_text) - (uint32_t)id : UINT32_MAX;
 }
 
+static inline optap_text match(struct recorder *recorder, struct text_entry *entry, uint64_t hash) {
+    uint64_t id = ACQUIRE(entry->id);
+    return (LOAD(entry->check) ^ id) == hash && age_of(recorder, id) < OPTAP_TEXT_WINDOW ? (optap_text)id : 0;
+}
+
+static inline void fill(struct text_entry *entry, uint64_t hash, optap_text id) {
+    STORE(entry->check, hash ^ id);
+    RELEASE(entry->id, id);
+}
+
+/* In the whole table each text is on a page of its own, and so misses the TLB. The recent ones share four pages. */
 static inline optap_text find(struct recorder *recorder, uint64_t hash) {
-    struct text_entry *bucket = bucket_of(recorder, hash);
-    for (int way = 0; way < WAYS; way++) {
-        uint64_t id = ACQUIRE(bucket[way].id);
-        if ((LOAD(bucket[way].check) ^ id) == hash && age_of(recorder, id) < OPTAP_TEXT_WINDOW) return (optap_text)id;
-    }
-    return 0;
+    struct text_entry *recent = &recorder->texts[TEXT_ENTRIES + hash % RECENT_TEXTS];
+    optap_text id = match(recorder, recent, hash);
+    if (LIKELY(id)) return id;
+    for (int way = 0; way < WAYS && !id; way++) id = match(recorder, &bucket_of(recorder, hash)[way], hash);
+    if (id) fill(recent, hash, id);
+    return id;
 }
 
 static void remember(struct recorder *recorder, uint64_t hash, optap_text id) {
     struct text_entry *bucket = bucket_of(recorder, hash), *oldest = bucket;
     for (int way = 1; way < WAYS; way++)
         if (age_of(recorder, LOAD(bucket[way].id)) > age_of(recorder, LOAD(oldest->id))) oldest = &bucket[way];
-    STORE(oldest->check, hash ^ id);
-    RELEASE(oldest->id, id);
+    fill(oldest, hash, id);
 }
 
 static optap_text define(struct recorder *recorder, uint64_t hash, const void *bytes, size_t length) {
