@@ -144,6 +144,7 @@ OPS = Frame(
         _optional("line"),
         _text("module", True),
         Column("repeated", "bool", True),
+        Column("after_python", "bool", True),
         _FINISHED,
         *_THREAD,
     ),

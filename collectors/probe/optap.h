@@ -105,6 +105,9 @@ OPTAP_EXPORT void optap_end_call(optap_scope *call, int64_t status);
 /* Replaces the inputs that an open op was begun with. */
 OPTAP_EXPORT void optap_set_inputs(optap_scope *op, optap_text inputs);
 
+/* Says that the thread was running, and not waiting, in the pause before this open op, which is an outermost one. */
+OPTAP_EXPORT void optap_mark_after_python(optap_scope *op);
+
 /* For a hook that needs a call's times too, and so saves two readings of the clock. A NULL scope starts now. */
 OPTAP_EXPORT int64_t optap_start_of(const optap_scope *scope);
 OPTAP_EXPORT void optap_end_call_at(optap_scope *call, int64_t status, int64_t end_ns);

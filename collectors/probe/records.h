@@ -97,7 +97,7 @@ struct optap_scope_record {
     int64_t duration_ns;
     int64_t children_ns;
     /* op: autograd sequence number; call: status; step: its number. Below -1, an op repeats the one around it, and
-     * its sequence number is -3 - value. */
+     * its sequence number is -3 - value. optap_mark_after_python adds 2^62. */
     int64_t value;
     optap_text name;
     /* op: text of "shapes\ndtypes\nvalues", then any "\nmodule\nline\nfile"; step: its source. From 16 on, the step

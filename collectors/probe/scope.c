@@ -195,6 +195,8 @@ void optap_set_inputs(optap_scope *op, optap_text inputs) {
     if (op) op->scope.detail = inputs;
 }
 
+void optap_mark_after_python(optap_scope *op) { op->scope.value += (int64_t)1 << 62; }
+
 void optap_mark_collective(optap_text group, int64_t sequence, int64_t bytes) {
     struct recorder *recorder = current_recorder();
     struct frame *op = recorder ? innermost(thread_of(recorder)) : NULL;

@@ -29,6 +29,7 @@ from optap.records import Batch
 _CLOCK_SLACK_NS = 10**9
 _SIMULATED, _DSA = layout.TIMINGS.index("simulated"), layout.ENGINES.index("dsa")
 _SIMULATED_LIMIT_NS = 2**60
+_AFTER_PYTHON = 2**62  # added to an op's sequence number
 
 
 class Decoder:
@@ -125,14 +126,16 @@ class Decoder:
                 len(rows), id=rows["id"], op=_id(rows["parent"]), status=status, **columns
             )
         # An op inside another of its name has its sequence number, or the -1 for none, taken from -3.
-        repeated = rows["value"] < -1
+        repeated, after_python = rows["value"] < -1, rows["value"] > _AFTER_PYTHON // 2
+        sequence = np.where(repeated, -3 - rows["value"], rows["value"] - _AFTER_PYTHON * after_python)
         return records.OPS.batch(
             len(rows),
             id=rows["id"],
             parent=_id(rows["parent"]),
             self_ns=np.maximum(rows["duration_ns"] - rows["children_ns"], 0),
-            autograd_sequence=_amount(np.where(repeated, -3 - rows["value"], rows["value"])),
+            autograd_sequence=_amount(sequence),
             repeated=bool_array(repeated),
+            after_python=bool_array(after_python),
             **self.texts.inputs(rows["detail"]),
             **columns,
         )

@@ -14,7 +14,7 @@ from optap import records
 from optap.analysis.columns import read
 from optap.analysis.grouping import pick
 from optap.analysis.launches import with_launches
-from optap.analysis.memory import peak_levels
+from optap.analysis.memory import memory_summary
 from optap.analysis.steps import read_steps, step_of
 from optap.analysis.view import View
 from optap.arrays import Integers, int_array, text_array
@@ -141,8 +141,8 @@ def _queue(tasks: pd.DataFrame, ready: Integers, kernels: list[Kernel], codes: I
 
 
 def _capacity_warnings(view: View, device: DeviceModel, hosts: Integers) -> list[str]:
-    pools = peak_levels(view)
-    peak = int(pools.loc[~pools["device"].isin(hosts), "level"].to_numpy().max(initial=0))
+    pools = memory_summary(view)
+    peak = int(pools.loc[~pools["device"].isin(hosts), "peak_bytes"].to_numpy().max(initial=0))
     if peak <= device.memory_gib << 30:
         return []
     sizes = f"it has {device.memory_gib} GiB, and the peak was {format_bytes(peak)}"

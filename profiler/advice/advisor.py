@@ -24,7 +24,7 @@ from optap.text import plural, sentence
 
 _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
 _BETWEEN_REQUESTS = (
-    "Pauses outside ops and ranges are left out, as a server's waits for requests. In a loop, call optap.step()."
+    "Waits outside ops and ranges are left out, as a server's waits for requests. In a loop, call optap.step()."
 )
 _NOT_EXAMINED = "Another {} between or after the steps, as in validation, was not examined: choose it with --time."
 _MUCH_OUTSIDE_STEPS = 0.2  # of the time examined

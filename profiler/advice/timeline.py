@@ -51,7 +51,7 @@ class Timeline:
             return _in_order(rows[(rows["pid"] == pid) & rows.get("finished", True)])
 
         thread = (*_TIMES, "finished", "pid", "tid")
-        self.tree = OpTree(view, *thread, "input_shapes", "input_dtypes", "input_values", *_SOURCE)
+        self.tree = OpTree(view, *thread, "input_shapes", "input_dtypes", "input_values", "after_python", *_SOURCE)
         self.ops = own(self.tree.ops)  # the index is each op's position in the tree
         self.top_ops = self.ops[self.tree.parents[self.ops.index] < 0]
         self.calls = own(read(view, RUNTIME_CALLS, "id", "name", "op", *thread))
@@ -131,8 +131,8 @@ class Timeline:
         requests = self.ranges[(through - before) * 2 <= len(ops)]
         at_work = either(*map(Intervals.of, (ops, self.calls, requests, steps)))
         gaps = without(self._extent, at_work)
-        is_long = gaps.ends - gaps.starts >= LONG_GAP_NS
-        return without(Intervals(gaps.starts[is_long], gaps.ends[is_long]), self.busy)
+        is_wait = (gaps.ends - gaps.starts >= LONG_GAP_NS) & ~_is_steady_python(gaps, ops)
+        return without(Intervals(gaps.starts[is_wait], gaps.ends[is_wait]), self.busy)
 
     @cached_property
     def _extent(self) -> Intervals:
@@ -289,3 +289,12 @@ class Timeline:
 
 def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.sort_values("start_ns", kind="stable")
+
+
+def _is_steady_python(gaps: Intervals, ops: pd.DataFrame) -> Flags:
+    """The gaps in which the thread kept running, for about as long each time. A server that polls is not so regular."""
+    following = ops[ops["after_python"].eq(True).to_numpy(np.bool_, na_value=False)]
+    found = pd.DataFrame({"start_ns": gaps.ends, "length_ns": gaps.ends - gaps.starts}).merge(following, on="start_ns")
+    lengths = found.groupby("name", observed=True)["length_ns"]
+    is_steady = lengths.transform("quantile", 0.75) <= 2 * lengths.transform("quantile", 0.25)
+    return np.isin(gaps.ends, found["start_ns"][is_steady])

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from optap.analysis.columns import MISSING, optional, read, warn
-from optap.analysis.costs import Arguments
+from optap.analysis.columns import MISSING, optional, read
 from optap.analysis.grouping import (
     Groups,
     distinct,
@@ -38,8 +37,7 @@ from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.view import Rows, View, having
 from optap.analysis.windows import Windows
 from optap.arrays import Flags, Integers
-from optap.records import MEMORY, OPS
-from optap.text import format_bytes
+from optap.records import MEMORY
 
 EARLIER = "(before the first sample)"
 SMALL_OR_EARLIER = "(small or earlier blocks)"
@@ -51,7 +49,6 @@ _POOL = [*_ALLOCATOR, "sampled"]
 _ALLOCATING_OP = re.compile(r"aten::(empty|new_empty|resize_|zeros|ones|full|clone|contiguous|_to_copy|to$)")
 _LARGE_BLOCK_BYTES = 64 << 10  # the PyTorch probe names no smaller block
 _MOST_CALLERS = 16  # each costs a pass over the ops
-_NEGLIGIBLE_BYTES = 1 << 20
 
 
 def memory_timeline(view: View) -> pd.DataFrame:
@@ -74,14 +71,8 @@ def memory_holders(view: View) -> pd.DataFrame:
     return summary_and_holders(view)[1]
 
 
-def peak_levels(view: View) -> pd.DataFrame:
-    """Each pool's peak, as `level`."""
-    return _peaks_and_holders(view)[0]
-
-
 def summary_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks, holders = _peaks_and_holders(view)
-    _warn_of_uncounted_tensors(view, peaks[peaks["allocator"] == "pytorch"])
     top = holders.drop_duplicates("peak")
     summary = peaks[_POOL].assign(
         peak_bytes=peaks["level"],
@@ -92,42 +83,6 @@ def summary_and_holders(view: View) -> tuple[pd.DataFrame, pd.DataFrame]:
         peak_op=peaks["peak_op"],
     )
     return summary, holders.drop(columns="peak")
-
-
-def _warn_of_uncounted_tensors(view: View, peaks: pd.DataFrame) -> None:
-    """Inputs do not say which device they are on, so each is compared with its process's highest peak."""
-    if peaks.empty or view.narrowing.devices is not None:
-        return
-    inputs = over_runs(view, [OPS], _largest_inputs_in, _largest_inputs)
-    inputs["peak"] = inputs["pid"].map(peaks.groupby("pid")["level"].max())
-    uncounted = inputs[inputs["bytes"] >= inputs["peak"] + _NEGLIGIBLE_BYTES]
-    for name, pid, size, peak in uncounted.nlargest(1, "bytes")[["name", "pid", "bytes", "peak"]].to_numpy():
-        warn(
-            f"the peak of tensor memory may be too low: it is {format_bytes(int(peak))} in process {pid}, where "
-            f"{str(name)[:200]} had an input of {format_bytes(int(size))}. Unless that is an expanded view, it is "
-            "memory that is not counted, such as NumPy's or from before the recording"
-        )
-
-
-def _largest_inputs_in(rows: Rows) -> pd.DataFrame:
-    ops = distinct(read(rows, OPS, "pid", "name", "input_shapes", "input_dtypes", only="input_shapes"))
-    inputs = Groups(ops, ["input_shapes", "input_dtypes"])
-    sizes = np.array([_largest_tensor_bytes(*texts) for texts in inputs.keys.to_numpy()], np.int64)
-    return _largest_inputs(ops[["pid", "name"]].assign(bytes=sizes[inputs.codes]))
-
-
-def _largest_inputs(*parts: pd.DataFrame) -> pd.DataFrame:
-    inputs = stack(*parts)
-    first_is_last = -np.arange(len(inputs))
-    return inputs.take(Groups(inputs, ["pid"]).last_by(inputs["bytes"], first_is_last)).reset_index(drop=True)
-
-
-def _largest_tensor_bytes(shapes: str, dtypes: object) -> int:
-    try:
-        tensors = Arguments(shapes, dtypes).tensors() if isinstance(dtypes, str) else []
-        return min(max((tensor.bytes for tensor in tensors), default=0), 2**62)
-    except (ValueError, TypeError):  # malformed, or of unknown size
-        return 0
 
 
 def _followed(view: View) -> Iterator[pd.DataFrame]:

@@ -69,3 +69,27 @@ def test_a_stall_in_training_without_steps_is_found(build):
 def test_a_real_loop_on_a_queue(tmp_path):
     session = profile(tmp_path, python_script(tmp_path, SERVER)).session
     assert session.steps.empty and "host_stall" not in rules(session.advice())
+
+
+def pausing(build, lengths_ms):
+    now = 0
+    for length in lengths_ms:
+        build.op("aten::mm", now := now + length * MS, now := now + 10 * MS, after_python=True)
+    return build.load().advice()
+
+
+def test_steady_python_between_calls_is_a_finding(build):
+    Loop(build, **CPU)
+    assert only(pausing(build, [30, 40] * 5), "host_stall")["saving_ns"] == 320 * MS
+
+
+def test_a_server_that_polls_is_not(build):
+    Loop(build, **CPU)
+    assert rules(pausing(build, [30, 5, 400, 90, 12, 250, 60, 700, 20, 150])) == []
+
+
+@pytest.mark.slow
+def test_a_real_loop_with_slow_python_between_calls(tmp_path):
+    program = SERVER.replace("threading.Timer(0.05, requests.put, [torch.ones(256, 256)]).start()", "sum(range(10**7))")
+    session = profile(tmp_path, python_script(tmp_path, program.replace("requests.get()", "torch.ones(256)"))).session
+    assert session.ops["after_python"].sum() >= 9 and "host_stall" in rules(session.advice())

@@ -1,7 +1,4 @@
-import pytest
-
 from analysis.building import EPOCH, rows
-from optap.errors import OptapWarning
 
 
 def allocate(build):
@@ -98,22 +95,3 @@ def test_a_tensor_at_the_start_of_a_runtimes_block_is_a_block_of_its_own(build):
     build.memory("free", 3, address=8)
     found = rows(build.load().memory_summary(), "allocator", "peak_bytes", "last_bytes")
     assert found == [("device", 1000, 0), ("pytorch", 100, 0)]
-
-
-def test_an_input_larger_than_the_peak_is_named(build):
-    build.memory("sample", 0, bytes=4, allocator="pytorch")
-    build.op("aten::sum", 1, 2, shapes=[[2**26], []], dtypes=["float32", ""])
-    with pytest.warns(OptapWarning, match="too low: it is 4 B in process 1, where aten::sum had an input of 256"):
-        assert list(build.load().memory_summary()["peak_bytes"]) == [4]
-
-
-@pytest.mark.filterwarnings("error")
-def test_inputs_that_fit_or_hold_no_data_give_no_warning(build):
-    build.memory("sample", 0, bytes=4, allocator="pytorch", device=1)
-    build.memory("sample", 0, bytes=4 << 20, allocator="pytorch")
-    build.op("aten::add", 1, 2, shapes=[[2**20], [2**20]], dtypes=["float32", "float32"])
-    build.op("aten::mm", 3, 4, shapes=[[2**30], [2**30]], dtypes=["Meta[float32]", "Sparse[float32, 5]"])
-    build.op("malformed", 5, 6, shapes="[[", dtypes=["float32"])
-    build.op("nested", 7, 8, shapes=[[[2**30]]], dtypes=["float32"])
-    build.op("untyped", 9, 10, shapes=[[2**30]])
-    assert list(build.load().memory_summary()["peak_bytes"]) == [4 << 20, 4]

@@ -1,5 +1,7 @@
 """Calls, FLOPs and memory, in programs whose right figures are known."""
 
+import json
+import subprocess
 import warnings
 
 import pytest
@@ -166,6 +168,80 @@ def test_shared_tensors_count_until_they_are_freed(tmp_path):
     session = profile(tmp_path, python_script(tmp_path, SHARED_MEMORY)).session
     [(peak, last)] = session.memory_summary().query("allocator == 'pytorch'")[["peak_bytes", "last_bytes"]].values
     assert 0 <= peak - (16 << 20) < 1000 and last < 1000  # the third is copied, and so held twice
+
+
+BORROWED_MEMORY = """
+    import json, mmap, os, weakref, numpy as np, torch
+    MIB = 1 << 20
+    def array(): return np.zeros(8 * MIB, np.uint8)
+
+    def from_numpy():
+        for _ in range(3):
+            owner = weakref.ref(whole := array())
+            tensor = torch.from_numpy(whole)
+            del whole
+            assert owner() is not None and not tensor.any()
+            del tensor
+            assert owner() is None
+    def as_tensor(): torch.as_tensor(array())
+    def frombuffer(): torch.frombuffer(mmap.mmap(-1, 8 * MIB), dtype=torch.uint8)
+    def from_dlpack(): torch.from_dlpack(array())
+    def overlapping():
+        whole = array()
+        [torch.from_numpy(part) for part in (whole[: 5 * MIB], whole[3 * MIB :], whole, whole, whole[9:99], whole[:0])]
+    def borrowed_back():
+        own = torch.empty(8 * MIB, dtype=torch.uint8)
+        [torch.from_numpy(own.numpy()[5:]), torch.from_dlpack(own[MIB:])]
+    def beside_torch_profiler():
+        with torch.profiler.profile(profile_memory=True) as peer:
+            torch.from_numpy(array())
+        assert [event.name for event in peer.events()] == ["aten::lift_fresh"]
+    def workers_batches():
+        list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=lambda _: torch.ones(MIB // 2)))
+
+    inherited, pids = torch.from_numpy(array()), {}
+    for name in CASES:
+        if not (pid := os.fork()):
+            del inherited
+            globals()[name]()
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0, name
+        pids[name] = pid
+    print(json.dumps(pids))
+"""
+
+
+def test_memory_that_pytorch_did_not_allocate_counts_once_while_a_tensor_holds_it(tmp_path):
+    makers = {
+        **dict.fromkeys(["from_numpy", "as_tensor", "overlapping", "beside_torch_profiler"], "aten::lift_fresh"),
+        **dict.fromkeys(["frombuffer", "from_dlpack", "workers_batches"], "(unattributed)"),
+        "borrowed_back": "aten::empty",
+    }
+    done = profile(tmp_path, python_script(tmp_path, BORROWED_MEMORY.replace("CASES", str([*makers]))))
+    pools = done.session.memory_summary().query("allocator == 'pytorch'").set_index("pid")
+    for case, pid in json.loads(done.stdout).items():
+        peak, last, maker = pools.loc[pid, ["peak_bytes", "last_bytes", "peak_op"]]
+        assert 0 <= peak - (8 << 20) < 1000 and 0 <= last < 1000 and maker == makers[case], case
+
+
+EARLIER_TENSORS = """
+    import numpy as np, optap, torch
+    layer = torch.nn.Linear(1024, 1024, bias=False)
+    layer(torch.ones(1024)).sum().backward()
+    others = [torch.from_numpy(np.ones(1 << 20, np.float32)), torch.ones(1 << 20).share_memory_()]
+    no_more = [layer.weight[1:], others[0][1:], others[1][1:], torch.ones(9, device="meta"), torch.ones(0).to_sparse()]
+    for _ in range(2):
+        with optap.profile() as session:
+            torch.empty(1 << 20)
+            others = no_more = None
+        print(*session.memory_summary().query("allocator == 'pytorch'")["peak_bytes"] // 2**20)
+"""
+
+
+@pytest.mark.slow
+def test_a_profile_block_counts_the_tensors_from_before_it(tmp_path):
+    script = python_script(tmp_path, EARLIER_TENSORS)
+    assert subprocess.run(script, capture_output=True, text=True, check=True).stdout.split() == ["20", "12"]
 
 
 GRAD = """

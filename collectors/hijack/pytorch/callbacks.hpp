@@ -25,7 +25,10 @@ class Callbacks {
         std::unordered_set<at::RecordScope> op_scopes;
         for (int scope = 0; scope < static_cast<int>(at::RecordScope::NUM_SCOPES); scope++)
             op_scopes.insert(static_cast<at::RecordScope>(scope));
-        op_scopes.erase(at::RecordScope::USER_SCOPE);
+        // Autograd rebuilds each scope's list twice for every node. The last three occur only in mobile tracing builds.
+        for (auto scope : {at::RecordScope::USER_SCOPE, at::RecordScope::KERNEL_FUNCTION_DTYPE,
+                           at::RecordScope::CUSTOM_CLASS, at::RecordScope::BUILD_FEATURE})
+            op_scopes.erase(scope);
         {
             std::lock_guard hold(lock_);
             if (!list_lock_.works()) return;

@@ -46,17 +46,20 @@ inline std::string dtype_name(c10::ScalarType type) {
 
 enum class Input { Other, Scalar, ScalarList, Tensor, TensorList, MetaDevice };
 
-inline Input classify(const c10::IValue& value) {
-    if (value.isTensor()) return value.toTensor().defined() ? Input::Tensor : Input::Other;
-    if (value.isScalar()) return Input::Scalar;
-    if (!value.isList()) return value.isDevice() && value.toDevice().is_meta() ? Input::MetaDevice : Input::Other;
-    auto items = value.toListRef();
+inline Input classify_list(c10::ArrayRef<c10::IValue> items) {
     if (items.empty() || items[0].isScalar()) return Input::ScalarList;
     bool holds_tensor = std::any_of(items.begin(), items.end(), [](const auto& item) { return item.isTensor(); });
     return holds_tensor ? Input::TensorList : Input::Other;
 }
 
-inline uint64_t hash_tensor(uint64_t hash, const at::Tensor& tensor) {
+C10_ALWAYS_INLINE Input classify(const c10::IValue& value) {
+    if (value.isTensor()) return value.toTensor().defined() ? Input::Tensor : Input::Other;
+    if (value.isScalar()) return Input::Scalar;
+    if (value.isList()) return classify_list(value.toListRef());
+    return value.isDevice() && value.toDevice().is_meta() ? Input::MetaDevice : Input::Other;
+}
+
+C10_ALWAYS_INLINE uint64_t hash_tensor(uint64_t hash, const at::Tensor& tensor) {
     c10::IntArrayRef sizes = plain_sizes(tensor);
     hash = optap_hash_step(hash, sizes.size() << 16 | static_cast<uint64_t>(tensor.scalar_type()) << 8 | 0xff);
     for (int64_t size : sizes) hash = optap_hash_step(hash, size);
@@ -140,7 +143,11 @@ C10_NOINLINE inline optap_text define_inputs(uint64_t hash, c10::ArrayRef<const 
 
 // Strides, groups and causal masks decide what these ops cost. Other ops' values change too often to intern.
 inline bool values_matter(const char* op, size_t inputs) {
-    return inputs >= 5 && (std::strstr(op, "conv") || std::strstr(op, "attention"));
+    if (inputs < 5) return false;
+    for (const char* at = op; *at; at++)  // strstr takes longer to set up than a name takes to read
+        if ((at[0] == 'n' && at[1] == 'v') || (at[0] == 't' && at[1] == 't'))
+            return std::strstr(op, "conv") || std::strstr(op, "attention");
+    return false;
 }
 
 inline uint64_t hash_value(uint64_t hash, const c10::IValue& value) {
@@ -187,11 +194,9 @@ C10_NOINLINE inline optap_text intern_new_inputs(const at::RecordFunction& funct
     return text ? text : define_inputs(hash, inputs, with_values);
 }
 
-inline optap_text intern_inputs(const at::RecordFunction& function, const char* op) {
+C10_ALWAYS_INLINE uint64_t hash_inputs(const at::RecordFunction& function, const char* op) {
     c10::ArrayRef<const c10::IValue> inputs = function.inputs();
-    uint64_t hash = hash_inputs(inputs, values_matter(op, inputs.size()));
-    optap_text text = optap_find_text(hash);
-    return C10_LIKELY(text) ? text : intern_new_inputs(function, op, hash);
+    return hash_inputs(inputs, values_matter(op, inputs.size()));
 }
 
 }  // namespace optap

@@ -93,6 +93,4 @@ class Loop {
     uint64_t optimizer_, autograd_nodes_;
 };
 
-inline thread_local Loop loop;
-
 }  // namespace optap

@@ -2,7 +2,9 @@
 // state, and taking that would shut out torch.profiler.
 #pragma once
 
+#include <ATen/MapAllocator.h>
 #include <c10/core/Allocator.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
@@ -13,19 +15,41 @@
 #include <mutex>
 #include <string>
 
+#include "borrowed.hpp"
+#include "coverage.hpp"
 #include "pool.hpp"
 #include "redirect.h"
 #include "step.h"
 
 namespace optap {
 
+class SpinLock {
+  public:
+    void lock() {
+        while (locked_.exchange(true, std::memory_order_acquire)) sched_yield();
+    }
+    void unlock() { locked_.store(false, std::memory_order_release); }
+
+  private:
+    std::atomic<bool> locked_{false};
+};
+
 // The size of each block on the host, which a free does not state.
 class BlockSizes {
   public:
-    void add(const void* block, int64_t bytes) {
+    C10_ALWAYS_INLINE bool add(const void* block, int64_t bytes) try {
         Shard& shard = shard_of(block);
         std::lock_guard hold(shard);
         shard.sizes[block] = bytes;
+        return true;
+    } catch (const std::bad_alloc&) {
+        return false;
+    }
+
+    bool has(const void* block) {
+        Shard& shard = shard_of(block);
+        std::lock_guard hold(shard);
+        return shard.sizes.count(block);
     }
 
     // Zero for a block from before the recording.
@@ -47,25 +71,35 @@ class BlockSizes {
     }
 
   private:
-    struct alignas(64) Shard {
-        void lock() {
-            while (locked.exchange(true, std::memory_order_acquire)) sched_yield();
-        }
-        void unlock() { locked.store(false, std::memory_order_release); }
-
-        std::atomic<bool> locked{false};
+    struct alignas(64) Shard : SpinLock {
         ska::flat_hash_map<const void*, int64_t> sizes;
     };
 
+    // By malloc's arenas of 64 MiB, so that a thread keeps to few shards and finds them in its cache.
     Shard& shard_of(const void* block) {
-        return shards_[optap_hash_step(0, reinterpret_cast<uintptr_t>(block)) % shards_.size()];
+        return shards_[optap_hash_step(0, reinterpret_cast<uintptr_t>(block) >> 26) % shards_.size()];
     }
 
     std::array<Shard, 16> shards_;
 };
 
 struct Host {
+    // Borrowed memory may overlap itself, a mapping or PyTorch's own.
+    C10_NOINLINE int64_t cover(const void* block, int64_t change) try {
+        std::lock_guard hold(coverage_lock);
+        return coverage.change(block, change);
+    } catch (const std::bad_alloc&) {
+        return 0;
+    }
+
+    // For a block of PyTorch's own. The small ones are too many to keep in order.
+    int64_t change_of(const void* block, int64_t change) {
+        return C10_LIKELY(std::abs(change) < large_block_bytes) ? change : cover(block, change);
+    }
+
     BlockSizes sizes;
+    SpinLock coverage_lock;
+    Coverage coverage;
     Pool pool{};
     std::atomic<int64_t> bytes{0}, next_heap_sample_bytes{16 << 20}, heap_sampled_at_bytes{0};
 };
@@ -89,12 +123,23 @@ class Memory {
         bool hooked = redirect("_ZN3c108free_cpuEPv", c10::free_cpu, free_on_host) &&
                       redirect("_ZN3c109alloc_cpuEm", c10::alloc_cpu, allocate_on_host);
         if (!hooked) optap_warn("the memory of CPU tensors is not recorded: this build of PyTorch cannot be hooked there");
+        sees_lift_fresh_ = redirect("_ZN2at6native10lift_freshERKNS_6TensorE", optap_lift_fresh, lift_fresh);
+        redirect("_ZN2at11TensorMaker11make_tensorEv", optap_make_tensor, make_tensor);
         hook_devices();
     }
 
     // The allocators for CUDA, ROCm and XPU make this call for every block, whether or not a profiler is running.
     static void hook_devices() {
         redirect("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", c10::reportMemoryUsageToProfiler, report);
+    }
+
+    static void count_earlier(c10::ArrayRef<c10::TensorImpl*> tensors) {
+        if (!enabled_) return;
+        for (const c10::TensorImpl* tensor : tensors) {
+            follow_earlier(*tensor);
+            if (tensor->autograd_meta() && tensor->grad().defined()) follow_earlier(*tensor->grad().unsafeGetTensorImpl());
+        }
+        count(nullptr, 0);
     }
 
     static void record_levels() {
@@ -127,9 +172,12 @@ class Memory {
             devices_[at].pool.reset();
             devices_[at].in_use = false;
         }
+        resets_++;
         host_->sizes.clear();
         host_->pool.reset();
         host_->bytes = 0;
+        std::lock_guard hold(host_->coverage_lock);
+        host_->coverage.clear();
     }
 
     // The parent's blocks are not the child's, and another thread may have left their table locked.
@@ -140,31 +188,70 @@ class Memory {
 
     static void* allocate_on_host(size_t size) {
         void* block = c10::alloc_cpu(size);
-        if (!block) return block;
-        Host* host = host_;
         auto change = static_cast<int64_t>(size);
-        try {
-            host->sizes.add(block, change);
-        } catch (const std::bad_alloc&) {
-            return block;
-        }
-        int64_t bytes = host->bytes += change;
-        host->pool.update(OPTAP_HOST, block, change, bytes, -1);
+        if (!block || !host_->sizes.add(block, change)) return block;
+        int64_t bytes = count(block, host_->change_of(block, change));
         // Or the heap, which is sampled between steps, would seem to peak far below the tensors in it.
-        if (C10_UNLIKELY(bytes >= host->next_heap_sample_bytes.load(std::memory_order_relaxed))) {
-            host->next_heap_sample_bytes = bytes + bytes / 16;
-            host->heap_sampled_at_bytes = bytes;
+        if (C10_UNLIKELY(bytes >= host_->next_heap_sample_bytes.load(std::memory_order_relaxed))) {
+            host_->next_heap_sample_bytes = bytes + bytes / 16;
+            host_->heap_sampled_at_bytes = bytes;
             optap_sample_heap();
         }
         return block;
     }
 
     static void free_on_host(void* block) {
-        if (int64_t size = host_->sizes.take(block)) host_->pool.update(OPTAP_HOST, block, -size, host_->bytes -= size, -1);
+        if (int64_t size = host_->sizes.take(block)) count(block, host_->change_of(block, -size));
         c10::free_cpu(block);
         // Or that height could pass for the heap's last level.
         if (C10_UNLIKELY(host_->bytes < host_->heap_sampled_at_bytes / 2) && host_->heap_sampled_at_bytes.exchange(0))
             optap_sample_heap();
+    }
+
+    C10_ALWAYS_INLINE static int64_t count(const void* block, int64_t change) {
+        int64_t bytes = host_->bytes += change;
+        host_->pool.update(OPTAP_HOST, block, change, bytes, -1);
+        return bytes;
+    }
+
+    // from_numpy goes on to call aten::lift_fresh, which is then the op that made the tensor.
+    static at::Tensor make_tensor(at::TensorMaker* maker) {
+        at::Tensor tensor = optap_make_tensor(maker);
+        GiveBack* give_back = give_back_of(*tensor.unsafeGetTensorImpl());
+        if (give_back && !(sees_lift_fresh_ && is_from_numpy(*give_back))) follow_borrowed(tensor.storage(), *give_back);
+        return tensor;
+    }
+
+    static at::Tensor lift_fresh(const at::Tensor& tensor) {
+        GiveBack* give_back = give_back_of(*tensor.unsafeGetTensorImpl());
+        if (give_back && is_from_numpy(*give_back)) follow_borrowed(tensor.storage(), *give_back);
+        return optap_lift_fresh(tensor);
+    }
+
+    static void follow_borrowed(const c10::Storage& storage, GiveBack& give_back) {
+        const void* block = storage.data();
+        auto size = static_cast<int64_t>(storage.nbytes());
+        if (size < large_block_bytes && host_->sizes.has(block)) return;
+        give_back = [block, size, resets = resets_.load(), original = std::move(give_back)](void* data) {
+            if (resets == resets_) count(block, host_->cover(block, -size));
+            original(data);
+        };
+        count(block, host_->cover(block, size));
+    }
+
+    // Only where the end of its memory will be seen.
+    static void follow_earlier(const c10::TensorImpl& tensor) {
+        const c10::Storage& storage = tensor.unsafe_storage();
+        if (!storage || storage.device_type() != c10::kCPU) return;
+        const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+        if (GiveBack* give_back = give_back_of(tensor)) {
+            follow_borrowed(storage, *give_back);
+        } else if (auto* mapping = at::MapAllocator::fromDataPtr(data)) {
+            follow_mapping(mapping->data(), static_cast<int64_t>(mapping->size()));
+        } else if (data && data.get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter() && !host_->sizes.has(data.get())) {
+            auto size = static_cast<int64_t>(storage.nbytes());
+            if (host_->sizes.add(data.get(), size)) host_->bytes += host_->change_of(data.get(), size);
+        }
     }
 
     static void report(void* block, int64_t change, size_t bytes, size_t reserved_bytes, c10::Device where) {
@@ -181,14 +268,8 @@ class Memory {
     // use again, so its key is one that no allocated block has.
     static void follow_mapping(void* block, int64_t change) {
         const void* key = static_cast<char*>(block) + 1;
-        if (int64_t size = host_->sizes.take(key)) host_->pool.update(OPTAP_HOST, block, -size, host_->bytes -= size, -1);
-        if (change <= 0) return;
-        try {
-            host_->sizes.add(key, change);
-        } catch (const std::bad_alloc&) {
-            return;
-        }
-        host_->pool.update(OPTAP_HOST, block, change, host_->bytes += change, -1);
+        if (int64_t size = host_->sizes.take(key)) count(block, host_->cover(block, -size));
+        if (change > 0 && host_->sizes.add(key, change)) count(block, host_->cover(block, change));
     }
 
     static c10::DeviceType type_of(int at) { return device_types[at % device_types.size()]; }
@@ -209,7 +290,8 @@ class Memory {
         return devices_[at].in_use = true;
     }
 
-    static inline std::atomic<bool> enabled_;
+    static inline std::atomic<bool> enabled_, sees_lift_fresh_;
+    static inline std::atomic<uint32_t> resets_;
     static inline Host* host_ = new Host;  // never freed, since tensors may be freed during exit
     static inline std::array<Device, 128 * device_types.size()> devices_;
     static inline std::array<std::atomic<optap_runtime>, device_types.size()> runtimes_;

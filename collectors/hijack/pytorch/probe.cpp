@@ -15,6 +15,7 @@
 #include "loop.hpp"
 #include "memory.hpp"
 #include "optap.h"
+#include "pauses.hpp"
 #include "polled_allocators.hpp"
 #include "sites.hpp"
 
@@ -23,7 +24,18 @@ namespace {
 struct Op : at::ObserverContext {
     optap_scope* scope = nullptr;
     uint32_t depth = 0;
-    bool is_region = false;
+    bool is_async = false, is_region = false, is_collective = false;
+};
+
+// The dispatcher begins and ends an op in one call, so its thread can have a place for it. That spares a malloc.
+struct AtenOp final : Op {
+    struct Place {
+        alignas(Op) std::byte bytes[sizeof(Op)];
+        bool is_taken;
+    };
+
+    static void* operator new(size_t, Place& place) { return place.is_taken = true, &place; }
+    static void operator delete(void* place) { static_cast<Place*>(place)->is_taken = false; }
 };
 
 // Kept apart so that ordinary ops stay cheap.
@@ -41,9 +53,12 @@ bool with_shapes = true;
 optap_site_finder* find_site = nullptr;
 
 struct Thread {
-    std::array<optap_text, 64> open_ops;  // their names
     uint32_t depth;
     uint32_t compilations;  // that are under way
+    optap::Loop loop;
+    optap::Pauses pauses;
+    std::array<optap_text, 64> open_ops;  // their names
+    std::array<AtenOp::Place, 16> places;  // by depth
 };
 
 thread_local Thread this_thread;
@@ -55,13 +70,15 @@ C10_ALWAYS_INLINE Thread& current_thread() {
     return *thread;
 }
 
-bool starts_with(std::string_view name, std::string_view prefix) { return name.substr(0, prefix.size()) == prefix; }
+C10_ALWAYS_INLINE bool starts_with(std::string_view name, std::string_view prefix) {
+    return name.size() >= prefix.size() && !std::memcmp(name.data(), prefix.data(), prefix.size());
+}
 
 std::unique_ptr<at::ObserverContext> begin_range(const at::RecordFunction& function) {
     std::string_view name = function.name();
     auto range = std::make_unique<Range>();
     range->optimizer_step = starts_with(name, "Optimizer.step#") && !this_thread.compilations;
-    if (range->optimizer_step) optap::loop.enter_optimizer();
+    if (range->optimizer_step) this_thread.loop.enter_optimizer();
     // A collective that was issued in a window is recorded, even if it runs after it.
     bool is_collective = starts_with(name, "gloo:") || starts_with(name, "mpi:");
     if (is_collective) range->host_collective.begin(name);
@@ -74,54 +91,68 @@ void end_range(const at::RecordFunction&, at::ObserverContext* context) {
     auto* range = static_cast<Range*>(context);
     optap_end(range->scope);
     range->host_collective.end();
-    if (range->optimizer_step) optap::loop.leave_optimizer();
+    if (range->optimizer_step) this_thread.loop.leave_optimizer();
 }
 
-optap_scope* begin_scope(const at::RecordFunction& function, optap_text name, optap_text inputs) {
-    if (function.isAsync()) return optap_begin_async_op(name, inputs);
-    Thread& thread = current_thread();
-    auto open = thread.open_ops.begin(), last = open + thread.depth;
+C10_ALWAYS_INLINE void begin_scope(Thread& thread, Op& op, int64_t sequence, optap_text name, optap_text inputs) {
+    if (C10_UNLIKELY(op.is_async)) {
+        op.scope = optap_begin_async_op(name, inputs);
+        return;
+    }
+    bool is_in_itself = false;
+    for (uint32_t at = 0; at < thread.depth; at++) is_in_itself |= thread.open_ops[at] == name;
     // For an op inside another of its name, the collector expects the sequence number taken from -3.
-    int64_t sequence = std::max<int64_t>(function.seqNr(), -1);
-    optap_scope* scope = optap_begin_op(name, inputs, std::find(open, last, name) == last ? sequence : -3 - sequence);
-    if (scope && thread.depth < thread.open_ops.size()) thread.open_ops[thread.depth++] = name;
-    return scope;
+    sequence = std::max<int64_t>(sequence, -1);
+    op.scope = optap_begin_op(name, inputs, is_in_itself ? -3 - sequence : sequence);
+    if (!op.scope) return;
+    if (!thread.depth) thread.pauses.begin_op(op.scope);
+    if (thread.depth < thread.open_ops.size()) thread.open_ops[thread.depth++] = name;
 }
 
 // Here and below, an op whose inputs found no room is dropped and counted, rather than stored without them.
-optap_scope* begin_with_inputs(const at::RecordFunction& function, const char* spelled, optap_text name) {
-    optap_text inputs = with_shapes ? optap::intern_inputs(function, spelled) : 0;
-    return begin_scope(function, with_shapes && !inputs ? 0 : name, inputs);
+C10_ALWAYS_INLINE void begin_with_inputs(Thread& thread, Op& op, const at::RecordFunction& function, std::string_view name) {
+    uint64_t hash = with_shapes ? optap::hash_inputs(function, name.data()) : 0;
+    // One right after the other, so that their cache misses overlap.
+    optap_text text = optap_intern(name.data(), name.size()), inputs = with_shapes ? optap_find_text(hash) : 0;
+    if (C10_UNLIKELY(with_shapes && !inputs) && !(inputs = optap::intern_new_inputs(function, name.data(), hash))) text = 0;
+    begin_scope(thread, op, function.seqNr(), text, inputs);
 }
 
-C10_NOINLINE optap_scope* begin_with_site(const at::RecordFunction& function, const char* spelled, optap_text name) {
+C10_NOINLINE void begin_with_site(Thread& thread, Op& op, const at::RecordFunction& function, std::string_view name) {
     optap::OpenSites& sites = optap::open_sites;
-    optap::OpenSites::Op op = sites.describe(function, spelled, find_site, with_shapes);
+    optap::OpenSites::Op site = sites.describe(function, name.data(), find_site, with_shapes);
     c10::ArrayRef<const c10::IValue> values = function.inputs();
-    optap_text inputs = optap::intern_inputs_and_site(spelled, with_shapes ? &values : nullptr, op.site, &function);
-    op.scope = begin_scope(function, inputs ? name : 0, inputs);
-    if (op.scope && !function.isAsync()) sites.enter(op);
-    return op.scope;
+    optap_text inputs = optap::intern_inputs_and_site(name.data(), with_shapes ? &values : nullptr, site.site, &function);
+    begin_scope(thread, op, function.seqNr(), inputs ? optap_intern(name.data(), name.size()) : 0, inputs);
+    site.scope = op.scope;
+    if (op.scope && !op.is_async) sites.enter(site);
+}
+
+C10_ALWAYS_INLINE std::unique_ptr<Op> make_op(Thread& thread, const at::RecordFunction& function, std::string_view name) {
+    if (C10_LIKELY(starts_with(name, "aten::") && thread.depth < thread.places.size() && !thread.places[thread.depth].is_taken))
+        return std::unique_ptr<Op>(new (thread.places[thread.depth]) AtenOp);
+    bool is_collective = starts_with(name, "c10d::");
+    auto op = is_collective ? std::make_unique<CollectiveOp>() : std::make_unique<Op>();
+    op->is_collective = is_collective;
+    op->is_region = starts_with(name, "Torch-Compiled Region");
+    op->is_async = function.isAsync();
+    if (function.scope() == at::RecordScope::BACKWARD_FUNCTION) optap::Loop::note_backward();
+    return op;
 }
 
 std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& function) try {
     Thread& thread = current_thread();
     if (C10_UNLIKELY(thread.compilations)) return nullptr;
-    const char* name = function.name();
-    std::size_t length = std::strlen(name);
-    optap_text text = optap_intern(name, length);
-    if (C10_UNLIKELY(!text && !optap_attached())) {
+    std::string_view name = function.name();
+    std::unique_ptr<Op> op = make_op(thread, function, name);
+    op->depth = thread.depth;
+    thread.loop.note_op();
+    find_site ? begin_with_site(thread, *op, function, name) : begin_with_inputs(thread, *op, function, name);
+    if (C10_UNLIKELY(!op->scope && !optap_attached())) {
         optap::Callbacks::remove();  // the session is over, so give the program its full speed back
         return nullptr;
     }
-    bool is_collective = name[0] == 'c' && !std::strncmp(name, "c10d::", 6);
-    auto op = C10_UNLIKELY(is_collective) ? std::make_unique<CollectiveOp>() : std::make_unique<Op>();
-    op->depth = thread.depth;
-    op->is_region = name[0] == 'T' && starts_with(name, "Torch-Compiled Region");
-    if (!thread.depth) optap::loop.note_op();
-    if (function.scope() == at::RecordScope::BACKWARD_FUNCTION) optap::Loop::note_backward();
-    op->scope = find_site ? begin_with_site(function, name, text) : begin_with_inputs(function, name, text);
-    if (is_collective && op->scope) static_cast<CollectiveOp&>(*op).collective.begin({name, length}, function.inputs());
+    if (C10_UNLIKELY(op->is_collective) && op->scope) static_cast<CollectiveOp&>(*op).collective.begin(name, function.inputs());
     return op;
 } catch (const std::exception& error) {
     optap_count_dropped(1);
@@ -143,14 +174,15 @@ void end_op(const at::RecordFunction& function, at::ObserverContext* context) {
     auto* op = static_cast<Op*>(context);
     if (!op->depth) optap::polled_allocators.poll_busy_devices();
     int64_t outermost_end_ns = optap_end(op->scope);
-    if (!function.isAsync()) {
+    if (!op->is_async) {
         Thread& thread = current_thread();
         thread.depth = outermost_end_ns ? 0 : std::min(thread.depth, op->depth);
+        if (outermost_end_ns) thread.pauses.end_op(outermost_end_ns);
     }
     if (outermost_end_ns) sample_memory(outermost_end_ns);
-    if (C10_UNLIKELY(op->is_region)) optap::loop.leave_region(function.name());
+    if (C10_UNLIKELY(op->is_region)) this_thread.loop.leave_region(function.name());
     if (find_site) optap::open_sites.leave(function);
-    if (C10_UNLIKELY(typeid(*op) != typeid(Op))) static_cast<CollectiveOp*>(op)->collective.end();
+    if (C10_UNLIKELY(op->is_collective)) static_cast<CollectiveOp*>(op)->collective.end();
 }
 
 }  // namespace
@@ -168,6 +200,10 @@ extern "C" OPTAP_EXPORT void optap_torch_start(bool shapes, optap_site_finder* s
 // From Python's own fork hook: most other forks only exec, and need no thread.
 extern "C" OPTAP_EXPORT void optap_torch_after_fork() { optap::Callbacks::follow_after_fork(); }
 
+extern "C" OPTAP_EXPORT void optap_torch_count_earlier(c10::TensorImpl** tensors, size_t count) {
+    optap::Memory::count_earlier({tensors, count});
+}
+
 // A compilation is one op. Those that it runs, mostly on fake tensors, are not recorded.
 extern "C" OPTAP_EXPORT optap_scope* optap_torch_begin_compiling(const char* name) {
     if (this_thread.compilations++ || !optap_recording()) return nullptr;
@@ -180,13 +216,13 @@ extern "C" OPTAP_EXPORT void optap_torch_end_compiling(optap_scope* scope) {
 }
 
 extern "C" OPTAP_EXPORT void optap_torch_note_loop(optap_loop_event event, uint64_t subject) {
-    optap::loop.note(event, subject);
+    this_thread.loop.note(event, subject);
 }
 
-extern "C" OPTAP_EXPORT void optap_torch_note_batch() { optap::loop.note_batch(); }
+extern "C" OPTAP_EXPORT void optap_torch_note_batch() { this_thread.loop.note_batch(); }
 
 extern "C" OPTAP_EXPORT void optap_torch_note_stepped(uint64_t optimizer) {
-    if (!this_thread.compilations) optap::loop.note_stepped(optimizer);
+    if (!this_thread.compilations) this_thread.loop.note_stepped(optimizer);
 }
 
 extern "C" OPTAP_EXPORT void optap_torch_note_alone(bool alone) { optap::Loop::optimizer_is_alone = alone; }

@@ -76,6 +76,10 @@ class ImportWatcher:
         for name in _HOOKS:
             if module := sys.modules.get(name):
                 _when_loaded(module, functools.partial(self._hook, name, module))
+        if "torch" not in self._awaited:
+            from .earlier import count_earlier_tensors
+
+            count_earlier_tensors(sys.modules["torch"])
 
     def uninstall(self) -> None:
         self._awaited = set()
