@@ -329,7 +329,7 @@ def to_pandas(frame: Frame, table: pa.Table) -> pd.DataFrame:
         elif column.type == "text":
             columns[column.name] = _tidy(table[column.name].to_pandas())
         else:
-            nullable = {pa.int64(): pd.Int64Dtype()}.get if column.nullable else None
+            nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}.get if column.nullable else None
             columns[column.name] = table[column.name].to_pandas(types_mapper=nullable)
     return pd.DataFrame(columns)
 
