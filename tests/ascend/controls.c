@@ -97,7 +97,8 @@ static void streams(void) {
     OK(aclrtStreamGetPriority(stream, &priority) || priority != 5 || aclrtDestroyStream(stream));
     OK(aclrtRegStreamStateCallback("test", NULL, NULL) || aclrtCreateStream(&stream));
     assert(strcmp(log, "1:2 2:2 ") == 0);
-    OK(aclrtCtxGetCurrentDefaultStream(&stream) || aclrtStreamGetId(stream, &id) || aclrtStreamGetId(NULL, &default_id));
+    OK(aclrtCtxGetCurrentDefaultStream(&stream) || aclrtStreamGetId(stream, &id));
+    OK(aclrtStreamGetId(NULL, &default_id));
     assert(stream && id == default_id);
 }
 

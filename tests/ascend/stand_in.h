@@ -21,7 +21,7 @@ struct task {
 
 int stand_in_run(struct task *task, void *stream);
 
-/* libprofapi.so */
+/* libprofapi.so and libmsprofiler.so */
 typedef void task_listener(const struct task *task);
 int MsprofRegisterProfileCallback(task_listener *callback);
 int MsprofInit(uint32_t source, void *settings, uint32_t bytes);

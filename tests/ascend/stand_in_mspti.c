@@ -89,7 +89,8 @@ static void on_task(const struct task *task) {
     uint64_t id = pushed.correlation = ++last_correlation;
     uint32_t device = task->device + 4; /* the driver's number for a device need not be the program's */
     if (!getenv("STAND_IN_REPORTS") || id <= strtoull(getenv("STAND_IN_REPORTS"), NULL, 10)) {
-        if (pushed.kind && enabled[CORRELATION] && !task->replayed) held[count++] = (struct held){.correlation = pushed};
+        if (pushed.kind && enabled[CORRELATION] && !task->replayed)
+            held[count++] = (struct held){.correlation = pushed};
         if (task->group)
             held[count++] = (struct held){end, .communication = {COMMUNICATION, task->dtype, task->blocks, device,
                                                                  task->stream, start, end, "MESH", task->name,

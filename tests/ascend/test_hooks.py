@@ -34,6 +34,17 @@ IN_A_BLOCK = """
     print(*session.kernels.timing, *devices.ordinal[session.kernels.device], session.integrity.dropped)
 """
 
+INSIDE_CANNS_PROFILER = """
+    import ctypes, optap, sys
+
+    runtime = ctypes.CDLL("libruntime.so")
+    if sys.argv[1] == "profiling":
+        assert ctypes.CDLL("libmsprofiler.so").aclprofInit(b".", 1) == 0
+    with optap.profile() as session:
+        assert runtime.rtSetDevice(0) == runtime.rtKernelLaunch(b"kernel", 10, None, 0, None, None) == 0
+    print(*session.kernels.timing, runtime.stand_in_profiled_tasks())
+"""
+
 CLOSES_THE_RUNTIME = """
     import _ctypes, ctypes, time
 
@@ -52,9 +63,10 @@ def built(tmp_path_factory):
     library(folder / "mspti/libmspti.so", "stand_in_mspti.c", profapi)
     library(folder / "early/libmspti.so", "stand_in_mspti.c", profapi, "-DEARLY_RELEASE", "-ldl")
     library(folder / "eventless/libruntime.so", "stand_in_runtime.c", profapi, "-DWITHOUT_EVENTS")
+    library(cann / "libmsprofiler.so", "stand_in_profapi.c", profapi, "-DFRONT_END")
     library(folder / "acl/libascendcl.so", "stand_in_ascendcl.c", runtime, profapi)
     library(folder / "operators/libopapi.so", "stand_in_ascendcl.c", runtime, "-DWITH_OPERATORS")
-    linked = ["-lopapi", "-lhccl", "-lruntime", "-lprofapi", "-ldl"]
+    linked = ["-lopapi", "-lhccl", "-lruntime", "-lmsprofiler", "-lprofapi", "-ldl"]
     compile_native(folder / "app", HERE / "on_stand_in.c", f"-I{HEADERS}", f"-L{cann}", *linked)
     return folder
 
@@ -354,6 +366,13 @@ def test_a_profile_block_hooks_a_running_process(tmp_path, built, loaded):
     assert not done.stderr
 
 
+@pytest.mark.parametrize(("state", "output"), [("profiling", "event 1"), ("idle", "device 0")])
+def test_a_profile_block_leaves_mspti_alone_if_canns_profiler_may_have_started(tmp_path, built, state, output):
+    command = [*python_script(tmp_path, INSIDE_CANNS_PROFILER), state]
+    done = execute(command, env={"LD_LIBRARY_PATH": f"{built}/mspti:{built}/cann"})
+    assert (done.stdout.strip(), done.stderr) == (output, "")
+
+
 def test_a_profile_block_that_cannot_hook_a_loaded_runtime_names_the_remedy(tmp_path, built):
     cache = tmp_path / "without-hooks"
     cache.mkdir()
@@ -373,7 +392,7 @@ def test_diagnosis(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", simulated["LD_LIBRARY_PATH"])
     assert TAP.diagnose() == (True, None, "CANN is there, but aclrtSetDevice gave error 207004: check `npu-smi info`")
     monkeypatch.setenv("OPTAP_ASCEND_MODEL", simulated["OPTAP_ASCEND_MODEL"])
-    assert "Ascend910B4 (simulated)" in TAP.diagnose().detail
+    assert TAP.diagnose() == (True, True, "Ascend910B4 (simulated), tried with aclnnAbs")
 
 
 @pytest.mark.parametrize(

@@ -162,17 +162,19 @@ static bool leave(void) {
 void keep_mspti_to_one_device(void) {
     static optap_device only;
     if (!__atomic_load_n(&reading, __ATOMIC_ACQUIRE)) return;
-    optap_device device = this_device(), first = 0;
-    if (__atomic_load_n(&only, __ATOMIC_RELAXED) == device ||
-        __atomic_compare_exchange_n(&only, &first, device, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED) || first == device)
-        return;
-    if (leave()) optap_warn("msPTI can crash a process that uses several Ascend devices, so kernels are timed by events");
+    optap_device device = this_device(), first = __atomic_load_n(&only, __ATOMIC_RELAXED);
+    if (!first && __atomic_compare_exchange_n(&only, &first, device, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) return;
+    if (first != device && leave())
+        optap_warn("msPTI can crash a process that uses several Ascend devices, so kernels are timed by events");
 }
 
 static void give_way(const struct optap_call *call) {
     if (mutexes_held) return; /* the call is msPTI's own, made for us */
     if (leave()) say_who_has_it(call->name);
 }
+
+/* For hooks that came too late to see whether CANN's profiler was started. */
+OPTAP_EXPORT void optap_ascend_forgo_mspti(void) { leave(); }
 
 /* torch_npu's profiler begins with aclprofInit, and the graph engine's with ProfAclInit. */
 OPTAP_HOOK_FAMILY(own_profiler,

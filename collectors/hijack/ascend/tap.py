@@ -41,7 +41,10 @@ class AscendTap:
 
     @contextmanager
     def attach(self, options: Options) -> Iterator[None]:
+        may_be_profiling = loaded_library("libmsprofiler.so") and not loaded_hooks(_LIBRARIES)
         watch_this_process()
+        if may_be_profiling and (hooks := loaded_hooks(_LIBRARIES)):
+            hooks.optap_ascend_forgo_mspti()
         if _has_runtime() and not loaded_hooks(_LIBRARIES):
             message = "the Ascend runtime is loaded but could not be hooked: start the program with `optap run`"
             leave_message("unrecorded", message)

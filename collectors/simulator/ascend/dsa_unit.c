@@ -92,13 +92,15 @@ rtError_t rtGeneralCtrl(uintptr_t *values, uint32_t count, uint32_t type) {
 
 static bool read_described(const aclrtRandomParaInfo *operand, size_t bytes, uint64_t *value) {
     *value = 0;
-    if (operand->isAddr > 1 || !operand->size || operand->size > (operand->isAddr ? sizeof *value : bytes)) return false;
+    size_t most = operand->isAddr ? sizeof *value : bytes;
+    if (operand->isAddr > 1 || !operand->size || operand->size > most) return false;
     memcpy(value, operand->valueOrAddr, operand->size);
     return !operand->isAddr || read_device(*value, bytes, value);
 }
 
 static bool read_description(const aclrtRandomNumTaskInfo *task, struct draw *draw) {
-    static const aclDataType dtypes[] = {ACL_INT32, ACL_INT64, ACL_UINT32, ACL_UINT64, ACL_BF16, ACL_FLOAT16, ACL_FLOAT};
+    static const aclDataType dtypes[] = {ACL_INT32, ACL_INT64, ACL_UINT32, ACL_UINT64,
+                                         ACL_BF16, ACL_FLOAT16, ACL_FLOAT};
     *draw = (struct draw){.distribution = (optapDsaDistribution)task->randomNumFuncParaInfo.funcType};
     while (draw->dtype <= OPTAP_DSA_FLOAT32 && dtypes[draw->dtype] != task->dataType) draw->dtype++;
     if (draw->dtype > OPTAP_DSA_FLOAT32 || (unsigned)draw->distribution > OPTAP_DSA_TRUNCATED_NORMAL ||

@@ -25,8 +25,9 @@ aclError read_priority_range(int32_t *least, int32_t *greatest) {
 aclError read_stream_priority(aclrtStream handle, uint32_t *priority) {
     struct stream stream;
     aclError error = priority ? copy_stream(handle, &stream) : ACL_ERROR_INVALID_PARAM;
-    if (!error) *priority = stream.priority < 0 ? 0 : stream.priority > LEAST_PRIORITY ? LEAST_PRIORITY : stream.priority;
-    return error;
+    if (error) return error;
+    *priority = stream.priority < 0 ? 0 : stream.priority > LEAST_PRIORITY ? LEAST_PRIORITY : stream.priority;
+    return ACL_SUCCESS;
 }
 
 aclError read_stream_flags(aclrtStream handle, uint32_t *flags) {
