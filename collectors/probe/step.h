@@ -20,6 +20,7 @@ enum optap_loop_event {
     OPTAP_LOOP_TOKEN,
     OPTAP_LOOP_OPTIMIZER_MADE,
     OPTAP_LOOP_FETCH_BY_CALL, /* by the program's next(), and not by its for loop */
+    OPTAP_LOOP_ONE_LOOP,      /* each optimizer steps at one place in the same loop, so a repeat is a new iteration */
 };
 
 /* The most that the program has done since the last event. */

@@ -22,7 +22,7 @@ SOURCES = ("optimizer", "decoding", "loader")  # in order of priority
 _STEP = np.dtype([(name, "i8") for name in ("step", "start_ns", "duration_ns", "source", "tid")])
 _MOST_REMEMBERED = 1 << 16  # optimizers in a round, loaders, and threads
 _MOST_HELD = 64  # turns
-_MOST_IN_A_ROW = 16  # more turns of one optimizer are a loop of their own
+_MOST_IN_A_ROW = 16  # so many turns of one optimizer are a loop of their own
 
 
 class Kind(IntEnum):
@@ -36,6 +36,7 @@ class Kind(IntEnum):
     TOKEN = 23
     OPTIMIZER_MADE = 24
     FETCH_BY_CALL = 25
+    ONE_LOOP = 26
 
 
 class Work(IntEnum):
@@ -115,7 +116,7 @@ class Loop:
             self._priority = 0
             self._turns.add(event)
         is_gone = event.kind == Kind.OPTIMIZER_GONE
-        if is_gone:
+        if is_gone or (event.kind == Kind.ONE_LOOP and not self._turns.on_one_batch):
             self._turns.settle()
         if event.kind == Kind.STEPPED_ALONE or (is_gone and (not event.subject or event.subject in self._round)):
             self._end_training()
@@ -187,31 +188,31 @@ class _Turns:
         self._take = take
         self._held: list[Event] = []
         self._order: list[int] = []  # of the optimizers, as it last recurred
-        self._on_one_batch = False
-        self._latest: deque[int] = deque(maxlen=_MOST_IN_A_ROW + 1)
+        self.on_one_batch = False
+        self._latest: deque[int] = deque(maxlen=_MOST_IN_A_ROW)
 
     def add(self, turn: Event) -> None:
+        is_own_loop = len(self._latest) == _MOST_IN_A_ROW and len(set(self._latest)) == 1
         self._held.append(turn)
         self._latest.append(turn.subject)
-        is_own_loop = self._latest.count(turn.subject) > _MOST_IN_A_ROW
-        self._on_one_batch &= not is_own_loop and len(self._held) <= _MOST_HELD
-        if not self._on_one_batch:
+        self.on_one_batch &= not is_own_loop and len(self._held) <= _MOST_HELD
+        if not self.on_one_batch:
             self._release(keep=0 if is_own_loop else _MOST_HELD)
 
     def end_batch(self, is_in_for_loop: bool, begins_another: bool) -> None:
         """An inner loop, such as a critic's, may fetch batches of its own with next()."""
-        if is_in_for_loop or (self._on_one_batch and len({turn.subject for turn in self._held}) > 1):
+        if is_in_for_loop or (self.on_one_batch and len({turn.subject for turn in self._held}) > 1):
             self.settle()
-        self._on_one_batch = begins_another and not self._held
+        self.on_one_batch = begins_another and not self._held
 
     def settle(self) -> None:
         """A batch is one iteration, unless all its optimizers keep coming back, as in inner epochs."""
         runs = Counter(optimizer for optimizer, _ in groupby(turn.subject for turn in self._held))
-        if self._on_one_batch and len(runs) > 1 and 1 in runs.values():
+        if self.on_one_batch and len(runs) > 1 and 1 in runs.values():
             self._take(self._held)
             self._held = []
         self._release(keep=0)
-        self._on_one_batch = False
+        self.on_one_batch = False
 
     def _release(self, keep: int) -> None:
         while self._held and (count := self._count_first() or int(len(self._held) > keep)):

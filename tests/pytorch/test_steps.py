@@ -108,6 +108,32 @@ PROGRAM = """
     def both_fetch():
         in_order(*["GDD"] * 5, fetching="DG")
 
+    def every_third_iteration():
+        pairs = [*zip(*layers(*[torch.optim.SGD] * 3))]
+        for number in range(12):
+            mark_iteration()
+            train(*pairs[0])
+            if number % 3 == 2:
+                train(*pairs[1])
+
+    def critic_in_an_inner_loop():
+        pairs = [*zip(*layers(*[torch.optim.SGD] * 3))]
+        for _ in range(4):
+            mark_iteration()
+            for _ in range(5):
+                train(*pairs[0])
+            train(*pairs[1])
+            train(*pairs[2])
+
+    def each_written_twice():
+        critic, generator = zip(*layers(torch.optim.SGD, torch.optim.SGD))
+        for _ in range(4):
+            mark_iteration()
+            train(*critic)
+            train(*critic)
+            train(*generator)
+            train(*generator)
+
     def in_backward_hooks():
         model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(40)])
         optimizers = {parameter: torch.optim.SGD([parameter]) for parameter in model.parameters()}
@@ -257,6 +283,9 @@ LOOPS = {
     "each_twice_on_a_batch": (4, "optimizer"),
     "critic_fetches": (5, "optimizer"),
     "both_fetch": (5, "optimizer"),
+    "every_third_iteration": (12, "optimizer"),
+    "critic_in_an_inner_loop": (4, "optimizer"),
+    "each_written_twice": (4, "optimizer"),
     "in_backward_hooks": (4, "optimizer"),
     "closures": (3, "optimizer"),
     "two_optimizers": (10, "optimizer"),

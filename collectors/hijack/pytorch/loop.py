@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import dis
-import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
+from .loop_shape import StepCalls, calls_next
 from .patching import Undo, wrap
 
 # enum optap_loop_event
 _OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE = range(18, 22)
-REQUEST, TOKEN, _OPTIMIZER_MADE, _FETCH_BY_CALL = range(22, 26)
+REQUEST, TOKEN, _OPTIMIZER_MADE, _FETCH_BY_CALL, _ONE_LOOP = range(22, 27)
 
 probe: ctypes.CDLL | None = None  # while it is on
 step_hook_code: CodeType | None = None
@@ -65,6 +64,7 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
 
     def note_gone(key: int = 0) -> None:
         probe.optap_torch_note_loop(_OPTIMIZER_GONE, key)
+        calls.forget(key)
         count()
 
     def note_made(patch: Callable[[Any], None], optimizer: Any) -> None:
@@ -76,9 +76,12 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
         if not is_traced():  # torch.compile cannot trace a foreign call: see compiling.py
+            # The hook's own caller has a loop over the hooks.
+            if len(optimizers.references) > 1 and calls.are_in_one_loop(id(optimizer), sys._getframe(1).f_back):
+                probe.optap_torch_note_loop(_ONE_LOOP, 0)
             note_stepped(id(optimizer))
 
-    optimizers, undo = _Watched(note_gone), ExitStack()
+    optimizers, calls, undo = _Watched(note_gone), StepCalls(), ExitStack()
     step_hook_code = after_step.__code__
     count()
     undo.callback(optimizers.references.clear)
@@ -89,16 +92,6 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
     return undo.close
 
 
-def _calls_next(wrapper: FrameType) -> bool:
-    """Whether the program asks for this batch by a call. A for loop, or a library's trainer, takes one an iteration."""
-    frame = wrapper.f_back
-    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__"):
-        frame = frame.f_back
-    if frame is None or "-packages" in frame.f_code.co_filename:
-        return False
-    return frame.f_code.co_code[frame.f_lasti] != dis.opmap["FOR_ITER"]
-
-
 def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
     note, note_batch = probe.optap_torch_note_loop, probe.optap_torch_note_batch
     iterators = _Watched(lambda key: note(_LOADER_GONE, key))
@@ -107,7 +100,7 @@ def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
         if is_traced():
             return fetch(iterator)
         iterators.add(iterator)
-        note(_FETCH_BY_CALL if _calls_next(sys._getframe(1)) else _FETCH, id(iterator))
+        note(_FETCH_BY_CALL if calls_next(sys._getframe(1).f_back) else _FETCH, id(iterator))
         try:
             return fetch(iterator)
         except StopIteration:
