@@ -296,5 +296,5 @@ def _is_steady_python(gaps: Intervals, ops: pd.DataFrame) -> Flags:
     following = ops[ops["after_python"].eq(True).to_numpy(np.bool_, na_value=False)]
     found = pd.DataFrame({"start_ns": gaps.ends, "length_ns": gaps.ends - gaps.starts}).merge(following, on="start_ns")
     lengths = found.groupby("name", observed=True)["length_ns"]
-    is_steady = lengths.transform("quantile", 0.75) <= 2 * lengths.transform("quantile", 0.25)
+    is_steady = lengths.transform("quantile", 0.75) <= 3 * lengths.transform("quantile", 0.25)
     return np.isin(gaps.ends, found["start_ns"][is_steady])

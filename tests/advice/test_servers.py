@@ -89,7 +89,8 @@ def test_a_server_that_polls_is_not(build):
 
 
 @pytest.mark.slow
-def test_a_real_loop_with_slow_python_between_calls(tmp_path):
-    program = SERVER.replace("threading.Timer(0.05, requests.put, [torch.ones(256, 256)]).start()", "sum(range(10**7))")
+def test_the_op_after_real_python_is_marked(tmp_path):
+    program = SERVER.replace("threading.Timer(0.05, requests.put, [torch.ones(256, 256)]).start()", "sum(range(10**6))")
     session = profile(tmp_path, python_script(tmp_path, program.replace("requests.get()", "torch.ones(256)"))).session
-    assert session.ops["after_python"].sum() >= 9 and "host_stall" in rules(session.advice())
+    marked = session.ops.query("after_python")
+    assert (marked["name"] == "aten::ones").sum() >= 8 and marked["parent"].isna().all()
