@@ -19,8 +19,7 @@ from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.windows import Windows
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
-from optap.frameworks.tensors import Arguments
-from optap.query.columns import MISSING, optional, read, warn
+from optap.query.columns import MISSING, optional, read
 from optap.query.filters import LATEST
 from optap.query.grouping import (
     Groups,
@@ -38,9 +37,8 @@ from optap.query.grouping import (
 from optap.query.limits import heaviest
 from optap.query.query import Query
 from optap.query.rows import Scannable, having
-from optap.records import MEMORY, OPS
+from optap.records import MEMORY
 from optap.util.arrays import Flags, Integers
-from optap.util.text import format_bytes
 
 EARLIER = "(before the first sample)"
 SMALL_OR_EARLIER = "(small or earlier blocks)"
@@ -50,7 +48,6 @@ _ALLOCATOR = ["device", "pid", "allocator"]
 _POOL = [*_ALLOCATOR, "sampled"]
 _LARGE_BLOCK_BYTES = 64 << 10  # the PyTorch probe names no smaller block
 _MOST_CALLERS = 16  # each costs a pass over the ops
-_NEGLIGIBLE_BYTES = 1 << 20
 
 
 def memory_timeline(query: Query) -> pd.DataFrame:
@@ -65,14 +62,16 @@ def memory_timeline_by_slice(query: Query) -> Iterator[pd.DataFrame]:
         )
 
 
-def peak_levels(query: Query) -> pd.DataFrame:
-    """Each pool's peak, as `level`."""
-    return _peaks_and_holders(query)[0]
+def memory_summary(query: Query) -> pd.DataFrame:
+    return summary_and_holders(query)[0]
+
+
+def memory_holders(query: Query) -> pd.DataFrame:
+    return summary_and_holders(query)[1]
 
 
 def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks, holders = _peaks_and_holders(query)
-    _warn_of_uncounted_tensors(query, peaks[peaks["allocator"] == "pytorch"])
     top = holders.drop_duplicates("peak")
     summary = peaks[_POOL].assign(
         peak_bytes=peaks["level"],
@@ -83,42 +82,6 @@ def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
         peak_op=peaks["peak_op"],
     )
     return summary, holders.drop(columns="peak")
-
-
-def _warn_of_uncounted_tensors(query: Query, peaks: pd.DataFrame) -> None:
-    """Inputs do not say which device they are on, so each is compared with its process's highest peak."""
-    if peaks.empty or query.row_filter.devices is not None:
-        return
-    inputs = query.map_partitions([OPS], _largest_inputs_in, _largest_inputs)
-    inputs["peak"] = inputs["pid"].map(peaks.groupby("pid")["level"].max())
-    uncounted = inputs[inputs["bytes"] >= inputs["peak"] + _NEGLIGIBLE_BYTES]
-    for name, pid, size, peak in uncounted.nlargest(1, "bytes")[["name", "pid", "bytes", "peak"]].to_numpy():
-        warn(
-            f"the peak of tensor memory may be too low: it is {format_bytes(int(peak))} in process {pid}, where "
-            f"{str(name)[:200]} had an input of {format_bytes(int(size))}. Unless that is an expanded view, it is "
-            "memory that is not counted, such as NumPy's or from before the recording"
-        )
-
-
-def _largest_inputs_in(rows: Scannable) -> pd.DataFrame:
-    ops = distinct(read(rows, OPS, "pid", "name", "input_shapes", "input_dtypes", only="input_shapes"))
-    inputs = Groups(ops, ["input_shapes", "input_dtypes"])
-    sizes = np.array([_largest_tensor_bytes(*texts) for texts in inputs.keys.to_numpy()], np.int64)
-    return _largest_inputs(ops[["pid", "name"]].assign(bytes=sizes[inputs.codes]))
-
-
-def _largest_inputs(*parts: pd.DataFrame) -> pd.DataFrame:
-    inputs = stack(*parts)
-    first_is_last = -np.arange(len(inputs))
-    return inputs.take(Groups(inputs, ["pid"]).last_by(inputs["bytes"], first_is_last)).reset_index(drop=True)
-
-
-def _largest_tensor_bytes(shapes: str, dtypes: object) -> int:
-    try:
-        tensors = Arguments(shapes, dtypes).tensors() if isinstance(dtypes, str) else []
-        return min(max((tensor.bytes for tensor in tensors), default=0), 2**62)
-    except (ValueError, TypeError):  # malformed, or of unknown size
-        return 0
 
 
 def _followed(query: Query) -> Iterator[pd.DataFrame]:

@@ -11,10 +11,12 @@ from contextlib import ExitStack
 from types import CodeType, ModuleType
 from typing import Any
 
+from .loop_shape import StepCalls, calls_next
 from .patching import Undo, wrap
 
 # enum optap_loop_event
-_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE, REQUEST, TOKEN, _OPTIMIZER_MADE = range(18, 25)
+_OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE = range(18, 22)
+REQUEST, TOKEN, _OPTIMIZER_MADE, _FETCH_BY_CALL, _ONE_LOOP = range(22, 27)
 
 probe: ctypes.CDLL | None = None  # while it is on
 step_hook_code: CodeType | None = None
@@ -62,6 +64,7 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
 
     def note_gone(key: int = 0) -> None:
         probe.optap_torch_note_loop(_OPTIMIZER_GONE, key)
+        calls.forget(key)
         count()
 
     def note_made(patch: Callable[[Any], None], optimizer: Any) -> None:
@@ -73,9 +76,12 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
         if not is_traced():  # torch.compile cannot trace a foreign call: see compiling.py
+            # The hook's own caller has a loop over the hooks.
+            if len(optimizers.references) > 1 and calls.are_in_one_loop(id(optimizer), sys._getframe(1).f_back):
+                probe.optap_torch_note_loop(_ONE_LOOP, 0)
             note_stepped(id(optimizer))
 
-    optimizers, undo = _Watched(note_gone), ExitStack()
+    optimizers, calls, undo = _Watched(note_gone), StepCalls(), ExitStack()
     step_hook_code = after_step.__code__
     count()
     undo.callback(optimizers.references.clear)
@@ -94,7 +100,7 @@ def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
         if is_traced():
             return fetch(iterator)
         iterators.add(iterator)
-        note(_FETCH, id(iterator))
+        note(_FETCH_BY_CALL if calls_next(sys._getframe(1).f_back) else _FETCH, id(iterator))
         try:
             return fetch(iterator)
         except StopIteration:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from optap import records
 from optap.analysis.launches import with_launches
-from optap.analysis.memory import peak_levels
+from optap.analysis.memory import memory_summary
 from optap.collectors.simulator.model.costing import Kernel, durations_of, kernel_batch
 from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.devices import device_batch
@@ -144,8 +144,8 @@ def _queue(tasks: pd.DataFrame, ready: Integers, kernels: list[Kernel], codes: I
 
 
 def _capacity_warnings(query: Query, device: DeviceModel, hosts: Integers) -> list[str]:
-    pools = peak_levels(query)
-    peak = int(pools.loc[~pools["device"].isin(hosts), "level"].to_numpy().max(initial=0))
+    pools = memory_summary(query)
+    peak = int(pools.loc[~pools["device"].isin(hosts), "peak_bytes"].to_numpy().max(initial=0))
     if peak <= device.memory_gib << 30:
         return []
     sizes = f"it has {device.memory_gib} GiB, and the peak was {format_bytes(peak)}"
