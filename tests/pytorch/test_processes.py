@@ -113,6 +113,16 @@ def test_a_program_that_exits_at_once_loses_nothing(tmp_path, ending):
     assert set(session.ops["rank_id"]) == {5}
 
 
+def test_an_optimizer_that_outlives_the_modules_goes_quietly(tmp_path):
+    source = """
+        import ctypes, sys, torch
+        torch.kept = torch.optim.SGD([torch.zeros(1)], lr=1)
+        leaked = [sys.modules.copy(), sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))  # as a C extension might
+    """
+    assert "Exception ignored" not in profile(tmp_path, python_script(tmp_path, source)).stderr
+
+
 @pytest.mark.parametrize(
     ("variables", "rank"),
     [({"OMPI_COMM_WORLD_RANK": 3, "SLURM_PROCID": 0}, 3), ({"PMI_RANK": 4}, 4), ({"RANK": "x", "SLURM_PROCID": 2}, 2)],

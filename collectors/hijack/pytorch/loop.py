@@ -43,6 +43,7 @@ class _Watched:
     def __init__(self, when_gone: Callable[[int], None]) -> None:
         self.references: dict[int, weakref.ref[Any]] = {}
         self._when_gone = when_gone
+        self._is_finalizing = sys.is_finalizing  # by then this module's globals may be None
 
     def add(self, subject: object) -> None:
         if (key := id(subject)) not in self.references:
@@ -50,7 +51,8 @@ class _Watched:
 
     def _remove(self, key: int) -> None:
         self.references.pop(key, None)
-        self._when_gone(key)
+        if not self._is_finalizing():
+            self._when_gone(key)
 
 
 def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
