@@ -143,6 +143,7 @@ OPS = Frame(
         _text("file", True),
         _optional("line"),
         _text("module", True),
+        _text("module_classes", True),
         Column("repeated", "bool", True),
         Column("after_python", "bool", True),
         _FINISHED,

@@ -169,8 +169,11 @@ class Session:
     def kernel_summary(self, *, by_type: bool = False) -> pd.DataFrame:
         return REPORTS["type" if by_type else "kernel"].run(self.query)
 
+    @_documents("module", "class")
+    def module_summary(self, *, by_class: bool = False, depth: int | None = None) -> pd.DataFrame:
+        return REPORTS["class" if by_class else "module"].run(self.query, depth=depth)
+
     line_summary = _report("line")
-    module_summary = _report("module")
     flop_summary = _report("flops")
     launch_summary = _report("launch")
     call_summary = _report("call")

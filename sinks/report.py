@@ -12,8 +12,10 @@ from optap.sinks.results import emit
 from optap.sinks.terminal.messages import say
 
 
-def emit_report(query: Query, by: str | None, format: str, output: Path | None, top: int | None) -> None:
-    report, rows = (REPORTS[by], REPORTS[by].run(query)) if by else run_default(query)
+def emit_report(
+    query: Query, by: str | None, format: str, output: Path | None, top: int | None, **options: object
+) -> None:
+    report, rows = (REPORTS[by], REPORTS[by].run(query, **options)) if by else run_default(query)
     if format == "table":
         data = ReportData(query)
         emit(rows, format, output, limit=top or report.rows_shown, table=report.table(rows, data))

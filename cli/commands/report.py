@@ -43,10 +43,22 @@ class _ReportCommand(click.Command):
     help="One of the reports below.  [default: op, or kernel if there are no ops]",
 )
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show the first N rows.")
+@click.option(
+    "--depth",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="With --by module or class: count deeper modules as the one around them at this depth.",
+)
 @page_options
 @filter_options
 def report(
-    session: Path, by: str | None, top: int | None, format: str, output: Path | None, chosen: FilterOptions
+    session: Path,
+    by: str | None,
+    top: int | None,
+    depth: int | None,
+    format: str,
+    output: Path | None,
+    chosen: FilterOptions,
 ) -> None:
     """Summarize a session, finished or still running, or another profiler's file.
 
@@ -59,6 +71,8 @@ def report(
     from optap.sinks.report import emit_report
     from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
+    if depth and (by not in ("module", "class") or format == "html"):
+        raise click.UsageError("--depth needs --by module or --by class, and a format other than html")
     check_destination(format, output)
     check_output(output, session)
     query = chosen.load(session).query
@@ -69,5 +83,5 @@ def report(
             page = report_page(query, titles(session)[0], top)
             write_out(lambda file: file.write(page), output, as_utf8=True)
         else:
-            emit_report(query, by, format, output, top)
+            emit_report(query, by, format, output, top, **({"depth": depth} if depth else {}))
     say_caveats(query)

@@ -22,7 +22,7 @@ FORGOTTEN = "(name lost)"
 
 # A probe reuses an id for one window; the rest is slack for records that a device holds back.
 _KEPT_AGE = 3 * TEXT_WINDOW
-_INPUT_COLUMNS = ("input_shapes", "input_dtypes", "input_values", "module", "line", "file")
+_INPUT_COLUMNS = ("input_shapes", "input_dtypes", "input_values", "module", "module_classes", "line", "file")
 _ID_MASK = 2**32 - 1
 
 T = TypeVar("T")

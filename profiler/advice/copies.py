@@ -78,7 +78,7 @@ def pageable_copies(timeline: Timeline) -> Iterator[Finding]:
             f"{_moved(own)} The driver stages each through a buffer of its own, while the host waits.",
             "Use pinned memory, which is about twice as fast and lets the copy run beside kernels: "
             + (
-                "DataLoader(pin_memory=True) or tensor.pin_memory(), then .to(device, non_blocking=True)."
+                "give the DataLoader pin_memory=True or call .pin_memory(), then .to(device, non_blocking=True)."
                 if direction == "host_to_device"
                 else "copy into a buffer made with pin_memory=True, with non_blocking=True."
             ),

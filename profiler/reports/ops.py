@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 
@@ -116,8 +117,10 @@ LINE = Report(
 
 def _with_module_share(rows: pd.DataFrame) -> pd.DataFrame:
     cost, own = ("device_ns", "self_device_ns") if rows["device_ns"].any() else ("total_ns", "self_ns")
-    names = rows["module"].astype(object).fillna("(no module)")
-    return rows.assign(module=names, share=ratio(rows[cost], rows[own].sum()))
+    key = "module" if "module" in rows else "module_class"
+    return rows.assign(
+        **{key: rows[key].astype(object).fillna("(no module)")}, share=ratio(rows[cost], rows[own].sum())
+    )
 
 
 MODULE = replace(
@@ -139,6 +142,21 @@ MODULE = replace(
     shown="module device_ns? total_ns share self_device_ns? self_ns ops top_op",
     misleading_on_cpu=["device_ns", "self_device_ns"],
     needs="ops in modules: record with --stacks",
+)
+CLASS = replace(
+    MODULE,
+    name="class",
+    title="Ops by module class",
+    about="Time of each class of `nn.Module`, so that equal blocks share a row. Needs `--stacks`.",
+    method="module_summary(by_class=True)",
+    analysis=partial(module_summary, by_class=True),
+    columns=[
+        ReportColumn("module_class", "name", "class", "The class, or `(unknown)` if an older optap recorded the ops."),
+        ReportColumn("modules", "count", "modules", "How many modules of this class ran."),
+        *MODULE.columns[1:],
+    ],
+    shown="module_class modules device_ns? total_ns share self_device_ns? self_ns ops top_op",
+    inputs={OPS: ["module_classes"]},
 )
 
 

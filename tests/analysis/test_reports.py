@@ -23,7 +23,7 @@ LONG = "void space::" + "long_" * 30 + "kernel<float>(float*)"
 def add_ops(build):
     build.step(0, 0, 5000)
     build.range("\x1b[31m[bold]forward", 0, 4000)
-    source = {"file": "train.py", "line": 7, "module": "head"}
+    source = {"file": "train.py", "line": 7, "module": "head", "module_classes": "Net.Linear"}
     return build.op("aten::mm", 0, 3000, shapes=[[4096, 8192], [8192, 2048]], dtypes=["float32"] * 2, **source)
 
 

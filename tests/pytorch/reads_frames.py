@@ -39,8 +39,9 @@ def site():
 def check(number):
     tree = Module(**{f"outer{number}": Module(**{"größe_模_🙂": Module()})})
     for _ in range(20):
-        assert tree() == f"outer{number}.größe_模_🙂"
-    assert (Module()(), site()) == ("Module", None)
+        assert tree() == f"outer{number}.größe_模_🙂\nModule.Module.Module"
+    assert Module(_orig_mod=Module(inner=Module()))() == "inner\nModule.Module"  # as torch.compile wraps it
+    assert (Module()(), site()) == ("Module\nModule", None)
 
 
 def until_exit():

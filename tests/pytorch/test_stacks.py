@@ -102,6 +102,18 @@ def test_reports_by_line_and_module_account_for_every_op(run):
     assert f":{line_of(program, 'encoder')} " in cli("report", session.path, "--by", "line").stdout
 
 
+def test_modules_roll_up_by_their_class(run):
+    ops, classes = run[1].ops, run[1].module_summary(by_class=True).set_index("module_class")
+    assert set(ops.query("module == 'encoder.layers.3.linear1'")["module_classes"]) == {
+        "Net.TransformerEncoder.ModuleList.TransformerEncoderLayer.Linear"
+    }
+    assert set(ops.query("module == 'Net.Softplus'")["module_classes"]) == {"Net.Softplus"}
+    counts = classes.loc[["Net", "TransformerEncoderLayer", "Linear", "Softplus"], "modules"]
+    assert counts.tolist() == [1, 4, 9, 1] and classes["self_ns"].sum() == ops["self_ns"].sum()
+    in_layers = ops["module"].astype(str).str.startswith("encoder.layers.")
+    assert classes.loc["TransformerEncoderLayer", "total_ns"] == ops["self_ns"][in_layers].sum()
+
+
 @pytest.mark.slow
 def test_a_block_has_sites_only_if_asked_and_also_without_shapes():
     import torch
@@ -154,4 +166,5 @@ def test_a_torch_profiler_trace_with_stacks_fills_the_same_columns(tmp_path):
     ops, line = optap.load(tmp_path / "trace.json").ops, Outer.forward.__code__.co_firstlineno
     assert sites(ops, "aten::sinh") == sites(ops, "aten::cosh") == {(line, "Outer_0")}
     assert sites(ops, "aten::addmm") == sites(ops, "AddmmBackward0") == {(line, "Sequential_0.Linear_0")}
+    assert set(ops.query("name == 'aten::addmm'")["module_classes"]) == {"Outer.Sequential.Linear"}
     assert all(file.endswith("test_stacks.py") for file in ops["file"].dropna())

@@ -114,16 +114,31 @@ static PyObject *watch_module(PyObject *module) {
     return reference;
 }
 
+/* Both have a part for each level, with dots between. The outermost module is in `classes` only. */
+struct module_name {
+    char path[MAX_LABEL_BYTES], classes[MAX_LABEL_BYTES];
+};
+
+static size_t append_class(char *classes, size_t length, PyObject *module) {
+    size_t start = length ? append_text(classes, length, ".") : 0;
+    size_t end = append_text(classes, start, Py_TYPE(module)->tp_name);
+    for (char *letter = classes + start; *letter; letter++)
+        if (*letter == '\n' || *letter == '.') *letter = '_';
+    return end;
+}
+
 /* False if this walk has named it already: as in named_modules(), a shared module keeps its first path. */
-static bool name_module(PyObject *module, const char *path, uint64_t walk) {
+static bool name_module(PyObject *module, const char *path, const char *classes, uint64_t walk) {
     PyObject *reference = watch_module(module);
     if (!reference) return false;
     pthread_mutex_lock(&labels_lock);
     struct named_module *named = find_module(module) ?: add_module(module);
     bool is_new = named && named->walk != walk;
     if (is_new) {
-        uint64_t hash = optap_hash_bytes(path, strlen(path));
-        named->label = find_label(hash) ?: add_label(hash, path);
+        static char text[2 * MAX_LABEL_BYTES];
+        snprintf(text, sizeof text, "%.*s\n%s", MAX_LABEL_BYTES - 1, path, classes);
+        uint64_t hash = optap_hash_bytes(text, strlen(text));
+        named->label = find_label(hash) ?: add_label(hash, text);
         named->walk = walk;
         if (!named->reference) named->reference = reference, reference = NULL;
     }
@@ -133,7 +148,9 @@ static bool name_module(PyObject *module, const char *path, uint64_t walk) {
 }
 
 /* Runs no Python code, which torch.compile might try to compile. */
-static void name_children(PyObject *module, char *path, size_t length, uint64_t walk, int depth) {
+static void name_children(PyObject *module, struct module_name *own, size_t length, uint64_t walk, int depth) {
+    char *path = own->path, *classes = own->classes, *last_class = strrchr(classes, '.') ?: classes;
+    size_t classes_length = strlen(classes);
     PyObject *attributes = depth < MAX_NESTING ? PyObject_GenericGetDict(module, NULL) : NULL;
     PyObject *children = attributes ? PyDict_GetItemString(attributes, "_modules") : NULL;
     PyObject *items = children && PyDict_Check(children) ? PyDict_Items(children) : NULL;
@@ -144,8 +161,10 @@ static void name_children(PyObject *module, char *path, size_t length, uint64_t 
         for (char *letter = path + start; *letter; letter++)
             if (*letter == '\n') *letter = ' ';
         /* torch.compile's wrapper adds no level, so that paths are the same with and without it. */
-        if (!strcmp(path + start, "_orig_mod")) path[end = length] = 0;
-        if (name_module(child, end ? path : Py_TYPE(child)->tp_name, walk)) name_children(child, path, end, walk, depth + 1);
+        bool is_wrapped = !strcmp(path + start, "_orig_mod");
+        if (is_wrapped) path[end = length] = 0;
+        append_class(classes, is_wrapped ? (size_t)(last_class - classes) : classes_length, child);
+        if (name_module(child, end ? path : classes, classes, walk)) name_children(child, own, end, walk, depth + 1);
         PyErr_Clear();
     }
     Py_XDECREF(items);
@@ -158,11 +177,13 @@ static void name_tree(PyObject *module, const struct optap_label *caller) {
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    char path[MAX_LABEL_BYTES];
-    size_t length = caller ? append_text(path, append_text(path, 0, caller->text), ".") : 0;
-    length = append_text(path, length, Py_TYPE(module)->tp_name);
+    struct module_name own;
+    const char *newline = caller ? strchr(caller->text, '\n') : NULL;
+    if (caller) append_text(own.path, 0, caller->text);
+    size_t length = append_class(own.path, caller ? (size_t)(newline - caller->text) : 0, module);
+    append_class(own.classes, caller ? append_text(own.classes, 0, newline + 1) : 0, module);
     uint64_t walk = __atomic_add_fetch(&walks, 1, __ATOMIC_RELAXED);
-    if (name_module(module, path, walk)) name_children(module, path, caller ? length : 0, walk, 0);
+    if (name_module(module, own.path, own.classes, walk)) name_children(module, &own, caller ? length : 0, walk, 0);
     PyErr_Restore(type, error, traceback);
     PyGILState_Release(gil);
 }

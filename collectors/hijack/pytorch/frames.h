@@ -23,7 +23,7 @@ struct optap_position {
 /* Either may be NULL. */
 struct optap_site {
     const struct optap_label *line; /* the number, a newline and the file */
-    const struct optap_label *module;
+    const struct optap_label *module; /* its path, a newline and the classes of the modules on that path */
 };
 
 /* Given the position and site of the op around this one, or zeros, updates both for the calling thread. */

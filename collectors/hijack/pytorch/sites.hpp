@@ -25,8 +25,8 @@ inline optap_text intern_inputs_and_site(const char* op, const c10::ArrayRef<con
         c10::ArrayRef<const c10::IValue> own = *inputs;
         if (cut_to_own_inputs(*function, own)) return intern_inputs_and_site(op, &own, site, nullptr, own_inputs_salt);
     }
-    std::string place;
-    for (const optap_label* label : {site.module, site.line}) place.append("\n").append(label ? label->text : "");
+    std::string place = "\n";
+    place.append(site.module ? site.module->text : "\n").append("\n").append(site.line ? site.line->text : "");
     size_t room = OPTAP_MAX_TEXT_BYTES - place.size();
     std::string text = (inputs ? spell_inputs_within(room, *inputs, with_values) : "\n\n") + place;
     return optap_define_text(hash, text.data(), text.size());

@@ -49,17 +49,24 @@ class Sources:
         functions = [None if code == NONE else _FUNCTION.fullmatch(self._names[code]) for code in used]
         lines = np.array([int(function["line"]) if function else 0 for function in functions], np.int64)[codes]
         _, stacks = op_names_and_stacks(self._modules[ops], self._module_parents, self._module_codes, self._names)
-        paths = [None, *(_path(json.loads(stack)) for stack in stacks.dictionary.to_pylist())]
+        calls = [[name.removeprefix(_MODULE) for name in json.loads(stack)] for stack in stacks.dictionary.to_pylist()]
+        modules = stacks.indices.fill_null(-1).to_numpy() + 1
         return {
             "file": text_array(codes, [function["file"] if function else None for function in functions]),
             "line": int_array(lines, lines > 0),
-            "module": text_array(stacks.indices.fill_null(-1).to_numpy() + 1, paths),
+            "module": text_array(modules, [None, *map(_path, calls)]),
+            "module_classes": text_array(modules, [None, *map(_classes, calls)]),
         }
 
 
-def _path(frames: list[str]) -> str:
+def _path(modules: list[str]) -> str:
     """As in a live run, the outermost module's name is no part of the others'."""
-    return ".".join(name.removeprefix(_MODULE) for name in frames[1:] or frames)
+    return ".".join(modules[1:] or modules)
+
+
+def _classes(modules: list[str]) -> str:
+    """The profiler numbers the modules of each class, as in Linear_3."""
+    return ".".join(re.sub(r"_\d+$", "", name) for name in modules)
 
 
 def _origins(trace: Gathered, parents: Numbers) -> Numbers:

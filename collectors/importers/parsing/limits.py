@@ -30,7 +30,8 @@ DISTINCT_TEXT_ALLOWANCE, DISTINCT_TEXT_RATIO = 16 << 20, 10  # so only a gzipped
 GZIP_ALLOWANCE, GZIP_RATIO = 64 << 20, 400  # traces shrink 10 to 50 times, and one repeated letter 1,000 times
 
 _LONGEST_CACHED, _LONGEST_UNCOUNTED = 4096, 256
-_DERIVED = ("op_stack", "module", "counters")  # these repeat other texts, so they may well outgrow the file
+# These repeat other texts, so they may well outgrow the file.
+_DERIVED = ("op_stack", "module", "module_classes", "counters")
 _GUNZIP = "gunzip it first if it is a real trace"
 
 

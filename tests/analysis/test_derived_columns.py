@@ -1,0 +1,142 @@
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+import optap
+from analysis.awkward import awkward
+from analysis.building import rows
+from optap.ingest.importing import import_traces
+from optap.query import partitions
+from optap.query.derived import WithDerivedColumns
+from optap.records import KERNELS
+from support import cli, sample
+
+pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
+
+BACKWARD = "autograd::engine::evaluate_function: MmBackward0"
+FRAMES = ("ops", "kernels", "transfers")
+
+
+def train(build, steps=3):
+    """The device runs a whole step behind the host, and the backward pass has a thread of its own."""
+    build.device()
+    source = {"file": "net.py", "line": 7, "module": "head"}
+    for step in range(steps):
+        at = 1000 * step
+        build.step(step, at, at + 1000)
+        build.range("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", at, at + 50)
+        build.range("DataLoader worker: batch", at + 500, at + 600, pid=2, tid=2)
+        build.op("aten::linear", at + 700, at + 710, pid=2, tid=2)
+        build.transfer("host_to_device", at + 1060, at + 1070, build.op("aten::to", at + 60, at + 70))
+        linear = build.op("aten::linear", at + 100, at + 200, **source)
+        build.kernel(
+            "void gemm<1>(int)", at + 1100, at + 1200, build.op("aten::mm", at + 110, at + 190, linear, **source)
+        )
+        build.kernel("triton", at + 1210, at + 1220, call=build.call("cuLaunchKernel", at + 210, at + 220))
+        build.op("aten::ones_like", at + 290, at + 295)
+        node = build.op(BACKWARD, at + 300, at + 500, tid=3, **source)
+        product = build.op("aten::mm", at + 310, at + 490, node, tid=3, **source)
+        build.kernel("void gemm<2>(int)", at + 1300, at + 1500, product)
+        build.op("aten::copy_", at + 400, at + 410, tid=4)
+        build.op("aten::norm", at + 600, at + 610)
+        build.range("Optimizer.step#SGD.step", at + 700, at + 800)
+        build.op("aten::add_", at + 710, at + 720)
+        build.op("aten::item", at + 900, at + 910)
+    build.kernel("orphan", 1990, 1995)
+    return build
+
+
+def test_ops_have_the_step_and_phase_in_which_they_started(build):
+    assert rows(train(build).load().ops.query("step == 1"), "name", "tid", "phase") == [
+        ("aten::to", 1, "data"),
+        ("aten::linear", 1, "forward"),
+        ("aten::mm", 1, "forward"),
+        ("aten::ones_like", 1, "backward"),
+        (BACKWARD, 3, "backward"),
+        ("aten::mm", 3, "backward"),
+        ("aten::copy_", 4, "backward"),
+        ("aten::norm", 1, "optimizer"),
+        ("aten::linear", 2, "data"),
+        ("aten::add_", 1, "optimizer"),
+        ("aten::item", 1, "other"),
+    ]
+
+
+def test_device_work_has_those_of_its_launch(build):
+    session = train(build).load()
+    assert rows(session.kernels.query("step == 1"), "short_name", "phase", "file", "line", "module") == [
+        ("orphan", "other", None, None, None),
+        ("gemm [1]", "forward", "net.py", 7, "head"),
+        ("triton", "forward", None, None, None),
+        ("gemm [2]", "backward", "net.py", 7, "head"),
+    ]
+    assert rows(session.transfers, "step", "phase") == [(step, "data") for step in range(3)]
+
+
+def test_ranges_state_the_phases_of_a_program_without_ops(build):
+    build.device()
+    for at, name in enumerate(["Data loading", "## forward ##", "backward", "optimizer_step", "forwarding"]):
+        build.range(name, 100 * at, 100 * at + 50)
+        build.kernel("k", 1000 + at, 1001 + at, call=build.call("cudaLaunchKernel", 100 * at + 1, 100 * at + 2))
+    kernels = build.load().kernels
+    assert kernels["phase"].tolist() == ["data", "forward", "backward", "optimizer", "other"]
+    assert kernels["step"].isna().all() and kernels["step"].dtype == "Int64"
+
+
+def test_a_model_without_layers_is_forward_until_its_backward_pass(build):
+    build.op("aten::mul", 0, 5)
+    build.range("Optimizer.zero_grad#SGD.zero_grad", 10, 20)
+    build.op("aten::zero_", 11, 12)
+    build.op(BACKWARD, 30, 40)
+    build.op("aten::mul", 50, 55)
+    assert build.load().ops["phase"].tolist() == ["forward", "optimizer", "backward", "other"]
+
+
+@pytest.fixture(scope="module", params=["awkward", "kineto/two_ranks", "ascend/timeline"])
+def stored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("derived") / "session"
+    if request.param == "awkward":
+        return awkward(folder, 1).directory
+    import_traces([sample(request.param)], folder)
+    return folder
+
+
+def test_steps_agree_with_the_step_summary(stored):
+    session = optap.load(stored)
+    expected = session.step_summary().groupby("step")[["ops", "kernels"]].sum()
+    for name, counted in (("ops", session.ops.query("finished and not repeated")), ("kernels", session.kernels)):
+        assert counted["step"].value_counts().to_dict() == expected[name][expected[name] > 0].to_dict()
+
+
+def test_partitions_and_filters_change_no_value(stored, monkeypatch):
+    whole = optap.load(stored)
+    frames = {name: getattr(whole, name).astype(object) for name in FRAMES}
+    middle = (int(whole.ops["start_ns"].median()) - whole.query.origin_ns) / 1e9
+    step, name = whole.steps["step"].iloc[-1], whole.ranges["name"].iloc[-1]
+    for narrowing in ({"steps": step}, {"time": (middle, middle * 1.1)}, {"ranges": name}):
+        for frame, all_rows in frames.items():
+            part = getattr(whole.narrow(**narrowing), frame).astype(object)
+            assert set(rows(part, *all_rows.columns.intersection(part.columns))) <= set(rows(all_rows))
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", len(whole.ops) // 7)
+    monkeypatch.setattr(partitions, "_ID_PAGE_BITS", 3)
+    for frame, all_rows in frames.items():
+        assert_frame_equal(getattr(optap.load(stored), frame).astype(object), all_rows)
+
+
+def test_a_real_traces_backward_kernels_are_those_under_autograd():
+    kernels = optap.load(sample("ascend/timeline")).kernels
+    under_autograd = kernels["op_stack"].astype(str).str.contains("autograd::engine|aten::ones_like")
+    assert under_autograd.any() and under_autograd.equals(kernels["phase"] == "backward")
+
+
+def test_stored_columns_read_nothing_else(build, monkeypatch):
+    query, read = train(build).load().query, []
+    scan = query.snapshot.scan
+    monkeypatch.setattr(query.snapshot, "scan", lambda frame, *rest: read.append(frame.name) or scan(frame, *rest))
+    assert sum(map(len, WithDerivedColumns(query).scan(KERNELS, ["name", "op"]))) == 10 and read == ["kernels"]
+
+
+def test_exported_csv_has_the_columns(build, tmp_path):
+    cli("export", train(build).save(), "--format", "csv", "--steps", "2", "-o", tmp_path / "csv")
+    kernels = pd.read_csv(tmp_path / "csv/kernels.csv")
+    assert rows(kernels, "step", "phase") == [(2, "forward"), (2, "forward"), (2, "backward")]
