@@ -28,8 +28,8 @@ DIFF = TableLayout(
         ReportColumn("b_ns", "ns", "B", "Its time per step in the second run."),
         ReportColumn("delta_ns", "ns", "B - A", "The time that it gained or lost.", signed=True),
         ReportColumn("percent", "%", "%", "That difference, as a percentage of A."),
-        ReportColumn("a_calls", "count", "calls in A", "Its calls per step in A. For the step, the steps compared."),
-        ReportColumn("b_calls", "count", "calls in B", "The same in B."),
+        ReportColumn("a_calls", "count", "A calls", "Its calls per step in A. For the step, the steps compared."),
+        ReportColumn("b_calls", "count", "B calls", "The same in B."),
         SHORT_NAME,
     ],
     shown="name kind clock change a_ns b_ns delta_ns percent? a_calls? b_calls?",
@@ -74,7 +74,7 @@ def notes(changes: pd.DataFrame) -> Iterator[str]:
         yield "there are no ops or kernels to compare"
     elif (first := changes.iloc[0])["kind"] == "step":
         steps = f"{plural(round(first['a_calls']), 'step')} of A and {first['b_calls']:,.0f} of B"
-        yield f"times and calls are per step, averaged over {steps}"
+        yield f"times and calls are per step, from {steps}"
     elif first["kind"] == "run":
         yield "the runs do not both have steps, so (step) is the whole run, from its first record to its last"
     if len(changes) and (changes["change"] == "same").all():

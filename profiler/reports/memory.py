@@ -95,7 +95,7 @@ def _highest_in_each_slice(rows: pd.DataFrame) -> pd.DataFrame:
 OVER_TIME = Report(
     name="memory-time",
     title="Memory over time",
-    about="Memory in use after every allocation, free and sample. The table has the highest of each twentieth.",
+    about="Memory in use after every allocation, free and sample. A table shows 20 points of it.",
     method="memory_timeline()",
     analysis=memory_timeline,
     columns=[
