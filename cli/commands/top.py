@@ -20,7 +20,7 @@ _LISTEN_S = 2.0  # a status of every job, even of a paused one
 @click.argument("folder", required=False, type=SessionPath(), metavar="[DIR]")
 @click.option("--broker", metavar="URL", help="The broker to listen on.  [default: OPTAP_BROKER, or else local]")
 @click.option("--session", metavar="NAME", help="Show only this one of its jobs.")
-@click.option("--once", is_flag=True, help="Print the view and exit, as when stdout is no terminal.")
+@click.option("--once", is_flag=True, help="Print one screen and exit, as when stdout is no terminal.")
 @click.option("--format", type=click.Choice(["table", "json"]), default="table", help="json prints a row for each job.")
 @click.option(
     "--hang-after",

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from optap.collectors.importers.parsing import limits
-from optap.collectors.importers.parsing.limits import Codes, LimitError
+from optap.collectors.importers import limits
+from optap.collectors.importers.limits import Codes, LimitError
 from optap.errors import OptapError, describe
 from optap.records import Batch
 

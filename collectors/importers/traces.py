@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 from optap.collectors.importers.format import HEAD_BYTES, Format, ImportContext, NoEventsError, TraceFile
+from optap.collectors.importers.limits import LimitError, RowLimits
 from optap.collectors.importers.parsing.audit import Audit
-from optap.collectors.importers.parsing.limits import LimitError, RowLimits
 from optap.errors import OptapError, describe
 from optap.plugins import Harvest
 from optap.records import Batch

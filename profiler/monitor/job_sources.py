@@ -116,7 +116,7 @@ class BusJobs:
                     self._forget(job)
                     job = self._add(head.session)
                 job.heard_at = now
-                if head.kind == "probe":
+                if head.kind == "probe":  # a ping's name on the wire
                     job.pinged_at = now
                 elif heard.lost or (has_costs and not is_read):
                     job.skipped_at = now

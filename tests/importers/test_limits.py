@@ -10,7 +10,8 @@ from importers import vendor_files
 from importers.test_nsys import KERNEL, export, nvtx, work
 from importers.vendor_files import KERNEL_DETAILS, task
 from kineto.traces import call, kernel, op, write
-from optap.collectors.importers.parsing import limits, trace_events
+from optap.collectors.importers import limits
+from optap.collectors.importers.parsing import trace_events
 from optap.store.manifest import read_manifest
 from support import assert_one_clear_line, cli
 

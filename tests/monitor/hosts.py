@@ -23,7 +23,7 @@ MS = 10**6
 
 
 class Host:
-    """Ranks record by its methods. `pass_time` hands what they recorded to a real Pulse, once a second."""
+    """Ranks record by its methods. `pass_time` hands what they recorded to a real HealthTracker, once a second."""
 
     def __init__(self, name="node1", ranks=(0, 1)):
         self.name, self.ranks, self.paused = name, ranks, False

@@ -1,4 +1,4 @@
-"""From records to words, through the producer's real Pulse. The NCCL records are stand-ins."""
+"""From records to words, through the producer's real HealthTracker. The NCCL records are stand-ins."""
 
 import pytest
 

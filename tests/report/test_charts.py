@@ -134,10 +134,10 @@ def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
     assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(537, 601))
 
 
-@pytest.mark.parametrize("piece_rows", [10**6, 100])
-def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, piece_rows):
+@pytest.mark.parametrize("partition_rows", [10**6, 100])
+def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, partition_rows):
     monkeypatch.setattr(memory, "_SLICES", 10)
-    monkeypatch.setattr(partitions, "PARTITION_ROWS", piece_rows)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", partition_rows)
     build = Build(tmp_path / "session")
     for index in range(500):
         build.memory("sample", index * US, bytes=(99 if index == 123 else 5) << 20)
@@ -149,7 +149,7 @@ def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, pie
     assert (band.y.min(), band.y.max(), sorted(highest.y)[-2:]) == (5, 99, [5, 99])
 
 
-def test_blocks_followed_piece_by_piece_give_the_same_levels(tmp_path, monkeypatch):
+def test_blocks_followed_slice_by_slice_give_the_same_levels(tmp_path, monkeypatch):
     def batch(event, at, addresses, sizes=None):
         times = {"start_ns": at + np.arange(len(addresses)), "duration_ns": 0}
         return MEMORY.batch(
@@ -188,7 +188,7 @@ def hostile(tmp_path_factory):
 def test_figures_mark_simulated_times_and_hold_no_markup_from_names(hostile, chart):
     figure = getattr(hostile.plot, chart)()
     assert figure.data and "simulated" in subtitle(figure)
-    assert not [piece for piece in ("<img", "</script", "<a ", "$x", "} $") if piece in repr(figure.to_dict())]
+    assert not [text for text in ("<img", "</script", "<a ", "$x", "} $") if text in repr(figure.to_dict())]
 
 
 def test_an_unknown_clock_is_refused(session):

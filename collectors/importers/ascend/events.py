@@ -13,8 +13,8 @@ import numpy as np
 
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.limits import MAX_TRACKS, Codes
 from optap.collectors.importers.parsing.host_ops import Intervals
-from optap.collectors.importers.parsing.limits import MAX_TRACKS, Codes
 from optap.collectors.importers.parsing.runs import ABSENT, unset_times
 from optap.collectors.importers.parsing.trace_events import NO_TIME, Chunk, Event, TraceEvents
 from optap.util.arrays import Integers

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+from optap.collectors.importers.limits import cached_if_short
 from optap.collectors.importers.parsing.cells import Rows
-from optap.collectors.importers.parsing.limits import cached_if_short
 
 _ENGINES = {
     **dict.fromkeys(("AI_CORE", "AICORE", "AIC", "CUBE"), "ai_core"),

@@ -22,7 +22,7 @@ from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
 from optap.collectors.importers.kineto.sources import is_source
 from optap.collectors.importers.kineto.spool import Rows, Spool
-from optap.collectors.importers.parsing.limits import MAX_TRACKS, Codes, cached_if_short
+from optap.collectors.importers.limits import MAX_TRACKS, Codes, cached_if_short
 from optap.collectors.importers.parsing.nesting import NONE
 from optap.collectors.importers.parsing.trace_events import MAX_TIME_NS, NO_TIME, Chunk, Event
 from optap.frameworks.ops import values_matter

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from optap.collectors.importers.parsing.limits import cached_if_short
+from optap.collectors.importers.limits import cached_if_short
 
 # Python's name, bytes per element, and the names that compilers and c10::toString give it.
 _DTYPES: list[tuple[str, int, *tuple[str, ...]]] = [

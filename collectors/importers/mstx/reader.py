@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.limits import check_blank_lines
 from optap.collectors.importers.mstx.host_calls import HostCalls
 from optap.collectors.importers.mstx.structs import pack, whole_number
-from optap.collectors.importers.parsing.limits import check_blank_lines
 from optap.errors import OptapError
 from optap.hardware.identity import resolve
 from optap.records import DEVICES, Batch

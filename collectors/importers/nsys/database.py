@@ -17,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 
 from optap.collectors.importers.format import ImportContext
+from optap.collectors.importers.limits import MAX_NAME_CHARACTERS, check_text
 from optap.collectors.importers.parsing.host_ops import BATCH_ROWS
-from optap.collectors.importers.parsing.limits import MAX_NAME_CHARACTERS, check_text
 from optap.collectors.importers.parsing.runs import ABSENT
 from optap.errors import OptapError, describe
 from optap.util import text

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from optap.collectors.importers.limits import Codes
 from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export
 from optap.collectors.importers.nsys.hardware import Hardware
 from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, profiler_steps
-from optap.collectors.importers.parsing.limits import Codes
 from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional, possible
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, step_number

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from optap.collectors.importers.parsing.limits import check_text
+from optap.collectors.importers.limits import check_text
 from optap.util.arrays import Integers, text_array
 
 Numbers = npt.NDArray[np.integer[Any]]

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO
 
 from optap.collectors.importers.format import ImportContext, TraceFile
+from optap.collectors.importers.limits import LimitError, check_blank_lines
 from optap.collectors.importers.parsing.cells import Rows
-from optap.collectors.importers.parsing.limits import LimitError, check_blank_lines
 from optap.errors import OptapError, describe
 from optap.util import text
 
