@@ -1,4 +1,4 @@
-"""Runs the rules, shares the time out among their findings, and ranks them."""
+"""Runs the rules, divides the time among their findings, and ranks them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 
 from optap.advice import arithmetic, communication, copies, cores, fallback, loading, overhead, stalls, waiting
+from optap.advice.costed_calls import CostedCalls
 from optap.advice.findings import Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
+from optap.advice.processes import choose_processes, find_processes
 from optap.advice.scope import Scope, choose_scope, last_stored, outside_steps_ns
-from optap.advice.stretches import both, either, without
-from optap.advice.timeline import Timeline
-from optap.advice.work import Work
-from optap.advice.workers import find_workers, spread
+from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import missing_ranks
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
@@ -24,11 +23,12 @@ from optap.util.text import plural, sentence
 
 _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
 _BETWEEN_REQUESTS = (
-    "Waits outside ops and ranges are left out, as a server's waits for requests. In a loop, call optap.step()."
+    "Waits outside ops and ranges are left out, since this looks like a server waiting for requests. "
+    "If it is a loop, call optap.step()."
 )
 _NOT_EXAMINED = "Another {} between or after the steps, as in validation, was not examined: choose it with --time."
 _MUCH_OUTSIDE_STEPS = 0.2  # of the time examined
-_PROJECTED = "That counts the simulated kernels in place of the CPU's time in ops."
+_PROJECTED = "The CPU's time in ops is replaced by that of the simulated kernels."
 
 
 @dataclass(frozen=True)
@@ -55,33 +55,35 @@ def advise(query: Query, effort: Effort = THOROUGH) -> pd.DataFrame:
     # Twice as many rows as are examined, since they arrive a little out of order.
     within_reach = last_stored(query, 2 * effort.events) if effort.only_last_stored else query
     scope = choose_scope(within_reach, effort.events)
-    workers = find_workers(scope)
-    ranks = communication.summarize_ranks(scope.query, workers)
+    processes = find_processes(scope)
+    ranks = communication.summarize_ranks(scope.query, processes)
     missing = missing_ranks(query, ranks["rank_id"]) if len(ranks) else None
-    chosen = spread(workers, ranks, effort.timelines)
-    examined = [worker.rank for worker in chosen]
+    chosen = choose_processes(processes, ranks, effort.timelines)
+    examined = [process.rank for process in chosen]
     waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
     claims: list[_Claim] = []
     length_ns, is_projected, lacks_kernels, has_waits = 0, False, False, False
-    for worker in chosen:
-        timeline = Timeline(scope, worker)
-        claims += _claims(timeline, waits.get(worker.rank), bool(missing))
+    for process in chosen:
+        timeline = ProcessTimeline(scope, process)
+        claims += _claims(timeline, waits.get(process.rank), bool(missing))
         length_ns = max(length_ns, timeline.length_ns)
         is_projected |= timeline.is_projected
         has_waits |= timeline.between_requests.total_ns * 10 > timeline.length_ns
         lacks_kernels |= not (timeline.on_device or timeline.on_cpu)
     claims = _one_for_all_ranks(claims, examined)
-    simulated = any(worker.device is not None and worker.device["simulated"] for worker in workers)
+    simulated = any(process.device is not None and process.device["simulated"] for process in processes)
     for finding, rank, saving_ns in communication.stragglers(ranks, missing):
         if saving_ns >= finding.least_share * length_ns > 0:
             claims.append(_Claim(finding, rank, min(saving_ns, length_ns), length_ns, simulated))
     for finding, rank, is_simulated in memory_growth(last_stored(query, effort.events // 4)):
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
-    outside_ns = max((outside_steps_ns(within_reach, scope, worker.rank, worker.pid) for worker in chosen), default=0)
+    outside_ns = max(
+        (outside_steps_ns(within_reach, scope, process.rank, process.pid) for process in chosen), default=0
+    )
     advice.attrs = {
         "scope": sentences(
-            _describe(scope, length_ns, examined, len(workers)),
+            _describe(scope, length_ns, examined, len(processes)),
             outside_ns > _MUCH_OUTSIDE_STEPS * length_ns and _NOT_EXAMINED.format(took(outside_ns)),
             missing and sentence(missing),
             has_waits and _BETWEEN_REQUESTS,
@@ -94,7 +96,7 @@ def advise(query: Query, effort: Effort = THOROUGH) -> pd.DataFrame:
     return advice
 
 
-def _findings(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
+def _findings(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
     """In the order in which they get to claim time: a known cause before a symptom."""
     yield from waiting.recompilation(timeline)
     yield from loading.kernel_loading(timeline)
@@ -109,29 +111,29 @@ def _findings(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> I
     yield from overhead.launch_bound(timeline)
     yield from overhead.tiny_ops(timeline)
     yield from stalls.host_stall(timeline)
-    work = Work(timeline)
-    yield from arithmetic.unaligned_shapes(timeline, work)
+    costed = CostedCalls(timeline)
+    yield from arithmetic.unaligned_shapes(timeline, costed)
     yield from cores.idle_cores(timeline)
-    yield from arithmetic.under_roofline(timeline, work)
-    yield from arithmetic.wide_matmuls(timeline, work)
-    yield from arithmetic.weight_bound(timeline, work)
+    yield from arithmetic.under_roofline(timeline, costed)
+    yield from arithmetic.wide_matmuls(timeline, costed)
+    yield from arithmetic.weight_bound(timeline, costed)
 
 
-def _claims(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[_Claim]:
+def _claims(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[_Claim]:
     """No moment is claimed twice, so one timeline's savings add up to no more than its length."""
     for finding in _findings(timeline, waited_ns, lacks_ranks):
-        stretches = without(both(finding.stretches, timeline.whole), timeline.claimed)
-        if stretches.total_ns >= finding.least_share * max(timeline.length_ns, 1):
-            timeline.claimed = either(timeline.claimed, stretches)
-            finding = dataclasses.replace(finding, stretches=stretches)
-            yield _Claim(finding, timeline.rank, stretches.total_ns, timeline.length_ns, timeline.simulated)
+        saved = (finding.saved & timeline.whole) - timeline.claimed
+        if saved.total_ns >= finding.least_share * max(timeline.length_ns, 1):
+            timeline.claimed |= saved
+            finding = dataclasses.replace(finding, saved=saved)
+            yield _Claim(finding, timeline.rank, saved.total_ns, timeline.length_ns, timeline.simulated)
 
 
 def _one_for_all_ranks(claims: list[_Claim], ranks: list[int]) -> list[_Claim]:
-    """Ranks run side by side, so their savings are never added. The first speaks for all, unless another lost more."""
+    """Ranks run side by side, so their savings are never added. The first is shown, unless another lost more."""
     alike: dict[tuple[str, str], list[_Claim]] = {}
     for claim in claims:
-        alike.setdefault((claim.finding.rule, claim.finding.subject), []).append(claim)
+        alike.setdefault((claim.finding.rule, claim.finding.key), []).append(claim)
     merged = []
     for group in alike.values():
         most_ns = max(claim.saving_ns for claim in group)
@@ -156,7 +158,7 @@ def _overlap(one: _Claim, other: _Claim) -> bool:
     rules = {one.finding.rule, other.finding.rule}
     if "straggler" in rules:  # whatever slows that rank is what the others wait for
         return one.rank == other.rank and "exposed_communication" not in rules
-    shared_ns = one.finding.stretches.overlap_ns(other.finding.stretches)
+    shared_ns = one.finding.saved.overlap_ns(other.finding.saved)
     return shared_ns * 20 > min(one.saving_ns, other.saving_ns)
 
 
@@ -184,8 +186,8 @@ def _frame(claims: list[_Claim]) -> pd.DataFrame:
     )
 
 
-def _describe(scope: Scope, length_ns: int, ranks: list[int], workers: int) -> str:
-    if not workers:
+def _describe(scope: Scope, length_ns: int, ranks: list[int], processes: int) -> str:
+    if not processes:
         return "There are no ops, kernels or transfers to examine."
     steps = scope.steps
     if not steps:
@@ -199,5 +201,5 @@ def _describe(scope: Scope, length_ns: int, ranks: list[int], workers: int) -> s
     which = f"rank{'s' if len(some) > 1 else ''} {listed([*map(str, some)])}"
     return sentences(
         f"Examined {what}{warm_up}.",
-        len(ranks) < workers and f"Of {workers:,} devices or processes, only {len(ranks)} in detail ({which}).",
+        len(ranks) < processes and f"Of {processes:,} devices or processes, only {len(ranks)} in detail ({which}).",
     )

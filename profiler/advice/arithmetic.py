@@ -1,4 +1,4 @@
-"""Rules for ops that compute more slowly than the hardware can: through their shape, their dtype, or neither."""
+"""Rules for ops that compute more slowly than the hardware can, as with a bad shape or dtype."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from optap.advice.costed_calls import CostedCalls
 from optap.advice.findings import Finding, kernel_label, label, largest, listed, percent, sentences, took
-from optap.advice.timeline import Timeline
-from optap.advice.work import Work
+from optap.advice.timeline import ProcessTimeline
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
-from optap.frameworks.tensors import Arguments, dtype_bytes
+from optap.frameworks.tensors import OpArguments, dtype_bytes
 from optap.query.grouping import first_known, matches, pick_text, sum_by
 from optap.query.intervals import bounds
 from optap.util.text import compact_shapes, format_bytes, plural
@@ -31,10 +31,10 @@ _LEAST_FLOPS_PER_BYTE_ON_CPU = 10
 _FEW_ROWS, _LEAST_WEIGHT_BYTES = 8, 1 << 20
 
 
-def unaligned_shapes(timeline: Timeline, work: Work) -> Iterator[Finding]:
+def unaligned_shapes(timeline: ProcessTimeline, costed: CostedCalls) -> Iterator[Finding]:
     if not timeline.on_device:
         return
-    groups, rows = work.groups, work.rows
+    groups, rows = costed.groups, costed.rows
     on_ascend = timeline.on_ascend
     axes = pd.Series([_odd_axis(group, on_ascend) for group in groups.to_dict("records")], dtype=int)
     # A misaligned product that runs as fast as an aligned one can be expected to needs no advice.
@@ -42,7 +42,7 @@ def unaligned_shapes(timeline: Timeline, work: Work) -> Iterator[Finding]:
     shares = (1 - expected_ns / groups["time_ns"]).clip(0, 0.5) * (axes > 0)
     by_name = matches(rows["name"], _UNALIGNED_KERNEL.search) & (rows["group"] < 0).to_numpy()
     gains_ns = np.where(
-        by_name, (rows["duration_ns"] - _FIXED_COST_NS).clip(0) / 3, rows["duration_ns"] * work.of_rows(shares)
+        by_name, (rows["duration_ns"] - _FIXED_COST_NS).clip(0) / 3, rows["duration_ns"] * costed.of_rows(shares)
     )
     if not gains_ns.any():
         return
@@ -60,7 +60,7 @@ def unaligned_shapes(timeline: Timeline, work: Work) -> Iterator[Finding]:
         padding = "Pad the matrices' sizes to multiples of 64"
     yield Finding(
         "unaligned_shapes",
-        "Matrix shapes do not fit the matrix units",
+        "Matrix sizes are not aligned for the matrix units",
         f"{plural(len(own), 'kernel')} took {took(own['duration_ns'].sum())}. {example}",
         f"{padding}, in the layer that has it: often a vocabulary, a hidden size or a sequence length.",
         timeline.faster(rows, gains_ns),
@@ -72,7 +72,7 @@ def _odd_axis(group: dict[Any, Any], on_ascend: bool) -> int:
     """The length of a row of either matrix, if that misaligns the next row; or 0."""
     if group["kind"] != "matmul" or dtype_bytes(group["dtype"]) > 2:
         return 0
-    tensors = Arguments(group["input_shapes"], group["input_dtypes"]).tensors()
+    tensors = OpArguments(group["input_shapes"], group["input_dtypes"]).tensors()
     lengths = [tensor.shape[-1] for tensor in tensors if len(tensor.shape) > 1 and tensor.shape[-1] >= _SMALLEST_AXIS]
     return max((length for length in lengths if length % _multiple(group["dtype"], length, on_ascend)), default=0)
 
@@ -82,8 +82,8 @@ def _multiple(dtype: str, length: int, on_ascend: bool) -> int:
     return (16 if not on_ascend else 512 if length > 1024 else 32) // max(1, dtype_bytes(dtype))
 
 
-def under_roofline(timeline: Timeline, work: Work) -> Iterator[Finding]:
-    groups, rows = work.groups, work.rows
+def under_roofline(timeline: ProcessTimeline, costed: CostedCalls) -> Iterator[Finding]:
+    groups, rows = costed.groups, costed.rows
     # The best rate of a run may be that of data in the cache, so it takes a wider margin than the catalog's.
     # So does attention, whose softmax is not in the count.
     margins = np.where((groups["kind"] == "attention") | (timeline.model is None), 10, 5)
@@ -96,7 +96,7 @@ def under_roofline(timeline: Timeline, work: Work) -> Iterator[Finding]:
     totals_ns = sum_by(rows["group"], rows["duration_ns"], len(groups))
     for name, own in groups[slow].groupby("name", observed=True):
         chosen = groups.index.isin(own.index)
-        gains_ns = rows["duration_ns"] * work.of_rows(gains / np.maximum(totals_ns, 1) * chosen)
+        gains_ns = rows["duration_ns"] * costed.of_rows(gains / np.maximum(totals_ns, 1) * chosen)
         worst = own.iloc[gains[chosen].argmax()]
         yield Finding(
             "under_roofline",
@@ -124,15 +124,15 @@ def _roofline_remedy(group: pd.Series[Any], on_cpu: bool) -> str:
     }.get(group["kind"], "Make the operands contiguous, and merge thin or small products into one larger one.")
 
 
-def wide_matmuls(timeline: Timeline, work: Work) -> Iterator[Finding]:
-    groups, rows, model = work.groups, work.rows, timeline.model
+def wide_matmuls(timeline: ProcessTimeline, costed: CostedCalls) -> Iterator[Finding]:
+    groups, rows, model = costed.groups, costed.rows, timeline.model
     unknown = (rows["group"] < 0).to_numpy() & timeline.on_device
     in_tf32 = matches(rows["name"], _TF32_KERNEL.search)
     names = first_known(pick_text(groups["name"], rows["group"]), rows["name"].reset_index(drop=True))
     # Whether 16 bits are faster on a CPU or an OpenCL device depends on the model.
     has_matrix_units = timeline.device is not None and timeline.device["runtime"] not in ("opencl", "other")
     for dtype, pattern in (("float64", _FLOAT64_KERNEL), ("float32", _FLOAT32_KERNEL)):
-        chosen = work.of_rows((groups["dtype"] == dtype) & (groups["kind"] != "elementwise")) > 0
+        chosen = costed.of_rows((groups["dtype"] == dtype) & (groups["kind"] != "elementwise")) > 0
         chosen |= unknown & (matches(rows["name"], pattern.search) | (in_tf32 & (dtype == "float32")))
         if not chosen.any() or (dtype == "float32" and not has_matrix_units):
             continue
@@ -147,17 +147,17 @@ def wide_matmuls(timeline: Timeline, work: Work) -> Iterator[Finding]:
             f"Matrix products and convolutions run in {dtype}",
             sentences(
                 f"{plural(len(own), 'kernel' if timeline.on_device else 'call')} took "
-                f"{took(own['duration_ns'].sum())}, above all {listed(top)}.",
+                f"{took(own['duration_ns'].sum())}, mostly in {listed(top)}.",
                 tf32_share >= 0.05 and f"TF32 already covers {percent(tf32_share)} of that time.",
                 model and speedup >= 1.5 and f"The {model.name}'s peak is {speedup:.0f} times as high in {narrower}.",
             ),
-            _narrowing_remedy(timeline, dtype, tf32_share),
+            _precision_remedy(timeline, dtype, tf32_share),
             timeline.faster(own, gains_ns),
             source=timeline.source(own["op"], gains_ns),
         )
 
 
-def _narrowing_remedy(timeline: Timeline, dtype: str, tf32_share: float) -> str:
+def _precision_remedy(timeline: ProcessTimeline, dtype: str, tf32_share: float) -> str:
     if dtype == "float64":
         return "Unless the precision is needed, convert to float32. Tensors made from NumPy arrays are often float64."
     model = timeline.model
@@ -173,15 +173,15 @@ def _narrowing_remedy(timeline: Timeline, dtype: str, tf32_share: float) -> str:
     )
 
 
-def weight_bound(timeline: Timeline, work: Work) -> Iterator[Finding]:
+def weight_bound(timeline: ProcessTimeline, costed: CostedCalls) -> Iterator[Finding]:
     """A product with few rows takes as long as reading its weights does."""
     if not (timeline.steps["source"] == "decoding").any():
         return
-    groups, rows = work.groups, work.rows
+    groups, rows = costed.groups, costed.rows
     widths = np.array([dtype_bytes(dtype) for dtype in groups["dtype"]])
     is_layer = matches(groups["name"], matcher(Role.LINEAR)) & (groups["bytes"] >= _LEAST_WEIGHT_BYTES)
     is_thin = is_layer & (widths > 1) & (groups["flops"] * widths <= 2 * _FEW_ROWS * groups["bytes"])
-    own = rows[work.of_rows(is_thin) > 0]
+    own = rows[costed.of_rows(is_thin) > 0]
     if own.empty:
         return
     read_bytes, time_ns = int((groups["bytes"] * groups["calls"])[is_thin].sum()), int(own["duration_ns"].sum())
@@ -189,7 +189,7 @@ def weight_bound(timeline: Timeline, work: Work) -> Iterator[Finding]:
     gains_ns = (own["duration_ns"] - _FIXED_COST_NS).clip(0) / 2
     yield Finding(
         "weight_bound",
-        "Each token waits for the weights to be read",
+        "Generating a token is limited by reading the weights",
         f"Products with {_FEW_ROWS} rows or fewer read {format_bytes(read_bytes // len(timeline.steps))} a step and "
         f"took {took(time_ns)}, at {read_bytes / max(time_ns, 1):,.1f} GB/s. The largest is {_call(largest_group)}.",
         "Halve the weights with a narrower dtype or by quantizing. Or generate several sequences in one batch, which "
@@ -204,11 +204,11 @@ def _call(group: pd.Series[Any]) -> str:
     return f"{label(group['name'])} on {group['dtype']} {label(compact_shapes(group['input_shapes']) or 'scalars')}"
 
 
-def _rate(timeline: Timeline, group: pd.Series[Any]) -> str:
+def _rate(timeline: ProcessTimeline, group: pd.Series[Any]) -> str:
     per_ns = group["flops"] / group["time_ns"]
     if group["kind"] == "elementwise":
         rate = f"{group['bytes'] / group['time_ns']:,.1f} GB/s"
     else:
         rate = f"{per_ns / 1000:,.1f} TFLOP/s" if per_ns >= 1000 else f"{per_ns:,.1f} GFLOP/s"
-    roof = f"the {timeline.model.name}'s roofline" if timeline.model else "what this run's best rates would give"
+    roof = f"the {timeline.model.name}'s roofline" if timeline.model else "the best rate that this run reached"
     return f"{rate}, {percent(group['ideal_ns'] / group['time_ns'])} of {roof}"

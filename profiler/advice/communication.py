@@ -9,9 +9,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, kernel_label, largest, listed, percent, sentences, took
-from optap.advice.stretches import share_of, without
-from optap.advice.timeline import Timeline
-from optap.advice.workers import Worker
+from optap.advice.processes import ExaminedProcess
+from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import rank_summary
 from optap.errors import OptapWarning
 from optap.frameworks.framework import Role
@@ -33,13 +32,13 @@ _LEAST_MESSAGES = 10
 _SLOWER_THAN_PEERS = 1.05
 
 
-def exposed_communication(timeline: Timeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
+def exposed_communication(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
     """`waited_ns` is this rank's wait for the others, or None if its collectives were matched with none of theirs."""
     calls = timeline.tasks[timeline.tasks["communication"]]
     if calls.empty:
         return
     compute = Intervals.of(timeline.kernels) if timeline.on_device else _cpu_compute(timeline.top_ops)
-    exposed = without(timeline.faster(calls, calls["duration_ns"]), compute)
+    exposed = timeline.faster(calls, calls["duration_ns"]) - compute
     if not exposed.total_ns:
         return
     exposed_ns = exposed.within(*bounds(calls))
@@ -80,14 +79,14 @@ def exposed_communication(timeline: Timeline, waited_ns: int | None, lacks_ranks
         "Communication is not hidden behind compute",
         sentences(
             f"{plural(len(calls), 'collective')} took {took(Intervals.of(calls).total_ns)}, and held up compute for "
-            f"{took(exposed.total_ns)}, above all in {listed(kinds)}. Compute took {took(compute.total_ns)}.",
-            are_small and f"The mean message is {format_bytes(int(sizes.mean()))}.",
+            f"{took(exposed.total_ns)}, mostly in {listed(kinds)}. Compute took {took(compute.total_ns)}.",
+            are_small and f"The mean message size is {format_bytes(int(sizes.mean()))}.",
             has_outlier and f"One call alone took {took(longest)}, which suggests a wait for another rank.",
             (waited_ns is None or lacks_ranks) and not has_outlier and _UNSEEN_WAITS,
             waited * 20 > exposed.total_ns and f"The {took(waited)} spent waiting for other ranks is not counted.",
         ),
         remedy,
-        share_of(exposed, 1 - waited / exposed.total_ns),
+        Intervals.ending_at(exposed.ends, (exposed.ends - exposed.starts) * (1 - waited / exposed.total_ns)),
         source=timeline.source(calls["op"], exposed_ns),
         least_share=0.05,
     )
@@ -97,13 +96,13 @@ def _cpu_compute(top_ops: pd.DataFrame) -> Intervals:
     return Intervals.of(top_ops[~matches(top_ops["name"], matcher(Role.COLLECTIVE))])
 
 
-def summarize_ranks(query: Query, workers: list[Worker]) -> pd.DataFrame:
+def summarize_ranks(query: Query, processes: list[ExaminedProcess]) -> pd.DataFrame:
     """The rank summary, except that on the CPU it is ops that collectives overlap with."""
-    if len({worker.rank for worker in workers}) < 2:
+    if len({process.rank for process in processes}) < 2:
         return pd.DataFrame(columns=["rank_id", "matched", "wait_ns", "straggler"])
     with warnings.catch_warnings(action="ignore", category=OptapWarning):  # the scope cuts through some collectives
         ranks = rank_summary(query)
-    if on_cpu := {(worker.rank, worker.pid) for worker in workers if worker.device is None}:
+    if on_cpu := {(process.rank, process.pid) for process in processes if process.device is None}:
         columns = (*PROCESS, "start_ns", "duration_ns")
         calls = read(query, KERNELS, *columns, "communication", only="communication")
         collectives = {process: Intervals.of(own) for process, own in calls.groupby(PROCESS)}
@@ -128,7 +127,7 @@ def stragglers(ranks: pd.DataFrame, missing: str | None) -> Iterator[tuple[Findi
         worst = ranks.iloc[ranks["lost_ns"].argmax()]
         finding = Finding(
             "straggler",
-            "The ranks take turns to keep each other waiting",
+            "Different ranks are late at different times, and the others wait",
             f"Over all collectives, each of {len(ranks):,} ranks waited about {took(ranks['wait_ns'].mean())} for the "
             "last to arrive. "
             + (f"{sentence(missing)} All may be waiting for one of those." if missing else "No one rank is to blame."),
@@ -137,7 +136,7 @@ def stragglers(ranks: pd.DataFrame, missing: str | None) -> Iterator[tuple[Findi
                 if missing
                 else "Even"
             )
-            + " out the work of each step: batch samples of like length, and have all ranks collect garbage, log "
+            + " out the work of each step: batch samples of similar length, and have all ranks collect garbage, log "
             "and save in the same steps.",
             least_share=0.05,
         )

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, commonest, label, largest, sentences, took
-from optap.advice.stretches import both, either, last_parts, without
-from optap.advice.timeline import LONG_GAP_NS, Timeline
+from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.query.grouping import first_known, matches, pick
@@ -24,12 +23,12 @@ _WHERE = {
     "peer_to_peer": "between devices",
 }
 _GATHER = {
-    "host_to_device": "Stack the pieces on the host and copy them once. Move constants out of the loop.",
+    "host_to_device": "Stack the tensors on the host and copy them once. Move constants out of the loop.",
     "device_to_host": "Stack the results on the device and copy them once.",
 }
 
 
-def small_copies(timeline: Timeline) -> Iterator[Finding]:
+def small_copies(timeline: ProcessTimeline) -> Iterator[Finding]:
     if (copies := _copies(timeline)).empty:
         return
     # The copy behind .item() is host_sync's.
@@ -43,7 +42,7 @@ def small_copies(timeline: Timeline) -> Iterator[Finding]:
             continue
         gaps = timeline.late_launches
         gaps = gaps[gaps["task"].isin(own.index) & (gaps["lost_ns"] < LONG_GAP_NS)]
-        waiting = both(Intervals.of(gaps), timeline.held_up_by_host())
+        waiting = Intervals.of(gaps) & timeline.waiting_for_host()
         ops = own["called"].to_numpy()
         yield Finding(
             "small_copies",
@@ -56,14 +55,14 @@ def small_copies(timeline: Timeline) -> Iterator[Finding]:
             ),
             "Pass gradient_as_bucket_view=True to DistributedDataParallel, which then does not copy gradients back."
             if from_ddp
-            else _GATHER.get(str(direction), "Keep the pieces in one buffer and copy that, or use views of it."),
-            either(waiting, _exposed(timeline, own)),
+            else _GATHER.get(str(direction), "Keep the tensors in one buffer and copy that, or use views of it."),
+            waiting | _exposed(timeline, own),
             f"{direction}{' of gradients' if from_ddp else ''}",
             timeline.source(ops),
         )
 
 
-def pageable_copies(timeline: Timeline) -> Iterator[Finding]:
+def pageable_copies(timeline: ProcessTimeline) -> Iterator[Finding]:
     if (copies := _copies(timeline)).empty:
         return
     pageable = copies[(copies["host_memory"] == "pageable") & (copies["bytes"] >= _SMALL_BYTES)]
@@ -71,7 +70,7 @@ def pageable_copies(timeline: Timeline) -> Iterator[Finding]:
     if not len(timeline.steps) and len(timeline.kernels):
         pageable = pageable[pageable["start_ns"] > timeline.kernels["start_ns"].iloc[0]]
     for direction, own in pageable.groupby("name", observed=True):
-        halves = last_parts(bounds(own)[1], own["duration_ns"] // 2)
+        halves = Intervals.ending_at(bounds(own)[1], own["duration_ns"] // 2)
         yield Finding(
             "pageable_copies",
             f"Copies {_WHERE[str(direction)]} use pageable memory",
@@ -82,13 +81,13 @@ def pageable_copies(timeline: Timeline) -> Iterator[Finding]:
                 if direction == "host_to_device"
                 else "copy into a buffer made with pin_memory=True, with non_blocking=True."
             ),
-            without(halves, Intervals.of(timeline.kernels)),
+            halves - Intervals.of(timeline.kernels),
             str(direction),
             timeline.source(own["op"], own["duration_ns"]),
         )
 
 
-def exposed_copies(timeline: Timeline) -> Iterator[Finding]:
+def exposed_copies(timeline: ProcessTimeline) -> Iterator[Finding]:
     if (copies := _copies(timeline)).empty or timeline.kernels.empty:
         return
     copies = copies[(copies["name"] != "device_to_device") & (copies["bytes"] >= _SMALL_BYTES)]
@@ -96,36 +95,36 @@ def exposed_copies(timeline: Timeline) -> Iterator[Finding]:
         first, last = timeline.kernels["start_ns"].iloc[[0, -1]]
         copies = copies[copies["start_ns"].between(first, last)]
     for direction, own in copies.groupby("name", observed=True):
-        stretches, compute_ns = _exposed(timeline, own), Intervals.of(timeline.kernels).total_ns
+        saved, compute_ns = _exposed(timeline, own), Intervals.of(timeline.kernels).total_ns
         ops = timeline.called_op(own["op"])
         callers = largest(timeline.op_names(ops), own["duration_ns"], 1)
-        too_much_to_hide = stretches.total_ns > compute_ns
+        too_much_to_hide = saved.total_ns > compute_ns
         yield Finding(
             "exposed_copies",
             f"Kernels wait for copies {_WHERE[str(direction)]}",
             sentences(
                 _moved(own),
-                f"No kernel ran during {took(stretches.total_ns)} of that; all kernels took {took(compute_ns)}.",
+                f"No kernel ran during {took(saved.total_ns)} of that; all kernels took {took(compute_ns)}.",
                 callers and f"Most came from {label(callers[0][0])}.",
             ),
             "There is too little compute to hide them, so move less: keep weights and data that are used again on the "
             "device, or send a narrower dtype."
             if too_much_to_hide
             else "Copy the next batch on a stream of its own while this one computes, or send a narrower dtype.",
-            stretches,
+            saved,
             str(direction),
             timeline.source(ops, own["duration_ns"]),
             least_share=0.05,
         )
 
 
-def _copies(timeline: Timeline) -> pd.DataFrame:
+def _copies(timeline: ProcessTimeline) -> pd.DataFrame:
     tasks = timeline.tasks
     return tasks[~tasks["is_kernel"] & tasks["name"].isin(_WHERE) & timeline.on_device]
 
 
-def _exposed(timeline: Timeline, copies: pd.DataFrame) -> Intervals:
-    return without(timeline.faster(copies, copies["duration_ns"]), Intervals.of(timeline.kernels))
+def _exposed(timeline: ProcessTimeline, copies: pd.DataFrame) -> Intervals:
+    return timeline.faster(copies, copies["duration_ns"]) - Intervals.of(timeline.kernels)
 
 
 def _moved(copies: pd.DataFrame) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optap.advice.findings import Finding, kernel_label, listed, took
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import ProcessTimeline
 from optap.query.columns import MISSING
 from optap.query.grouping import first_known
 from optap.util.arrays import Integers
@@ -17,7 +17,7 @@ _FIXED_COST_NS = 10_000  # of a kernel, which more cores would not shorten
 _MOST_ASCEND_CORES = {"ai_core": 36, "mixed": 36, "ai_vector": 72}
 
 
-def idle_cores(timeline: Timeline) -> Iterator[Finding]:
+def idle_cores(timeline: ProcessTimeline) -> Iterator[Finding]:
     if not timeline.on_device:
         return
     kernels = timeline.kernels
@@ -47,7 +47,7 @@ def idle_cores(timeline: Timeline) -> Iterator[Finding]:
         "idle_cores",
         "Kernels have too few blocks to fill the device" if on_gpu.any() else "Block dims leave cores idle",
         f"{plural(len(rows), 'kernel')} left cores unused for {took(rows['duration_ns'].sum())}, "
-        f"above all {listed(examples)}.",
+        f"mostly in {listed(examples)}.",
         "In a kernel of your own, split the work into "
         f"{'at least as many blocks as there are cores' if on_gpu.any() else 'a multiple of the number of cores'}. "
         "For a library's, give it more to split: a larger batch, or several calls batched into one.",
@@ -56,7 +56,7 @@ def idle_cores(timeline: Timeline) -> Iterator[Finding]:
     )
 
 
-def _cores(timeline: Timeline) -> Integers:
+def _cores(timeline: ProcessTimeline) -> Integers:
     """How many cores of its own kind each kernel could have had, or 0 where that is unknown."""
     kernels, model = timeline.kernels, timeline.model
     reported = MISSING if timeline.device is None else int(timeline.device["cores"])

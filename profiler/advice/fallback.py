@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from optap.advice.findings import Finding, label, listed, sentences, took
-from optap.advice.stretches import without
-from optap.advice.timeline import Timeline
-from optap.frameworks.tensors import Arguments, Tensor
+from optap.advice.timeline import ProcessTimeline
+from optap.frameworks.tensors import OpArguments, TensorSpec
 from optap.hardware.placement import find_rule
 from optap.query.grouping import Groups, first_known, pick_text
 from optap.query.intervals import Intervals
@@ -46,7 +45,7 @@ class _Cause(NamedTuple):
     remedy: str
 
 
-def ai_cpu_fallback(timeline: Timeline) -> Iterator[Finding]:
+def ai_cpu_fallback(timeline: ProcessTimeline) -> Iterator[Finding]:
     tasks = timeline.kernels[timeline.kernels["engine"] == "ai_cpu"]
     if tasks.empty or timeline.device is None:
         return
@@ -61,7 +60,7 @@ def ai_cpu_fallback(timeline: Timeline) -> Iterator[Finding]:
         cause = _Cause(*own[list(_Cause._fields)].iloc[own["duration_ns"].argmax()])
         ops = timeline.called_op(own["op"])
         callers = timeline.op_names(ops).dropna()
-        alone = without(Intervals.of(own), elsewhere)
+        alone = Intervals.of(own) - elsewhere
         yield Finding(
             "ai_cpu_fallback",
             f"{label(cause.kind)} falls back to the AI CPU{cause.blamed and f' because of {cause.blamed}'}",
@@ -118,11 +117,11 @@ def _cause(task: dict[Any, Any], family: str) -> _Cause:
     return _Cause(kind, blamed, ", ".join(dtypes), remedy)
 
 
-def _tensors(dtypes: object, shapes: object = None) -> list[Tensor]:
+def _tensors(dtypes: object, shapes: object = None) -> list[TensorSpec]:
     if isinstance(dtypes, str):
         no_axes = f"[{','.join(['[]'] * (dtypes.count(',') + 1))}]"
         for known in (shapes, no_axes):  # a size may be unknown
             with suppress(ValueError, TypeError):
                 if isinstance(known, str):
-                    return Arguments(known, dtypes).tensors()
+                    return OpArguments(known, dtypes).tensors()
     return []

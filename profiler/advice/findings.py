@@ -1,4 +1,4 @@
-"""What a rule reports, and the words that rules share."""
+"""What a rule reports, and the text formatting that rules share."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.advice.stretches import NEVER
 from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import short_name
 from optap.frameworks.ops import display_name, has_role
 from optap.query.grouping import sum_by
-from optap.query.intervals import Intervals
+from optap.query.intervals import NEVER, Intervals
 from optap.util.text import format_duration
 
 LEAST_SHARE = 0.02
@@ -24,13 +23,13 @@ LEAST_REPEATS = 3  # without steps, what happens less often may be the program's
 _LONGEST_NAME = 60
 
 
-class Source(NamedTuple):
+class SourceLine(NamedTuple):
     file: str | None = None
     line: int | None = None
     module: str | None = None
 
 
-NO_SOURCE = Source()
+NO_SOURCE = SourceLine()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +38,9 @@ class Finding:
     message: str
     evidence: str
     remedy: str
-    stretches: Intervals = NEVER  # the time that the remedy would take away
-    subject: str = ""  # tells a rule's findings apart, and is the same on every rank
-    source: Source = NO_SOURCE
+    saved: Intervals = NEVER  # the time that the remedy would take away
+    key: str = ""  # tells a rule's findings apart, and is the same on every rank
+    source: SourceLine = NO_SOURCE
     least_share: float = LEAST_SHARE  # of the time examined. A smaller saving is not worth a reader's attention
 
 

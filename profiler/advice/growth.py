@@ -41,10 +41,10 @@ def memory_growth(query: Query) -> Iterator[tuple[Finding, int, bool]]:
             continue
         device = devices.loc[pool["device"]]
         own_steps = steps[(steps["pid"] == pool["pid"]) & (steps["rank_id"] == device["rank_id"])]
-        floors = _floors(levels[pools.codes == code], own_steps)
+        minimums = _minimums(levels[pools.codes == code], own_steps)
         on_host = device["runtime"] == "host"
-        if (rate := _steady_rate(floors)) > fastest.get(on_host, (0,))[0]:
-            fastest[on_host] = rate, _finding(floors, rate, device), device
+        if (rate := _steady_rate(minimums)) > fastest.get(on_host, (0,))[0]:
+            fastest[on_host] = rate, _finding(minimums, rate, device), device
     for _, finding, device in fastest.values():
         yield finding, int(device["rank_id"]), bool(device["simulated"])
 
@@ -56,37 +56,37 @@ def _most_growth(events: pd.DataFrame) -> int:
     return max(allocated, int(samples.max() - samples.min()) if len(samples) else 0)
 
 
-def _floors(levels: pd.DataFrame, steps: pd.DataFrame) -> pd.Series[int]:
-    """The least in use in each step but the first. A sample that follows a step's end at once is that step's."""
+def _minimums(levels: pd.DataFrame, steps: pd.DataFrame) -> pd.Series[int]:
+    """The minimum in use in each step but the first. A sample that follows a step's end at once is that step's."""
     ends = (steps["start_ns"] + steps["duration_ns"]).to_numpy()
     position = np.searchsorted(ends, levels["start_ns"].to_numpy())
     inside = (position > 0) & (position < len(steps))
     return levels["bytes"][inside].groupby(steps["step"].to_numpy()[position[inside]]).min()
 
 
-def _steady_rate(floors: pd.Series[int]) -> float:
+def _steady_rate(minimums: pd.Series[int]) -> float:
     """Bytes a step, or 0 unless growth goes on to the end. A cache that fills, or one jump, is no leak."""
-    if len(floors) < _LEAST_STEPS:
+    if len(minimums) < _LEAST_STEPS:
         return 0
-    parts = np.array_split(np.arange(len(floors)), min(_PARTS, len(floors)))
-    levels = np.array([floors.iloc[part].min() for part in parts])
-    rates = np.diff(levels) / np.diff([floors.index[part[0]] for part in parts])
+    parts = np.array_split(np.arange(len(minimums)), min(_PARTS, len(minimums)))
+    levels = np.array([minimums.iloc[part].min() for part in parts])
+    rates = np.diff(levels) / np.diff([minimums.index[part[0]] for part in parts])
     rate, growth = float(np.median(rates)), levels[-1] - levels[0]
     steady = rates > rate / 4
-    large = rate * (floors.index[-1] - floors.index[0]) >= max(_LEAST_BYTES, _LEAST_SHARE * levels[-1])
+    large = rate * (minimums.index[-1] - minimums.index[0]) >= max(_LEAST_BYTES, _LEAST_SHARE * levels[-1])
     return rate if large and growth > 0 and steady[-1] and steady.mean() >= 0.8 else 0
 
 
-def _finding(floors: pd.Series[int], rate: float, device: pd.Series[Any]) -> Finding:
+def _finding(minimums: pd.Series[int], rate: float, device: pd.Series[Any]) -> Finding:
     on_host = device["runtime"] == "host"
-    first, last = int(floors.iloc[0]), int(floors.iloc[-1])
+    first, last = int(minimums.iloc[0]), int(minimums.iloc[-1])
     room = int(device["memory_bytes"]) - last
     return Finding(
         "memory_growth",
         f"{'Host' if on_host else 'Device'} memory grows by {format_bytes(int(rate))} a step",
         sentences(
-            f"The least in use rose steadily, from {format_bytes(first)} in step {floors.index[0]} to "
-            f"{format_bytes(last)} in step {floors.index[-1]}.",
+            f"The minimum in use per step rose steadily, from {format_bytes(first)} in step {minimums.index[0]} to "
+            f"{format_bytes(last)} in step {minimums.index[-1]}.",
             room > 0 and f"At that rate it runs out in about {plural(int(float(f'{room / rate + 1:.2g}')), 'step')}.",
         ),
         "Unless a cache is meant to grow, look for tensors that outlive their step, such as losses or outputs appended "

@@ -8,22 +8,21 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, kernel_label, largest, listed, sentences, took
-from optap.advice.stretches import both
-from optap.advice.timeline import LONG_GAP_NS, Timeline
+from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
 from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.util.text import plural
 
-_STATED = ["Lazy Function Loading", "Runtime Triggered Module Loading"]  # CUPTI's names, which importers keep
-_LOADING_CALL = re.compile(r"(cu|cuda|hip)(Module|Library)Load|aclrtBinaryLoad")
+_LOAD_RANGES = ["Lazy Function Loading", "Runtime Triggered Module Loading"]  # CUPTI's names, which importers keep
+_LOAD_CALL = re.compile(r"(cu|cuda|hip)(Module|Library)Load|aclrtBinaryLoad")
 _SLOWER_THAN_USUAL = 20
 
 
-def kernel_loading(timeline: Timeline) -> Iterator[Finding]:
+def kernel_loading(timeline: ProcessTimeline) -> Iterator[Finding]:
     if not timeline.on_device:
         return
     ranges, calls = timeline.ranges, timeline.calls
-    loads = pd.concat([ranges[ranges["name"].isin(_STATED)], calls[matches(calls["name"], _LOADING_CALL.match)]])
+    loads = pd.concat([ranges[ranges["name"].isin(_LOAD_RANGES)], calls[matches(calls["name"], _LOAD_CALL.match)]])
     launches = _first_launches(timeline)
     if len(loads):
         loading = Intervals.of(loads)
@@ -33,16 +32,16 @@ def kernel_loading(timeline: Timeline) -> Iterator[Finding]:
         launches = launches[launches["is_slow"]]
         loading = Intervals.of(launches)
         found = f"The first launch of {plural(len(launches), 'kernel')} took {took(loading.total_ns)} in all"
-    if not (waiting := both(loading, timeline.held_up_by_host())).total_ns:
+    if not (waiting := loading & timeline.waiting_for_host()).total_ns:
         return
     kernels = [kernel_label(name) for name, _ in largest(launches["name"], launches["duration_ns"])]
     yield Finding(
         "kernel_loading",
-        "One-off kernel loading holds up first launches",
+        "Kernels are loaded at their first launch, which delays it",
         sentences(
             f"{found}, and the device was idle for {took(waiting.total_ns)} of that.",
             kernels and f"The slowest to start: {listed(kernels)}.",
-            loads.empty and "Other launches were quick, so loading is the likely cause; the session does not state it.",
+            loads.empty and "Other launches were quick, so loading is the likely cause. It was not recorded.",
         ),
         "Each kernel is loaded once, so a longer run does not pay this again. Warm up with the same shapes before "
         "measuring or serving"
@@ -52,11 +51,11 @@ def kernel_loading(timeline: Timeline) -> Iterator[Finding]:
     )
 
 
-def _is_cuda(timeline: Timeline) -> bool:
+def _is_cuda(timeline: ProcessTimeline) -> bool:
     return timeline.device is not None and bool(timeline.device["runtime"] == "cuda")
 
 
-def _first_launches(timeline: Timeline) -> pd.DataFrame:
+def _first_launches(timeline: ProcessTimeline) -> pd.DataFrame:
     """The call that first launched each kernel, and whether it took far longer than launches usually do."""
     tasks = timeline.tasks
     kernels = tasks[tasks["is_kernel"] & tasks["launched"] & (tasks["call"] >= 0)].drop_duplicates("call")

@@ -1,4 +1,4 @@
-"""Rules for work that comes in pieces too small to pay for their own dispatch."""
+"""Rules for ops and kernels that are so small that dispatching them takes most of the time."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import Finding, commonest, kernel_label, largest, listed, percent, sentences, took
-from optap.advice.stretches import between, both, contains
-from optap.advice.timeline import LONG_GAP_NS, Timeline
+from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.query.grouping import first_known, matches
@@ -30,18 +29,18 @@ _LEAST_READS, _LEAST_READS_A_STEP = 100, 20
 _FUSED_OPTIMIZER = "Create the optimizer with fused=True, or foreach=True, so that one call updates many parameters."
 
 
-def launch_bound(timeline: Timeline) -> Iterator[Finding]:
+def launch_bound(timeline: ProcessTimeline) -> Iterator[Finding]:
     tasks = timeline.tasks
     if not timeline.on_device:
         return
-    idle = timeline.held_up_by_host()
+    idle = timeline.waiting_for_host()
     gaps = timeline.late_launches
     gaps = gaps[(gaps["lost_ns"] < LONG_GAP_NS) & (idle.within(*bounds(gaps)) > 0)]
     is_late = np.zeros(len(tasks), np.bool_)
     is_late[gaps["task"]] = True
-    in_stretch = _common(is_late, 0.25) & _common(tasks["duration_ns"].to_numpy() < _TINY_KERNEL_NS, 0.5)
-    gaps = gaps[in_stretch[gaps["task"]]]
-    optimizing = contains(timeline.in_optimizer, tasks["launch_start_ns"].to_numpy()[gaps["task"]])
+    among_tiny = _common(is_late, 0.25) & _common(tasks["duration_ns"].to_numpy() < _TINY_KERNEL_NS, 0.5)
+    gaps = gaps[among_tiny[gaps["task"]]]
+    optimizing = timeline.in_optimizer.contains(tasks["launch_start_ns"].to_numpy()[gaps["task"]])
     for of_optimizer, own in ((False, gaps[~optimizing]), (True, gaps[optimizing])):
         if len(own) < _LEAST_LATE_LAUNCHES:
             continue
@@ -62,14 +61,14 @@ def launch_bound(timeline: Timeline) -> Iterator[Finding]:
                 not timeline.simulated and "Profiling slows the host, so the real gain is smaller.",
             ),
             _FUSED_OPTIMIZER if of_optimizer else _fewer_launches(timeline),
-            both(Intervals.of(own), idle),
+            Intervals.of(own) & idle,
             "optimizer" if of_optimizer else "",
             timeline.source(ops, own["lost_ns"]),
             least_share=0.02 if of_optimizer else 0.05,
         )
 
 
-def _fewer_launches(timeline: Timeline) -> str:
+def _fewer_launches(timeline: ProcessTimeline) -> str:
     runtime = "" if timeline.device is None else timeline.device["runtime"]
     if timeline.on_ascend:
         how = "Use fused operators and optimizers, or capture the step in a graph and replay it (torch.npu.graph)."
@@ -82,7 +81,7 @@ def _fewer_launches(timeline: Timeline) -> str:
     return f"{how} A larger batch gives each launch more to do."
 
 
-def scalar_reads(timeline: Timeline) -> Iterator[Finding]:
+def scalar_reads(timeline: ProcessTimeline) -> Iterator[Finding]:
     """On the CPU, .item() waits for nothing, and matters only when it is called very often."""
     if (
         not (timeline.on_cpu or timeline.is_projected)
@@ -90,30 +89,30 @@ def scalar_reads(timeline: Timeline) -> Iterator[Finding]:
     ):
         return
     ops = _main_thread(timeline)
-    is_read = matches(ops["name"], _IS_READ) & ~contains(timeline.in_optimizer, ops["start_ns"])
+    is_read = matches(ops["name"], _IS_READ) & ~timeline.in_optimizer.contains(ops["start_ns"])
     if is_read.sum() < max(_LEAST_READS, _LEAST_READS_A_STEP * len(timeline.steps)):
         return
     picks_element = matches(ops["name"], matcher(Role.ELEMENT)) & np.r_[is_read[1:], False]
     chosen = ops[is_read | picks_element]
-    stretches = between(chosen["start_ns"] - chosen["python_ns"], bounds(chosen)[1])
+    saved = Intervals.between(chosen["start_ns"] - chosen["python_ns"], bounds(chosen)[1])
     yield Finding(
         "host_sync",
         "Values are read one at a time with .item()",
-        f"{plural(int(is_read.sum()), 'call')} took {took(stretches.total_ns)}, with the indexing and the Python "
+        f"{plural(int(is_read.sum()), 'call')} took {took(saved.total_ns)}, with the indexing and the Python "
         "around them. On the CPU that is all they cost; on an accelerator each would also wait for the device.",
         "Read a whole tensor at once with .tolist() or .numpy(), or do the arithmetic on tensors.",
-        stretches,
+        saved,
         source=timeline.source(ops.index[is_read]),
     )
 
 
-def tiny_ops(timeline: Timeline) -> Iterator[Finding]:
+def tiny_ops(timeline: ProcessTimeline) -> Iterator[Finding]:
     if not timeline.on_cpu:
         return
     ops = _main_thread(timeline)
     is_tiny = ops["duration_ns"].to_numpy() < _TINY_OP_NS
     tiny = ops[is_tiny & _common(is_tiny, 0.75)]
-    optimizing = contains(timeline.in_optimizer, tiny["start_ns"])
+    optimizing = timeline.in_optimizer.contains(tiny["start_ns"])
     for of_optimizer, own in ((False, tiny[~optimizing]), (True, tiny[optimizing])):
         if len(own) < _LEAST_TINY_OPS:
             continue
@@ -128,22 +127,22 @@ def tiny_ops(timeline: Timeline) -> Iterator[Finding]:
             if of_optimizer
             else "Replace loops over elements or samples with ops on whole tensors, use a larger batch, or fuse the "
             "ops with torch.compile.",
-            between(starts - own["python_ns"], starts + np.minimum(own["duration_ns"], _DISPATCH_NS)),
+            Intervals.between(starts - own["python_ns"], starts + np.minimum(own["duration_ns"], _DISPATCH_NS)),
             "optimizer" if of_optimizer else "",
             timeline.source(own.index),
             least_share=0.05 if of_optimizer else 0.1,
         )
 
 
-def _main_thread(timeline: Timeline) -> pd.DataFrame:
-    """Its unclaimed top-level ops, each with the time since the last one, unless that went on something else."""
+def _main_thread(timeline: ProcessTimeline) -> pd.DataFrame:
+    """Its unclaimed top-level ops, each with the time since the last one, or 0 if that is too long to be dispatch."""
     ops = timeline.top_ops
     if len(ops):
         ops = ops[ops["tid"] == ops.groupby("tid")["duration_ns"].sum().idxmax()]
     starts, ends = bounds(ops)
     before = starts - np.r_[starts[:1], ends[:-1]]
     ops = ops.assign(python_ns=np.where(before < _PYTHON_BETWEEN_OPS_NS, np.maximum(before, 0), 0))
-    return ops[~contains(timeline.claimed, starts)]
+    return ops[~timeline.claimed.contains(starts)]
 
 
 def _common(flags: Flags, share: float) -> Flags:

@@ -1,4 +1,4 @@
-"""Chooses the stretch of a session to examine, and holds it in memory. Its size is bounded, however long the run."""
+"""Chooses the part of a session to examine, and holds it in memory. Its size is bounded, however long the run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from optap.advice.stretches import both
 from optap.analysis.steps import between_steps
 from optap.analysis.windows import Windows
 from optap.query.columns import read
@@ -25,7 +24,7 @@ class Scope:
     query: Query
     asked: Filter
     windows: Windows
-    steps: tuple[int, ...]  # empty unless the stretch is made of whole steps
+    steps: tuple[int, ...]  # empty unless that part consists of whole steps
     skips_warm_up: bool
     is_cut_short: bool
 
@@ -36,12 +35,12 @@ class Scope:
         return not any([self.skips_warm_up, self.is_cut_short, self.windows, asked.steps, asked.span, asked.ranges])
 
 
-class _Held(Snapshot):
+class _InMemory(Snapshot):
     """Some of a snapshot's rows, each frame read on first use, so that analyses do not go back to the disk."""
 
-    def __init__(self, source: Snapshot, pieces_of: Callable[[Frame], Iterable[pa.Table]]) -> None:
+    def __init__(self, source: Snapshot, tables_of: Callable[[Frame], Iterable[pa.Table]]) -> None:
         vars(self).update(vars(source))
-        self._pieces_of = pieces_of
+        self._tables_of = tables_of
         self._tables: dict[str, pa.Table] = {}
 
     def rows(self, frame: Frame) -> int:
@@ -60,7 +59,7 @@ class _Held(Snapshot):
 
     def _table(self, frame: Frame) -> pa.Table:
         if frame.name not in self._tables:
-            self._tables[frame.name] = pa.concat_tables([frame.schema.empty_table(), *self._pieces_of(frame)])
+            self._tables[frame.name] = pa.concat_tables([frame.schema.empty_table(), *self._tables_of(frame)])
         return self._tables[frame.name]
 
 
@@ -68,19 +67,19 @@ def last_stored(query: Query, most_rows: int) -> Query:
     """The last rows of each frame. In a recorded session, as opposed to an imported one, those are the latest."""
     snapshot = query.snapshot
 
-    def pieces_of(frame: Frame) -> Iterator[pa.Table]:
+    def tables_of(frame: Frame) -> Iterator[pa.Table]:
         rows = snapshot.rows(frame)
         return snapshot.scan(frame, row_range=range(0 if frame is DEVICES else max(0, rows - most_rows), rows))
 
-    return Query(_Held(snapshot, pieces_of), query.row_filter)
+    return Query(_InMemory(snapshot, tables_of), query.row_filter)
 
 
 def choose_scope(query: Query, most_events: int) -> Scope:
-    extent, warm_ns = event_stats(query), _end_of_warm_up(query)
-    row_filter = last_excerpt(query, extent, most_events, not_before_ns=warm_ns)
-    held = Query(_Held(query.snapshot, query.within(row_filter).scan), Filter())
+    stats, warm_ns = event_stats(query), _end_of_warm_up(query)
+    row_filter = last_excerpt(query, stats, most_events, not_before_ns=warm_ns)
+    in_memory = Query(_InMemory(query.snapshot, query.within(row_filter).scan), Filter())
     steps = tuple(row_filter.steps or ())
-    return Scope(held, query.row_filter, Windows(query), steps, warm_ns > EARLIEST, extent.events > most_events)
+    return Scope(in_memory, query.row_filter, Windows(query), steps, warm_ns > EARLIEST, stats.events > most_events)
 
 
 def outside_steps_ns(query: Query, scope: Scope, rank: int, pid: int) -> int:
@@ -93,7 +92,7 @@ def outside_steps_ns(query: Query, scope: Scope, rank: int, pid: int) -> int:
     for ops in query.within(Filter(ranks=(rank,))).scan(OPS, ["start_ns", "duration_ns", "pid"]):
         until_ns = int(bounds(ops)[1][ops["pid"].to_numpy() == pid].max(initial=until_ns))
     gaps, windows = between_steps(steps, until_ns), scope.windows.frame
-    return (both(gaps, Intervals.of(windows[windows["rank_id"] == rank])) if scope.windows else gaps).total_ns
+    return (gaps & Intervals.of(windows[windows["rank_id"] == rank]) if scope.windows else gaps).total_ns
 
 
 def _end_of_warm_up(query: Query) -> int:

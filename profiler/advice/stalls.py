@@ -1,4 +1,4 @@
-"""The rule for long pauses that no other rule explains. It can only say where they were."""
+"""The rule for long stalls that no other rule explains. It can only say where they were."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
-from optap.advice.stretches import either, without
-from optap.advice.timeline import LONG_GAP_NS, Timeline
+from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, matcher, unnumbered
 from optap.query.grouping import matches, pick
@@ -18,9 +17,9 @@ from optap.query.intervals import Intervals, bounds
 from optap.util.arrays import Integers
 from optap.util.text import plural
 
-_LIKE_LENGTH = 10  # times as long, at most
+_SIMILAR_LENGTH = 10  # times as long, at most
 _LONGER_THAN_SCHEDULING_NS = 250_000_000
-_MOST_PAUSES = 20_000
+_MOST_STALLS = 20_000
 _PLACES_SHOWN = 3
 _BROADCAST = re.compile(r"[bB]roadcast(?!_t)")
 _ALLOCATING = re.compile(r"\w*(Malloc|MemAlloc|HostAlloc|Free)")
@@ -46,78 +45,78 @@ _BUSY_WITH = {
 }
 
 
-def host_stall(timeline: Timeline) -> Iterator[Finding]:
+def host_stall(timeline: ProcessTimeline) -> Iterator[Finding]:
     if not (timeline.on_device or (timeline.on_cpu and len(timeline.ops))):
         return
-    idle = timeline.held_up_by_host()
+    idle = timeline.waiting_for_host()
     if timeline.on_cpu:
-        idle = without(idle, either(timeline.in_ops, timeline.busy))
-    # What is left of a pause beside a known cause is a pause of its own, if it is long enough.
-    known = either(_long(timeline.ops, matcher(Role.BUFFER_PACKING)), _long(timeline.calls, _ALLOCATING.match))
-    others = _pauses_in(without(idle, known))
-    pauses = pd.concat([others, _pauses_in(without(idle, Intervals.of(others)))], ignore_index=True)
-    pauses = pauses.nlargest(_MOST_PAUSES, "duration_ns")
-    if pauses.empty:
+        idle -= timeline.in_ops | timeline.busy
+    # What is left of a stall beside a known cause is a stall of its own, if it is long enough.
+    known = _long(timeline.ops, matcher(Role.BUFFER_PACKING)) | _long(timeline.calls, _ALLOCATING.match)
+    others = _stalls_in(idle - known)
+    stalls = pd.concat([others, _stalls_in(idle - Intervals.of(others))], ignore_index=True)
+    stalls = stalls.nlargest(_MOST_STALLS, "duration_ns")
+    if stalls.empty:
         return
-    pauses = _with_places(timeline, pauses)
+    stalls = _with_places(timeline, stalls)
     if not len(timeline.steps):
-        pauses = _repeated(pauses)
+        stalls = _repeated(stalls)
     if timeline.on_cpu or timeline.is_projected:
-        # A busy machine scatters pauses all over a program. The program's own come in most steps, or are long.
-        at_place = pauses.groupby("place")["duration_ns"]
-        is_habit = at_place.transform("size") * 2 >= len(timeline.steps)
+        # A busy machine scatters stalls all over a program. The program's own come in most steps, or are long.
+        at_place = stalls.groupby("place")["duration_ns"]
+        is_regular = at_place.transform("size") * 2 >= len(timeline.steps)
         is_large = at_place.transform("sum") >= 0.05 * timeline.length_ns
-        pauses = pauses[is_large & (is_habit | (pauses["duration_ns"] > _LONGER_THAN_SCHEDULING_NS))]
-    # A remedy claims only the pauses that it would remove.
-    for cause, own in pauses.groupby("cause"):
+        stalls = stalls[is_large & (is_regular | (stalls["duration_ns"] > _LONGER_THAN_SCHEDULING_NS))]
+    # A remedy claims only the stalls that it would remove.
+    for cause, own in stalls.groupby("cause"):
         yield _finding(timeline, str(cause), own)
 
 
-def _pauses_in(idle: Intervals) -> pd.DataFrame:
-    pauses = pd.DataFrame({"start_ns": idle.starts, "duration_ns": idle.ends - idle.starts})
-    return pauses[pauses["duration_ns"] >= LONG_GAP_NS]
+def _stalls_in(idle: Intervals) -> pd.DataFrame:
+    stalls = pd.DataFrame({"start_ns": idle.starts, "duration_ns": idle.ends - idle.starts})
+    return stalls[stalls["duration_ns"] >= LONG_GAP_NS]
 
 
 def _long(rows: pd.DataFrame, test: Callable[[str], object]) -> Intervals:
     return Intervals.of(rows[matches(rows["name"], test) & (rows["duration_ns"] * 2 >= LONG_GAP_NS)])
 
 
-def _finding(timeline: Timeline, cause: str, pauses: pd.DataFrame) -> Finding:
-    totals = pauses.groupby("place")["duration_ns"].sum().nlargest(_PLACES_SHOWN)
+def _finding(timeline: ProcessTimeline, cause: str, stalls: pd.DataFrame) -> Finding:
+    totals = stalls.groupby("place")["duration_ns"].sum().nlargest(_PLACES_SHOWN)
     totals = totals[totals >= totals.iloc[0] // 5]
-    longest = pauses.drop_duplicates("place").set_index("place")["middle_ns"]
+    longest = stalls.drop_duplicates("place").set_index("place")["middle_ns"]
     places = [f"{took(ns)} {place}{_range_at(timeline, longest[place])}" for place, ns in totals.items()]
-    worst = pauses[pauses["place"] == totals.index[0]]
+    worst = stalls[stalls["place"] == totals.index[0]]
     sees_host = len(timeline.ops) or len(timeline.calls)
     busy = f"while the host {_BUSY_WITH.get(cause, 'is busy')}"
     return Finding(
         "host_stall",
-        f"Time passes outside any op, {totals.index[0]}"
+        f"Time is spent outside any op, {totals.index[0]}"
         if timeline.on_cpu
-        else f"The device sits idle {busy if sees_host else 'for long stretches'}",
+        else f"The device sits idle {busy if sees_host else 'for long periods'}",
         sentences(
-            f"{plural(len(pauses), 'pause')} of 1 ms or more took {took(pauses['duration_ns'].sum())}: "
+            f"{plural(len(stalls), 'stall')} of 1 ms or more took {took(stalls['duration_ns'].sum())}: "
             f"{'; '.join(places)}.",
             not sees_host and "A busy host is the usual cause, but this session has no record of the host.",
         ),
         _REMEDIES[cause],
-        Intervals.of(pauses),
+        Intervals.of(stalls),
         cause,
         source=timeline.source(worst["op"], worst["duration_ns"]),
         least_share=0.05 if timeline.on_device and sees_host and len(timeline.steps) else 0.1,
     )
 
 
-def _repeated(pauses: pd.DataFrame) -> pd.DataFrame:
-    """Those with others of like length at the same place. The pauses come longest first."""
-    at_place = pauses.groupby("place")
+def _repeated(stalls: pd.DataFrame) -> pd.DataFrame:
+    """Those with others of similar length at the same place. The stalls come longest first."""
+    at_place = stalls.groupby("place")
     third_ns = at_place.nth(LEAST_REPEATS - 1).set_index("place")["duration_ns"]
-    return pauses[pauses["duration_ns"] <= _LIKE_LENGTH * pauses["place"].map(third_ns)]
+    return stalls[stalls["duration_ns"] <= _SIMILAR_LENGTH * stalls["place"].map(third_ns)]
 
 
-def _with_places(timeline: Timeline, pauses: pd.DataFrame) -> pd.DataFrame:
+def _with_places(timeline: ProcessTimeline, stalls: pd.DataFrame) -> pd.DataFrame:
     """Adds `place`, in words, its `cause`, and the `op` that was running or came next."""
-    starts, ends = bounds(pauses)
+    starts, ends = bounds(stalls)
     middles = starts + (ends - starts) // 2
     ops, calls, tasks = timeline.top_ops, timeline.calls, timeline.tasks
     in_call, in_op = _covering(calls, starts, ends), _covering(ops, starts, ends)
@@ -151,9 +150,9 @@ def _with_places(timeline: Timeline, pauses: pd.DataFrame) -> pd.DataFrame:
             return "op"
         return "python" if len(ops) else "native" if len(calls) else "unrecorded"
 
-    return pauses.assign(
-        cause=[cause(at) for at in range(len(pauses))],
-        place=[place(at) for at in range(len(pauses))],
+    return stalls.assign(
+        cause=[cause(at) for at in range(len(stalls))],
+        place=[place(at) for at in range(len(stalls))],
         op=pick(ops.index, np.where(in_op >= 0, in_op, next_op)),
         middle_ns=middles,
     )
@@ -165,7 +164,7 @@ def _next(rows: pd.DataFrame, moments: Integers) -> Integers:
 
 
 def _covering(rows: pd.DataFrame, starts: Integers, ends: Integers) -> Integers:
-    """The row that takes up most of each pause, or -1."""
+    """The row that takes up most of each stall, or -1."""
     long_rows = np.flatnonzero(rows["duration_ns"] * 2 >= LONG_GAP_NS)
     begun, ended = (moments[long_rows] for moments in bounds(rows))
     last = np.searchsorted(begun, starts + (ends - starts) // 2, "right") - 1
@@ -173,7 +172,7 @@ def _covering(rows: pd.DataFrame, starts: Integers, ends: Integers) -> Integers:
     return np.where((last >= 0) & (covered > (ends - starts) // 2), pick(long_rows, last), -1)
 
 
-def _range_at(timeline: Timeline, moment: int) -> str:
+def _range_at(timeline: ProcessTimeline, moment: int) -> str:
     starts, ends = bounds(timeline.ranges)
     names = [unnumbered(name) for name in timeline.ranges["name"][(starts <= moment) & (moment < ends)]]
     names = [name for name in names if not has_role(name, Role.STEP)]

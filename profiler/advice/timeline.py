@@ -10,10 +10,9 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.advice.findings import NO_SOURCE, Source
+from optap.advice.findings import NO_SOURCE, SourceLine
+from optap.advice.processes import ExaminedProcess
 from optap.advice.scope import Scope
-from optap.advice.stretches import NEVER, between, both, doubled, either, last_parts, without
-from optap.advice.workers import Worker
 from optap.analysis.idle import read_syncs
 from optap.analysis.launches import with_launches
 from optap.analysis.op_tree import OpTree
@@ -23,7 +22,7 @@ from optap.hardware.catalog import DeviceModel, match_device
 from optap.query.columns import MISSING, read, read_tasks
 from optap.query.filters import LATEST, Filter
 from optap.query.grouping import Groups, locate, matches, pick, pick_text
-from optap.query.intervals import Intervals, bounds
+from optap.query.intervals import NEVER, Intervals, bounds
 from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 from optap.util.arrays import Flags, Integers
 
@@ -42,9 +41,9 @@ _FULL_QUEUE = 500
 _FAR_AHEAD_NS = 20_000_000
 
 
-class Timeline:
-    def __init__(self, scope: Scope, worker: Worker) -> None:
-        rank, pid, device = worker
+class ProcessTimeline:
+    def __init__(self, scope: Scope, process: ExaminedProcess) -> None:
+        rank, pid, device = process
         self.rank, self.device, self._scope = rank, device, scope
         self._query = query = scope.query.within(Filter(ranks=(rank,)))
 
@@ -109,16 +108,16 @@ class Timeline:
         whole = Intervals.of(self.steps) if len(self.steps) else self._extent
         asked, windows = self._scope.asked, self._scope.windows.frame
         if len(recorded := windows[windows["rank_id"] == self.rank]):
-            whole = both(whole, Intervals.of(recorded))
+            whole &= Intervals.of(recorded)
         if asked.span:
-            whole = both(whole, between(asked.span[:1], asked.span[1:]))
+            whole &= Intervals.between(asked.span[:1], asked.span[1:])
         if asked.steps and not len(self.steps):
-            whole = both(whole, Intervals.of(read(self._query, STEPS, *_TIMES)))
+            whole &= Intervals.of(read(self._query, STEPS, *_TIMES))
         for names in asked.ranges:
             known = {name for name in self.ranges["name"].cat.categories if {name, unnumbered(name)} & {*names}}
-            whole = both(whole, Intervals.of(self.ranges[self.ranges["name"].isin(known)]))
-        whole = without(whole, self.between_requests)
-        return without(whole, self._replaced()) if self.is_projected else whole
+            whole &= Intervals.of(self.ranges[self.ranges["name"].isin(known)])
+        whole = whole - self.between_requests
+        return whole - self._replaced() if self.is_projected else whole
 
     @cached_property
     def between_requests(self) -> Intervals:
@@ -131,22 +130,22 @@ class Timeline:
         # A range around most of the work is the server's, and not a request's.
         before, through = np.searchsorted(ops["start_ns"].to_numpy(), bounds(self.ranges))
         requests = self.ranges[(through - before) * 2 <= len(ops)]
-        at_work = either(*map(Intervals.of, (ops, self.calls, requests, steps)))
-        gaps = without(self._extent, at_work)
+        at_work = Intervals.of(ops) | Intervals.of(self.calls) | Intervals.of(requests) | Intervals.of(steps)
+        gaps = self._extent - at_work
         is_wait = (gaps.ends - gaps.starts >= LONG_GAP_NS) & ~_is_steady_python(gaps, ops)
-        return without(Intervals(gaps.starts[is_wait], gaps.ends[is_wait]), self.busy)
+        return Intervals(gaps.starts[is_wait], gaps.ends[is_wait]) - self.busy
 
     @cached_property
     def _extent(self) -> Intervals:
-        everything = either(*map(Intervals.of, (self.top_ops, self.calls, self.ranges, self.tasks)))
-        return between(everything.starts[:1], everything.ends[-1:])
+        everything = self.in_ops | Intervals.of(self.calls) | Intervals.of(self.ranges) | self.busy
+        return Intervals.between(everything.starts[:1], everything.ends[-1:])
 
     def _replaced(self) -> Intervals:
         """The CPU's time in ops and collectives, of which a device would leave only the launches."""
         launch_ns = self.model.launch_call_ns if self.model else 0
-        launches = last_parts(self.tasks["start_ns"], np.full(len(self.tasks), launch_ns))
-        work = either(self.in_ops, Intervals.of(self._host_tasks))
-        return without(work, either(launches, Intervals.of(self.fetches)))
+        launches = Intervals.ending_at(self.tasks["start_ns"], np.full(len(self.tasks), launch_ns))
+        work = self.in_ops | Intervals.of(self._host_tasks)
+        return work - (launches | Intervals.of(self.fetches))
 
     @cached_property
     def fetches(self) -> pd.DataFrame:
@@ -162,7 +161,7 @@ class Timeline:
     @cached_property
     def whole(self) -> Intervals:
         """A device may still be running a step's work after the host has ended it."""
-        return either(self.examined, self.busy)
+        return self.examined | self.busy
 
     @property
     def length_ns(self) -> int:
@@ -210,10 +209,10 @@ class Timeline:
         late = late[late["duration_ns"] > 0]
         return late.assign(lost_ns=self.examined.within(*bounds(late)))
 
-    def held_up_by_host(self) -> Intervals:
+    def waiting_for_host(self) -> Intervals:
         """The unclaimed time in which nothing but the host was making progress."""
-        whole = both(Intervals.of(self.late_launches), self.examined) if self.on_device else self.examined
-        return without(whole, self.claimed)
+        whole = Intervals.of(self.late_launches) & self.examined if self.on_device else self.examined
+        return whole - self.claimed
 
     @cached_property
     def syncs(self) -> pd.DataFrame:
@@ -229,13 +228,13 @@ class Timeline:
         late = self.late_launches[self.late_launches["task"] > 0]
         if not (self.on_device and self.knows_launches and len(self.calls) and len(late)) or self.is_projected:
             return np.ones(len(self.tasks), np.bool_)
-        # Between two such waits the device runs a batch. Its length matters only if the host waited for it.
+        # Between two such waits the device runs a burst of tasks. Its length matters only if the host waited for it.
         firsts = np.r_[0, late["task"]]
         sizes = np.diff(firsts, append=len(self.tasks))
         slow_calls = self.calls[self.calls["duration_ns"] > _BLOCKED_CALL_NS]
-        blocked = either(Intervals.of(self.syncs), Intervals.of(slow_calls))
-        awaited = blocked.within(self.tasks["start_ns"].to_numpy()[firsts[:-1]], late["start_ns"].to_numpy()) > 0
-        critical = np.r_[awaited, True] | (sizes >= _FULL_QUEUE)
+        blocked = Intervals.of(self.syncs) | Intervals.of(slow_calls)
+        was_waited_for = blocked.within(self.tasks["start_ns"].to_numpy()[firsts[:-1]], late["start_ns"].to_numpy()) > 0
+        critical = np.r_[was_waited_for, True] | (sizes >= _FULL_QUEUE)
         # Some traces are stripped of their syncs. There, a host that was far ahead and then fell behind has waited.
         if not matches(self.syncs["name"], lambda name: "Memcpy" not in name).any():
             delays = np.where(self.tasks["launched"], self.tasks["start_ns"] - self.tasks["launch_end_ns"], 0)
@@ -251,13 +250,13 @@ class Timeline:
         taken_ns = self.claimed.within(starts, ends)
         gains_ns = np.asarray(by_ns) * (1 - taken_ns / np.maximum(ends - starts, 1))
         if not self.on_device:
-            return last_parts(ends - taken_ns, gains_ns)
-        return without(last_parts(ends - taken_ns, gains_ns * self.on_critical_path[rows.index]), self.shared)
+            return Intervals.ending_at(ends - taken_ns, gains_ns)
+        return Intervals.ending_at(ends - taken_ns, gains_ns * self.on_critical_path[rows.index]) - self.shared
 
     @cached_property
     def shared(self) -> Intervals:
-        """When several kernels ran at once, so that none of them alone set the pace."""
-        return doubled(*bounds(self.kernels))
+        """When several kernels ran at once, so that making one of them faster would gain nothing."""
+        return Intervals.overlaps(*bounds(self.kernels))
 
     @cached_property
     def in_optimizer(self) -> Intervals:
@@ -271,7 +270,7 @@ class Timeline:
     def op_names(self, ops: npt.ArrayLike) -> pd.Series[Any]:
         return pick_text(self.tree.ops["name"], ops)
 
-    def source(self, ops: npt.ArrayLike, weights: npt.ArrayLike = 1) -> Source:
+    def source(self, ops: npt.ArrayLike, weights: npt.ArrayLike = 1) -> SourceLine:
         """The line that called most of these ops, and its module if that is always the same."""
         positions = np.asarray(ops, np.int64)
         known = pick(self.tree.ops["file"].cat.codes, positions) >= 0
@@ -282,7 +281,7 @@ class Timeline:
         top = int(lines.sum(np.broadcast_to(weights, len(positions))[known]).argmax())
         modules = rows.loc[lines.codes == top, "module"].unique()
         module = modules[0] if len(modules) == 1 and isinstance(modules[0], str) else None
-        return Source(str(lines.keys["file"].iloc[top]), int(lines.keys["line"].iloc[top]), module)
+        return SourceLine(str(lines.keys["file"].iloc[top]), int(lines.keys["line"].iloc[top]), module)
 
     @cached_property
     def _outermost_built_in(self) -> Integers:

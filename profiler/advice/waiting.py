@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import LEAST_REPEATS, Finding, label, sentences, took
-from optap.advice.stretches import between, both, contains, first_of, without
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import ProcessTimeline
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import compiled_version, has_role, matcher
 from optap.query.grouping import first_known, matches
@@ -41,7 +40,7 @@ _SYNC_CAUSES = {
 }
 
 
-def recompilation(timeline: Timeline) -> Iterator[Finding]:
+def recompilation(timeline: ProcessTimeline) -> Iterator[Finding]:
     yield from _recompiled_functions(timeline)
     calls = timeline.calls[matches(timeline.calls["name"], _COMPILERS.match)]
     if not len(timeline.steps) and len(timeline.tasks):
@@ -49,23 +48,23 @@ def recompilation(timeline: Timeline) -> Iterator[Finding]:
     if len(calls) < _LEAST_COMPILATIONS:
         return
     name = calls["name"].mode()[0]
-    stretches = both(Intervals.of(calls), timeline.held_up_by_host())
+    saved = Intervals.of(calls) & timeline.waiting_for_host()
     yield Finding(
         "recompilation",
-        "Operators go through the compiler while the program runs",
+        "Operators are compiled while the program runs",
         f"{plural(len(calls), 'call')} of {label(name)} took {took(calls['duration_ns'].sum())}, "
-        f"and the run waited for {took(stretches.total_ns)} of that.",
+        f"and the run waited for {took(saved.total_ns)} of that.",
         "Use the precompiled operators: call torch_npu.npu.set_compile_mode(jit_compile=False) and set "
         "torch_npu.npu.config.allow_internal_format = False before the model is built."
         if name.startswith("aclop")
         else "Build each program once and keep it. Pass what varies as a kernel argument, not in the source.",
-        stretches,
+        saved,
         "runtime",
         timeline.source(timeline.tree.locate(calls["op"])),
     )
 
 
-def _recompiled_functions(timeline: Timeline) -> Iterator[Finding]:
+def _recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
     """Each version of a function was compiled between a failed cache lookup and its first run."""
     ops = timeline.ops
     regions = ops[matches(ops["name"], lambda name: (found := compiled_version(name)) and found[0])]
@@ -84,7 +83,7 @@ def _recompiled_functions(timeline: Timeline) -> Iterator[Finding]:
     # One recompilation is how torch.compile learns which sizes vary.
     if not versions or max(versions)[0] < 2:
         return
-    compiling = between(firsts["began_ns"], firsts["start_ns"])
+    compiling = Intervals.between(firsts["began_ns"], firsts["start_ns"])
     version, function = max(versions)
     yield Finding(
         "recompilation",
@@ -93,20 +92,20 @@ def _recompiled_functions(timeline: Timeline) -> Iterator[Finding]:
         f"Compiled function {function} has reached {version + 1} versions.",
         "Run with TORCH_LOGS=recompiles to see which guard fails. If sizes vary, pass dynamic=True or pad to a few "
         "sizes; if a Python number varies, pass it as a tensor.",
-        both(compiling, timeline.held_up_by_host()),
+        compiling & timeline.waiting_for_host(),
         "dynamo",
         timeline.source(firsts["position"]),
     )
 
 
-def data_wait(timeline: Timeline) -> Iterator[Finding]:
+def data_wait(timeline: ProcessTimeline) -> Iterator[Finding]:
     fetches = timeline.fetches
     if len(fetches) < (1 if len(timeline.steps) else LEAST_REPEATS):
         return
     # A loader on a thread of its own holds nothing up while the other threads have work.
     others = timeline.top_ops[~timeline.top_ops["tid"].isin(fetches["tid"])]
-    fetching = without(Intervals.of(fetches), Intervals.of(others))
-    stretches = both(fetching, timeline.held_up_by_host())
+    fetching = Intervals.of(fetches) - Intervals.of(others)
+    saved = fetching & timeline.waiting_for_host()
     durations, making_ns = fetches["duration_ns"], timeline.batches["duration_ns"]
     has_workers = matches(fetches["name"], matcher(Role.FETCH_FROM_WORKERS)).any()
     if not has_workers:
@@ -117,26 +116,26 @@ def data_wait(timeline: Timeline) -> Iterator[Finding]:
             "Otherwise raise num_workers or prefetch_factor."
         )
     else:
-        # Without the wait, a batch would be wanted this often.
-        pace_ns = max(1, timeline.length_ns - stretches.total_ns) / len(fetches)
-        needed = math.ceil(making_ns.mean() / pace_ns) if len(making_ns) else 0
+        # Without the wait, a batch would be needed this often.
+        interval_ns = max(1, timeline.length_ns - saved.total_ns) / len(fetches)
+        needed = math.ceil(making_ns.mean() / interval_ns) if len(making_ns) else 0
         enough = f" to {needed:,} or more" if needed > _workers_at_once(timeline.batches) else ""
         remedy = (
             f"The workers cannot keep up: raise num_workers{enough}, or decode and transform the data ahead of time."
         )
-    inside = timeline.top_ops[contains(fetching, timeline.top_ops["start_ns"])]
+    inside = timeline.top_ops[fetching.contains(timeline.top_ops["start_ns"])]
     yield Finding(
         "data_wait",
         f"The {'device' if timeline.on_device else 'program'} waits for the DataLoader",
         sentences(
             f"{plural(len(fetches), 'call')} for the next batch took {took(durations.sum())}: "
             f"median {took(durations.median())}, longest {took(durations.max())}.",
-            timeline.on_device and f"The device was idle for {took(stretches.total_ns)} of that.",
+            timeline.on_device and f"The device was idle for {took(saved.total_ns)} of that.",
             len(making_ns) and f"A worker takes {took(making_ns.mean())} to make a batch.",
             not has_workers and "The loader has no worker processes.",
         ),
         sentences(remedy, timeline.on_cpu and "Workers need cores that the model is not using."),
-        stretches,
+        saved,
         source=timeline.source(inside.index, inside["duration_ns"]),
         least_share=0.05 if timeline.on_cpu else 0.02,
     )
@@ -149,14 +148,14 @@ def _workers_at_once(batches: pd.DataFrame) -> int:
     return int((np.arange(1, len(firsts) + 1) - np.searchsorted(lasts, firsts, "right")).max(initial=0))
 
 
-def host_sync(timeline: Timeline) -> Iterator[Finding]:
+def host_sync(timeline: ProcessTimeline) -> Iterator[Finding]:
     """A host that had not waited would be ahead by the length of the wait, and use that lead up on later gaps."""
     syncs = timeline.syncs
     if not (timeline.on_device and len(syncs)):
         return
-    idle = timeline.held_up_by_host()
+    idle = timeline.waiting_for_host()
     starts = syncs["start_ns"].to_numpy()
-    ends = first_of(Intervals.of(timeline.late_launches), starts, syncs["duration_ns"].to_numpy())
+    ends = Intervals.of(timeline.late_launches).advance(starts, syncs["duration_ns"].to_numpy())
     ends = np.minimum(ends, np.r_[starts[1:], ends[-1]])
     ops = timeline.called_op(timeline.tree.locate(syncs["op"]))
     causes = first_known(timeline.op_names(ops), syncs["name"].reset_index(drop=True))
@@ -173,7 +172,7 @@ def host_sync(timeline: Timeline) -> Iterator[Finding]:
             f"{plural(count, 'call')} blocked the host for {took(syncs['duration_ns'].to_numpy()[rows].sum())}. "
             f"That emptied the device's queue, and it then sat idle for {took(lost_ns[rows].sum())}.",
             remedy,
-            both(between(starts[rows], ends[rows]), idle),
+            Intervals.between(starts[rows], ends[rows]) & idle,
             name,
             timeline.source(ops[rows], lost_ns[rows]),
         )

@@ -15,7 +15,7 @@ from optap.errors import OptapError, describe
 from optap.util.user_files import own_file, read_toml
 
 _VARIABLE = "OPTAP_COMMUNICATION"
-_TELLING_CHARACTERS = 4096  # the rest of a longer name is template arguments
+_READ_CHARACTERS = 4096  # the rest of a longer name is template arguments
 _INNERMOST_ARGUMENTS = re.compile(r"<[^<>]*>")
 _LENGTH = re.compile(r"L?([1-9]\d{0,3})")
 
@@ -39,7 +39,7 @@ class _Patterns:
             for key in _Library.__struct_fields__
         )
 
-    def verdict(self, function: str, signature: str) -> bool | None:
+    def classify(self, function: str, signature: str) -> bool | None:
         """None where no pattern matches."""
         if any(pattern.search(function) for pattern in self._compute):
             return False
@@ -49,7 +49,7 @@ class _Patterns:
 
 def is_communication(kernel_name: str) -> bool:
     """Whether a kernel exchanges data with other devices, or waits for them."""
-    return _is_communication(kernel_name[:_TELLING_CHARACTERS])
+    return _is_communication(kernel_name[:_READ_CHARACTERS])
 
 
 @functools.cache
@@ -67,8 +67,8 @@ def _shipped_patterns() -> _Patterns:
 @functools.lru_cache(maxsize=1 << 12)
 def _is_communication(signature: str) -> bool:
     function = _function(signature)
-    verdicts = (patterns.verdict(function, signature) for patterns in (*load_own_patterns(), _shipped_patterns()))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    answers = (patterns.classify(function, signature) for patterns in (*load_own_patterns(), _shipped_patterns()))
+    return next((answer for answer in answers if answer is not None), False)
 
 
 def _compiled(path: Path | Traversable, patterns: Iterable[str]) -> list[re.Pattern[str]]:

@@ -11,7 +11,7 @@ import re
 import numpy as np
 
 from optap.frameworks.costs import Cost, cost_or_none
-from optap.frameworks.tensors import Arguments, Tensor, total_bytes
+from optap.frameworks.tensors import OpArguments, TensorSpec, total_bytes
 
 _MATMUL = re.compile(r"(Batch)?MatMul(V\d)?")
 _MOVING = {"Cast", "TensorMove", "Fill", "ZerosLike", "OnesLike"}
@@ -28,11 +28,11 @@ def kernel_cost(
     """None if the type has no formula, or the shapes do not determine its cost. Raises MalformedInputs."""
     if op_type is None or shapes is None or dtypes is None or output_shapes is None or output_dtypes is None:
         return None
-    inputs, outputs = Arguments(shapes, dtypes), Arguments(output_shapes, output_dtypes)
+    inputs, outputs = OpArguments(shapes, dtypes), OpArguments(output_shapes, output_dtypes)
     return cost_or_none(lambda: _cost(op_type, inputs, outputs))
 
 
-def _cost(op_type: str, inputs: Arguments, outputs: Arguments) -> Cost:
+def _cost(op_type: str, inputs: OpArguments, outputs: OpArguments) -> Cost:
     moved = total_bytes(inputs.tensors() + outputs.tensors())
     if _MATMUL.fullmatch(op_type):
         return Cost("matmul", inputs[0].dtype, _matmul_flops(inputs[0], inputs[1], outputs[0]), moved)
@@ -50,7 +50,7 @@ def _cost(op_type: str, inputs: Arguments, outputs: Arguments) -> Cost:
     raise LookupError(op_type)
 
 
-def _matmul_flops(left: Tensor, right: Tensor, output: Tensor) -> int:
+def _matmul_flops(left: TensorSpec, right: TensorSpec, output: TensorSpec) -> int:
     """Whether an operand is transposed is not recorded, but (m k)(k n) / (m n) is k squared either way."""
     tensors = (left, right, output)
     sizes = [math.prod(tensor.shape[-2:]) for tensor in tensors]
@@ -62,19 +62,19 @@ def _matmul_flops(left: Tensor, right: Tensor, output: Tensor) -> int:
     return 2 * output.elements * inner
 
 
-def _batches_fit(left: Tensor, right: Tensor, output: Tensor) -> bool:
+def _batches_fit(left: TensorSpec, right: TensorSpec, output: TensorSpec) -> bool:
     try:
         return np.broadcast_shapes(tuple(left.shape[:-2]), tuple(right.shape[:-2])) == tuple(output.shape[:-2])
     except ValueError:
         return False
 
 
-def is_tiled(tensor: Tensor) -> bool:
+def is_tiled(tensor: TensorSpec) -> bool:
     """FRACTAL_NZ stores a matrix as a grid of tiles with 16 rows."""
     return len(tensor.shape) >= 4 and tensor.shape[-2] == 16 and tensor.shape[-1] in (8, 16, 32)
 
 
-def _convolution(weight: Tensor, features: Tensor, moved: int) -> Cost:
+def _convolution(weight: TensorSpec, features: TensorSpec, moved: int) -> Cost:
     """`features` is the forward pass's output, or its gradient, as NCHW or NC1HWC0."""
     batch, channels, height, width, *tile = features.shape
     if not tile and channels != weight.shape[0]:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 _READ_CHARACTERS = 4096
-_MOST_MARKS = 3
+_MOST_DIFFERENCES = 3
 _SERIAL = re.compile(r"_+(\d+_\d+(_\d+)?)?$")
 _WORD = re.compile(r"\w+")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*(?!\w|::)")
@@ -22,7 +22,7 @@ _TENSILE = re.compile(r"(Cijk_A[a-z]+_B[a-z]+_[A-Z0-9]+)(?:_\w*?)?(_MT\d+x\d+x\d
 _LAUNCHER = re.compile(
     r"\w*elementwise_kernel\w*|reduce_kernel|multi_tensor_apply_kernel|[Kk]ernel2?|device_kernel|kentry"
 )
-_PLUMBING = re.compile(
+_BOILERPLATE = re.compile(
     r"gpu_\w*kernel\w*|[AB]?UnaryFunctor|BinaryFunctor|ReduceOp|func_wrapper_t|\w*Tensor(Scalar)?List\w*Metadata\w*"
     r"|TensorIterator\w*|enable_sm\w+|lambda|operator|const|unsigned|signed|true|false|void|bool|char|short|int|long"
     r"|float|double|Half|BFloat16|__half|complex|[Aa]rray"
@@ -48,9 +48,9 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     for name in dict.fromkeys(names):
         alike[short_name(name)].append(name)
     return {
-        name: f"{short} [{' '.join(marks)}]" if marks else short
+        name: f"{short} [{' '.join(words)}]" if words else short
         for short, group in alike.items()
-        for name, marks in _marks(group, _MOST_MARKS).items()
+        for name, words in _differences(group, _MOST_DIFFERENCES).items()
     }
 
 
@@ -65,7 +65,7 @@ def short_name(name: str) -> str:
     if not function:
         return name.removesuffix(" [clone .kd]").removesuffix(".kd") or name
     if _LAUNCHER.fullmatch(function):
-        work = next((word for word in _IDENTIFIER.findall(arguments) if not _PLUMBING.fullmatch(word)), None)
+        work = next((word for word in _IDENTIFIER.findall(arguments) if not _BOILERPLATE.fullmatch(word)), None)
         if work:
             family = re.search("elementwise|reduce|multi_tensor", function)
             return f"{family[0]}<{work}>" if family else work
@@ -74,7 +74,7 @@ def short_name(name: str) -> str:
 
 def _split_signature(text: str) -> tuple[str, str]:
     """A C++ function's own name and its template arguments, or nothing if the text is not one."""
-    if "(" not in text and "::" not in text and not text.startswith("void "):  # spares a look at each character
+    if "(" not in text and "::" not in text and not text.startswith("void "):  # saves the slow loop below
         return "", ""
     outside, arguments = "", ""
     angles = parentheses = opened_at = 0
@@ -117,7 +117,7 @@ def _split_mangled(text: str) -> tuple[str, str]:
     return scopes[-1], first_argument[2][: int(first_argument[1])] if first_argument else ""
 
 
-def _marks(names: list[str], most: int) -> dict[str, list[str]]:
+def _differences(names: list[str], most: int) -> dict[str, list[str]]:
     if len(names) > 1 and most:
         for words in itertools.zip_longest(*map(_words, names), fillvalue=""):
             if len(set(words)) > 1:
@@ -127,7 +127,7 @@ def _marks(names: list[str], most: int) -> dict[str, list[str]]:
                 return {
                     name: [word[:24], *further] if word else further
                     for word, group in by_word.items()
-                    for name, further in _marks(group, most - 1).items()
+                    for name, further in _differences(group, most - 1).items()
                 }
     return {name: [] for name in names}
 

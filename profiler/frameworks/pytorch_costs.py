@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from optap.frameworks.costs import Cost, cost_or_none
-from optap.frameworks.tensors import Arguments, Tensor, dtype_bytes, special_tensors, total_bytes
+from optap.frameworks.tensors import OpArguments, TensorSpec, dtype_bytes, special_tensors, total_bytes
 
-Formula = Callable[[Arguments], Cost]
+Formula = Callable[[OpArguments], Cost]
 
 
 def base_name(name: str) -> str:
@@ -22,7 +22,7 @@ def base_name(name: str) -> str:
 def cost(name: str, shapes: str, dtypes: str, values: str | None) -> Cost | None:
     if (formula := _formula(name)) is None:
         return None
-    arguments = Arguments(shapes, dtypes, values)
+    arguments = OpArguments(shapes, dtypes, values)
     if not (kinds := special_tensors(dtypes)):
         return cost_or_none(lambda: formula(arguments))
     left_at = _SPARSE_PRODUCTS.get(base_name(name)) if kinds == {"Sparse"} else None
@@ -41,7 +41,7 @@ def values_matter(name: str) -> bool:
     return "conv" in name or "attention" in name
 
 
-def _matmul(arguments: Arguments, left_at: int = 0, bias_at: int | None = None, transposed: bool = False) -> Cost:
+def _matmul(arguments: OpArguments, left_at: int = 0, bias_at: int | None = None, transposed: bool = False) -> Cost:
     left, right = arguments[left_at], arguments[left_at + 1]
     *left_batch, rows, inner = (1, *left.shape)
     right_shape = right.shape[::-1] if transposed else right.shape
@@ -55,7 +55,7 @@ def _matmul(arguments: Arguments, left_at: int = 0, bias_at: int | None = None, 
     return Cost("matmul", left.dtype, 2 * outputs * inner, total_bytes([left, right, *bias]) + outputs * output_width)
 
 
-def _sparse_product(arguments: Arguments, left_at: int) -> Cost:
+def _sparse_product(arguments: OpArguments, left_at: int) -> Cost:
     """Each stored value meets a row or a column of the dense operand."""
     (left, left_values), (right, right_values) = arguments.stored_at(left_at), arguments.stored_at(left_at + 1)
     *batch, rows, _ = left.shape
@@ -67,7 +67,7 @@ def _sparse_product(arguments: Arguments, left_at: int) -> Cost:
     return Cost("sparse", left.dtype, 2 * values * width, elements * dtype_bytes(left.dtype))
 
 
-def _convolution(arguments: Arguments) -> Cost:
+def _convolution(arguments: OpArguments) -> Cost:
     image, weight = arguments[0], arguments[1]
     stride, padding, dilation, transposed, output_padding, groups = arguments.values[3:9]
     batch, _channels, *sizes = image.shape
@@ -78,12 +78,12 @@ def _convolution(arguments: Arguments) -> Cost:
     for size, width, step, pad, spacing, extra in zip(sizes, kernel_size, *settings, strict=True):
         reach = spacing * (width - 1) + 1
         positions *= (size - 1) * step - 2 * pad + reach + extra if transposed else (size + 2 * pad - reach) // step + 1
-    output = Tensor([positions, weight.shape[1] * groups if transposed else weight.shape[0]], image.dtype)
+    output = TensorSpec([positions, weight.shape[1] * groups if transposed else weight.shape[0]], image.dtype)
     flops = 2 * weight.elements * (batch * math.prod(sizes) if transposed else positions)
     return Cost("convolution", image.dtype, flops, total_bytes([image, weight, *arguments.tensors_at(2), output]))
 
 
-def _convolution_backward(arguments: Arguments) -> Cost:
+def _convolution_backward(arguments: OpArguments) -> Cost:
     gradient, image, weight = arguments[0], arguments[1], arguments[2]
     for_image, for_weight, _for_bias = map(bool, arguments.values[10])
     batch, _channels, *sizes = (image if arguments.flag(7) else gradient).shape
@@ -93,7 +93,7 @@ def _convolution_backward(arguments: Arguments) -> Cost:
     return Cost("convolution", image.dtype, flops, gradient.bytes + passes * (image.bytes + weight.bytes))
 
 
-def _attention(arguments: Arguments, causal_at: int, backward: bool = False, heads_last: bool = False) -> Cost:
+def _attention(arguments: OpArguments, causal_at: int, backward: bool = False, heads_last: bool = False) -> Cost:
     query, key, value = (arguments[position + backward] for position in range(3))
     if heads_last and len(query.shape) != 4:
         raise ValueError("sequences of several lengths are packed together")
@@ -106,29 +106,29 @@ def _attention(arguments: Arguments, causal_at: int, backward: bool = False, hea
         unmasked = (keys - square) * square if heads_last else (queries - square) * keys
         pairs = square * (square + 1) // 2 + unmasked
     heads = query.elements // (queries * depth)
-    output = Tensor([heads, queries, value_depth], query.dtype)
+    output = TensorSpec([heads, queries, value_depth], query.dtype)
     # Backward computes the scores again, then the gradients of query, key, scores and value.
     per_pair = 3 * depth + 2 * value_depth if backward else depth + value_depth
     moved = total_bytes([query, key, value, output]) * (2 if backward else 1)
     return Cost("attention", query.dtype, 2 * heads * pairs * per_pair, moved)
 
 
-def _elementwise(arguments: Arguments, name: str, in_place: bool) -> Cost:
+def _elementwise(arguments: OpArguments, name: str, in_place: bool) -> Cost:
     inputs = arguments.tensors()
     return _elementwise_of(inputs[: _OPERANDS.get(name)], name, in_place)
 
 
-def _foreach(arguments: Arguments, name: str, in_place: bool) -> Cost:
+def _foreach(arguments: OpArguments, name: str, in_place: bool) -> Cost:
     costs = [_elementwise_of(inputs, name, in_place) for inputs in zip(*arguments.lists(), strict=True)]
     return costs[0]._replace(flops=sum(each.flops for each in costs), bytes=sum(each.bytes for each in costs))
 
 
-def _elementwise_of(inputs: Sequence[Tensor], name: str, in_place: bool) -> Cost:
+def _elementwise_of(inputs: Sequence[TensorSpec], name: str, in_place: bool) -> Cost:
     # A Python number arrives as a float64 tensor with no axes, and does not widen the result.
     widest = max(inputs, key=lambda tensor: (bool(tensor.shape), dtype_bytes(tensor.dtype)))
     dtype = inputs[0].dtype if in_place else widest.dtype
     shape = np.broadcast_shapes(*(tuple(tensor.shape) for tensor in inputs))
-    output = Tensor(shape, "bool" if name in _COMPARISONS and not in_place else dtype)
+    output = TensorSpec(shape, "bool" if name in _COMPARISONS and not in_place else dtype)
     if name in _OVERWRITING:
         return Cost("elementwise", dtype, 0, total_bytes([*inputs[1:], output]))
     return Cost("elementwise", dtype, output.elements, total_bytes([*inputs, output]))

@@ -13,7 +13,7 @@ import msgspec
 Shape = Sequence[int]
 
 
-class Tensor(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: Shape
     dtype: str
 
@@ -39,7 +39,7 @@ class MalformedInputs(ValueError):
     """The text is not what a session stores as shapes, dtypes or values."""
 
 
-class Arguments:
+class OpArguments:
     """An op's arguments, from the JSON of `input_shapes`, `input_dtypes` and `input_values`."""
 
     def __init__(self, shapes: str, dtypes: str, values: str | None = None) -> None:
@@ -50,14 +50,14 @@ class Arguments:
         except (msgspec.DecodeError, RecursionError) as error:
             raise MalformedInputs(str(error)) from None
 
-    def __getitem__(self, position: int) -> Tensor:
+    def __getitem__(self, position: int) -> TensorSpec:
         [tensor] = self.tensors_at(position)
         return tensor
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[TensorSpec]:
         return [tensor for position in range(len(self._shapes)) for tensor in self.tensors_at(position)]
 
-    def tensors_at(self, position: int) -> list[Tensor]:
+    def tensors_at(self, position: int) -> list[TensorSpec]:
         """One for a tensor, several for a list of them, none for anything else."""
         if position >= min(len(self._shapes), len(self._dtypes)):
             return []
@@ -65,19 +65,19 @@ class Arguments:
         dtype = self._dtypes[position] or ""
         is_list = dtype.startswith("TensorList[")
         dtype = dtype.removeprefix("TensorList[").removesuffix("]")
-        tensors = [Tensor(each, dtype) for each in (shape if is_list else [shape])] if dtype_bytes(dtype) else []
+        tensors = [TensorSpec(each, dtype) for each in (shape if is_list else [shape])] if dtype_bytes(dtype) else []
         if any(size < 0 for tensor in tensors for size in tensor.shape):
             raise ValueError("a size is unknown")
         return tensors
 
-    def stored_at(self, position: int) -> tuple[Tensor, int | None]:
+    def stored_at(self, position: int) -> tuple[TensorSpec, int | None]:
         """A tensor, and if it is sparse, how many values it stores."""
         if sparse := _SPARSE.fullmatch(self._dtypes[position] or ""):
             shape: Any = self._shapes[position]
-            return Tensor(shape, sparse[1]), int(sparse[2])
+            return TensorSpec(shape, sparse[1]), int(sparse[2])
         return self[position], None
 
-    def lists(self) -> list[list[Tensor]]:
+    def lists(self) -> list[list[TensorSpec]]:
         return [self.tensors_at(at) for at, dtype in enumerate(self._dtypes) if (dtype or "").startswith("TensorList[")]
 
     def flag(self, position: int) -> bool:
@@ -91,5 +91,5 @@ def dtype_bytes(dtype: str) -> int:
     return max(1, int(bits[1]) // 8) if bits else int(dtype == "bool")
 
 
-def total_bytes(tensors: Sequence[Tensor]) -> int:
+def total_bytes(tensors: Sequence[TensorSpec]) -> int:
     return sum(tensor.bytes for tensor in tensors)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
-from optap.util.arrays import Integers
+from optap.util.arrays import Flags, Integers
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,32 @@ class Intervals:
     def of(cls, rows: pd.DataFrame) -> Intervals:
         return cls.union(*bounds(rows))
 
+    @classmethod
+    def between(cls, starts: npt.ArrayLike, ends: npt.ArrayLike) -> Intervals:
+        """Like `union`, but leaves out intervals that are empty or end before they start."""
+        begun, ended = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
+        return cls.union(begun[ended > begun], ended[ended > begun])
+
+    @classmethod
+    def ending_at(cls, ends: npt.ArrayLike, lengths: npt.ArrayLike) -> Intervals:
+        return cls.between(np.asarray(ends, np.int64) - np.asarray(lengths).astype(np.int64), ends)
+
+    @classmethod
+    def overlaps(cls, starts: Integers, ends: Integers) -> Intervals:
+        """The moments that are in at least two of these intervals."""
+        return cls.between(np.sort(starts)[1:], np.sort(ends)[:-1])
+
+    def __or__(self, other: Intervals) -> Intervals:
+        return self.between(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])
+
+    def __and__(self, other: Intervals) -> Intervals:
+        return self.overlaps(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])
+
+    def __sub__(self, other: Intervals) -> Intervals:
+        if not len(self.starts) or not len(other.starts):
+            return self
+        return self & self.between(np.r_[self.starts[0], other.ends], np.r_[other.starts, self.ends[-1]])
+
     @property
     def total_ns(self) -> int:
         return int((self.ends - self.starts).sum())
@@ -43,6 +70,20 @@ class Intervals:
     def overlap_ns(self, other: Intervals) -> int:
         return int(self.within(other.starts, other.ends).sum())
 
+    def contains(self, moments: npt.ArrayLike) -> Flags:
+        at = np.asarray(moments, np.int64)
+        return np.searchsorted(self.starts, at, "right") > np.searchsorted(self.ends, at, "right")
+
+    def advance(self, starts: Integers, amounts: Integers) -> Integers:
+        """The moment at which that much of this set has passed since each start, or the set's end."""
+        if not len(self.starts):
+            return starts
+        passed = np.cumsum(self.ends - self.starts)
+        wanted = np.minimum(self._before(starts) + amounts, passed[-1])
+        last = np.searchsorted(passed, wanted)
+        reached: Integers = np.maximum(self.ends[last] - (passed[last] - wanted), starts)
+        return reached
+
     def _before(self, moments: Integers) -> Integers:
         if len(self.starts) == 0:
             return np.zeros(len(moments), np.int64)
@@ -51,6 +92,9 @@ class Intervals:
         before: Integers = (np.cumsum(lengths) - lengths)[last_begun]
         before += np.clip(moments - self.starts[last_begun], 0, lengths[last_begun])
         return before
+
+
+NEVER = Intervals(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def bounds(rows: pd.DataFrame | pa.Table) -> tuple[Integers, Integers]:

@@ -51,7 +51,7 @@ _COLUMNS = ["name", "start_ns", "duration_ns", *THREAD]
 _NO_STEPS = np.array([LATEST])
 
 
-class _Event(NamedTuple):
+class _PhaseEvent(NamedTuple):
     start: int
     end: int
     kind: int
@@ -188,7 +188,7 @@ def _timelines(step_ends: Mapping[Place, Integers], thinned: Iterable[tuple[Plac
         by_thread: dict[int, list[_Interval]] = defaultdict(list)
         for step in np.split(events, np.flatnonzero(np.diff(events[:, 0])) + 1):
             begin, end = cuts[step[0, 0] : step[0, 0] + 2]
-            for tid, intervals in _phases_in_step([*map(_Event._make, step[:, 1:].tolist())], begin, end):
+            for tid, intervals in _phases_in_step([*map(_PhaseEvent._make, step[:, 1:].tolist())], begin, end):
                 by_thread[tid] += intervals
         timelines |= {(*process, tid): _painted(intervals) for tid, intervals in by_thread.items()}
     return timelines
@@ -204,7 +204,7 @@ def _painted(intervals: Sequence[_Interval]) -> tuple[Integers, Integers]:
     return changes, codes
 
 
-def _phases_in_step(events: list[_Event], begin: int, end: int) -> Iterator[tuple[int, list[_Interval]]]:
+def _phases_in_step(events: list[_PhaseEvent], begin: int, end: int) -> Iterator[tuple[int, list[_Interval]]]:
     """The intervals of each thread that has phases of its own, and those of the main thread again under MISSING."""
     if any(event.kind == _BACKWARD for event in events):  # the program's own range often includes the loss
         events = [event for event in events if event.kind != _BACKWARD_RANGE]
@@ -225,10 +225,10 @@ def _phases_in_step(events: list[_Event], begin: int, end: int) -> Iterator[tupl
             yield MISSING, intervals
 
 
-def _phases_of_thread(events: list[_Event], begin: int, end: int) -> list[_Interval]:
+def _phases_of_thread(events: list[_PhaseEvent], begin: int, end: int) -> list[_Interval]:
     spans = _spans(events)
-    outer: list[_Event] = []
-    gaps: list[list[_Event]] = [[]]  # the ops before each outer span, and those after the last
+    outer: list[_PhaseEvent] = []
+    gaps: list[list[_PhaseEvent]] = [[]]  # the ops before each outer span, and those after the last
     for event in sorted([*spans, *(it for it in events if it.kind >= _OTHER)], key=lambda it: it.start):
         if outer and event.start < outer[-1].end:
             if event.kind < _OTHER:
@@ -238,7 +238,7 @@ def _phases_of_thread(events: list[_Event], begin: int, end: int) -> list[_Inter
             gaps.append([])
         else:
             gaps[-1].append(event)
-    around = [_Event(begin, begin, _OTHER), *outer, _Event(end, end, _OTHER)]
+    around = [_PhaseEvent(begin, begin, _OTHER), *outer, _PhaseEvent(end, end, _OTHER)]
 
     # The optimizer may clear the gradients between the forward pass and its backward pass.
     leads_to_backward, backward_ahead = [], False
@@ -256,9 +256,9 @@ def _phases_of_thread(events: list[_Event], begin: int, end: int) -> list[_Inter
     return intervals + [span[:3] for span in spans]
 
 
-def _spans(events: list[_Event]) -> list[_Event]:
+def _spans(events: list[_PhaseEvent]) -> list[_PhaseEvent]:
     """In order of their starts, with the two cases in which the innermost span does not tell the phase put right."""
-    spans: list[_Event] = []
+    spans: list[_PhaseEvent] = []
     optimizers: list[int] = []  # the positions of those that are open
     backward_end = EARLIEST
     for span in (event for event in events if event.kind < _OTHER):
@@ -275,7 +275,7 @@ def _spans(events: list[_Event]) -> list[_Event]:
 
 
 def _phases_of_gap(
-    ops: list[_Event], before: _Event, after: _Event, has_new_batch: bool, leads_to_backward: bool
+    ops: list[_PhaseEvent], before: _PhaseEvent, after: _PhaseEvent, has_new_batch: bool, leads_to_backward: bool
 ) -> Iterator[_Interval]:
     kinds = [op.kind for op in ops]
     begin, end = before.end, after.start

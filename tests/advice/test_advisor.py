@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from advice.loops import MS, US, Loop, only, rules, run
 from analysis.building import Build
-from optap.advice import stretches
 from optap.advice.advisor import Effort, advise
 from optap.cli.commands.advise import advise as command
+from optap.query.intervals import Intervals
 from optap.sinks.terminal import outcome_tables
 from optap.sinks.terminal.advice import write_advice, write_top_advice
 from optap.store import snapshot
@@ -28,7 +28,7 @@ spans = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 8)), max_size=6)
 
 
 def as_intervals(pairs):
-    return stretches.between([start for start, _ in pairs], [start + length for start, length in pairs])
+    return Intervals.between([start for start, _ in pairs], [start + length for start, length in pairs])
 
 
 def moments(intervals):
@@ -36,13 +36,13 @@ def moments(intervals):
 
 
 @given(spans, spans, st.integers(0, 50), st.integers(0, 20))
-def test_stretches_behave_as_sets_of_moments(some, others, start, amount):
+def test_intervals_behave_as_sets_of_moments(some, others, start, amount):
     one, other = as_intervals(some), as_intervals(others)
-    assert moments(stretches.both(one, other)) == moments(one) & moments(other)
-    assert moments(stretches.either(one, other)) == moments(one) | moments(other)
-    assert moments(stretches.without(one, other)) == moments(one) - moments(other)
-    assert set(np.flatnonzero(stretches.contains(one, range(60)))) == moments(one)
-    [end] = stretches.first_of(one, np.array([start]), np.array([amount]))
+    assert moments(one & other) == moments(one) & moments(other)
+    assert moments(one | other) == moments(one) | moments(other)
+    assert moments(one - other) == moments(one) - moments(other)
+    assert set(np.flatnonzero(one.contains(range(60)))) == moments(one)
+    [end] = one.advance(np.array([start]), np.array([amount]))
     later = sorted(moment for moment in moments(one) if moment >= start)
     assert [moment for moment in later if moment < end] == later[:amount]
 

@@ -241,7 +241,7 @@ def test_even_ranks(build):
 
 def test_ranks_that_are_late_in_turn(build):
     advice = ranks_that_meet(build, lambda rank, step: (15 if rank == step % 3 else 10) * MS)
-    assert "take turns" in only(advice, "straggler")["message"]
+    assert "late at different times" in only(advice, "straggler")["message"]
 
 
 def test_a_straggler_and_its_cause_say_that_they_overlap(build):

@@ -180,7 +180,7 @@ def test_a_simulated_device_is_not_said_to_wait_for_the_cpus_arithmetic(tmp_path
 
     advice = run(tmp_path, step, device="H100", runtime="simulator", simulated=True).advice
     assert only(advice, "float32_matmul")["saving_share"] == pytest.approx(0.5, abs=0.01)
-    assert advice["simulated"].all() and "simulated kernels in place of the CPU's time" in advice.attrs["scope"]
+    assert advice["simulated"].all() and "replaced by that of the simulated kernels" in advice.attrs["scope"]
 
 
 def test_start_up_is_not_a_pause(build):

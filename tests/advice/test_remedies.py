@@ -22,7 +22,7 @@ def first_launches(build, stated):
 def test_kernels_loaded_at_their_first_launch(build, stated):
     finding = only(first_launches(build, stated).advice, "kernel_loading")
     assert finding["saving_ns"] == pytest.approx(60 * MS, rel=0.01)  # the first is before the device's first task
-    assert ("does not state it" in finding["evidence"]) != stated and "CUDA_MODULE_LOADING" in finding["remedy"]
+    assert ("It was not recorded" in finding["evidence"]) != stated and "CUDA_MODULE_LOADING" in finding["remedy"]
 
 
 @pytest.mark.parametrize("broadcasts", [True, False])

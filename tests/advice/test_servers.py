@@ -33,7 +33,7 @@ def test_the_wait_for_a_request_is_no_finding(build, on_cpu, in_one_range):
         build.range("serve", 0, loop.host_ns, **loop.process)
     assert rules(loop.advice) == []
     assert loop.advice.attrs["examined_ns"] == pytest.approx(100 * MS, rel=0.01)
-    assert "waits for requests" in loop.advice.attrs["scope"]
+    assert "waiting for requests" in loop.advice.attrs["scope"]
 
 
 def test_a_stall_in_a_requests_range_is_found_without_the_waits(build):

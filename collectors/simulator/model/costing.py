@@ -15,7 +15,7 @@ from optap.collectors.simulator.model.op_work import op_work
 from optap.collectors.simulator.model.task_work import task_work
 from optap.collectors.simulator.model.timing import collective_ns, kernel_ns, transfer_ns
 from optap.collectors.simulator.model.work import SIMPLE, KernelWork
-from optap.frameworks.tensors import Arguments, MalformedInputs, Tensor
+from optap.frameworks.tensors import MalformedInputs, OpArguments, TensorSpec
 from optap.hardware.catalog import DeviceModel
 from optap.hardware.placement import Rule, find_rule
 from optap.records import KERNELS, Batch
@@ -105,7 +105,7 @@ class CostModel:
         return Kernel(name, kind, engine, duration_ns, communication=True, bytes=size)
 
     def _place(
-        self, name: str, work: KernelWork, rule: Rule | None, first: Tensor, seen_on: str | None = None
+        self, name: str, work: KernelWork, rule: Rule | None, first: TensorSpec, seen_on: str | None = None
     ) -> Kernel:
         kernel = Kernel(f"{name}_{work.dtype}", work.kind, "gpu", 0, work.allocates)
         if self.device.vendor == "huawei":
@@ -141,14 +141,14 @@ def durations_of(kernels: Sequence[Kernel]) -> Integers:
     return np.array([kernel.duration_ns for kernel in kernels], np.int64)
 
 
-def _first_input(shapes: str, dtypes: str, work: KernelWork) -> Tensor:
+def _first_input(shapes: str, dtypes: str, work: KernelWork) -> TensorSpec:
     try:
-        return Arguments(shapes, dtypes).tensors_at(0)[0]
+        return OpArguments(shapes, dtypes).tensors_at(0)[0]
     except (ValueError, TypeError, LookupError):
-        return Tensor([work.bytes], work.dtype)
+        return TensorSpec([work.bytes], work.dtype)
 
 
-def _by_rule(kernel: Kernel, rule: Rule, engine: str, first: Tensor, work: KernelWork) -> Kernel:
+def _by_rule(kernel: Kernel, rule: Rule, engine: str, first: TensorSpec, work: KernelWork) -> Kernel:
     if engine == "dsa":
         distribution = _DISTRIBUTIONS[rule.op_type]
         if first.dtype not in dsa.DTYPES and distribution != "bitmask":  # the unit cannot draw such numbers

@@ -27,9 +27,9 @@ from optap.frameworks.costs import Cost
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_formula, has_role, op_cost
 from optap.frameworks.pytorch_costs import base_name
-from optap.frameworks.tensors import Arguments, Tensor, dtype_bytes, special_tensors, total_bytes
+from optap.frameworks.tensors import OpArguments, TensorSpec, dtype_bytes, special_tensors, total_bytes
 
-Formula = Callable[[Arguments], KernelWork]
+Formula = Callable[[OpArguments], KernelWork]
 
 _TRANSCENDENTAL = re.compile(r"exp|log(?!ical)|sin|cos|tan|erf|sigmoid|gelu|silu|^c?elu|mish|softplus|gamma")
 _TENSORS_PER_LAUNCH = 64
@@ -44,10 +44,10 @@ def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> KernelWo
         return None
     base = base_name(name)
     if formula := _FORMULAS.get(base):
-        arguments = Arguments(shapes, dtypes, values)
+        arguments = OpArguments(shapes, dtypes, values)
         work = settled(lambda: formula(arguments))
     elif not has_role(name, Role.WRAPPER) and (cost := op_cost(name, shapes, dtypes, values)):
-        work = settled(partial(_FROM_COST[cost.kind], cost, base, Arguments(shapes, dtypes, values)))
+        work = settled(partial(_FROM_COST[cost.kind], cost, base, OpArguments(shapes, dtypes, values)))
     else:
         return None
     return work._replace(allocates=0) if work and name.endswith("_") else work
@@ -58,13 +58,13 @@ def is_modelled(name: str) -> bool:
     return base_name(name) in _FORMULAS or (not has_role(name, Role.WRAPPER) and has_formula(name))
 
 
-def _counted(cost: Cost, arguments: Arguments) -> KernelWork:
+def _counted(cost: Cost, arguments: OpArguments) -> KernelWork:
     return KernelWork(
         cost.kind, cost.dtype, cost.flops, cost.bytes, max(0, cost.bytes - total_bytes(arguments.tensors()))
     )
 
 
-def _matmul(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
+def _matmul(cost: Cost, name: str, arguments: OpArguments) -> KernelWork:
     at = int("add" in name)
     (m, k), right = (1, *arguments[at].shape)[-2:], arguments[at + 1].shape
     work = _counted(cost, arguments)
@@ -73,7 +73,7 @@ def _matmul(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     return work._replace(product=Product(cost.flops // max(1, 2 * m * right[-1] * k), m, right[-1], k))
 
 
-def _convolution(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
+def _convolution(cost: Cost, name: str, arguments: OpArguments) -> KernelWork:
     """As a matrix product, between changes to and from the layout that the matrix units want."""
     backward = name.endswith("backward")
     weight, groups = arguments[1 + backward], arguments.values[8 + backward]
@@ -89,7 +89,7 @@ def _convolution(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     return work._replace(flops=padded, product=product, bytes=2 * cost.bytes, phases=phases, thin=thin)
 
 
-def _attention(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
+def _attention(cost: Cost, name: str, arguments: OpArguments) -> KernelWork:
     backward, axis = name.endswith("backward"), -2 if name.startswith("_scaled") else -3
     query, key = arguments[backward], arguments[backward + 1]
     queries, depth = query.shape[axis], query.shape[-1]
@@ -102,7 +102,7 @@ def _attention(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
     )
 
 
-def _elementwise(cost: Cost, name: str, arguments: Arguments) -> KernelWork:
+def _elementwise(cost: Cost, name: str, arguments: OpArguments) -> KernelWork:
     work = _counted(cost, arguments)
     work = work._replace(flops=cost.flops * (TRANSCENDENTAL if _TRANSCENDENTAL.search(name) else SIMPLE))
     if name.startswith("_foreach"):
@@ -123,7 +123,7 @@ def _passes(
 ) -> Formula:
     """For an op that reads and writes so many tensors the size of its argument `at`."""
 
-    def formula(arguments: Arguments) -> KernelWork:
+    def formula(arguments: OpArguments) -> KernelWork:
         tensor = arguments[at]
         work = streaming(kind, [tensor] * reads, [tensor] * writes, per_element)
         return work._replace(
@@ -133,14 +133,14 @@ def _passes(
     return formula
 
 
-def _softmax(arguments: Arguments, reads: int = 1) -> KernelWork:
+def _softmax(arguments: OpArguments, reads: int = 1) -> KernelWork:
     row = (1, *arguments[0].shape)[-1]
     is_long = row > _LONGEST_HELD_ROW
     indexed = 2 if is_long and row % 2 else 0.3  # rows of odd length cannot be loaded as vectors
     return _passes("softmax", reads + is_long, 1, NORMALIZING, indexed=indexed, phases=2)(arguments)
 
 
-def _batch_norm(arguments: Arguments, backward: bool = False) -> KernelWork:
+def _batch_norm(arguments: OpArguments, backward: bool = False) -> KernelWork:
     """cuDNN and MIOpen take all but bfloat16. PyTorch's own kernels give a channel to a core, which waits on memory."""
     work, image = _passes("normalization", 2 + 2 * backward, 1, NORMALIZING, phases=4)(arguments), arguments[0]
     if image.dtype != "bfloat16":
@@ -149,43 +149,43 @@ def _batch_norm(arguments: Arguments, backward: bool = False) -> KernelWork:
     return work._replace(indexed=indexed * image.elements, phases=phases, most_cores=image.shape[1])
 
 
-def _concatenate(arguments: Arguments) -> KernelWork:
+def _concatenate(arguments: OpArguments) -> KernelWork:
     parts = arguments.tensors_at(0)
     return streaming("concatenate", parts, parts)._replace(indexed=sum(part.elements for part in parts) * 3 // 2)
 
 
-def _resample(arguments: Arguments, kind: str, factor: float) -> KernelWork:
+def _resample(arguments: OpArguments, kind: str, factor: float) -> KernelWork:
     image = arguments[0]
-    output = Tensor([math.ceil(image.elements * factor ** max(1, len(image.shape) - 2))], image.dtype)
+    output = TensorSpec([math.ceil(image.elements * factor ** max(1, len(image.shape) - 2))], image.dtype)
     return streaming(kind, [image], [output])._replace(indexed=max(image.elements, output.elements))
 
 
-def _select_rows(arguments: Arguments) -> KernelWork:
+def _select_rows(arguments: OpArguments) -> KernelWork:
     table, index = arguments[0], arguments[2]
     return gathering("gather", table, [index], index.elements * math.prod(table.shape[1:]))
 
 
-def _gather(arguments: Arguments) -> KernelWork:
+def _gather(arguments: OpArguments) -> KernelWork:
     index = arguments[2]
     # An index as wide as its table is nearly always one column, expanded.
     expanded = len(index.shape) > 1 and index.shape[1:] == arguments[0].shape[1:]
     return gathering("gather", arguments[0], [] if expanded else [index], index.elements)
 
 
-def _index(arguments: Arguments, kind: str) -> KernelWork:
+def _index(arguments: OpArguments, kind: str) -> KernelWork:
     source, indices = arguments[0], arguments.tensors_at(1)
     picks = max(index.elements for index in indices)
     axes = len(indices[0].shape) if indices[0].dtype == "bool" else len(indices)
     return gathering(kind, source, indices, picks * math.prod(source.shape[axes:]))
 
 
-def _bags(arguments: Arguments) -> KernelWork:
+def _bags(arguments: OpArguments) -> KernelWork:
     table, index = arguments[0], arguments[1]
     work = gathering("gather", table, [index], index.elements * table.shape[1])
     return work._replace(bytes=work.bytes // 2)  # the rows are summed, not written
 
 
-def _recurrent(arguments: Arguments, products: int = 1) -> KernelWork:
+def _recurrent(arguments: OpArguments, products: int = 1) -> KernelWork:
     """One layer, whose time steps follow each other."""
     (length, batch, _), weights = arguments[0].shape, [arguments[1], arguments[2]]
     flops = 2 * products * length * batch * sum(weight.elements for weight in weights)
@@ -193,34 +193,34 @@ def _recurrent(arguments: Arguments, products: int = 1) -> KernelWork:
     return work._replace(product=Product(1, batch, *weights[1].shape), phases=2 * products * length)
 
 
-def _scatter(arguments: Arguments) -> KernelWork:
+def _scatter(arguments: OpArguments) -> KernelWork:
     """Atomic, so each element costs more than a gather's."""
     elements = max(tensor.elements for at in (2, 3) for tensor in arguments.tensors_at(at))
     return gathering("scatter", arguments[0], [arguments[2]], elements)._replace(indexed=2 * elements)
 
 
-def _pick_targets(arguments: Arguments) -> KernelWork:
+def _pick_targets(arguments: OpArguments) -> KernelWork:
     return gathering("loss", arguments[0], [arguments[1]], arguments[1].elements)._replace(phases=4)
 
 
-def _trace(arguments: Arguments) -> KernelWork:
+def _trace(arguments: OpArguments) -> KernelWork:
     rows, columns = arguments[0].shape
     return gathering("reduction", arguments[0], [], max(1, min(rows, columns)))
 
 
-def _over_lists(arguments: Arguments, kind: str, reads: int, writes: int, per_element: int = SIMPLE) -> KernelWork:
+def _over_lists(arguments: OpArguments, kind: str, reads: int, writes: int, per_element: int = SIMPLE) -> KernelWork:
     tensors = arguments.tensors_at(0)
     work = streaming(kind, tensors * reads, tensors * writes, in_place=True)
     flops = per_element * sum(tensor.elements for tensor in tensors)
     return work._replace(flops=flops, phases=2 + len(tensors) // _TENSORS_PER_LAUNCH)
 
 
-def _each_once(arguments: Arguments, kind: str, inputs: slice, per_element: int = SIMPLE) -> KernelWork:
+def _each_once(arguments: OpArguments, kind: str, inputs: slice, per_element: int = SIMPLE) -> KernelWork:
     """For a fused op that is handed its outputs."""
     return streaming(kind, arguments.tensors()[inputs], [], per_element)._replace(phases=2)
 
 
-def _dropout(arguments: Arguments) -> KernelWork:
+def _dropout(arguments: OpArguments) -> KernelWork:
     tensor = arguments[0]
     work = drawing(tensor, in_place=False)
     return work._replace(bytes=tensor.elements * (2 * dtype_bytes(tensor.dtype) + 1))

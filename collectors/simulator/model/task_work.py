@@ -19,7 +19,7 @@ from optap.collectors.simulator.model.work import (
 )
 from optap.frameworks.costs import Cost
 from optap.frameworks.kernel_costs import is_tiled, kernel_cost
-from optap.frameworks.tensors import Arguments, Tensor, total_bytes
+from optap.frameworks.tensors import OpArguments, TensorSpec, total_bytes
 
 # Types that pass over their tensors: the kind, FLOPs per element, how often the data moves, and phases.
 _STREAMING = {
@@ -43,11 +43,11 @@ _SLOWER_WITH_DROPOUT = 2  # the vector cores, which apply the mask, then hold th
 def task_work(op_type: str, shapes: str, dtypes: str, output_shapes: str, output_dtypes: str) -> KernelWork | None:
     """None if the type has no formula, or the shapes do not settle the work. Raises MalformedInputs."""
     cost = kernel_cost(op_type, shapes, dtypes, output_shapes, output_dtypes)
-    inputs, outputs = Arguments(shapes, dtypes), Arguments(output_shapes, output_dtypes)
+    inputs, outputs = OpArguments(shapes, dtypes), OpArguments(output_shapes, output_dtypes)
     return settled(lambda: _work(op_type, inputs, outputs, cost))
 
 
-def _work(op_type: str, inputs: Arguments, outputs: Arguments, cost: Cost | None) -> KernelWork:
+def _work(op_type: str, inputs: OpArguments, outputs: OpArguments, cost: Cost | None) -> KernelWork:
     for pattern, (kind, per_element, moves, phases) in _STREAMING.items():
         if re.fullmatch(f"({pattern}){_VARIANT}", op_type):
             most = 1 if kind == "pooling" else None  # the shapes of its masks count bits and padding
@@ -76,7 +76,7 @@ def _work(op_type: str, inputs: Arguments, outputs: Arguments, cost: Cost | None
     raise LookupError(op_type)
 
 
-def _matrix_size(matrix: Tensor) -> tuple[int, int]:
+def _matrix_size(matrix: TensorSpec) -> tuple[int, int]:
     if is_tiled(matrix):
         columns, rows, tile_rows, tile_columns = matrix.shape[-4:]
         return rows * tile_rows, columns * tile_columns
@@ -84,7 +84,7 @@ def _matrix_size(matrix: Tensor) -> tuple[int, int]:
     return rows, columns
 
 
-def _attention(inputs: Arguments, outputs: Arguments, backward: bool) -> KernelWork:
+def _attention(inputs: OpArguments, outputs: OpArguments, backward: bool) -> KernelWork:
     """The layout is not recorded, so the longest axis but the last is taken for the sequence.
 
     A square mask of flags is taken to be causal, and the kernel skips the blocks that it hides.

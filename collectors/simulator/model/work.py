@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optap.frameworks.tensors import Tensor, total_bytes
+from optap.frameworks.tensors import TensorSpec, total_bytes
 
 # Vector FLOPs per element, counting a whole multiply-add for each instruction.
 SIMPLE, TRANSCENDENTAL, NORMALIZING, RANDOM = 4, 40, 70, 60
@@ -37,7 +37,12 @@ class KernelWork(NamedTuple):
 
 
 def streaming(
-    kind: str, read: Sequence[Tensor], written: Sequence[Tensor], per_element: int = SIMPLE, *, in_place: bool = False
+    kind: str,
+    read: Sequence[TensorSpec],
+    written: Sequence[TensorSpec],
+    per_element: int = SIMPLE,
+    *,
+    in_place: bool = False,
 ) -> KernelWork:
     """A kernel that passes over its tensors once. The largest decides its arithmetic."""
     largest = max([*read, *written], key=lambda tensor: tensor.elements)
@@ -45,13 +50,13 @@ def streaming(
     return KernelWork(kind, largest.dtype, per_element * largest.elements, total_bytes([*read, *written]), allocates)
 
 
-def gathering(kind: str, source: Tensor, indices: Sequence[Tensor], elements: int) -> KernelWork:
+def gathering(kind: str, source: TensorSpec, indices: Sequence[TensorSpec], elements: int) -> KernelWork:
     """Touches only the elements that the indices pick, however large their source is."""
-    picked = Tensor([elements], source.dtype)
+    picked = TensorSpec([elements], source.dtype)
     return streaming(kind, [picked, *indices], [picked])._replace(indexed=elements // 2, phases=2)
 
 
-def drawing(output: Tensor, *, in_place: bool = True) -> KernelWork:
+def drawing(output: TensorSpec, *, in_place: bool = True) -> KernelWork:
     return streaming("random", [], [output], RANDOM, in_place=in_place)._replace(numbers=output.elements)
 
 

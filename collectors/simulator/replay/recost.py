@@ -19,7 +19,7 @@ from optap.analysis.op_tree import OpTree
 from optap.collectors.simulator.model.costing import TENSOR_COLUMNS, CostModel, Kernel
 from optap.collectors.simulator.model.launchers import INPUTS, cost_each
 from optap.collectors.simulator.model.work import collective_kind
-from optap.frameworks.tensors import Arguments, MalformedInputs
+from optap.frameworks.tensors import MalformedInputs, OpArguments
 from optap.hardware.catalog import DeviceModel
 from optap.query.columns import MISSING, read, read_tasks
 from optap.query.grouping import Groups, first_known, matches, pick, pick_text
@@ -124,7 +124,7 @@ def _with_list_dtypes(tree: OpTree, tasks: pd.DataFrame, launchers: npt.NDArray[
 
 def _first_bytes(shapes: str | None = None, dtypes: str | None = None) -> int:
     try:
-        size = Arguments(shapes or "[]", dtypes or "[]")[0].bytes
+        size = OpArguments(shapes or "[]", dtypes or "[]")[0].bytes
     except (MalformedInputs, ValueError, TypeError):
         return MISSING
     return size if size < 2**63 else MISSING

@@ -15,7 +15,7 @@ from optap.collectors.simulator.workloads.files import Sizes, Workload, Workload
 from optap.errors import OptapError
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, values_matter
-from optap.frameworks.tensors import Arguments, dtype_bytes, total_bytes
+from optap.frameworks.tensors import OpArguments, dtype_bytes, total_bytes
 from optap.hardware.catalog import DeviceModel
 
 _MOST_OPS = 100_000
@@ -157,7 +157,7 @@ class _Compiler:
 
     @staticmethod
     def _bytes(entry: WorkloadOp, inputs: tuple[str, str, str | None]) -> int:
-        size = total_bytes(Arguments(*inputs).tensors())
+        size = total_bytes(OpArguments(*inputs).tensors())
         if size >= 2**62 or not (size or "barrier" in (entry.op or "")):
             raise OptapError(f"{entry.op or 'a copy'} needs a tensor of a possible size in `args`")
         return size

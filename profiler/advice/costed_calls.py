@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.advice.findings import LEAST_SHARE
-from optap.advice.timeline import Timeline
+from optap.advice.timeline import ProcessTimeline
 from optap.frameworks.costs import Cost
 from optap.frameworks.framework import Role
 from optap.frameworks.kernel_costs import kernel_cost
@@ -22,14 +22,14 @@ _KEYS = ["name", "input_shapes", "input_dtypes"]
 _MOST_GROUPS = 500  # the costliest; a formula is worked out in Python
 
 
-class Work:
+class CostedCalls:
     """`rows` are the kernels, or on the CPU the ops. Each has the position of its `group` in `groups`, or -1.
 
     A group has its op's name and inputs, a Cost's fields for one call, `calls`, `time_ns` for one call, and `ideal_ns`,
     which is NaN if no rate is known to judge it by.
     """
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: ProcessTimeline) -> None:
         if timeline.on_device:
             self.rows, groups = _of_kernels(timeline)
         else:
@@ -47,7 +47,7 @@ class Work:
         return np.append(np.nan_to_num(np.asarray(values, float)), 0)[self.rows["group"].to_numpy()]
 
 
-def _of_kernels(timeline: Timeline) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _of_kernels(timeline: ProcessTimeline) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A kernel's work is that of the innermost op with a formula around it, or else what its own shapes say."""
     tree, kernels = timeline.tree, timeline.kernels[timeline.kernels["engine"] != "ai_cpu"]
     if (kernels["duration_ns"] * timeline.on_critical_path[kernels.index]).sum() < LEAST_SHARE * timeline.length_ns:
@@ -87,7 +87,7 @@ def _costed(rows: pd.DataFrame, time_ns: pd.Series[int], of_ops: bool) -> tuple[
     return locate(kept, distinct.codes), table.assign(calls=distinct.sum(1)[kept])
 
 
-def _ideal_ns(timeline: Timeline, groups: pd.DataFrame) -> pd.Series[float]:
+def _ideal_ns(timeline: ProcessTimeline, groups: pd.DataFrame) -> pd.Series[float]:
     """By the catalog's peaks or, for a device that it lacks, by the best rates that this run reached."""
     if model := timeline.model:
         kinds = zip(groups["dtype"], groups["kind"], strict=True)
