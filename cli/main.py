@@ -38,6 +38,7 @@ _SECTIONS = {
         "advise": "Say what to change, ranked by the time it could save.",
         "diff": "Show what got slower or faster between two.",
         "check": "Find memory faults, races and deadlocks.",
+        "sql": "Run a SQL query on its frames.",
         "export": "Write a timeline for Perfetto, or CSV files.",
     },
     "Leave it on": {

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, TypeVar
 import pandas as pd
 
 from optap import records
-from optap.analysis.counters import spread_counters
 from optap.analysis.gate import check_threshold, gate
-from optap.analysis.windows import Windows
 from optap.errors import OptapError
+from optap.query.counters import spread_counters
 from optap.query.derived import WithDerivedColumns
 from optap.query.engines import DaskCluster, Threads
 from optap.query.filters import Filter, Names, Numbers, Seconds
@@ -126,7 +125,7 @@ class Session:
 
     @cached_property
     def windows(self) -> pd.DataFrame:
-        return to_pandas(Windows(self.query).table)
+        return to_pandas(self.query.windows())
 
     @cached_property
     def mstx(self) -> pd.DataFrame:
@@ -216,6 +215,14 @@ class Session:
         found = result.regressions.reset_index(drop=True)
         found.attrs["reasons"] = result.reasons
         return found
+
+    def sql(self, query: str) -> pd.DataFrame:
+        """Runs a query in DuckDB's SQL, in which each frame is a table. See docs/sql.md."""
+        from optap.query.sql import run_sql
+
+        result = run_sql(self.query, query)
+        result.attrs["simulated"] = bool(self.devices["simulated"].any())
+        return result
 
     def __repr__(self) -> str:
         if "query" not in vars(self):

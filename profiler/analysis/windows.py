@@ -14,8 +14,7 @@ from optap.query.columns import read_tasks
 from optap.query.intervals import Intervals, bounds
 from optap.query.partitions import LAUNCHERS_BY_ID, TimeSlice
 from optap.query.query import Query
-from optap.records import DEVICES, KERNELS, TRANSFERS, WINDOWS
-from optap.store.snapshot import Snapshot
+from optap.records import KERNELS, TRANSFERS, WINDOWS
 from optap.util.arrays import Integers
 
 Observed = dict[tuple[object, ...], Intervals] | None
@@ -25,9 +24,7 @@ class Windows:
     """False for a session that was recorded throughout, whose rows are all in window 0."""
 
     def __init__(self, query: Query) -> None:
-        snapshot = query.snapshot
-        table = pa.concat_tables([WINDOWS.schema.empty_table(), *snapshot.scan(WINDOWS), *_still_open(snapshot)])
-        self.table = table.filter(query.row_filter.keeps(table))
+        self.table = query.windows()
         self.frame: pd.DataFrame = self.table.to_pandas()
         self._by_rank = {rank: Intervals.of(own) for rank, own in self.frame.groupby("rank_id")}
 
@@ -72,18 +69,3 @@ def _reach_in(windows: Windows, keys: list[str], time_slice: TimeSlice) -> pd.Da
 
 def _widest(keys: list[str], *parts: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts).groupby([*keys, "window"], as_index=False).agg({"first": "min", "last": "max"})
-
-
-def _still_open(snapshot: Snapshot) -> list[pa.Table]:
-    """A window gets its rows when it closes. Until then, or if optap was killed, only the status knows it."""
-    tables = []
-    for producer in snapshot.info.producers.values():
-        status = producer.status
-        if status.switched_ns and not status.paused:
-            devices = (row for table in snapshot.scan(DEVICES) for row in table.to_pylist())
-            own = set(producer.devices.values())
-            pids = {row["rank_id"]: row["pid"] for row in devices if row["device"] in own}
-            duration_ns = max(0, status.collected_until_ns - status.switched_ns)
-            times = {"start_ns": status.switched_ns + producer.shift_ns, "duration_ns": duration_ns}
-            tables.append(WINDOWS.table(len(pids), rank_id=list(pids), pid=list(pids.values()), **times))
-    return tables

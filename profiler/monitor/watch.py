@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from optap.analysis.counters import spread_counters
 from optap.errors import OptapError, OptapWarning
 from optap.monitor.listener import BusListener, Heard
 from optap.monitor.tail import Tail
+from optap.query.counters import spread_counters
 from optap.query.frames import to_pandas
 from optap.records import FRAMES, KERNELS, Batch, Frame
 from optap.transport.address import BrokerAddress

@@ -40,6 +40,7 @@ from optap.records import (
     RUNTIME_CALLS,
     STEPS,
     TRANSFERS,
+    WINDOWS,
     Frame,
     step_priorities,
     timings_in,
@@ -169,6 +170,11 @@ class Query:
         columns = {DEVICES: "simulated", KERNELS: "timing", TRANSFERS: "timing"}
         tables = (table for frame, column in columns.items() for table in self.scan(frame, [column]))
         return set().union(*map(timings_in, tables))
+
+    def windows(self) -> pa.Table:
+        """When a job that pauses was recording, up to now. Of the filter, only the ranks apply."""
+        table = _join(WINDOWS, [*self.snapshot.scan(WINDOWS), *self.snapshot.open_windows()])
+        return table.filter(self.row_filter.keeps(table))
 
     def unfinished(self, frame: Frame) -> pa.Table:
         tables = self.scan(frame, wanted=lambda part: part.unfinished > 0)

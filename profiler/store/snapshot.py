@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from optap.errors import OptapError, describe
-from optap.records import Frame
+from optap.records import DEVICES, WINDOWS, Frame
 from optap.store.manifest import Part, read_manifest
 from optap.store.part_file import open_part, read_part, verify
 from optap.store.scratch import ScratchFolder
@@ -73,6 +73,18 @@ class Snapshot:
             return frame.table(len(rows), **{name: [row.get(name) for row in rows] for name in frame.schema.names})
         except (ValueError, TypeError, OverflowError):
             raise OptapError(f"{self.directory} is damaged: its list of open {frame.name} is malformed") from None
+
+    def open_windows(self) -> Iterator[pa.Table]:
+        """A window gets its rows when it closes. Until then, or if optap was killed, only the status knows it."""
+        for producer in self.info.producers.values():
+            status = producer.status
+            if status.switched_ns and not status.paused:
+                devices = (row for table in self.scan(DEVICES) for row in table.to_pylist())
+                own = set(producer.devices.values())
+                pids = {row["rank_id"]: row["pid"] for row in devices if row["device"] in own}
+                duration_ns = max(0, status.collected_until_ns - status.switched_ns)
+                times = {"start_ns": status.switched_ns + producer.shift_ns, "duration_ns": duration_ns}
+                yield WINDOWS.table(len(pids), rank_id=list(pids), pid=list(pids.values()), **times)
 
     def _refresh_parts(self) -> None:
         manifest = read_manifest(self.directory)

@@ -14,7 +14,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 def write_csv(frame: pd.DataFrame, file: IO[str]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(frame.columns)
+    writer.writerow(map(csv_cell, frame.columns))
     writer.writerows([csv_cell(value) for value in row] for row in frame.itertuples(index=False))
 
 
