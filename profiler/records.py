@@ -98,6 +98,10 @@ def _reference(name: str) -> Column:
     return Column(name, nullable=True, climbs=True, refers_to="id")
 
 
+def _other_device(name: str) -> Column:
+    return Column(name, nullable=True, refers_to="device")
+
+
 _ID = Column("id", climbs=True, refers_to="id")
 _NAME = _text("name")
 _TIMES = (Column("start_ns", climbs=True), Column("duration_ns"))
@@ -106,6 +110,14 @@ _THREAD = (*_PROCESS, Column("tid"))
 _DEVICE = Column("device", refers_to="device")
 _FINISHED = Column("finished", "bool")
 _ORIGIN = (_reference("op"), _text("op_name", True), _text("op_stack", True), _reference("call"))
+_GRAPH = (
+    _optional("graph"),
+    _optional("graph_node"),
+    _reference("capture_op"),
+    _text("capture_module", True),
+    _text("capture_file", True),
+    _optional("capture_line"),
+)
 
 DEVICES = Frame(
     "devices",
@@ -179,6 +191,8 @@ KERNELS = Frame(
         _text("random_dtype", True),
         _optional("seed"),
         _optional("random_count"),
+        *map(_optional, ("registers", "shared_memory_bytes", "context")),
+        *_GRAPH,
         *_PROCESS,
     ),
 )
@@ -194,8 +208,28 @@ TRANSFERS = Frame(
         Column("stream"),
         *_ORIGIN,
         _text("timing"),
+        *map(_other_device, ("source_device", "destination_device")),
+        _optional("context"),
+        *_GRAPH,
         *_PROCESS,
     ),
+)
+SYNCS = Frame(
+    "syncs",
+    "syncs",
+    (
+        _text("kind"),
+        *_TIMES,
+        _DEVICE,
+        *map(_optional, ("context", "stream")),
+        _other_device("awaited_device"),
+        *map(_optional, ("awaited_context", "awaited_stream")),
+        *map(_reference, ("awaited_call", "op", "call")),
+        *_PROCESS,
+    ),
+)
+OVERHEADS = Frame(
+    "overheads", "overheads", (_NAME, _text("cause"), *_TIMES, _reference("op"), _reference("call"), *_PROCESS)
 )
 MEMORY = Frame(
     "memory",
@@ -262,7 +296,10 @@ MSTX = Frame(
 
 FRAMES = {
     frame.name: frame
-    for frame in (DEVICES, OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, MEMORY, MEMORY_CALLS, RANGES, STEPS, WINDOWS, MSTX)
+    for frame in (
+        *(DEVICES, OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, SYNCS, OVERHEADS),
+        *(MEMORY, MEMORY_CALLS, RANGES, STEPS, WINDOWS, MSTX),
+    )
 }
 
 

@@ -99,6 +99,14 @@ class Session:
         return self._frame(records.TRANSFERS)
 
     @cached_property
+    def syncs(self) -> pd.DataFrame:
+        return self._frame(records.SYNCS)
+
+    @cached_property
+    def overheads(self) -> pd.DataFrame:
+        return self._frame(records.OVERHEADS)
+
+    @cached_property
     def memory(self) -> pd.DataFrame:
         return self._frame(records.MEMORY)
 

@@ -26,10 +26,10 @@ def need_program(name):
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or missing(f"{name} is not installed")
 
 
-def sample(relative):
-    """A real trace from ../shared/samples, read in place."""
-    path = ROOT.parent / "shared/samples" / relative
-    return path if path.exists() else missing(f"../shared/samples/{relative} is absent")
+def sample(relative, folder="samples"):
+    """A real trace from ../shared, read in place."""
+    path = ROOT.parent / "shared" / folder / relative
+    return path if path.exists() else missing(f"../shared/{folder}/{relative} is absent")
 
 
 def wait_until(condition, what):

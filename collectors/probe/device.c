@@ -67,6 +67,24 @@ void optap_record_transfer(const struct optap_transfer_record *transfer) {
     record(OPTAP_TRANSFER, true, transfer, sizeof *transfer);
 }
 
+void optap_record_sync(const struct optap_sync_record *sync) {
+    if (wanted(sync->op || sync->call, sync->start_ns)) record(OPTAP_SYNC, true, sync, sizeof *sync);
+}
+
+void optap_record_overhead(const struct optap_overhead_record *overhead) {
+    if (!wanted(overhead->op || overhead->call, overhead->start_ns)) return;
+    record(OPTAP_OVERHEAD, overhead->name != 0, overhead, sizeof *overhead);
+}
+
+uint64_t optap_record_capture(void) {
+    struct recorder *recorder = current_recorder();
+    struct optap_origin origin = optap_current_origin(NULL);
+    if (!recorder || !origin.op) return 0;
+    struct optap_capture_record capture = {origin.op, origin.stack, optap_current_inputs()};
+    optap_append(recorder, OPTAP_CAPTURE, DEFINITION, &capture, sizeof capture);
+    return origin.op;
+}
+
 void optap_record_memory(const struct optap_memory_record *memory) {
     if (wanted(memory->op, memory->start_ns)) record(OPTAP_MEMORY, true, memory, sizeof *memory);
 }

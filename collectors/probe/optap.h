@@ -108,6 +108,9 @@ OPTAP_EXPORT void optap_set_inputs(optap_scope *op, optap_text inputs);
 /* Says that the thread was running, and not waiting, in the pause before this open op, which is an outermost one. */
 OPTAP_EXPORT void optap_mark_after_python(optap_scope *op);
 
+/* The inputs of this thread's innermost op. */
+OPTAP_EXPORT optap_text optap_current_inputs(void);
+
 /* For a hook that needs a call's times too, and so saves two readings of the clock. A NULL scope starts now. */
 OPTAP_EXPORT int64_t optap_start_of(const optap_scope *scope);
 OPTAP_EXPORT void optap_end_call_at(optap_scope *call, int64_t status, int64_t end_ns);
@@ -146,6 +149,17 @@ OPTAP_EXPORT void optap_record_transfer(const struct optap_transfer_record *tran
 OPTAP_EXPORT void optap_record_memory(const struct optap_memory_record *memory);
 OPTAP_EXPORT void optap_record_memory_sample(optap_device device, const char *allocator, int64_t bytes,
                                              int64_t reserved_bytes);
+OPTAP_EXPORT void optap_record_sync(const struct optap_sync_record *sync);
+OPTAP_EXPORT void optap_record_overhead(const struct optap_overhead_record *overhead);
+
+/* For the `detail` of a kernel or transfer. */
+static inline optap_text optap_intern_detail(const struct optap_detail_record *detail) {
+    return optap_intern(detail, sizeof *detail);
+}
+
+/* Says that this thread's innermost op is putting work into a graph. Returns the `capture_op` of that work's replays,
+ * which is zero outside any op. */
+OPTAP_EXPORT uint64_t optap_record_capture(void);
 
 /* ---- Reports from inside kernels ---- */
 

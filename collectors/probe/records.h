@@ -21,6 +21,9 @@ enum optap_kind {
     OPTAP_MEMORY,
     OPTAP_MSTX,
     OPTAP_MEMORY_CALL,
+    OPTAP_SYNC,
+    OPTAP_OVERHEAD,
+    OPTAP_CAPTURE,
 };
 
 enum optap_runtime {
@@ -65,6 +68,11 @@ enum optap_direction {
 };
 
 enum optap_host_memory { OPTAP_HOST_MEMORY_UNKNOWN, OPTAP_HOST_MEMORY_PAGEABLE, OPTAP_HOST_MEMORY_PINNED };
+
+/* The host waits in the first three. In the last, a stream waits for an event. */
+enum optap_sync_kind { OPTAP_SYNC_KIND_DEVICE, OPTAP_SYNC_KIND_STREAM, OPTAP_SYNC_KIND_EVENT, OPTAP_SYNC_KIND_STREAM_WAIT };
+
+enum optap_cause { OPTAP_CAUSE_OTHER, OPTAP_CAUSE_COMPILE, OPTAP_CAUSE_LAUNCH, OPTAP_CAUSE_PROFILER };
 
 enum optap_memory_event { OPTAP_MEMORY_EVENT_ALLOC, OPTAP_MEMORY_EVENT_FREE, OPTAP_MEMORY_EVENT_SAMPLE };
 
@@ -115,6 +123,19 @@ struct optap_origin {
     optap_text stack; /* the names of the open ops, outermost first, as packed optap_text values */
 };
 
+/* What only some runtimes say of a kernel or transfer. It repeats from launch to launch, so it travels as a text:
+ * see optap_intern_detail. Zero means unknown. */
+struct optap_detail_record {
+    uint64_t graph_node;
+    uint64_t capture_op; /* from optap_record_capture */
+    uint32_t graph;
+    uint32_t context;
+    uint32_t registers;
+    uint32_t shared_memory_bytes; /* known wherever the registers are */
+    optap_device source_device;
+    optap_device destination_device;
+};
+
 struct optap_kernel_record {
     struct optap_origin origin;
     int64_t start_ns;
@@ -137,6 +158,7 @@ struct optap_kernel_record {
     uint8_t timing;
     uint8_t communication; /* known from the runtime; otherwise the name decides */
     uint8_t random; /* for the DSA, from the low bit: distribution:3, dtype:3, whether the seed is known, and the count */
+    optap_text detail;
 };
 
 struct optap_transfer_record {
@@ -149,6 +171,41 @@ struct optap_transfer_record {
     uint8_t direction;
     uint8_t timing;
     uint8_t host_memory;
+    optap_text detail;
+};
+
+/* A stream, or with a stream of -1 all of a context. Unknown where the device is OPTAP_HOST. */
+struct optap_queue_record {
+    int64_t stream;
+    optap_device device;
+    uint32_t context;
+};
+
+struct optap_sync_record {
+    uint64_t op;
+    uint64_t call;
+    uint64_t awaited_call; /* the one that recorded the event */
+    int64_t start_ns;
+    int64_t duration_ns;
+    struct optap_queue_record waiting; /* its stream is -1 where the host waits */
+    struct optap_queue_record awaited;
+    uint8_t kind;
+};
+
+struct optap_overhead_record {
+    uint64_t op;
+    uint64_t call;
+    int64_t start_ns;
+    int64_t duration_ns;
+    optap_text name;
+    uint8_t cause;
+};
+
+/* An op that put work into a graph. The collector keeps its texts for the replays, which may outlast them. */
+struct optap_capture_record {
+    uint64_t op;
+    optap_text stack;
+    optap_text inputs;
 };
 
 struct optap_memory_record {

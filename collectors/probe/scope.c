@@ -197,6 +197,12 @@ void optap_set_inputs(optap_scope *op, optap_text inputs) {
 
 void optap_mark_after_python(optap_scope *op) { op->scope.value += (int64_t)1 << 62; }
 
+optap_text optap_current_inputs(void) {
+    struct recorder *recorder = current_recorder();
+    const struct frame *op = recorder ? innermost(thread_of(recorder)) : NULL;
+    return op ? op->slot->scope.detail : 0;
+}
+
 void optap_mark_collective(optap_text group, int64_t sequence, int64_t bytes) {
     struct recorder *recorder = current_recorder();
     struct frame *op = recorder ? innermost(thread_of(recorder)) : NULL;

@@ -13,6 +13,7 @@ import pyarrow as pa
 from optap import records
 from optap.arrays import Flags, bool_array, factorize, int_array, text_array
 from optap.collectors.ring import layout
+from optap.collectors.ring.details import Details
 from optap.collectors.ring.devices import HostDevices, ProcessDevices, on_ascend
 from optap.collectors.ring.layout import Kind
 from optap.collectors.ring.memory_calls import MemoryCalls
@@ -23,13 +24,15 @@ from optap.collectors.ring.steps import SOURCES, Loop, is_loop_event
 from optap.collectors.ring.texts import Texts
 from optap.communication import is_communication
 from optap.plugins import Harvest
-from optap.records import Batch
+from optap.records import Batch, Frame
 
 # Mapped device clocks are not perfect, so only times well outside the session are impossible.
 _CLOCK_SLACK_NS = 10**9
 _SIMULATED, _DSA = layout.TIMINGS.index("simulated"), layout.ENGINES.index("dsa")
 _SIMULATED_LIMIT_NS = 2**60
 _AFTER_PYTHON = 2**62  # added to an op's sequence number
+_DEFINITIONS = (Kind.TEXT, Kind.DEVICE_SUMMARY, Kind.CAPTURE)  # these come before the records that use them
+_IN_ORDER = (*_DEFINITIONS, *(kind for kind in Kind if kind not in (Kind.CONTINUATION, *_DEFINITIONS)))
 
 
 class Decoder:
@@ -38,6 +41,7 @@ class Decoder:
         self._devices = ProcessDevices(host, rank, pid)
         self.reports = KernelReports(self.texts, self._devices, epoch_offset_ns)
         self._memory_calls = MemoryCalls(self.texts, epoch_offset_ns)
+        self._details = Details(self.texts, self._devices)
         self._loop = Loop()
         self._process = {"rank_id": rank, "pid": pid}
         self._earliest_ns = max(1, earliest_ns - _CLOCK_SLACK_NS)
@@ -52,14 +56,16 @@ class Decoder:
         latest_ns = time.monotonic_ns() + _CLOCK_SLACK_NS
         counts = np.bincount(kinds, minlength=len(Kind) + 1)
         harvest.invalid += int(counts[0] + counts[len(Kind) + 1 :].sum())  # the program wrote over its ring
-        for kind in Kind:  # texts and devices come before the records that use them
-            if kind == Kind.CONTINUATION or not counts[kind]:
+        for kind in _IN_ORDER:
+            if not counts[kind]:
                 continue
             firsts = np.flatnonzero(kinds == kind)
             if kind == Kind.TEXT:
                 self.texts.define(slots, firsts)
             elif kind == Kind.DEVICE_SUMMARY:
                 self._devices.declare(gather(slots, firsts, layout.DEVICE), self.texts)
+            elif kind == Kind.CAPTURE:
+                self._details.note_captures(gather(slots, firsts, layout.CAPTURE))
             elif kind == Kind.MSTX:
                 harvest.batches.append(self.reports.decode(slots, firsts, **self._process))
             elif kind == Kind.MEMORY_CALL:
@@ -73,10 +79,10 @@ class Decoder:
                 else:
                     harvest.batches.append(self._scopes(kind, rows, finished))
             else:
-                rows = gather(slots, firsts, _DEVICE_LAYOUTS[kind])
+                fields, build = _FROM_DEVICES[kind]
+                rows = gather(slots, firsts, fields)
                 rows = _keep(rows, self._possible(rows, latest_ns), harvest)
-                build = {Kind.KERNEL: self._kernels, Kind.TRANSFER: self._transfers, Kind.MEMORY: self._memory}[kind]
-                harvest.batches.append(build(rows))
+                harvest.batches.append(build(self, rows))
 
     def finish(self, harvest: Harvest) -> None:
         """A process that is killed, or leaves by os._exit, does not say that its last step was complete."""
@@ -140,7 +146,7 @@ class Decoder:
             **columns,
         )
 
-    def _device_work(self, rows: Records) -> dict[str, Any]:
+    def _device_work(self, frame: Frame, rows: Records) -> dict[str, Any]:
         origin = rows["origin"]
         op_name, op_stack = self.texts.op_names_and_stacks(origin["stack"])
         return {
@@ -152,6 +158,7 @@ class Decoder:
             "op_name": op_name,
             "op_stack": op_stack,
             "call": _id(origin["call"]),
+            **self._details.columns(frame, rows),
         }
 
     def _kernels(self, rows: Records) -> Batch:
@@ -173,7 +180,7 @@ class Decoder:
             **{name: _id(sizes) for name, sizes in shape.items()},
             **self._collectives(rows["origin"], communication),
             **random_columns(rows, on_dsa),
-            **self._device_work(rows),
+            **self._device_work(records.KERNELS, rows),
         )
 
     def _collectives(self, origins: Records, communication: Flags) -> dict[str, pa.Array]:
@@ -193,7 +200,32 @@ class Decoder:
             direction=_choice(rows["direction"], layout.DIRECTIONS),
             bytes=_amount(rows["bytes"]),
             host_memory=_choice(rows["host_memory"], layout.HOST_MEMORIES),
-            **self._device_work(rows),
+            **self._device_work(records.TRANSFERS, rows),
+        )
+
+    def _syncs(self, rows: Records) -> Batch:
+        waiting, awaited = rows["waiting"], rows["awaited"]
+        return records.SYNCS.batch(
+            len(rows),
+            kind=_choice(rows["kind"], layout.SYNC_KINDS),
+            device=self._devices.numbers(waiting["device"]),
+            context=_id(waiting["context"]),
+            stream=_amount(waiting["stream"]),
+            awaited_device=self._devices.accelerators(awaited["device"]),
+            awaited_context=_id(awaited["context"]),
+            awaited_stream=_amount(awaited["stream"]),
+            **{name: _id(rows[name]) for name in ("awaited_call", "op", "call")},
+            **self._timed(rows),
+        )
+
+    def _overheads(self, rows: Records) -> Batch:
+        return records.OVERHEADS.batch(
+            len(rows),
+            name=self.texts.names(rows["name"]),
+            cause=_choice(rows["cause"], layout.CAUSES),
+            op=_id(rows["op"]),
+            call=_id(rows["call"]),
+            **self._timed(rows),
         )
 
     def _memory(self, rows: Records) -> Batch:
@@ -213,7 +245,13 @@ class Decoder:
         )
 
 
-_DEVICE_LAYOUTS = {Kind.KERNEL: layout.KERNEL, Kind.TRANSFER: layout.TRANSFER, Kind.MEMORY: layout.MEMORY}
+_FROM_DEVICES = {
+    Kind.KERNEL: (layout.KERNEL, Decoder._kernels),
+    Kind.TRANSFER: (layout.TRANSFER, Decoder._transfers),
+    Kind.MEMORY: (layout.MEMORY, Decoder._memory),
+    Kind.SYNC: (layout.SYNC, Decoder._syncs),
+    Kind.OVERHEAD: (layout.OVERHEAD, Decoder._overheads),
+}
 
 
 def _take_slots(slots: Records, indices: npt.NDArray[np.intp]) -> Records:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 
 from optap import text
-from optap.arrays import Flags, Integers, factorize
+from optap.arrays import Flags, Integers, factorize, int_array
 from optap.collectors.ring.layout import RUNTIMES
 from optap.collectors.ring.reader import Records
 from optap.collectors.ring.texts import Texts
@@ -104,6 +105,10 @@ class ProcessDevices:
                 identity = resolve("unknown", vendor=_VENDORS.get(_runtime(key)))
                 self._numbers[key] = self._host.add(key, identity, self._rank, self._pid)
         return np.array([self._numbers[key] for key in distinct.tolist()], np.int64).take(codes)
+
+    def accelerators(self, keys: npt.NDArray[Any]) -> pa.Array:
+        """As `numbers`, with null for the host."""
+        return int_array(self.numbers(keys), keys != _HOST)
 
 
 def on_ascend(keys: npt.NDArray[Any]) -> Flags:

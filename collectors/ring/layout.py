@@ -20,6 +20,9 @@ class Kind(IntEnum):
     MEMORY = 10
     MSTX = 11
     MEMORY_CALL = 12
+    SYNC = 13
+    OVERHEAD = 14
+    CAPTURE = 15
 
 
 RUNTIMES = ("host", "cuda", "hip", "ascend", "opencl", "other")
@@ -27,6 +30,8 @@ ENGINES = ("unknown", "gpu", "cpu", "ai_core", "ai_vector", "mixed", "ai_cpu", "
 TIMINGS = ("device", "event", "enqueue", "simulated")
 HOST_MEMORIES = (None, "pageable", "pinned")
 DIRECTIONS = ("unknown", "host_to_host", "host_to_device", "device_to_host", "device_to_device", "peer_to_peer", "fill")
+SYNC_KINDS = ("device", "stream", "event", "stream_wait")
+CAUSES = ("other", "compile", "launch", "profiler")
 MEMORY_EVENTS = ("alloc", "free", "sample")
 ACTIONS = ("allocate", "adopt", "retain", "free", "read", "write", "use", "pass", "bind", "launch", "return", "exit")
 SPACES = ("any", "device", "host", "object")
@@ -41,6 +46,16 @@ SCOPE = _struct(
     id="i8", parent="i8", start_ns="i8", duration_ns="i8", children_ns="i8", value="i8", name="u4", detail="u4"
 )
 ORIGIN = _struct(op="i8", call="i8", sequence="i8", bytes="i8", group="u4", stack="u4")
+DETAIL = _struct(
+    graph_node="i8",
+    capture_op="i8",
+    graph="u4",
+    context="u4",
+    registers="u4",
+    shared_memory_bytes="u4",
+    source_device="u4",
+    destination_device="u4",
+)
 KERNEL = _struct(
     origin=ORIGIN,
     start_ns="i8",
@@ -55,6 +70,7 @@ KERNEL = _struct(
     timing="u1",
     communication="u1",
     random="u1",
+    detail="u4",
 )
 # A kernel on the DSA engine, which has these in place of a grid.
 RANDOM_TASK = np.dtype(
@@ -70,7 +86,14 @@ TRANSFER = _struct(
     direction="u1",
     timing="u1",
     host_memory="u1",
+    detail="u4",
 )
+QUEUE = _struct(stream="i8", device="u4", context="u4")
+SYNC = _struct(
+    op="i8", call="i8", awaited_call="i8", start_ns="i8", duration_ns="i8", waiting=QUEUE, awaited=QUEUE, kind="u1"
+)
+OVERHEAD = _struct(op="i8", call="i8", start_ns="i8", duration_ns="i8", name="u4", cause="u1")
+CAPTURE = _struct(op="i8", stack="u4", inputs="u4")
 MEMORY = _struct(
     op="i8", start_ns="i8", address="i8", bytes="i8", reserved_bytes="i8", allocator="u4", device="u4", event="u1"
 )

@@ -64,6 +64,9 @@ class Texts:
     def name(self, id: int) -> str:
         return text.from_bytes(self._raw[id]) if id in self._raw else FORGOTTEN
 
+    def stack(self, id: int) -> tuple[str, ...]:
+        return tuple(self.name(name) for (name,) in struct.iter_unpack("=I", self.raw(id)))
+
     def names(self, ids: npt.NDArray[Any]) -> pa.Array:
         return text_array(*self._spell(ids, self.name))
 
@@ -95,8 +98,11 @@ class Texts:
         return [field or None for field in (self.optional(id) or "").split("\n", len(_INPUT_COLUMNS) - 1)]
 
     def _name_and_stack(self, id: int) -> tuple[str | None, str | None]:
-        stack = [self.name(name) for (name,) in struct.iter_unpack("=I", self.raw(id))]
-        return (stack[-1], json.dumps(stack, ensure_ascii=False)) if stack else (None, None)
+        return name_and_stack(self.stack(id))
+
+
+def name_and_stack(stack: Sequence[str]) -> tuple[str | None, str | None]:
+    return (stack[-1], json.dumps(stack, ensure_ascii=False)) if stack else (None, None)
 
 
 def _numbers(codes: npt.NDArray[np.int32], spelled: Sequence[str | None]) -> pa.Array:

@@ -22,8 +22,9 @@ _SLOWER_THAN_USUAL = 20
 def kernel_loading(timeline: Timeline) -> Iterator[Finding]:
     if not timeline.on_device:
         return
-    ranges, calls = timeline.ranges, timeline.calls
-    loads = pd.concat([ranges[ranges["name"].isin(_STATED)], calls[matches(calls["name"], _LOADING_CALL.match)]])
+    # An import has its loads in both frames, and one by an older release only as ranges.
+    stated, calls = timeline.overheads if len(timeline.overheads) else timeline.ranges, timeline.calls
+    loads = pd.concat([stated[stated["name"].isin(_STATED)], calls[matches(calls["name"], _LOADING_CALL.match)]])
     launches = _first_launches(timeline)
     if len(loads):
         loading = Intervals.of(loads)

@@ -23,7 +23,7 @@ from optap.analysis.narrowing import LATEST, Narrowing, unnumbered
 from optap.analysis.op_tree import OpTree
 from optap.arrays import Flags, Integers
 from optap.catalog import DeviceModel, match_device
-from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+from optap.records import OVERHEADS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 
 LONG_GAP_NS = 1_000_000  # from here on, the host is doing more than preparing the next launch
 
@@ -56,6 +56,7 @@ class Timeline:
         self.top_ops = self.ops[self.tree.parents[self.ops.index] < 0]
         self.calls = own(read(view, RUNTIME_CALLS, "id", "name", "op", *thread))
         self.ranges = own(read(view, RANGES, "name", *thread))
+        self.overheads = own(read(view, OVERHEADS, "name", *_TIMES, "pid"))
         self.steps = own(read(view, STEPS, *_TIMES, "pid", "source")).iloc[: None if scope.steps else 0]
 
         tasks = read_tasks(view, *_TASK_COLUMNS)

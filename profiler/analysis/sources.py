@@ -11,10 +11,10 @@ import pandas as pd
 from optap.analysis.columns import MISSING, optional, read, read_tasks
 from optap.analysis.grouping import Groups, largest_first, locate, pick_text, sum_by
 from optap.analysis.limits import limited
-from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_stretches
+from optap.analysis.pieces import TASKS_BY_OP, Stretch, over_runs, over_stretches
 from optap.analysis.totals import Totals
-from optap.analysis.view import View
-from optap.records import OPS
+from optap.analysis.view import Rows, View
+from optap.records import KERNELS, OPS, TRANSFERS
 
 _SUMS = ["ops", "self_ns", "self_device_ns"]
 _MOST_LEVELS = 64
@@ -55,7 +55,9 @@ def _outer_paths(path: object) -> list[str | None]:
 def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
     """Empty if no op has a source. Otherwise those without one share a row."""
     view = limited(view, {OPS: [*keys, "name"]}, f"pairs of {keys[-1]} and op")
-    by_op = over_stretches(view, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP).frame()
+    totals = over_stretches(view, [OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP)
+    totals += over_runs(view, [KERNELS, TRANSFERS], functools.partial(_replayed, keys), operator.add)
+    by_op = totals.frame()
     by_op = by_op if by_op[keys[0]].notna().any() else by_op[:0]
     sources = Groups(by_op, keys)
     costliest = sources.last_by(by_op["self_ns"] + by_op["self_device_ns"])
@@ -65,12 +67,27 @@ def _summarize(view: View, keys: list[str]) -> pd.DataFrame:
 
 def _totals(keys: list[str], stretch: Stretch) -> Totals:
     ops = read(stretch.own, OPS, *keys, "id", "name", "self_ns", "finished", "repeated")
-    if "line" in keys:  # totals are kept under texts
-        ops = ops.assign(line=ops["line"].astype("category").cat.rename_categories(str))
-    tasks = read_tasks(stretch.having("op", ops["id"]), "op", "duration_ns")
+    tasks = read_tasks(stretch.having("op", ops["id"]), "op", "capture_op", "duration_ns")
+    tasks = tasks[tasks["capture_op"] == MISSING]
     device_ns = sum_by(locate(ops["id"], tasks["op"]), tasks["duration_ns"], len(ops))
     totals = Totals([*keys, "name"], _SUMS)
     finished = ops["finished"].to_numpy()
     calls = finished & ~ops["repeated"].to_numpy()
-    totals.add_sums(totals.codes(ops), ops=calls, self_ns=ops["self_ns"] * finished, self_device_ns=device_ns)
+    codes = totals.codes(_line_as_text(ops))
+    totals.add_sums(codes, ops=calls, self_ns=ops["self_ns"] * finished, self_device_ns=device_ns)
     return totals
+
+
+def _replayed(keys: list[str], rows: Rows) -> Totals:
+    """A graph's tasks count where they were captured, which may be long before the steps in view."""
+    names = {f"capture_{key}": key for key in keys} | {"op_name": "name"}
+    totals = Totals([*keys, "name"], _SUMS)
+    for frame in (KERNELS, TRANSFERS):
+        tasks = read(rows, frame, *names, "capture_op", "duration_ns", only="capture_op").rename(columns=names)
+        totals.add_sums(totals.codes(_line_as_text(tasks)), self_device_ns=tasks["duration_ns"])
+    return totals
+
+
+def _line_as_text(rows: pd.DataFrame) -> pd.DataFrame:
+    """Totals are kept under texts."""
+    return rows.assign(line=rows["line"].astype("category").cat.rename_categories(str)) if "line" in rows else rows

@@ -33,9 +33,11 @@ from optap.records import (
     FRAMES,
     KERNELS,
     OPS,
+    OVERHEADS,
     RANGES,
     RUNTIME_CALLS,
     STEPS,
+    SYNCS,
     TRANSFERS,
     Frame,
     step_priorities,
@@ -47,6 +49,7 @@ from optap.store.snapshot import Snapshot
 AUTOGRAD = "autograd::engine::"
 
 _NARROWING_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
+_PLACED_BY_LAUNCH = (KERNELS, TRANSFERS, SYNCS, OVERHEADS)
 
 
 class Rows(Protocol):
@@ -162,7 +165,7 @@ class View:
             yield from self.snapshot.scan(frame, columns, wanted, run)
             return
         needed = [name for name in frame.schema.names if name in columns or name in _NARROWING_COLUMNS]
-        bounds = shared_bounds([] if frame in (DEVICES, KERNELS, TRANSFERS) else [it.bounds for it in self._windows])
+        bounds = shared_bounds([] if frame in (DEVICES, *_PLACED_BY_LAUNCH) else [it.bounds for it in self._windows])
         asked = range(self.snapshot.rows(frame)) if run is None else run
         for known in self._runs.get(frame.name, [asked]):
             both = range(max(asked.start, known.start), min(asked.stop, known.stop))
@@ -172,7 +175,7 @@ class View:
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
         keep = self.narrowing.keeps(table)
         if frame is not DEVICES and self._windows:
-            keep &= self._launched_inside(table) if frame in (KERNELS, TRANSFERS) else self._in_windows(table)
+            keep &= self._launched_inside(table) if frame in _PLACED_BY_LAUNCH else self._in_windows(table)
         return keep
 
     def _in_windows(self, table: pa.Table) -> Flags:

@@ -137,10 +137,11 @@ def _host_label(name: str, finished: bool, shapes: object = None) -> Label:
 
 def _device_tracks(subject: Subject, view: View, labels: list[Label], notes: list[str]) -> Iterator[_Track]:
     keys = ["name", "op_name", "bytes", "communication"]
-    tasks = read_tasks(view, *keys, *_TIMES, "device", "stream", "rank_id")
+    tasks = read_tasks(view, *keys, *_TIMES, "device", "context", "stream", "rank_id")
     tasks["label"] = _labelled(labels, tasks, [*keys, "is_kernel"], _task_label)
-    for (rank, device, stream), rows in _groups(tasks, ["rank_id", "device", "stream"], notes):
-        name = subject.device_label(device, with_rank=False)
+    contexts = tasks.groupby("device")["context"].nunique()
+    for (rank, device, context, stream), rows in _groups(tasks, ["rank_id", "device", "context", "stream"], notes):
+        name = subject.device_label(device, with_rank=False) + f" · context {context}" * bool(contexts[device] > 1)
         yield _Track(rank, name + f" · stream {stream}" * bool(stream >= 0), _nested(rows), on_host=False)
 
 

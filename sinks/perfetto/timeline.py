@@ -21,7 +21,20 @@ from optap.analysis.pieces import stretches
 from optap.analysis.view import View
 from optap.analysis.windows import Windows
 from optap.arrays import Integers, bounded_slices, text_array
-from optap.records import DEVICES, FRAMES, KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
+from optap.records import (
+    DEVICES,
+    FRAMES,
+    KERNELS,
+    MEMORY,
+    OPS,
+    OVERHEADS,
+    RANGES,
+    RUNTIME_CALLS,
+    STEPS,
+    SYNCS,
+    TRANSFERS,
+    Frame,
+)
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
 from optap.sinks.perfetto.tracks import Tracks
 
@@ -107,8 +120,12 @@ class _Timeline:
             yield _slices(rows, '"window"', '"Recording"', where)
         for frame, rows, where in self._placed([OPS, RUNTIME_CALLS], THREAD, tracks.threads):
             yield from self._host_work(frame, rows, where)
-        for frame, rows, where in self._placed([KERNELS, TRANSFERS], ["device", "stream"], tracks.streams):
+        for frame, rows, where in self._placed([KERNELS, TRANSFERS], ["device", "context", "stream"], tracks.streams):
             yield from self._device_work(frame, rows, where)
+        for _, rows, where in self._placed([SYNCS], PROCESS, partial(tracks.beside_threads, "waits")):
+            yield _slices(rows, '"sync"', value(rows["kind"]), where)
+        for _, rows, where in self._placed([OVERHEADS], PROCESS, partial(tracks.beside_threads, "overheads")):
+            yield _slices(rows, '"overhead"', value(rows["name"]), where)
         for _, rows, where in self._placed([MEMORY], PROCESS, partial(tracks.beside_threads, "memory")):
             yield from self._memory(rows, where)
         yield pa.array([f",\n{json.dumps(event)}" for event in tracks.metadata_events()], pa.large_string())

@@ -28,6 +28,7 @@ class Tracks:
         self._devices = {row["device"]: row for row in devices}
         self._device_names = device_names(devices, with_rank=False)
         self._numbers: dict[Hashable, int] = {}
+        self._first_contexts: dict[tuple[int, int], int] = {}  # two contexts may number a stream alike
         self._taken: set[tuple[int | None, int]] = set()
         self._lanes: dict[tuple[int, str], Lanes] = defaultdict(Lanes)
         self._names: list[dict[str, Any]] = []
@@ -51,9 +52,11 @@ class Tracks:
 
     def streams(self, rows: pa.Table) -> tuple[Integers, Integers]:
         pids, tids = np.empty((2, rows.num_rows), np.int64)
-        for (device, stream), chosen in _groups(rows, "device", "stream"):
+        for (device, context, stream), chosen in _groups(rows, "device", "context", "stream"):
             pids[chosen] = process = self._device(device)
-            tids[chosen] = self._in_lanes(process, f"stream {stream}", stream, rows, chosen)
+            is_first = self._first_contexts.setdefault((device, stream), context) == context
+            name = f"stream {stream}" if is_first else f"stream {stream} of context {context}"
+            tids[chosen] = self._in_lanes(process, name, stream, rows, chosen)
         return pids, tids
 
     def devices(self, rows: pa.Table) -> Integers:

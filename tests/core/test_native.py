@@ -42,7 +42,8 @@ def test_python_mirrors_the_c_declarations(tmp_path):
         "offsetof(struct optap_ring, open)": ctypes.sizeof(shared.RingHeader),
         **{f"OPTAP_{kind.name}": kind.value for kind in layout.Kind},
     }
-    for prefix in ("RUNTIME", "ENGINE", "TIMING", "DIRECTION", "MEMORY_EVENT", "STEP_SOURCE", "ACTION", "SPACE"):
+    prefixes = "RUNTIME ENGINE TIMING DIRECTION MEMORY_EVENT STEP_SOURCE ACTION SPACE SYNC_KIND CAUSE"
+    for prefix in prefixes.split():
         claims |= {f"OPTAP_{prefix}_{name.upper()}": code for code, name in enumerate(getattr(layout, f"{prefix}S"))}
 
     def claim_field(struct, name, offset, size):

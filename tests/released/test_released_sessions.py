@@ -7,6 +7,7 @@ import pytest
 
 import optap
 from optap.cli.report import REPORTS
+from optap.pipeline.replay import replay
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 ROWS = {
@@ -38,3 +39,15 @@ def test_it_is_whole_and_every_analysis_reads_it():
     assert empty == {"collective"}
     assert session.op_summary()["calls"].sum() == ROWS["ops"] - 2  # two are inside an op of their own name
     assert session.check()[["kind", "line"]].values.tolist() == [["raw_race", 12]]
+
+
+@pytest.mark.parametrize("path", [FORMAT_1, FORMAT_1.with_name("wire-1.spool")], ids=["session", "spool"])
+def test_what_was_not_recorded_then_is_unknown(path, tmp_path):
+    if path.is_file():
+        replay([path], path := tmp_path / "session")
+    session = optap.load(path)
+    assert session.integrity.finished and not (session.integrity.dropped or session.integrity.warnings)
+    assert (len(session.kernels), len(session.transfers)) == (ROWS["kernels"], ROWS["transfers"])
+    assert session.syncs.empty and session.overheads.empty
+    for frame, own in ((session.kernels, "registers"), (session.transfers, "source_device")):
+        assert frame[[own, "context", "graph", "graph_node", "capture_op", "capture_module"]].isna().all(axis=None)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +21,7 @@ import numpy as np
 
 from optap.analysis.costs import values_matter
 from optap.arrays import Flags, Integers
+from optap.collectors.importers import cupti
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
 from optap.collectors.importers.kineto.sources import is_source
@@ -37,11 +39,17 @@ _NO_DIMENSIONS = [NONE] * 3
 _CALL_CATEGORY = re.compile(r"(\w+_)?runtime|\w+_driver")
 _TASK_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "memcpy": COPY, "gpu_memset": FILL, "memset": FILL}
 _OLD_AUTOGRAD_TRACK = "CPU functions"  # whose ops have no category
-_LOADING = ("Lazy Function Loading", "Runtime Triggered Module Loading")
+_SYNC_TYPES = {
+    "Event Sync": cupti.EVENT_SYNC,
+    "Stream Wait Event": cupti.STREAM_WAIT,
+    "Stream Sync": cupti.STREAM_SYNC,
+    "Context Sync": cupti.CONTEXT_SYNC,
+}
+_DETAILS = ("context", "graph", "graph_node", "registers", "shared_memory", "source", "destination")
 # These repeat what other events say, or are the profiler's own.
 _IGNORED = {
     *("gpu_user_annotation", "python", "trace", "external_correlation"),
-    *("cuda_sync", "cuda_event", "cuda_profiler_range", "xpu_sync"),
+    *("cuda_event", "cuda_profiler_range", "xpu_sync"),
 }
 
 
@@ -65,6 +73,16 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     stream: Any = NONE
     grid: msgspec.Raw = _ABSENT
     block: msgspec.Raw = _ABSENT
+    context: Any = NONE
+    graph: Any = _named("graph id")
+    graph_node: Any = _named("graph node id")
+    registers: Any = _named("registers per thread")
+    shared_memory: Any = _named("shared memory")
+    peer_context: Any = _named("inContext")
+    source: Any = _named("fromDevice")
+    destination: Any = _named("toDevice")
+    awaited_stream: Any = _named("wait_on_stream")
+    awaited_correlation: Any = _named("wait_on_cuda_event_record_corr_id")
     size: Any = _named("bytes")
     collective: Any = _named("Collective name", None)
     group: Any = _named("Process Group Name", None)
@@ -116,12 +134,12 @@ class Gathered:
         self.ops = Spool(**scope, **collective, external="i8", autograd_sequence="i8", inputs="i4")
         self.calls = Spool(**scope, **links)
         self.ranges = Spool(**scope)
-        self.tasks = Spool(
-            **timed, **links, **collective, kind="i1", device="i8", stream="i8", size="i8", grid="3i8", block="3i8"
-        )
+        placed = {**timed, **links, "kind": "i1", "device": "i8", "stream": "i8"}
+        self.tasks = Spool(**placed, **collective, **dict.fromkeys(_DETAILS, "i8"), size="i8", grid="3i8", block="3i8")
+        self.syncs = Spool(**placed, context="i8", awaited_stream="i8", awaited_correlation="i8")
         levels = dict.fromkeys(("device", "address", "change", "allocated", "reserved"), "i8")
         self.memory = Spool(start="i8", duration="i1", process="i4", thread="i4", **levels)
-        self.loads = Spool(**timed)  # of kernels, on no thread
+        self.overheads = Spool(**timed)  # on no thread
         self.frames = Spool(**timed, thread="i4")  # Python's, with codes of their own
         self.frame_names: Codes[str] = context.codes("Python frames")
         self.frame_threads: Codes[tuple[int, int]] = context.codes("threads", MAX_TRACKS)
@@ -209,8 +227,10 @@ class Gathered:
                 self.ranges.append(**self._scopes(chunk, events)[2])
             elif category == "python_function":
                 self._add_frames(chunk, events)
-            elif category == "overhead":  # the rest of it is the profiler's own
-                self.loads.append(**self._timed(chunk, [event for event in events if event.name in _LOADING])[2])
+            elif category == "overhead":
+                self.overheads.append(**self._timed(chunk, events)[2])
+            elif category == "cuda_sync":
+                self._add_syncs(*self._timed(chunk, [event for event in events if event.name in _SYNC_TYPES]))
             elif category in _TASK_KINDS:
                 self._add_tasks(_TASK_KINDS[category], *self._timed(chunk, events))
             elif _CALL_CATEGORY.fullmatch(category):
@@ -288,7 +308,11 @@ class Gathered:
 
     def _add_tasks(self, kind: int, events: list[KinetoEvent], args: list[Args], columns: dict[str, Any]) -> None:
         devices = _or_else(_integers([arg.device for arg in args]), lambda row: _track_number(events[row].pid))
+        details = _fields(args, *_DETAILS)
+        if kind == COPY:
+            details["context"] = _or_else(details["context"], lambda row: _integer(args[row].peer_context))
         self.tasks.append(
+            **details,
             **columns,
             **_links(args),
             **self._collectives(args),
@@ -298,6 +322,14 @@ class Gathered:
             size=_integers([arg.size for arg in args]),
             grid=_dimensions([arg.grid for arg in args], self._context.codes("grids")),
             block=_dimensions([arg.block for arg in args], self._context.codes("blocks")),
+        )
+
+    def _add_syncs(self, events: list[KinetoEvent], args: list[Args], columns: dict[str, Any]) -> None:
+        self.syncs.append(
+            **columns,
+            **_links(args),
+            **_fields(args, "device", "context", "stream", "awaited_stream", "awaited_correlation"),
+            kind=[_SYNC_TYPES[event.name] for event in events],
         )
 
     def _add_memory(self, chunk: Chunk[KinetoEvent], events: list[KinetoEvent]) -> None:
@@ -336,6 +368,10 @@ class Gathered:
 def _links(args: list[Args]) -> dict[str, Integers]:
     external = _integers([arg.old_external_id if arg.external_id == NONE else arg.external_id for arg in args])
     return {"external": external, "correlation": _integers([arg.correlation for arg in args])}
+
+
+def _fields(args: list[Args], *names: str) -> dict[str, Integers]:
+    return {name: _integers(list(map(attrgetter(name), args))) for name in names}
 
 
 def _dimensions(triples: list[msgspec.Raw], spellings: Codes[bytes]) -> Integers:

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from optap import records
 from optap.analysis.repeats import outermost_alike
-from optap.arrays import bool_array, int_array, text_array
+from optap.arrays import Integers, bool_array, int_array, text_array
+from optap.collectors.importers import cupti
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import FILL, KERNEL, Gathered
 from optap.collectors.importers.kineto.header import CPU, Header
@@ -44,6 +45,8 @@ class Frames:
         task_devices, memory_devices = (np.unique(spool.columns("device")[0]) for spool in (trace.tasks, trace.memory))
         self._memory_devices = set(memory_devices[memory_devices >= 0].tolist())
         self._ordinals = header.ordinals(set(task_devices.tolist()), self._memory_devices)
+        others = np.unique(np.concatenate([*trace.syncs.columns("device"), *_peers(trace)]))
+        self._ordinals = {device: device for device in others[others >= 0].tolist()} | self._ordinals
         self._first_op = context.reserve_ids(trace.ops.rows)
         self._first_call = context.reserve_ids(trace.calls.rows)
         self._links = Links(trace)
@@ -56,8 +59,9 @@ class Frames:
             yield records.RUNTIME_CALLS.batch(len(rows), id=ids, op=_ids(ops, self._first_op), **self._scopes(rows))
         for _, rows in self._trace.ranges.pieces():
             yield records.RANGES.batch(len(rows), **self._scopes(rows))
-        yield from self._loads()
+        yield from self._overheads()
         yield from self._tasks()
+        yield from self._syncs()
         yield from self._memory()
         yield self._step_rows()
 
@@ -117,20 +121,48 @@ class Frames:
                 **self._scopes(rows),
             )
 
-    def _loads(self) -> Iterator[Batch]:
-        """Each is a range on the thread of the call that it held up."""
-        if not self._trace.loads.rows:
+    def _overheads(self) -> Iterator[Batch]:
+        """Each held up the call around it. A load of kernels is also a range on that call's thread."""
+        if not self._trace.overheads.rows:
             return
         threads, starts, durations = self._trace.calls.columns("thread", "start", "duration")
-        calls = Nesting(np.zeros_like(threads), starts, durations)
-        for _, rows in self._trace.loads.pieces():
-            callers = pick(threads, calls.enclosing(np.zeros(len(rows), np.int32), rows["start"], rows["duration"]))
-            yield records.RANGES.batch(
+        nesting = Nesting(np.zeros_like(threads), starts, durations)
+        for _, rows in self._trace.overheads.pieces():
+            used, codes = compacted(rows["name"])
+            names = [self._names[code] for code in used]
+            calls = nesting.enclosing(np.zeros(len(rows), np.int32), rows["start"], rows["duration"])
+            calls[np.array([name == "Buffer Flush" for name in names])[codes]] = NONE  # on a thread of its own
+            yield records.OVERHEADS.batch(
                 len(rows),
-                name=pick_texts(rows["name"], self._names),
+                name=text_array(codes, names),
+                cause=text_array(codes, list(map(cupti.overhead_cause, names))),
+                **self._callers(calls, pick(self._links.call_ops, calls)),
+                **self._timed(rows),
+            )
+            loads = np.array([name in cupti.LOADING for name in names])[codes]
+            yield records.RANGES.batch(
+                int(loads.sum()),
+                name=pick_texts(rows["name"][loads], self._names),
                 finished=True,
                 pid=self._pid,
-                tid=np.append(self._tids, self._trace.outline.tid)[callers],
+                tid=np.append(self._tids, self._trace.outline.tid)[pick(threads, calls[loads])],
+                **self._timed(rows[loads]),
+            )
+
+    def _syncs(self) -> Iterator[Batch]:
+        if not self._trace.syncs.rows:
+            return
+        (call_names,) = self._trace.calls.columns("name")
+        queries = np.flatnonzero(list(map(cupti.is_query, self._names)))
+        for _, rows in self._trace.syncs.pieces():
+            rows = rows[~np.isin(pick(call_names, self._links.calls(rows["correlation"])), queries)]
+            # Kineto finds an event only in the context that waits for it.
+            place = [self._device_numbers(rows["device"]), rows["context"]]
+            yield records.SYNCS.batch(
+                len(rows),
+                **cupti.sync_columns(rows["kind"], [*place, rows["stream"]], [*place, rows["awaited_stream"]]),
+                awaited_call=_ids(self._links.calls(rows["awaited_correlation"]), self._first_call),
+                **self._callers(*self._links.origins(rows)),
                 **self._timed(rows),
             )
 
@@ -151,6 +183,8 @@ class Frames:
                 group=pick_texts(codes, groups),
                 sequence=_amounts(sequences),
                 bytes=_amounts(pick(sizes, codes)),
+                registers=_amounts(kernels["registers"]),
+                shared_memory_bytes=_amounts(kernels["shared_memory"]),
                 **{
                     f"{part}_{axis}": int_array(kernels[part][:, index], kernels[part][:, index] > 0)
                     for part in ("grid", "block")
@@ -165,22 +199,36 @@ class Frames:
                 direction=text_array(codes, [_direction(name) for name in names]),
                 host_memory=text_array(codes, [_host_memory(name) for name in names]),
                 bytes=_amounts(transfers["size"]),
+                **{
+                    f"{end}_device": int_array(self._device_numbers(transfers[end]), transfers[end] >= 0)
+                    for end in ("source", "destination")
+                },
                 **self._device_work(transfers, op_names)[1],
             )
 
     def _device_work(self, tasks: Rows, op_names: Numbers) -> tuple[Numbers, dict[str, Any]]:
         calls, ops = self._links.origins(tasks)
         op_name, op_stack = op_names_and_stacks(ops, self._links.parents, op_names, self._names)
-        used, codes = np.unique(tasks["device"], return_inverse=True)
-        devices = np.array([self._rank.devices[self._ordinals[device]] for device in used.tolist()], np.int64)
         return ops, {
             **self._timed(tasks),
-            "device": devices[codes],
+            **self._callers(calls, ops),
+            **cupti.graph_columns(tasks["graph"], tasks["graph_node"]),
+            "device": self._device_numbers(tasks["device"]),
+            "context": cupti.identifiers(tasks["context"]),
             "stream": tasks["stream"],
             "timing": "device",
-            "op": _ids(ops, self._first_op),
             "op_name": op_name,
             "op_stack": op_stack,
+        }
+
+    def _device_numbers(self, devices: Integers) -> Integers:
+        used, codes = np.unique(devices, return_inverse=True)
+        numbers = [self._rank.devices[self._ordinals.get(device, NONE)] for device in used.tolist()]
+        return np.array(numbers, np.int64)[codes]
+
+    def _callers(self, calls: Numbers, ops: Numbers) -> dict[str, Any]:
+        return {
+            "op": _ids(ops, self._first_op),
             "call": _ids(calls, self._first_call),
             "pid": np.append(self._pids, self._pid)[pick(self._links.call_threads, calls)],
         }
@@ -230,6 +278,10 @@ class Frames:
             rank_id=self._rank.number,
             pid=pids,
         )
+
+
+def _peers(trace: Gathered) -> Iterator[Integers]:
+    return (np.unique(rows[end]) for _, rows in trace.tasks.pieces() for end in ("source", "destination"))
 
 
 def _ids(rows: Numbers, first_id: int) -> pa.Array:

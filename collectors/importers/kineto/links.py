@@ -55,9 +55,12 @@ class Links:
         self._communicates = np.zeros(len(names), np.bool_)
         self._communicates[used] = [is_communication(names[code]) for code in used.tolist()]
 
+    def calls(self, correlations: Integers) -> Numbers:
+        return self._by_correlation.rows(correlations)
+
     def origins(self, tasks: Rows) -> tuple[Numbers, Numbers]:
         """The call and the op of each. A graph launch is the call of many, and some have none in the trace."""
-        calls = self._by_correlation.rows(tasks["correlation"])
+        calls = self.calls(tasks["correlation"])
         ops = pick(self.call_ops, calls)
         ops[calls == NONE] = self._named_ops(tasks[calls == NONE])
         return calls, ops

@@ -9,7 +9,7 @@ import struct
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap import text
-from optap.arrays import Integers, text_array
+from optap.arrays import Flags, Integers, text_array
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.host_ops import BATCH_ROWS
 from optap.collectors.importers.limits import MAX_NAME_CHARACTERS, check_text
@@ -47,6 +47,17 @@ class Chunk:
             raise OptapError(f"{self._where}, row {self._columns['rowid'][row]}: {cause}")
         numbers: Integers = pa.array(values, pa.int64()).fill_null(default).to_numpy()
         return numbers
+
+    def pids(self) -> Integers:
+        return process_ids(self.integers("globalPid", 0))
+
+    def only(self, kept: Flags) -> Chunk:
+        return Chunk(self._where, {name: list(compress(values, kept)) for name, values in self._columns.items()})
+
+
+def process_ids(global_ids: Integers) -> Integers:
+    """A global id packs the machine, then 24 bits of process, then 24 bits of thread."""
+    return global_ids >> 24 & 0xFFFFFF
 
 
 class Export:

@@ -9,26 +9,31 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from optap.arrays import Integers, text_array
+from optap.arrays import Integers, int_array, text_array
+from optap.collectors.importers import cupti
 from optap.collectors.importers.host_ops import HostOps, Intervals, is_annotation, profiler_steps
 from optap.collectors.importers.limits import Codes
-from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export
+from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export, process_ids
+from optap.collectors.importers.nsys.events import RecordedEvents
 from optap.collectors.importers.nsys.hardware import Hardware
 from optap.collectors.importers.runs import ABSENT, Lookup, Run, communicates, optional, possible
-from optap.records import KERNELS, MEMORY, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
+from optap.records import KERNELS, MEMORY, OVERHEADS, RANGES, RUNTIME_CALLS, SYNCS, TRANSFERS, Batch
 
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
-_WORK = ("start end deviceId", "streamId correlationId globalPid ")
+_WORK = ("start end deviceId", "contextId streamId correlationId globalPid graphId graphNodeId ")
 _SIZES = {f"{part}_{axis}": f"{part}{axis.upper()}" for part in ("grid", "block") for axis in "xyz"}
+_RESOURCES = ("registersPerThread", "staticSharedMemory", "dynamicSharedMemory")
+_ENDS = {"source_device": "srcDeviceId", "destination_device": "dstDeviceId"}
 _RANGE_EVENTS = (59, 60, 70, 71)  # push/pop and start/end, from the API and from NVTXT files
+_PEER_COPIES = (10, 13)
 _DIRECTIONS = {
     **dict.fromkeys((1, 3, 11), "host_to_device"),
     **dict.fromkeys((2, 4, 12), "device_to_host"),
     **dict.fromkeys((5, 6, 7, 8), "device_to_device"),
-    **dict.fromkeys((10, 13), "peer_to_peer"),
+    **dict.fromkeys(_PEER_COPIES, "peer_to_peer"),
     9: "host_to_host",
 }
-_LOADING = {"FUNCTION_LOADING": "Lazy Function Loading", "MODULE_LOADING": "Runtime Triggered Module Loading"}
+_LOADING = {"FUNCTION_LOADING": cupti.FUNCTION_LOADING, "MODULE_LOADING": cupti.MODULE_LOADING}
 _ALLOCATORS = {2: "device", 3: "array", 4: "managed"}
 _EPOCH_FROM_NS = 10**18  # times are this large only if nsys export has normalized them
 
@@ -41,7 +46,8 @@ _API_VERSION = re.compile(r"_v\d{4,}$")
 class Reader:
     def __init__(self, export: Export, run: Run) -> None:
         self._export, self._run = export, run
-        self._call_ids, self._call_ops = Lookup(), Lookup()
+        self._call_ids, self._call_ops, self._queries = Lookup(), Lookup(), Lookup()
+        self._context_devices = Lookup()
         self._epoch_ns = 0
         for chunk in export.chunks("TARGET_INFO_SESSION_START_TIME", "", "utcEpochNs"):
             self._epoch_ns = int(chunk.integers("utcEpochNs", 0)[0])
@@ -54,11 +60,12 @@ class Reader:
         if not any(table.startswith(_CUPTI) or table == "NVTX_EVENTS" for table in self._export.tables):
             self._run.context.warn(f"{self._export.path} has no CUDA or NVTX events: profile with --trace=cuda,nvtx")
         yield from self._ranges_and_ops()
-        yield from self._loads()
         yield from self._calls()
+        yield from self._overheads()
         yield from self._kernels()
         yield from self._graphs()
         yield from self._transfers()
+        yield from self._syncs()
         yield from self._memory()
 
     def _ranges_and_ops(self) -> Iterator[Batch]:
@@ -88,21 +95,57 @@ class Reader:
         self._ops = HostOps(self._run, texts_by_code, intervals.take(is_op))
         yield from self._ops.batches(sequences[is_op], {"input_shapes": shapes[is_op]})
 
-    def _loads(self) -> Iterator[Batch]:
-        """The loading of kernels, as ranges. The rest of the overhead is the profiler's own."""
-        kinds = {
+    def _overheads(self) -> Iterator[Batch]:
+        """The loading of kernels is a range too."""
+        loading = {
             kind: name
             for chunk in self._export.chunks("ENUM_CUPTI_OVERHEAD_TYPE", "", "id name")
             for kind, symbol in zip(chunk.values("id"), chunk.values("name"), strict=True)
             for ending, name in _LOADING.items()
             if str(symbol).endswith(ending)
         }
-        for chunk in self._export.chunks(f"{_CUPTI}OVERHEAD", "", "start end overheadType globalTid") if kinds else ():
-            types = chunk.integers("overheadType")
-            rows = np.flatnonzero(np.isin(types, list(kinds)))
-            starts, durations, pids, tids = (column[rows] for column in (*self._times(chunk), *_thread(chunk)))
-            names = [kinds[kind] for kind in types[rows].tolist()]
-            yield from self._run.rows(RANGES, starts, durations, name=names, finished=True, pid=pids, tid=tids)
+        columns = "start end overheadType globalTid correlationId nameId"
+        for chunk in self._export.chunks(f"{_CUPTI}OVERHEAD", "", columns):
+            types, stated = chunk.integers("overheadType"), self._export.names(chunk.integers("nameId")).to_pylist()
+            names = [loading.get(kind, name) for kind, name in zip(types.tolist(), stated, strict=True)]
+            causes = {name: cupti.overhead_cause(name) for name in set(names)}
+            (starts, durations), (pids, tids) = self._times(chunk), _thread(chunk)
+            described = {"name": names, "cause": [causes[name] for name in names]}
+            yield from self._run.rows(OVERHEADS, starts, durations, **described, **self._callers(chunk, pids), pid=pids)
+            rows = np.flatnonzero(np.isin(types, list(loading)) & possible(starts, durations))
+            names, thread = [names[row] for row in rows.tolist()], {"pid": pids[rows], "tid": tids[rows]}
+            yield from self._run.rows(RANGES, starts[rows], durations[rows], name=names, finished=True, **thread)
+
+    def _syncs(self) -> Iterator[Batch]:
+        events = RecordedEvents(self._export)
+        columns = "start end syncType deviceId contextId streamId eventId correlationId globalPid"
+        for chunk in self._export.chunks(f"{_CUPTI}SYNCHRONIZATION", "", columns):
+            launches = _launches(chunk, chunk.pids())
+            waits = np.isin(chunk.integers("syncType"), cupti.SYNC_TYPES) & (self._queries.get(launches) == ABSENT)
+            chunk = chunk.only(waits)
+            pids, contexts = chunk.pids(), chunk.integers("contextId")
+            devices = self._ordinals(pids, contexts, chunk.integers("deviceId", 0))
+            correlations, event_devices, event_contexts, event_streams = events.awaited_by(chunk)
+            event_devices = self._ordinals(pids, event_contexts, np.where(event_devices < 0, devices, event_devices))
+            own = [self._run.devices(pids, devices), contexts, chunk.integers("streamId")]
+            recorded = [self._run.devices(pids, event_devices), event_contexts, event_streams]
+            yield from self._run.rows(
+                SYNCS,
+                *self._times(chunk),
+                **cupti.sync_columns(chunk.integers("syncType"), own, recorded),
+                awaited_call=optional(self._call_ids.get(pids << 32 | np.maximum(correlations, 0))),
+                **self._callers(chunk, pids),
+                pid=pids,
+            )
+
+    def _ordinals(self, pids: Integers, contexts: Integers, stated: Integers) -> Integers:
+        """Nsight Systems may state device 0 for the syncs of any context, so that context's tasks decide."""
+        found = self._context_devices.get(pids << 32 | contexts & 0xFFFFFFFF)
+        return np.where(found == ABSENT, stated, found)
+
+    def _callers(self, chunk: Chunk, pids: Integers) -> dict[str, pa.Array]:
+        launches = _launches(chunk, pids)
+        return {"call": optional(self._call_ids.get(launches)), "op": self._ops.ids(self._call_ops.get(launches))}
 
     def _calls(self) -> Iterator[Batch]:
         for table in (f"{_CUPTI}RUNTIME", f"{_CUPTI}DRIVER"):
@@ -116,6 +159,8 @@ class Reader:
                 self._call_ops.add(launches, ops[linked])
                 names = self._export.names(chunk.integers("nameId"))
                 bare = [_API_VERSION.sub("", name) for name in names.dictionary.to_pylist()]
+                queries = launches[np.array(list(map(cupti.is_query, bare)))[names.indices.to_numpy()][linked]]
+                self._queries.add(queries, queries)
                 yield from self._run.rows(
                     RUNTIME_CALLS,
                     starts,
@@ -132,15 +177,18 @@ class Reader:
     def _kernels(self) -> Iterator[Batch]:
         spellings = ("demangledName", "shortName", "mangledName", "name")  # fullest first
         for table in (f"{_CUPTI}KERNEL", f"{_CUPTI}CONCURRENT_KERNEL"):
-            for chunk in self._work(table, *spellings, *_SIZES.values()):
+            for chunk in self._work(table, *spellings, *_SIZES.values(), *_RESOURCES):
                 ids = chunk.integers(spellings[0])
                 for column in spellings[1:]:
                     ids = np.where(ids == ABSENT, chunk.integers(column), ids)
                 sizes = {name: optional(chunk.integers(column)) for name, column in _SIZES.items()}
+                registers, static, dynamic = map(chunk.integers, _RESOURCES)
+                sizes["registers"] = optional(registers)
+                sizes["shared_memory_bytes"] = int_array(static + dynamic, (static >= 0) & (dynamic >= 0))
                 yield from self._kernel_rows(chunk, self._export.names(ids), sizes)
 
     def _graphs(self) -> Iterator[Batch]:
-        for chunk in self._work(f"{_CUPTI}GRAPH_TRACE", "graphId"):
+        for chunk in self._work(f"{_CUPTI}GRAPH_TRACE"):
             self._run.context.warn(
                 f"{self._export.path} times each CUDA graph as a whole, so each launch is one kernel row: "
                 "profile with --cuda-graph-trace=node to see inside"
@@ -154,7 +202,7 @@ class Reader:
 
     def _transfers(self) -> Iterator[Batch]:
         for table in (f"{_CUPTI}MEMCPY", f"{_CUPTI}MEMSET"):
-            for chunk in self._work(table, "bytes", "copyKind", "srcKind", "dstKind"):
+            for chunk in self._work(table, "bytes", "copyKind", "srcKind", "dstKind", *_ENDS.values()):
                 sides = zip(chunk.values("srcKind"), chunk.values("dstKind"), strict=True)
                 directions = [_DIRECTIONS.get(kind, "unknown") for kind in chunk.values("copyKind")]
                 yield from self._run.rows(
@@ -163,13 +211,20 @@ class Reader:
                     direction="fill" if table.endswith("MEMSET") else directions,
                     host_memory=["pageable" if 0 in kinds else "pinned" if 1 in kinds else None for kinds in sides],
                     bytes=optional(chunk.integers("bytes")),
+                    **{name: self._peers(chunk, column) for name, column in _ENDS.items()},
                     **self._device_work(chunk),
                 )
+
+    def _peers(self, chunk: Chunk, column: str) -> pa.Array:
+        ends = chunk.integers(column).copy()
+        is_known = np.isin(chunk.integers("copyKind"), _PEER_COPIES) & (ends >= 0)
+        ends[is_known] = self._run.devices(chunk.pids()[is_known], ends[is_known])
+        return int_array(ends, is_known)
 
     def _memory(self) -> Iterator[Batch]:
         required, others = "start deviceId memKind memoryOperationType", "globalPid correlationId address bytes"
         for chunk in self._export.chunks("CUDA_GPU_MEMORY_USAGE_EVENTS", required, others):
-            kinds, pids = chunk.integers("memKind"), _pids(chunk.integers("globalPid", 0))
+            kinds, pids = chunk.integers("memKind"), chunk.pids()
             rows = np.flatnonzero(np.isin(kinds, list(_ALLOCATORS)))
             yield from self._run.rows(
                 MEMORY,
@@ -188,10 +243,15 @@ class Reader:
         return self._export.chunks(table, _WORK[0], _WORK[1] + " ".join(columns))
 
     def _device_work(self, chunk: Chunk) -> dict[str, Any]:
-        pids = _pids(chunk.integers("globalPid", 0))
+        pids = chunk.pids()
         launches = _launches(chunk, pids)
+        contexts, devices = chunk.integers("contextId"), chunk.integers("deviceId", 0)
+        keys, firsts = np.unique((pids << 32 | contexts)[contexts > 0], return_index=True)
+        self._context_devices.add(keys, devices[contexts > 0][firsts])
         return {
-            "device": self._run.devices(pids, chunk.integers("deviceId", 0)),
+            "device": self._run.devices(pids, devices),
+            "context": cupti.identifiers(contexts),
+            **cupti.graph_columns(chunk.integers("graphId"), chunk.integers("graphNodeId")),
             "stream": chunk.integers("streamId", 0),
             "call": optional(self._call_ids.get(launches)),
             **self._ops.origin(self._call_ops.get(launches)),
@@ -217,14 +277,9 @@ def _torch_op(name: str, codes: Codes[str]) -> tuple[int, int, int]:
     return codes[name] if name.startswith("ProfilerStep#") else ABSENT, ABSENT, ABSENT
 
 
-def _pids(global_ids: Integers) -> Integers:
-    """A global id packs the machine, then 24 bits of process, then 24 bits of thread."""
-    return global_ids >> 24 & 0xFFFFFF
-
-
 def _thread(chunk: Chunk) -> tuple[Integers, Integers]:
     global_ids = chunk.integers("globalTid", 0)
-    return _pids(global_ids), global_ids & 0xFFFFFF
+    return process_ids(global_ids), global_ids & 0xFFFFFF
 
 
 def _launches(chunk: Chunk, pids: Integers) -> Integers:
