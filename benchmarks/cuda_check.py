@@ -14,6 +14,7 @@ from common import HERE, OPTAP, Figure, run, scratch
 import optap
 
 BLOCKS = 20
+REPLAYS = 200_000
 failures = []
 
 
@@ -52,6 +53,7 @@ def against_torch_profiler(sessions):
     check("kernel time within 3%", abs(ratio - 1) < 0.03, f"{ratio:.4f} of the total; median name {spread:.2%} apart")
     no_op = kernels[kernels["op"].isna()]
     check("only graph kernels have no op", set(no_op["name_call"]) == {"cudaGraphLaunch"} and len(no_op) == 2 * BLOCKS)
+    check("they name the ops that captured them", set(no_op["op_name"]) == {"aten::tanh", "aten::mul_"})
     triton = kernels[kernels["name"].str.startswith("triton")]
     check(
         "Triton kernels belong to the compiled region",
@@ -72,10 +74,97 @@ def against_torch_profiler(sessions):
     integrity = optap.load(shared.session).integrity
     check("optap gives way and says so", not integrity.dropped and "torch.profiler" in "".join(integrity.warnings))
 
+    # PyTorch 2.14 has no CUDA events after such a profile even when it runs alone.
+    later = (run(workload("after_a_cpu_profile"), session=it, whole=False).result for it in (None, next(sessions)))
+    alone, beside = ({name: count for name, (count, _) in it["device_events"].items()} for it in later)
+    check("after a profile of the CPU, one of CUDA has what it would have alone", alone == beside)
+
     block = run(workload("in_a_block")).result
     check("optap.profile() after CUDA has started", block["kernels"] == len(kernels), f"{block['kernels']} kernels")
     afterwards = sum(count for name, (count, _) in block["device_events"].items() if not name.startswith("Mem"))
     check("torch.profiler works after optap.profile()", afterwards == len(kernels))
+
+
+def sharing(sessions):
+    cupti = run(workload("cupti")).result
+    print(f"CUPTI's API version is {cupti['version']}")
+    if not cupti["has_monitor"]:
+        print("skipped sharing: it needs CUPTI 13.3, cupti-python and PyTorch's cupti_monitor")
+        return
+    done = run(workload("with_the_monitor"), session=next(sessions), whole=False)
+    session = optap.load(done.session)
+    kernels = launched_while_measured(session, session.kernels)
+    counts = [len(kernels), done.result["kernels"]]
+    check("optap and cupti_monitor both record", counts == [1000, 1000] and session.integrity.finished, counts)
+    check(
+        "a shared CUPTI's times are on the host's clock",
+        (kernels["start_ns"] - kernels["start_ns_call"]).between(0, 10**9).all(),
+    )
+
+
+def waits(sessions):
+    trace = next(sessions).with_suffix(".json")
+    run(workload("waits", trace))
+    done = run(workload("waits"), session=next(sessions))
+    ours, theirs = optap.load(done.session), optap.load(trace)
+
+    def spelled(session, frame, columns):
+        return launched_while_measured(session, getattr(session, frame))[columns].astype(str).values.tolist()
+
+    for frame, columns in (
+        ("syncs", ["kind", "context", "stream", "awaited_stream"]),
+        ("kernels", ["name", "context", "stream", "registers", "shared_memory_bytes"]),
+    ):
+        found, expected = spelled(ours, frame, columns), spelled(theirs, frame, columns)
+        check(f"{', '.join(columns)} of {frame} are torch.profiler's", found == expected != [], f"{found}, {expected}")
+    recorders = ours.runtime_calls[ours.runtime_calls["id"].isin(ours.syncs["awaited_call"])]["name"]
+    check(
+        "an event's waits name the call that recorded it",
+        len(recorders) and recorders.str.contains("EventRecord").all(),
+    )
+    loads = ours.overheads.query("cause == 'compile'")
+    check("the loading of kernels is an overhead of a call", loads["call"].notna().any(), f"{len(loads)} loads")
+    if not done.result["has_peers"]:
+        print("skipped a peer copy: it needs two GPUs with peer access")
+        return
+    ends = ours.transfers.query("direction == 'peer_to_peer'")[["source_device", "destination_device"]]
+    ordinals = ours.devices.set_index("device")["ordinal"]
+    check("both ends of a peer copy", [list(ordinals[list(pair)]) for pair in ends.values] == [[0, 1]])
+
+
+def long_replays(sessions):
+    def check_launches(session, when):
+        launches = session.runtime_calls.query("name == 'cudaGraphLaunch'")["id"]
+        kernels = session.kernels[session.kernels["graph"].notna()]
+        counts = kernels["call"].value_counts().reindex(launches, fill_value=0)
+        check(
+            f"each replay has its two kernels, {when}",
+            len(counts) and (counts == 2).all(),
+            counts.value_counts().to_dict(),
+        )
+        check(
+            f"nothing lost, {when}",
+            session.integrity.finished and not (session.integrity.dropped or session.integrity.invalid),
+        )
+        return kernels
+
+    done = run(workload("replays", REPLAYS), session=next(sessions), options=["--stacks"])
+    kernels = check_launches(optap.load(done.session), "in a long run")
+    counts = kernels.groupby(["op_name", "capture_module"], observed=True).size()
+    check("each names its op and module", list(counts) == [REPLAYS, REPLAYS], f"\n{counts.to_string()}")
+    # The ring may still be growing to its 16 MiB.
+    check(
+        "memory stays flat",
+        done.result["growth"] < 24 << 20,
+        f"{done.result['growth']:,} bytes more in the second half",
+    )
+    output = next(sessions)
+    run(workload("replays", REPLAYS, output), session=output, options=["--paused"], whole=False)
+    check_launches(optap.load(output), "across pauses")
+
+
+def pausing(_sessions):
+    check("pausing", subprocess.run([sys.executable, HERE / "cuda_paused.py"]).returncode == 0)
 
 
 def other_programs(sessions):
@@ -151,10 +240,15 @@ def overhead(sessions, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="of the overhead benchmark; 0 leaves it out")
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--python", action="append", help="check under each of these, with its PyTorch and CUPTI")
+    arguments = parser.parse_args()
+    rounds = arguments.rounds
+    if arguments.python:
+        runs = [subprocess.run([python, __file__, f"--rounds={rounds}"]) for python in arguments.python]
+        sys.exit(any(done.returncode for done in runs))
     with scratch() as folder:
         sessions = (folder / str(number) for number in itertools.count())
-        for part in (against_torch_profiler, other_programs, host_memory):
+        for part in (against_torch_profiler, sharing, waits, long_replays, pausing, other_programs, host_memory):
             try:
                 part(sessions)
             except (Exception, SystemExit):  # a GPU is not always at hand, so learn all that one run can show

@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import ctypes
+import importlib.util
 import json
 import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -121,6 +124,89 @@ def in_a_block():
     return {"kernels": len(session.kernels), "device_events": device_events(afterwards)}
 
 
+def after_a_cpu_profile():
+    block = warmed_up(mixed)
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU]):
+        torch.ones(1)
+    with torch_profiler() as profile:
+        repeat(block, BLOCKS)
+    return {"device_events": device_events(profile)}
+
+
+def exported(profile):
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        return json.loads(Path(file.name).read_text())["traceEvents"]
+
+
+def with_the_monitor():
+    block = warmed_up(tiny)
+    config = torch.profiler._ExperimentalConfig(custom_profiler_config=json.dumps({"backend": "cupti_monitor"}))
+    with torch.profiler.profile(
+        activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], experimental_config=config
+    ) as profile:
+        repeat(block, 1)
+    return {"kernels": sum(event.get("cat") == "kernel" for event in exported(profile))}
+
+
+def waits(trace=None):
+    """Each kind of sync once, and with two GPUs a peer copy. Writes torch.profiler's view of that to `trace`."""
+    x, side, event = torch.randn(2048, 2048, device="cuda"), torch.cuda.Stream(), torch.cuda.Event()
+    config = torch.profiler._ExperimentalConfig(enable_cuda_sync_events=True)
+    profiler = torch.profiler.profile(experimental_config=config) if trace else contextlib.nullcontext()
+    with profiler, record_function("measured"):
+        y = x @ x
+        event.record()
+        side.wait_event(event)
+        with torch.cuda.stream(side):
+            y.softmax(0)
+        event.query()
+        event.synchronize()
+        side.synchronize()
+        torch.cuda.synchronize()
+    if trace:
+        profiler.export_chrome_trace(trace)
+    elif torch.cuda.device_count() > 1:
+        x.to("cuda:1")
+        torch.cuda.synchronize()
+    return {"has_peers": torch.cuda.device_count() > 1 and torch.cuda.can_device_access_peer(0, 1)}
+
+
+def replays(count, session=None):
+    """Replays two kernels `count` times. With a paused `session`, it first goes on replaying through three windows."""
+    model, x = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sigmoid()), torch.ones(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    model(x)
+    with torch.cuda.graph(graph):
+        model(x)
+
+    def part():
+        for _ in range(int(count) // 10):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    for _ in range(3 if session else 0):
+        command = [sys.executable, "-m", "optap.cli", "capture", session, "--seconds", "1"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as capture:
+            while capture.poll() is None:
+                part()
+        time.sleep(2.5)  # the longest that CUPTI stays on after a window
+    sizes = [part() or resident_bytes() for _ in range(10)]
+    return {"growth": sizes[-1] - sizes[4]}
+
+
+def cupti():
+    """The API version of the CUPTI that this PyTorch has loaded."""
+    version = ctypes.c_uint32()
+    torch.cuda.init()
+    ctypes.CDLL(torch._C.__file__).cuptiGetVersion(ctypes.byref(version))
+    has_monitor = version.value >= 130300 and all(map(importlib.util.find_spec, ("torch.profiler._cupti", "cupti")))
+    return {"version": version.value, "has_monitor": has_monitor}
+
+
 def collectives():
     """Two ranks on one GPU, which NCCL allows if it takes them for two hosts."""
     import torch.distributed as dist
@@ -179,4 +265,6 @@ def timing_with_peer():
 
 
 if __name__ == "__main__":
-    sys.stdout.write(json.dumps(globals()[sys.argv[1]]()) + "\n")  # in one piece, since ranks share the pipe
+    sys.stdout.write(
+        json.dumps(globals()[sys.argv[1]](*sys.argv[2:])) + "\n"
+    )  # in one piece, since ranks share the pipe

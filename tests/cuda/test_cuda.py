@@ -1,33 +1,16 @@
 """The CUDA probe on a stand-in libcupti. benchmarks/cuda_check.py is the check on a real GPU."""
 
 import signal
-import textwrap
 
 import pytest
 
 import optap
 from commands.running import running
-from cuda.nvidia import HEADERS, build_stand_in
+from cuda.nvidia import HEADERS, HERE, RELEASES, build_stand_in, program
 from optap.collectors.probe.compiler import CORE_FOLDER
-from support import ROOT, compile_native, execute, need_program, profile, python_script, wait_until
+from support import ROOT, cli, compile_native, execute, need_program, profile, wait_until
 
-HERE, PROBE = ROOT / "tests/cuda", ROOT / "collectors/hijack/cuda"
-
-PRELUDE = """
-import ctypes, os, sys
-driver, kernels = ctypes.CDLL("libcuda.so.1"), {}
-def call(name, kernel=None):
-    return driver.cuda_call(name.encode(), kernel and kernels.setdefault(kernel, kernel.encode()))
-"""
-
-
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    return build_stand_in(tmp_path_factory.mktemp("nvidia"))
-
-
-def program(folder, source):
-    return python_script(folder, PRELUDE + textwrap.dedent(source))
+PROBE = ROOT / "collectors/hijack/cuda"
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +27,7 @@ def session(tmp_path_factory, stand_in):
         library.impl("work", work, "CPU")
 
         call("cudaDeviceSynchronize")  # starts the driver halfway through a call
-        call("capture"); call("cudaLaunchKernel", "a"); call("cudaLaunchKernel", "b"); call("capture")
+        with capture(): launch("graph_node", "graph_node")
         torch.ops.demo.work(torch.ones(1))
         call("cuLaunchKernel", "by_the_driver"); call("cudaGetDevice"); call("cudaFree")
         assert call("cudaLaunchKernel") == 9
@@ -56,7 +39,7 @@ def session(tmp_path_factory, stand_in):
 
 
 def test_the_device_is_described(session):
-    [gpu] = session.devices.query("runtime == 'cuda'").itertuples()
+    [gpu] = session.devices.query("runtime == 'cuda' and ordinal == 1").itertuples()
     assert (gpu.ordinal, gpu.name, gpu.arch, gpu.family, gpu.cores) == (1, "Stand-in GPU", "sm_86", "Ampere", 108)
     assert gpu.uuid == "GPU-abababab-abab-abab-abab-abababababab"
     assert set(session.kernels["device"]) == set(session.memory.query("event != 'sample'")["device"]) == {gpu.device}
@@ -179,16 +162,76 @@ def test_blocks_attach_before_and_after_cuda_has_started(tmp_path, stand_in):
     assert done.stdout == "['first'] ['Stand-in GPU'] 0\n['second'] ['Stand-in GPU'] 0\n", done.stderr
 
 
-def test_cupti_is_given_up_to_the_programs_own_profiler(tmp_path, stand_in):
-    source = """
-        driver.cuInit(0); call("cudaLaunchKernel", "before")
-        ctypes.CDLL(os.environ["OPTAP_CUDA_PROBE"]).optap_cuda_yield()
-        call("cudaLaunchKernel", "after")
-        print(driver.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), None, None))
+@pytest.mark.parametrize("release", ["12.8", "13.3"])
+def test_a_device_that_holds_every_buffer_costs_counted_records_and_no_crash(tmp_path, release):
+    source = f"""
+        driver.cuInit(0)
+        cupti = ctypes.CDLL("{RELEASES[release][1]}")
+        with capture(): launch("replayed")
+        launch(*["early"] * (128 * 512 + 1))  # one more than the probe's buffers hold
+        while {release == "12.8"} and cupti.kernels_enabled(): time.sleep(0.01)
+        launch(*["lost"] * 2000); call("cudaGraphLaunch"); call("cudaMemcpy")
+        print(cupti.buffers_held())
+        ctypes.c_int.in_dll(cupti, "device_is_busy").value = 0
+        while cupti.buffers_held() or not cupti.kernels_enabled(): time.sleep(0.01)
+        launch("late")
     """
-    done = profile(tmp_path, program(tmp_path, source), env=stand_in)
-    assert (done.stdout, list(done.session.kernels["name"])) == ("0\n", ["before"])
-    assert "the program started torch.profiler" in done.stderr
+    done = profile(tmp_path, program(tmp_path, source), env={**build_stand_in(tmp_path, release), "DEVICE_IS_BUSY": 1})
+    extra = int(release == "12.8")  # the buffer that it may not refuse
+    assert int(done.stdout) == 128 + extra
+    assert done.session.kernels["name"].value_counts().to_dict() == {"early": 128 * 512 + extra, "late": 1}
+    assert done.session.integrity.dropped == 2003 - extra
+
+
+def test_a_fatal_error_says_why_the_rows_stop(tmp_path, stand_in):
+    done = profile(tmp_path, program(tmp_path, "driver.cuInit(0); launch('a', 'fatal', 'b')"), env=stand_in)
+    assert (list(done.session.kernels["name"]), done.session.integrity.finished) == (["a"], False)
+    assert "fatal error CUPTI_ERROR_OUT_OF_MEMORY: no room for a device buffer" in done.stderr
+    assert done.session.runtime_calls["finished"].all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "kept"), [(10, "kernels", [0, 1, 1]), (2, "fills", [1, 0, 1]), (49, "allocations", [1, 1, 0])]
+)
+def test_a_refused_kind_loses_only_its_own_rows(tmp_path, stand_in, kind, rows, kept):
+    command = program(tmp_path, "driver.cuInit(0); launch('a'); call('cudaMemset'); call('cudaMalloc')")
+    session = profile(tmp_path, command, env={**stand_in, "REFUSED_KIND": kind}).session
+    assert [len(session.kernels), len(session.transfers), len(session.memory.query("event == 'alloc'"))] == kept
+    assert f"CUDA's {rows} are not recorded" in "".join(session.integrity.warnings)
+    assert (session.integrity.finished, session.integrity.dropped) == (rows == "allocations", 0)
+
+
+def test_cupti_11_8_is_found_in_a_conda_environment(tmp_path):
+    env, lib = build_stand_in(tmp_path, "11.8"), tmp_path / "conda/lib"
+    lib.mkdir(parents=True)
+    (tmp_path / "libcupti.so.11.8").rename(lib / "libcupti.so.11.8")
+    command = ["env", f"CONDA_PREFIX={lib.parent}", *program(tmp_path, "driver.cuInit(0); launch('first use')")]
+    session = profile(tmp_path, command, env=env).session
+    assert list(session.kernels["name"]) == ["first use"]
+    assert session.overheads["call"].isna().tolist() == [True]  # its records end before that field
+
+
+@pytest.mark.parametrize(("version", "ending"), [(11080, "-cu11"), (12040, "-cu12"), (13000, "")])
+def test_the_advice_names_the_wheel_for_the_driver(tmp_path, stand_in, version, ending):
+    env = {**stand_in, "OPTAP_CUPTI": "/nowhere/libcupti.so", "DRIVER_VERSION": version}
+    done = profile(tmp_path, program(tmp_path, "driver.cuInit(0)"), env=env)
+    assert f"pip install nvidia-cuda-cupti{ending} beside" in done.stderr
+
+
+@pytest.mark.parametrize("is_set_inside", [False, True])
+def test_an_injection_of_none_is_no_other_tool(tmp_path, stand_in, is_set_inside):
+    command = [
+        "env",
+        *["CUDA_INJECTION64_PATH=none"] * is_set_inside,
+        *program(tmp_path, "driver.cuInit(0); launch('a')"),
+    ]
+    session = profile(tmp_path, command, env={**stand_in, "CUDA_INJECTION64_PATH": "none"}).session
+    assert (list(session.kernels["name"]), session.integrity.warnings) == (["a"], [])
+
+
+def test_doctor_sees_a_timed_kernel(stand_in):
+    rows = cli("doctor", env=stand_in).stdout.splitlines()
+    assert ["CUDA", "works"] in [row.split()[:2] for row in rows], rows
 
 
 def test_nvtx_ranges(tmp_path):
@@ -212,7 +255,7 @@ def test_it_builds_for_aarch64(tmp_path):
 def test_graphs_and_copies_lost_to_an_abrupt_exit_are_not_passed_over(tmp_path, stand_in):
     source = """
         driver.cuInit(0)
-        call("capture"); call("cudaLaunchKernel", "a"); call("capture")
+        with capture(): launch("a")
         call("cudaGraphLaunch"); call("cudaMemcpy"); call("cudaMemset")
         os._exit(0)
     """

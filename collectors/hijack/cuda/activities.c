@@ -1,29 +1,25 @@
-/* Kernels, copies, fills and allocations, from the buffers that CUPTI fills. */
-#include <errno.h>
+/* Rows from CUPTI's activity records: kernels, copies, fills, allocations and overheads. */
 #include <stdlib.h>
 
 #include "../demangle.h"
 #include "probe.h"
 
-/* CUPTI keeps a buffer until all its work has finished, so small ones keep the data live. Past the
- * limit it drops records and counts them. */
-#define BUFFER_BYTES (256 << 10)
-#define MAX_BUFFERS 128
-
-/* Never the plain kernel kind, which serializes kernels. */
-static const int KINDS[] = {KIND_CONCURRENT_KERNEL, KIND_MEMCPY, KIND_PEER_MEMCPY, KIND_MEMSET, KIND_MEMORY};
-
-static int buffers_out;
 static optap_demangler *demangler;
 
-static uint64_t monotonic_clock(void) { return (uint64_t)optap_now(); }
+void prepare_records(void) { demangler = optap_find_demangler(); }
 
-static optap_device gpu(uint32_t ordinal) { return OPTAP_DEVICE(OPTAP_RUNTIME_CUDA, ordinal); }
+/* Zero is for a time that CUPTI never got. */
+static int64_t moment(uint64_t ns, int64_t offset_ns) { return ns ? (int64_t)ns + offset_ns : 0; }
 
-static void record_kernel(const struct kernel_activity *activity) {
+static optap_text intern_detail(struct optap_detail_record detail) {
+    detail.capture_op = capture_op_of(detail.graph_node);
+    return optap_intern_detail(&detail);
+}
+
+static void record_kernel(const struct kernel_activity *activity, int64_t offset_ns) {
     optap_record_kernel(&(struct optap_kernel_record){
         .origin = claim_origin(activity->correlation),
-        .start_ns = (int64_t)activity->start,
+        .start_ns = moment(activity->start, offset_ns),
         .duration_ns = (int64_t)(activity->end - activity->start),
         .stream = activity->stream,
         .name = optap_intern_demangled(demangler, activity->name ? activity->name : OPTAP_UNNAMED_KERNEL),
@@ -32,6 +28,13 @@ static void record_kernel(const struct kernel_activity *activity) {
         .block = {activity->block[0], activity->block[1], activity->block[2]},
         .engine = OPTAP_ENGINE_GPU,
         .timing = OPTAP_TIMING_DEVICE,
+        .detail = intern_detail((struct optap_detail_record){
+            .graph_node = activity->graph_node,
+            .graph = activity->graph,
+            .context = activity->context,
+            .registers = activity->registers,
+            .shared_memory_bytes = activity->static_shared_bytes + activity->dynamic_shared_bytes,
+        }),
     });
 }
 
@@ -59,10 +62,11 @@ static enum optap_host_memory host_memory_of(const struct transfer_activity *act
     return from == MEMORY_PINNED || to == MEMORY_PINNED ? OPTAP_HOST_MEMORY_PINNED : OPTAP_HOST_MEMORY_UNKNOWN;
 }
 
-static void record_transfer(const struct transfer_activity *activity) {
+static void record_transfer(const struct transfer_activity *activity, int64_t offset_ns) {
+    bool between_peers = activity->kind == KIND_PEER_MEMCPY;
     optap_record_transfer(&(struct optap_transfer_record){
-        .origin = claim_origin(activity->kind == KIND_PEER_MEMCPY ? activity->peer_correlation : activity->correlation),
-        .start_ns = (int64_t)activity->start,
+        .origin = claim_origin(between_peers ? activity->peer.correlation : activity->local.correlation),
+        .start_ns = moment(activity->start, offset_ns),
         .duration_ns = (int64_t)(activity->end - activity->start),
         .stream = activity->stream,
         .bytes = (int64_t)activity->bytes,
@@ -70,17 +74,24 @@ static void record_transfer(const struct transfer_activity *activity) {
         .direction = (uint8_t)direction_of(activity),
         .host_memory = (uint8_t)host_memory_of(activity),
         .timing = OPTAP_TIMING_DEVICE,
+        .detail = intern_detail((struct optap_detail_record){
+            .graph_node = between_peers ? activity->peer.graph_node : activity->local.graph_node,
+            .graph = between_peers ? activity->peer.graph : activity->local.graph,
+            .context = activity->context,
+            .source_device = between_peers ? gpu(activity->peer.source) : OPTAP_HOST,
+            .destination_device = between_peers ? gpu(activity->peer.destination) : OPTAP_HOST,
+        }),
     });
 }
 
-static void record_memory(const struct memory_activity *activity) {
+static void record_memory(const struct memory_activity *activity, int64_t offset_ns) {
     static const char *const allocators[] = {
         [MEMORY_PINNED] = "pinned", [MEMORY_DEVICE] = "device", [MEMORY_ARRAY] = "array", [MEMORY_MANAGED] = "managed"};
     /* The other kinds are the variables of loaded modules, which the program did not allocate. */
     if (activity->memory_kind < MEMORY_PINNED || activity->memory_kind > MEMORY_MANAGED) return;
     optap_record_memory(&(struct optap_memory_record){
         .op = claim_origin(activity->correlation).op,
-        .start_ns = (int64_t)activity->timestamp,
+        .start_ns = moment(activity->timestamp, offset_ns),
         .address = activity->address,
         .bytes = (int64_t)activity->bytes,
         .allocator = optap_intern_string(allocators[activity->memory_kind]),
@@ -89,53 +100,49 @@ static void record_memory(const struct memory_activity *activity) {
     });
 }
 
-static void count_dropped(void *context, uint32_t stream) {
-    size_t dropped = 0;
-    if (nvidia.cuptiActivityGetNumDroppedRecords(context, stream, &dropped) != RESULT_SUCCESS || !dropped) return;
-    optap_drop_awaited(dropped);
+/* Named as in PyTorch's traces. */
+static const struct overhead {
+    uint32_t kind;
+    const char *name;
+    enum optap_cause cause;
+} OVERHEADS[] = {
+    {OVERHEAD_COMPILER, "Driver Compiler", OPTAP_CAUSE_COMPILE},
+    {OVERHEAD_MODULE_LOADING, "Runtime Triggered Module Loading", OPTAP_CAUSE_COMPILE},
+    {OVERHEAD_FUNCTION_LOADING, "Lazy Function Loading", OPTAP_CAUSE_COMPILE},
+    {OVERHEAD_QUEUE_FULL, "Command Buffer Full", OPTAP_CAUSE_LAUNCH},
+    {OVERHEAD_INSTRUMENTATION, "Instrumentation", OPTAP_CAUSE_PROFILER},
+    {OVERHEAD_RESOURCE, "Resource", OPTAP_CAUSE_PROFILER},
+    {OVERHEAD_BUFFER_REQUEST, "Activity Buffer Request", OPTAP_CAUSE_PROFILER},
+    {OVERHEAD_UNIFIED_MEMORY, "UVM Activity Init", OPTAP_CAUSE_PROFILER},
+    {0, "Unknown", OPTAP_CAUSE_OTHER},
+};
+
+static void record_overhead(const struct overhead_activity *activity, int64_t offset_ns) {
+    bool is_extended = nvidia.version >= VERSION_12_4;
+    /* CUPTI does not say whether each of several subscribers gets a copy. */
+    if (is_extended && !nvidia.shared) free(activity->details);
+    /* Flushes are on the probe's own thread, and each would leave a record for the next to fetch. */
+    if (activity->overhead_kind == OVERHEAD_FLUSH || !activity->start) return;
+    const struct overhead *overhead = OVERHEADS;
+    while (overhead->kind && overhead->kind != activity->overhead_kind) overhead++;
+    struct optap_origin origin = find_origin(is_extended ? activity->correlation : 0);
+    optap_record_overhead(&(struct optap_overhead_record){
+        .op = origin.op,
+        .call = origin.call,
+        .start_ns = moment(activity->start, offset_ns),
+        .duration_ns = (int64_t)(activity->end - activity->start),
+        .name = optap_intern_constant(overhead->name),
+        .cause = (uint8_t)overhead->cause,
+    });
 }
 
-static void on_buffer_request(uint8_t **buffer, size_t *size, size_t *max_records) {
-    int program_errno = errno;
-    *buffer = __atomic_load_n(&buffers_out, __ATOMIC_RELAXED) < MAX_BUFFERS ? malloc(BUFFER_BYTES) : NULL;
-    *size = *buffer ? BUFFER_BYTES : 0;
-    *max_records = 0;
-    if (*buffer) __atomic_fetch_add(&buffers_out, 1, __ATOMIC_RELAXED);
-    errno = program_errno;
-}
-
-static void on_buffer_return(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
-    (void)size;
-    for (void *record = NULL; used && nvidia.cuptiActivityGetNextRecord(buffer, used, &record) == RESULT_SUCCESS;) {
-        uint32_t kind = *(const uint32_t *)record;
-        if (kind == KIND_CONCURRENT_KERNEL) record_kernel(record);
-        if (kind == KIND_MEMCPY || kind == KIND_PEER_MEMCPY || kind == KIND_MEMSET) record_transfer(record);
-        if (kind == KIND_MEMORY) record_memory(record);
+void record_activity(const void *activity, int64_t offset_ns) {
+    switch (*(const uint32_t *)activity) {
+        case KIND_CONCURRENT_KERNEL: return record_kernel(activity, offset_ns);
+        case KIND_MEMCPY:
+        case KIND_PEER_MEMCPY:
+        case KIND_MEMSET: return record_transfer(activity, offset_ns);
+        case KIND_MEMORY: return record_memory(activity, offset_ns);
+        case KIND_OVERHEAD: return record_overhead(activity, offset_ns);
     }
-    count_dropped(context, stream);
-    if (buffer) __atomic_fetch_sub(&buffers_out, 1, __ATOMIC_RELAXED);
-    free(buffer);
-}
-
-int prepare_activities(void) {
-    demangler = optap_find_demangler();
-    /* Before any kind is enabled. CUPTI then maps the GPU's clock onto this one, drift included. */
-    int result = nvidia.cuptiActivityRegisterTimestampCallback(monotonic_clock);
-    return result ?: nvidia.cuptiActivityRegisterCallbacks(on_buffer_request, on_buffer_return);
-}
-
-int enable_activities(void) {
-    int result = RESULT_SUCCESS;
-    for (size_t i = 0; !result && i < sizeof KINDS / sizeof *KINDS; i++) result = nvidia.cuptiActivityEnable(KINDS[i]);
-    return result;
-}
-
-void disable_activities(void) {
-    for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; i++) nvidia.cuptiActivityDisable(KINDS[i]);
-}
-
-void flush_activities(uint32_t flags) {
-    nvidia.cuptiActivityFlushAll(flags);
-    count_dropped(NULL, 0);
-    if (flags & FLUSH_FORCED) forgive_possible_debts();
 }

@@ -1,4 +1,4 @@
-/* Notes for the host-memory checks, from the parameters that CUPTI shows. Each takes one word of its struct. */
+/* Notes for the host-memory checks, from the parameters that CUPTI shows. */
 #include "memory_calls.h"
 
 #include <stdio.h>
@@ -70,12 +70,8 @@ void learn_memory_function(int domain, uint32_t id, const char *name) {
     functions[domain - 1][id] = NULL;
     if (!optap_checks_host_memory() || strncmp(name, "cu", 2) != 0) return;
     stem_of(name, domain, stem, sizeof stem);
-    for (size_t i = 0; i < sizeof FUNCTIONS / sizeof *FUNCTIONS; i++)
+    for (size_t i = 0; i < COUNT(FUNCTIONS); i++)
         if (strstr(FUNCTIONS[i].names, stem)) functions[domain - 1][id] = &FUNCTIONS[i];
-}
-
-static uint64_t word_at(const void *parameters, unsigned place) {
-    return place ? ((const uint64_t *)parameters)[place - 1] : 0;
 }
 
 static enum optap_direction direction_of(const struct function *function, const uint64_t *words) {
@@ -114,7 +110,7 @@ void note_memory_exit(int domain, uint32_t id, const struct api_call *call, bool
     const struct function *function = functions[domain - 1][id];
     const uint64_t *words = call->parameters;
     if (!function || !words) return;
-    int status = call->result ? *(const int *)call->result : 0;
+    int status = status_of(call);
     optap_note_return(&current, status);
     enum shape shape = function->shape;
     if (status || !words[0] || shape == TRANSFER || (shape == RELEASE && !captured)) return;

@@ -41,19 +41,23 @@ void remember_origin(uint32_t correlation, const struct optap_origin *origin, en
     pthread_mutex_unlock(&lock);
 }
 
-/* The entry stays, since a graph launch answers with many records. */
-struct optap_origin claim_origin(uint32_t correlation) {
+static struct optap_origin look_up(uint32_t correlation, bool settles) {
     struct bucket *bucket = &buckets[correlation % BUCKETS];
     struct optap_origin origin = OPTAP_NO_ORIGIN;
     pthread_mutex_lock(&lock);
     for (int way = 0; way < WAYS && correlation; way++) {
         if (bucket->correlations[way] != correlation) continue;
         origin = origins[way][correlation % BUCKETS];
-        settle(bucket, way);
+        if (settles) settle(bucket, way);
     }
     pthread_mutex_unlock(&lock);
     return origin;
 }
+
+/* The entry stays, since a graph launch answers with many records. */
+struct optap_origin claim_origin(uint32_t correlation) { return look_up(correlation, true); }
+
+struct optap_origin find_origin(uint32_t correlation) { return look_up(correlation, false); }
 
 void forgive_possible_debts(void) {
     pthread_mutex_lock(&lock);
