@@ -65,7 +65,7 @@ void forget_events(void) {
 void note_sync_entry(int domain, uint32_t id, const struct api_call *call) {
     uint8_t place = callbacks[domain - 1][id].function;
     if (!place || FUNCTIONS[place - 1].action != WAITS) return;
-    awaited = (struct event){.handle = word_at(call->parameters, FUNCTIONS[place - 1].event), .queue = UNKNOWN_QUEUE};
+    awaited = (struct event){word_at(call->parameters, FUNCTIONS[place - 1].event), 0, UNKNOWN_QUEUE, false};
     recall_recent(&events, &awaited);
 }
 
@@ -100,7 +100,7 @@ void note_sync_exit(int domain, uint32_t id, const struct api_call *call, const 
     if (function->action == ENDS_CAPTURE && capturing) __atomic_fetch_sub(&open_captures, 1, __ATOMIC_RELAXED);
     if (status_of(call)) return;
     if (function->action == BEGINS_CAPTURE) __atomic_fetch_add(&open_captures, 1, __ATOMIC_RELAXED);
-    struct event event = {.handle = word_at(call->parameters, function->event), .queue = UNKNOWN_QUEUE};
+    struct event event = {word_at(call->parameters, function->event), 0, UNKNOWN_QUEUE, false};
     if (function->action == RECORDS_EVENT)
         event = (struct event){event.handle, optap_current_origin(scope).call, queue_of(callback, call), capturing};
     if (function->action != WAITS && event.handle) remember_recent(&events, &event);
