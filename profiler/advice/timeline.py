@@ -23,7 +23,7 @@ from optap.query.columns import MISSING, read, read_tasks
 from optap.query.filters import LATEST, Filter
 from optap.query.grouping import Groups, locate, matches, pick, pick_text
 from optap.query.intervals import NEVER, Intervals, bounds
-from optap.records import RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+from optap.records import OVERHEADS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
 from optap.util.arrays import Flags, Integers
 
 LONG_GAP_NS = 1_000_000  # from here on, the host is doing more than preparing the next launch
@@ -56,6 +56,7 @@ class ProcessTimeline:
         self.top_ops = self.ops[self.tree.parents[self.ops.index] < 0]
         self.calls = own(read(query, RUNTIME_CALLS, "id", "name", "op", *thread))
         self.ranges = own(read(query, RANGES, "name", *thread))
+        self.overheads = own(read(query, OVERHEADS, "name", *_TIMES, "pid"))
         self.steps = own(read(query, STEPS, *_TIMES, "pid", "source")).iloc[: None if scope.steps else 0]
 
         tasks = read_tasks(query, *_TASK_COLUMNS)

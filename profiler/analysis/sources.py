@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from optap.errors import OptapError
-from optap.query.columns import optional, read, read_tasks, warn
+from optap.query.columns import MISSING, optional, read, read_tasks, warn
 from optap.query.grouping import Groups, largest_first, locate, locate_rows, pick, pick_text, sum_by
 from optap.query.limits import limited
 from optap.query.partitions import TASKS_BY_OP, TimeSlice
 from optap.query.query import Query
+from optap.query.rows import Scannable
 from optap.query.totals import Totals, categorical
-from optap.records import OPS
+from optap.records import KERNELS, OPS, TRANSFERS
 
 _UNKNOWN_CLASS = "(unknown)"
 _SUMS = ["ops", "self_ns", "self_device_ns"]
@@ -83,7 +84,8 @@ def _by_op(query: Query, keys: list[str], noun: str) -> pd.DataFrame:
     """Empty if no op has a source. Otherwise those without one share their rows."""
     query = limited(query, {OPS: [*keys, "name"]}, f"pairs of {noun} and op")
     totals: Totals = query.map_time_slices([OPS], functools.partial(_totals, keys), operator.add, TASKS_BY_OP)
-    by_op = totals.frame()
+    totals += query.map_partitions([KERNELS, TRANSFERS], functools.partial(_replayed, keys), operator.add)
+    by_op: pd.DataFrame = totals.frame()
     return by_op if by_op[keys[0]].notna().any() else by_op[:0]
 
 
@@ -97,12 +99,28 @@ def _summed(by_op: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 
 def _totals(keys: list[str], time_slice: TimeSlice) -> Totals:
     ops = read(time_slice.own, OPS, *keys, "id", "name", "self_ns", "finished", "repeated")
-    if "line" in keys:  # totals are kept under texts
-        ops = ops.assign(line=ops["line"].astype("category").cat.rename_categories(str))
-    tasks = read_tasks(time_slice.having("op", ops["id"]), "op", "duration_ns")
+    tasks = read_tasks(time_slice.having("op", ops["id"]), "op", "capture_op", "duration_ns")
+    tasks = tasks[tasks["capture_op"] == MISSING]
     device_ns = sum_by(locate(ops["id"], tasks["op"]), tasks["duration_ns"], len(ops))
     totals = Totals([*keys, "name"], _SUMS)
     finished = ops["finished"].to_numpy()
     calls = finished & ~ops["repeated"].to_numpy()
-    totals.add_sums(totals.codes(ops), ops=calls, self_ns=ops["self_ns"] * finished, self_device_ns=device_ns)
+    codes = totals.codes(_line_as_text(ops))
+    totals.add_sums(codes, ops=calls, self_ns=ops["self_ns"] * finished, self_device_ns=device_ns)
     return totals
+
+
+def _replayed(keys: list[str], rows: Scannable) -> Totals:
+    """A graph's tasks count where they were captured, which may be long before the chosen steps."""
+    names = {f"capture_{key}": key for key in keys if key != "module_classes"} | {"op_name": "name"}
+    totals = Totals([*keys, "name"], _SUMS)
+    for frame in (KERNELS, TRANSFERS):
+        tasks = read(rows, frame, *names, "capture_op", "duration_ns", only="capture_op").rename(columns=names)
+        tasks["module_classes"] = categorical([None] * len(tasks))
+        totals.add_sums(totals.codes(_line_as_text(tasks)), self_device_ns=tasks["duration_ns"])
+    return totals
+
+
+def _line_as_text(rows: pd.DataFrame) -> pd.DataFrame:
+    """Totals are kept under texts."""
+    return rows.assign(line=rows["line"].astype("category").cat.rename_categories(str)) if "line" in rows else rows

@@ -36,9 +36,11 @@ from optap.records import (
     FRAMES,
     KERNELS,
     OPS,
+    OVERHEADS,
     RANGES,
     RUNTIME_CALLS,
     STEPS,
+    SYNCS,
     TRANSFERS,
     WINDOWS,
     Frame,
@@ -52,6 +54,7 @@ from optap.store.snapshot import Snapshot
 from optap.util.arrays import Flags, Integers, trimmed
 
 _FILTER_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
+_PLACED_BY_LAUNCH = (KERNELS, TRANSFERS, SYNCS, OVERHEADS)
 
 
 class Query:
@@ -208,7 +211,7 @@ class Query:
             yield from self.snapshot.scan(frame, columns, wanted, row_range)
             return
         needed = [name for name in frame.schema.names if name in columns or name in _FILTER_COLUMNS]
-        bounds = shared_bounds([] if frame in (DEVICES, KERNELS, TRANSFERS) else [it.bounds for it in self._periods])
+        bounds = shared_bounds([] if frame in (DEVICES, *_PLACED_BY_LAUNCH) else [it.bounds for it in self._periods])
         asked = range(self.snapshot.rows(frame)) if row_range is None else row_range
         for known in self._row_ranges.get(frame.name, [asked]):
             both = range(max(asked.start, known.start), min(asked.stop, known.stop))
@@ -218,7 +221,7 @@ class Query:
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
         keep = self.row_filter.keeps(table)
         if frame is not DEVICES and self._periods:
-            keep &= self._launched_inside(table) if frame in (KERNELS, TRANSFERS) else self._in_periods(table)
+            keep &= self._launched_inside(table) if frame in _PLACED_BY_LAUNCH else self._in_periods(table)
         return keep
 
     def _in_periods(self, table: pa.Table) -> Flags:
