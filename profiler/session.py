@@ -155,7 +155,7 @@ class Session:
     ) -> Session:
         """The part of this session that meets all that is given, as in `load`. Warns of a range that it lacks."""
         origin_ns = 0 if time is None else self.query.origin_ns
-        row_filter = Filter.asked(origin_ns, steps, ranks, devices, time, ranges)
+        row_filter = Filter.from_arguments(origin_ns, steps, ranks, devices, time, ranges)
         for names in row_filter.ranges:
             warn_of_unknown_ranges(self.query, names)
         return _opened(self.query.within(row_filter))
@@ -260,7 +260,7 @@ def load(
     """Opens a session as it stands now, finished or not, or another profiler's file or folder.
 
     `steps`, `ranks` and `devices` each take a number or several, `ranges` a name or several, and `time` a start and
-    an end in seconds after the first record. They narrow every frame.
+    an end in seconds after the first record. They filter every frame.
     `cluster` is a Dask client, cluster or scheduler address, on which the summaries then run.
     """
     engine = Threads() if cluster is None else DaskCluster(cluster)

@@ -1,1 +1,1 @@
-"""Questions about a session, each a function from a View to a frame."""
+"""Questions about a session, each a function from a Query to a frame."""

@@ -28,7 +28,7 @@ _BLOCKING = re.compile(r"Synchronize|^clFinish|^clWaitForEvents|Memcpy(?!.*Async
 
 class _Explained(NamedTuple):
     sums: pd.DataFrame  # of the gaps that lie within one time slice
-    outlines: pd.DataFrame  # each device's first task in each time slice, drawn out to the end of its last
+    envelopes: pd.DataFrame  # each device's first task in each time slice, extended to the end of its last
 
 
 def read_syncs(rows: Scannable, *columns: str) -> pd.DataFrame:
@@ -39,16 +39,16 @@ def read_syncs(rows: Scannable, *columns: str) -> pd.DataFrame:
 def idle_summary(query: Query) -> pd.DataFrame:
     known = observed(query, ["device"])
     within = query.map_time_slices([KERNELS, TRANSFERS], partial(_in_slice, known), _merged, LAUNCHERS_BY_ID)
-    # The gaps that cross from one time slice into another are those between the outlines.
-    return _added(within.sums, _explain(_in_order(within.outlines), query, known))
+    # The gaps that cross from one time slice into another are those between the envelopes.
+    return _added(within.sums, _explain(_in_order(within.envelopes), query, known))
 
 
 def _in_slice(known: Observed, time_slice: TimeSlice) -> _Explained:
     tasks = read_tasks(time_slice, "device", "start_ns", "duration_ns", "op", "call", "rank_id", "pid")
     tasks = _in_order(with_launches(time_slice, tasks))
     last_ns = (tasks["start_ns"] + tasks["duration_ns"]).groupby(tasks["device"]).transform("max")
-    outlines = tasks.assign(duration_ns=last_ns - tasks["start_ns"]).drop_duplicates("device")
-    return _Explained(_explain(tasks, time_slice, known), outlines)
+    envelopes = tasks.assign(duration_ns=last_ns - tasks["start_ns"]).drop_duplicates("device")
+    return _Explained(_explain(tasks, time_slice, known), envelopes)
 
 
 def _in_order(tasks: pd.DataFrame) -> pd.DataFrame:
@@ -56,7 +56,7 @@ def _in_order(tasks: pd.DataFrame) -> pd.DataFrame:
 
 
 def _merged(first: _Explained, second: _Explained) -> _Explained:
-    return _Explained(_added(first.sums, second.sums), pd.concat([first.outlines, second.outlines]))
+    return _Explained(_added(first.sums, second.sums), pd.concat([first.envelopes, second.envelopes]))
 
 
 def _added(*sums: pd.DataFrame) -> pd.DataFrame:
@@ -88,11 +88,11 @@ def _syncs_during(calls: Scannable, gaps: list[Intervals]) -> dict[object, Inter
 
 
 def _causes(tasks: pd.DataFrame, gaps: Intervals, syncs: Mapping[object, Intervals]) -> tuple[int, ...]:
-    enders = tasks.take(np.searchsorted(tasks["start_ns"].to_numpy(), gaps.ends))
+    next_tasks = tasks.take(np.searchsorted(tasks["start_ns"].to_numpy(), gaps.ends))
     # From here on the task was queued, so the host is not to blame. With no known launch, that is the whole gap.
-    queued = np.where(enders["launched"], np.clip(enders["launch_end_ns"], gaps.starts, gaps.ends), gaps.starts)
+    queued = np.where(next_tasks["launched"], np.clip(next_tasks["launch_end_ns"], gaps.starts, gaps.ends), gaps.starts)
     in_sync = np.zeros(len(queued), np.int64)
-    for thread, rows in enders.groupby(THREAD).indices.items():
+    for thread, rows in next_tasks.groupby(THREAD).indices.items():
         if thread in syncs:
             in_sync[rows] = syncs[thread].within(gaps.starts[rows], queued[rows])
     on_host = queued - gaps.starts - in_sync

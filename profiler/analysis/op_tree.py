@@ -16,8 +16,8 @@ _MOST_ANCESTORS = 1000  # as deep as Python recurses; each costs a pass over the
 
 
 class OpTree:
-    def __init__(self, view: Scannable, *columns: str) -> None:
-        self.ops = read(view, OPS, "id", "parent", "name", *columns)
+    def __init__(self, rows: Scannable, *columns: str) -> None:
+        self.ops = read(rows, OPS, "id", "parent", "name", *columns)
         self.parents = self.locate(self.ops["parent"])
         # A damaged session may hold a cycle, which no walk towards the root would leave.
         self.parents[_follow(self.parents, np.zeros(len(self), np.bool_)) >= 0] = -1

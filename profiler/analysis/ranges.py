@@ -21,7 +21,7 @@ from optap.query.query import Query, Rewritten
 from optap.query.rows import Scannable
 from optap.query.totals import Totals
 from optap.records import KERNELS, RANGES, TRANSFERS
-from optap.util.arrays import Integers, respelled
+from optap.util.arrays import Integers, map_texts
 
 
 class _Found(NamedTuple):
@@ -53,11 +53,11 @@ def range_summary(query: Query) -> pd.DataFrame:
 
 
 def _without_serial_numbers(ranges: pa.Table) -> dict[str, pa.Array]:
-    return {"name": respelled(ranges["name"], unnumbered)}
+    return {"name": map_texts(ranges["name"], unnumbered)}
 
 
 def _only_whether_backward(tasks: pa.Table) -> dict[str, pa.Array]:
-    return {"op_stack": respelled(tasks["op_stack"], lambda stack: "backward" if _is_backward(stack) else None)}
+    return {"op_stack": map_texts(tasks["op_stack"], lambda stack: "backward" if _is_backward(stack) else None)}
 
 
 def _is_backward(op_stack: str) -> bool:

@@ -64,7 +64,7 @@ def rank_list(ranks: set[int]) -> str:
 
 
 def unrecorded_ranks(query: Query, present: Iterable[int]) -> str | None:
-    """Ranks that the caller has narrowed away are no news."""
+    """Ranks that only the filter leaves out do not count as missing."""
     if query.is_filtered:
         present = {*present, *query.unfiltered().values(DEVICES, "rank_id")}
     return missing_ranks(query, present)

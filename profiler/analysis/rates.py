@@ -128,7 +128,7 @@ def _counted_once(tree: OpTree, ops: pd.DataFrame) -> tuple[Flags, Flags]:
     costed = kinds.notna().to_numpy() & finished & (~seems_sparse | (kinds == "sparse").to_numpy())
     does_work = costed & (kinds != "elementwise").to_numpy()
     work_inside = tree.with_descendants(does_work) > does_work
-    delegates = (matches(names, matcher(Role.WRAPPER)) & work_inside) | _handing_on(tree, ops, costed, does_work)
+    delegates = (matches(names, matcher(Role.WRAPPER)) & work_inside) | _delegating(tree, ops, costed, does_work)
     counted = tree.outermost(costed & ~delegates)
 
     is_odd = seems_sparse | matches(ops["input_dtypes"], lambda dtypes: bool(special_tensors(dtypes)))
@@ -137,15 +137,15 @@ def _counted_once(tree: OpTree, ops: pd.DataFrame) -> tuple[Flags, Flags]:
     return counted, tree.outermost(unsettled) & (tree.with_descendants(on_meta) == 0)
 
 
-def _handing_on(tree: OpTree, ops: pd.DataFrame, costed: Flags, does_work: Flags) -> Flags:
+def _delegating(tree: OpTree, ops: pd.DataFrame, costed: Flags, does_work: Flags) -> Flags:
     """Ops whose inputs are not those of the work: autocast calls them again, and vmap calls an op on the batch."""
-    handing_on, inner = np.zeros(len(tree), np.bool_), np.flatnonzero(costed)
+    delegating, inner = np.zeros(len(tree), np.bool_), np.flatnonzero(costed)
     names, flops = ops["name"].cat.codes.to_numpy(), ops["flops"].to_numpy()
     for places, outer in ancestors_of(inner, tree.parents):
         own = inner[places]
         is_same, is_larger = names[own] == names[outer], flops[own] > flops[outer]
-        handing_on[outer[np.where(does_work[own], is_same | is_larger, is_same & is_larger)]] = True
-    return handing_on
+        delegating[outer[np.where(does_work[own], is_same | is_larger, is_same & is_larger)]] = True
+    return delegating
 
 
 def _with_costs(rows: pd.DataFrame, inputs: list[str], formula: Callable[..., Cost | None]) -> pd.DataFrame:

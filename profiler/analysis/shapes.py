@@ -31,9 +31,9 @@ def shape_summary(query: Query) -> pd.DataFrame:
     query = limited(query, {OPS: _KEYS}, "shapes", dict.fromkeys(_INPUTS))
     query = limited(query, {KERNELS: ["op_type"]}, "kernel types")
     query = limited(query, {KERNELS: ["op_type", *_INPUTS]}, "kernel shapes", dict.fromkeys(_INPUTS))
-    # Only an op's time slice shows that it was stored. So every task counts as loose until its op claims it.
+    # Only an op's time slice shows that it was stored. So a task starts as unattributed, until its op is found.
     totals = query.map_partitions([OPS, KERNELS, TRANSFERS], _count, operator.add)
-    totals += query.map_time_slices([OPS], _claim, operator.add, TASKS_BY_OP)
+    totals += query.map_time_slices([OPS], _attribute, operator.add, TASKS_BY_OP)
     summary = totals.frame()
     summary["calls"] += summary["tasks"]
     summary = summary[[*_KEYS, "calls", "total_ns", *_SUMS[1:], "p50_ns", "p99_ns"]]
@@ -67,11 +67,11 @@ def _count(rows: Scannable) -> Totals:
     codes = totals.codes(ops)
     totals.add_durations(codes, ops["duration_ns"])
     totals.add_sums(codes, self_ns=ops["self_ns"])
-    _add_loose(totals, read_tasks(rows, *_TASK_COLUMNS), 1)
+    _add_unattributed(totals, read_tasks(rows, *_TASK_COLUMNS), 1)
     return totals
 
 
-def _claim(time_slice: TimeSlice) -> Totals:
+def _attribute(time_slice: TimeSlice) -> Totals:
     """Gives each call its tasks, and the self time of its repeats, whose inputs may have been cast or unwrapped."""
     tree = OpTree(time_slice, *_INPUTS, "start_ns", "self_ns", "finished", "repeated")
     ops, calls = tree.ops, tree.calls()
@@ -82,11 +82,11 @@ def _claim(time_slice: TimeSlice) -> Totals:
     self_ns = ops["self_ns"] * (own & ops["finished"] & ops["repeated"])
     totals = Totals(_KEYS, _SUMS)
     totals.add_sums(totals.codes(ops)[calls], self_ns=self_ns, device_ns=device_ns, self_device_ns=self_device_ns)
-    _add_loose(totals, tasks, -1)
+    _add_unattributed(totals, tasks, -1)
     return totals
 
 
-def _add_loose(totals: Totals, tasks: pd.DataFrame, sign: int) -> None:
+def _add_unattributed(totals: Totals, tasks: pd.DataFrame, sign: int) -> None:
     """A kernel with no op stands for itself where it has a type, as on Ascend."""
     names = first_known(tasks["op_name"], tasks["op_type"], default=UNATTRIBUTED)
     stands_alone = np.asarray(tasks["op_name"].isna() & tasks["op_type"].notna())

@@ -184,14 +184,14 @@ def _named_by_type(kernels: pa.Table) -> dict[str, pa.Array]:
 
 def _limited_stacks(limit: Limit, tasks: pa.Table) -> dict[str, pa.Array]:
     column = tasks["op_stack"].combine_chunks()
-    spelled: list[str] = []
+    encoded: list[str] = []
     for first in range(0, len(column.dictionary), _STACKS_AT_ONCE):
         stacks = [*map(_names_in, column.dictionary.slice(first, _STACKS_AT_ONCE).to_pylist())]
         names = pa.chunked_array([pa.array(itertools.chain(*stacks), pa.string()).dictionary_encode()])
         kept = iter(limit.keeps([names]).tolist())
         for stack in stacks:
-            spelled.append(msgspec.json.encode([name if next(kept) else OTHER_NAMES for name in stack]).decode())
-    return {"op_stack": text_array(column.indices.fill_null(0).to_numpy(), spelled, presence(column))}
+            encoded.append(msgspec.json.encode([name if next(kept) else OTHER_NAMES for name in stack]).decode())
+    return {"op_stack": text_array(column.indices.fill_null(0).to_numpy(), encoded, presence(column))}
 
 
 def _by_origin(table: pa.Table) -> Iterator[tuple[str, list[str], int]]:

@@ -54,12 +54,12 @@ def observed(query: Query, keys: list[str]) -> Observed:
     """When each device's work is known: from the first task of each window to the end of its last. None if always."""
     if not (windows := Windows(query)):
         return None
-    work, merge = partial(_reach_in, windows, keys), partial(_widest, keys)
-    reach = query.map_time_slices([KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
-    return {key: Intervals.union(own["first"].to_numpy(), own["last"].to_numpy()) for key, own in reach.groupby(keys)}
+    work, merge = partial(_task_spans_in, windows, keys), partial(_widest, keys)
+    spans = query.map_time_slices([KERNELS, TRANSFERS], work, merge, LAUNCHERS_BY_ID)
+    return {key: Intervals.union(own["first"].to_numpy(), own["last"].to_numpy()) for key, own in spans.groupby(keys)}
 
 
-def _reach_in(windows: Windows, keys: list[str], time_slice: TimeSlice) -> pd.DataFrame:
+def _task_spans_in(windows: Windows, keys: list[str], time_slice: TimeSlice) -> pd.DataFrame:
     """Device work runs behind the host, so it belongs to the window that launched it."""
     tasks = read_tasks(time_slice.own, "device", "rank_id", "start_ns", "duration_ns", "op", "call")
     starts, ends = bounds(tasks)

@@ -22,9 +22,9 @@ _SLICES, _MOST_ROWS = 600, 128
 
 
 def activity(data: ReportData) -> Chart:
-    extent = data.extent
-    slice_ns = (extent.last_ns - extent.first_ns) // _SLICES + 1
-    edges = extent.first_ns + slice_ns * np.arange(_SLICES + 1)
+    stats = data.stats
+    slice_ns = (stats.last_ns - stats.first_ns) // _SLICES + 1
+    edges = stats.first_ns + slice_ns * np.arange(_SLICES + 1)
     busy_ns: dict[Place, npt.NDArray[np.float64]] = defaultdict(lambda: np.zeros(_SLICES))
     for frame in (OPS if data.rows(OPS) else RUNTIME_CALLS, KERNELS, TRANSFERS):
         places = ["rank_id", "device"] if "device" in frame.schema.names else ["rank_id"]
@@ -39,7 +39,7 @@ def activity(data: ReportData) -> Chart:
         plain(f"rank {rank} · " * has_ranks + f"host, {host}" if device < 0 else data.device_label(device), 44)
         for rank, device in shown
     ]
-    unit = time_unit(extent.last_ns - data.query.origin_ns)
+    unit = time_unit(stats.last_ns - data.query.origin_ns)
     heat = go.Heatmap(
         # Batches are summed, and two of them may cover the same moment.
         z=np.minimum(np.array([busy_ns[place] for place in shown]) / slice_ns, 1).astype(np.float32),

@@ -28,9 +28,9 @@ _BYTE_UNITS = (Unit("GiB", 2**30), Unit("MiB", 2**20), Unit("KiB", 2**10))
 def memory(data: ReportData) -> Chart:
     if not data.rows(MEMORY):
         raise NothingToShow("There are no memory records.")
-    extent, steps, notes = data.extent, data.steps["step"].nunique(), []
+    stats, steps, notes = data.stats, data.steps["step"].nunique(), []
     as_band = data.rows(MEMORY) > (_SLICES if steps > _DENSE_STEPS else _DENSE_RECORDS)
-    slice_ns = (extent.last_ns - extent.first_ns) // (_DENSE_STEPS // 2 if as_band else _SLICES) + 1
+    slice_ns = (stats.last_ns - stats.first_ns) // (_DENSE_STEPS // 2 if as_band else _SLICES) + 1
     points = _levels(data, slice_ns)
     if points.empty:
         raise NothingToShow("No memory record gives a size.")
@@ -42,7 +42,7 @@ def memory(data: ReportData) -> Chart:
     if len(pools) > len(SERIES):
         notes.append(f"Shows the {len(SERIES)} largest of {len(pools):,} pools.")
 
-    time = time_unit(extent.last_ns - data.query.origin_ns)
+    time = time_unit(stats.last_ns - data.query.origin_ns)
     size = next((unit for unit in _BYTE_UNITS if points["bytes"].max() >= 2 * unit.size), Unit("B", 1))
     shares_device = points.groupby("device")["pid"].nunique().max() > 1
     traces: list[go.Scatter] = []
@@ -52,7 +52,7 @@ def memory(data: ReportData) -> Chart:
         scaled = rows[["bytes", "reserved_bytes"]].astype(np.float64) / size.size
         scaled["at"] = (rows["start_ns"] - data.query.origin_ns) / time.size
         if as_band:
-            slices = scaled.groupby((rows["start_ns"] - extent.first_ns) // slice_ns)
+            slices = scaled.groupby((rows["start_ns"] - stats.first_ns) // slice_ns)
             scaled, lowest = slices.max(), slices["bytes"].min()
             traces.append(band(scaled["at"], lowest, scaled["bytes"], name, colour, min(len(pools), len(SERIES))))
         traces += _lines(scaled, name, size, {"shape": "linear" if as_band else "hv", "color": colour, "width": 1.5})
@@ -76,7 +76,7 @@ def _lines(points: pd.DataFrame, pool: str, size: Unit, line: dict[str, Any]) ->
 
 def _levels(data: ReportData, slice_ns: int) -> pd.DataFrame:
     def thinned(levels: pd.DataFrame) -> pd.DataFrame:
-        return _outline(levels, data.extent.first_ns, slice_ns) if data.rows(MEMORY) > _SLICES else levels
+        return _outline(levels, data.stats.first_ns, slice_ns) if data.rows(MEMORY) > _SLICES else levels
 
     return thinned(stack(*map(thinned, memory_timeline_by_slice(data.query))))
 

@@ -15,7 +15,7 @@ _MOST_SHADED = 200
 
 def shade_pauses(figure: go.Figure, data: ReportData, unit: Unit, span: tuple[int, int] | None = None) -> list[str]:
     """Returns what to say about them. `span` is what the figure shows, if not the whole run."""
-    first_ns, last_ns = span or (data.extent.first_ns, data.extent.last_ns)
+    first_ns, last_ns = span or (data.stats.first_ns, data.stats.last_ns)
     gaps = Intervals.of(Windows(data.query).frame).gaps()
     starts, ends = (np.clip(edges, first_ns, last_ns) - data.query.origin_ns for edges in (gaps.starts, gaps.ends))
     count = int((ends > starts).sum())

@@ -54,7 +54,7 @@ def summary_html(query: Query) -> Markup:
     data, info = ReportData(query), query.info
     stored = {frame.name: query.stored_rows(frame) for frame in EVENT_FRAMES}
     is_small, is_filtered = sum(stored.values()) <= MOST_ROWS_READ, query.is_filtered
-    rows = data.extent.rows if is_small else stored
+    rows = data.stats.rows if is_small else stored
     facts = {
         "Command": command_of(info),
         "Narrowed to": is_filtered and clipped(describe(query.row_filter, query), 200),
@@ -80,7 +80,7 @@ def summary_html(query: Query) -> Markup:
 
 
 def _length(data: ReportData) -> str:
-    length = format_duration(data.extent.last_ns - data.extent.first_ns)
+    length = format_duration(data.stats.last_ns - data.stats.first_ns)
     steps = data.steps
     if steps.empty:
         return length

@@ -86,16 +86,16 @@ def _rule(lane: int) -> dict[str, Any]:
 
 
 def _small_enough(data: ReportData) -> tuple[Query, list[str]]:
-    query, extent, notes = data.query, data.extent, []
+    query, stats, notes = data.query, data.stats, []
     ranks = sorted(data.devices["rank_id"].unique().tolist())
     if len(ranks) > _MOST_RANKS:
         shown = tuple(ranks[:_MOST_RANKS])
         query = query.within(Filter(ranks=shown))
-        extent = event_stats(query)
+        stats = event_stats(query)
         notes.append(f"Shows ranks {listed(shown)} of {len(ranks):,}. Narrow by rank to see others.")
-    if (row_filter := excerpt(query, extent, MOST_EVENTS)) != Filter():
-        query = query.within(row_filter).located(EVENT_FRAMES)
-        shown_part, events = describe(row_filter, data.query), plural(extent.events, "event")
+    if (row_filter := excerpt(query, stats, MOST_EVENTS)) != Filter():
+        query = query.within(row_filter).indexed(EVENT_FRAMES)
+        shown_part, events = describe(row_filter, data.query), plural(stats.events, "event")
         notes.append(f"Shows {shown_part} only, of a run of {events}. Narrow by step or time to see another part.")
     return query, notes
 

@@ -67,7 +67,7 @@ class Storage:
         self._room: Room = lease.room if lease else lambda held: room_left(folder.path, held)
         if not leave_room:
             self._room = lambda _held: sys.maxsize
-        self.sink.keep_to(self._room)
+        self.sink.limit_space(self._room)
 
     @property
     def directory(self) -> Path:
@@ -90,12 +90,12 @@ class Storage:
     def close(self) -> None:
         self.sink.close()
         self._folder.close()
-        if self._folder.is_away:
+        if self._folder.is_relocated:
             self._say(valid(f"the session could not move back to {self._folder.home}, and stays in {self.directory}"))
 
     def _commit(self, batches: list[Batch], info: SessionInfo) -> None:
         if not self.sink.is_intact():
-            self._carry_on()
+            self._resume()
         fitting, losses = batches, list[Loss]()
         for cuts_left in reversed(range(_CUTS + 1)):
             try:
@@ -117,11 +117,11 @@ class Storage:
         if self._totals_are_stale:
             self._recount()
 
-    def _carry_on(self) -> None:
+    def _resume(self) -> None:
         folder, directory = self._folder, self._next_folder()
-        rows = self.sink.carry_on(directory, folder.remains)
+        rows = self.sink.resume_in(directory, folder.last_location)
         folder.move_to(directory)
-        self.sink.keep_to(self._room)
+        self.sink.limit_space(self._room)
         if rows:
             warning = f"files of the session in {folder.home} were removed during the run: their records are dropped"
             self._losses.append(Loss(rows, warning))

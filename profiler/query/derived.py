@@ -21,7 +21,7 @@ from optap.query.phases import PHASES, Phases
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Frame
-from optap.util.arrays import ARROW_TYPES, int_array, respelled, text_array
+from optap.util.arrays import ARROW_TYPES, int_array, map_texts, text_array
 
 _SOURCE = ("file", "line", "module")
 _STEP_AND_PHASE = [pa.field("step", pa.int64()), pa.field("phase", ARROW_TYPES["text"], nullable=False)]
@@ -70,7 +70,7 @@ class WithDerivedColumns:
         wanted = {field.name for field in fields} - {*frame.schema.names}
         arrays = {name: table[name] for name in table.column_names}
         if "short_name" in wanted:
-            arrays["short_name"] = respelled(
+            arrays["short_name"] = map_texts(
                 table["name"], lambda name: self._short_names.get(name) or short_name(name)
             )
         if wanted - {"short_name"}:

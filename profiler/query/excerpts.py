@@ -1,4 +1,4 @@
-"""How much a view holds and when, and a stretch of it that is small enough to hold in memory."""
+"""How many events a query has and when, and excerpts of it that are small enough to hold in memory."""
 
 from __future__ import annotations
 
@@ -49,27 +49,31 @@ def event_stats(query: Query) -> EventStats:
     return EventStats(rows, first_ns, last_ns, np.sort(np.concatenate(sampled_starts)), stride)
 
 
-def excerpt(query: Query, stats: EventStats, most_events: int) -> Filter:
-    """All of it, if small enough. Otherwise whole steps from the middle, past any warm-up, or a stretch of time."""
-    if stats.events <= most_events:
+def excerpt(query: Query, stats: EventStats, max_events: int) -> Filter:
+    """All of it, if small enough. Otherwise whole steps from the middle, past any warm-up, or a time span."""
+    if stats.events <= max_events:
         return Filter()
-    sampled_starts, room = stats.sampled_starts, stats.samples_for(most_events)
+    sampled_starts, max_samples = stats.sampled_starts, stats.samples_for(max_events)
     steps = _steps(query, stats)
     before, through = steps["before"].to_numpy(), steps["through"].to_numpy()
-    if len(before) and through.max() - before.min() >= room:
-        centred = np.searchsorted(before, (before.min() + through.max() - room) // 2)
+    if len(before) and through.max() - before.min() >= max_samples:
+        centred = np.searchsorted(before, (before.min() + through.max() - max_samples) // 2)
         first = min(int(centred), len(before) - 1)
-        count = int((np.maximum.accumulate(through[first:]) - np.minimum.accumulate(before[first:]) <= room).sum())
-        if count and through[first + count - 1] - before[first] >= room // 8:
+        count = int(
+            (np.maximum.accumulate(through[first:]) - np.minimum.accumulate(before[first:]) <= max_samples).sum()
+        )
+        if count and through[first + count - 1] - before[first] >= max_samples // 8:
             return Filter(steps=tuple(steps.index[first : first + count].tolist()))
-    first = max(0, len(sampled_starts) - room) // 2
-    return Filter(span=(int(sampled_starts[first]), int(sampled_starts[min(first + room, len(sampled_starts)) - 1])))
+    first = max(0, len(sampled_starts) - max_samples) // 2
+    return Filter(
+        span=(int(sampled_starts[first]), int(sampled_starts[min(first + max_samples, len(sampled_starts)) - 1]))
+    )
 
 
-def last_excerpt(query: Query, stats: EventStats, most_events: int, not_before_ns: int) -> Filter:
-    """The last whole steps. Or a stretch of time if most of the work came after them, as a long evaluation does."""
-    if stats.events > most_events:
-        not_before_ns = max(not_before_ns, int(stats.sampled_starts[-stats.samples_for(most_events) :][0]))
+def last_excerpt(query: Query, stats: EventStats, max_events: int, not_before_ns: int) -> Filter:
+    """The last whole steps. Or a time span if most of the work came after them, as a long evaluation does."""
+    if stats.events > max_events:
+        not_before_ns = max(not_before_ns, int(stats.sampled_starts[-stats.samples_for(max_events) :][0]))
     steps = _steps(query, stats)
     steps = steps[steps["start_ns"] >= not_before_ns]
     if (
@@ -81,7 +85,7 @@ def last_excerpt(query: Query, stats: EventStats, most_events: int, not_before_n
 
 
 def _steps(query: Query, stats: EventStats) -> pd.DataFrame:
-    """By number, over all processes: its start, and how many sampled_starts come `before` it and `through` its end."""
+    """By number, over all processes: its start, and how many sampled starts come `before` it and `through` its end."""
     steps: pd.DataFrame = query.table(STEPS).select(["step", "start_ns", "duration_ns"]).to_pandas()
     steps = steps.assign(end_ns=steps["start_ns"] + steps["duration_ns"])
     steps = steps.groupby("step").agg({"start_ns": "min", "end_ns": "max"})

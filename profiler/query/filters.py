@@ -1,4 +1,4 @@
-"""Which rows belong to some steps, ranks, devices, ranges or stretch of time."""
+"""Which rows belong to some steps, ranks, devices, ranges or time span."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Filter:
     ranges: tuple[tuple[str, ...], ...] = ()  # a row must be inside one of each tuple's names
 
     @classmethod
-    def asked(
+    def from_arguments(
         cls, origin_ns: int, steps: Numbers, ranks: Numbers, devices: Numbers, time: Seconds, ranges: Names
     ) -> Filter:
         """From a user's arguments."""
@@ -53,7 +53,7 @@ class Filter:
         )
 
     def keeps(self, table: pa.Table) -> Flags:
-        """By the rows' own columns; a frame without one is not narrowed by it. The windows below see to time."""
+        """By the rows' own columns; a frame without one is not filtered by it. The classes below filter by time."""
         keep = np.ones(table.num_rows, np.bool_)
         for column, wanted in (("rank_id", self.ranks), ("device", self.devices), ("step", self.steps)):
             if wanted is not None and column in table.column_names:
@@ -62,21 +62,21 @@ class Filter:
 
 
 class Span:
-    """One stretch of time for every process."""
+    """One time span for every process."""
 
     def __init__(self, bounds: tuple[int, int]) -> None:
         self.bounds = bounds
 
     def contains(self, table: pa.Table) -> Flags:
         moments = table["start_ns"].to_numpy()
-        if "step" in table.column_names:  # a step belongs to the stretch in which it ends
+        if "step" in table.column_names:  # a step belongs to the span in which it ends
             moments = moments + table["duration_ns"].to_numpy()
         inside: Flags = (moments >= self.bounds[0]) & (moments <= self.bounds[1])
         return inside
 
 
 class _Periods:
-    """Stretches of time, each of which counts for the rows of some processes or threads."""
+    """Periods of time, each of which applies to the rows of some processes or threads."""
 
     def __init__(self, periods: pa.Table) -> None:
         self._ranks, self._pids, self._begins = (periods[name].to_numpy() for name in (*PROCESS, "start_ns"))
@@ -90,12 +90,12 @@ class _Periods:
         columns = [name for name in THREAD if name in table.column_names]
         for place, positions in rows_by_place(table.select(columns).take(near), columns):
             rows = near[positions]
-            own = self._counting_for(place)
+            own = self._applying_to(place)
             begun = np.searchsorted(np.sort(self._begins[own]), starts[rows], "right")
             inside[rows] = begun > np.searchsorted(np.sort(self._ends[own]), starts[rows], "right")
         return inside
 
-    def _counting_for(self, place: Place) -> Flags:
+    def _applying_to(self, place: Place) -> Flags:
         in_process: Flags = (self._ranks == place[0]) & (self._pids == place[1])
         return in_process
 
@@ -111,10 +111,10 @@ class StepPeriods(_Periods):
         self._stepping = places_in(all_steps, PROCESS)
         self._threads, self._tids = places_in(all_steps, THREAD), chosen["tid"].fill_null(-1).to_numpy()
 
-    def _counting_for(self, place: Place) -> Flags:
+    def _applying_to(self, place: Place) -> Flags:
         if place in self._threads:
-            return np.asarray(super()._counting_for(place) & (self._tids == place[2]))
-        return super()._counting_for(place) if place[:2] in self._stepping else self._ranks == place[0]
+            return np.asarray(super()._applying_to(place) & (self._tids == place[2]))
+        return super()._applying_to(place) if place[:2] in self._stepping else self._ranks == place[0]
 
 
 class RangePeriods(_Periods):
@@ -124,8 +124,8 @@ class RangePeriods(_Periods):
         super().__init__(chosen)
         self._tids, self._independent = chosen["tid"].to_numpy(), independent
 
-    def _counting_for(self, place: Place) -> Flags:
-        in_process = super()._counting_for(place)
+    def _applying_to(self, place: Place) -> Flags:
+        in_process = super()._applying_to(place)
         return in_process & (self._tids == place[2]) if place in self._independent else in_process
 
 

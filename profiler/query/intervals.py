@@ -64,7 +64,7 @@ class Intervals:
         return Intervals(self.ends[:-1], self.starts[1:])
 
     def within(self, starts: Integers, ends: Integers) -> Integers:
-        """How much of each given stretch lies in this set."""
+        """How much of each given interval lies in this set."""
         return self._before(ends) - self._before(starts)
 
     def overlap_ns(self, other: Intervals) -> int:

@@ -1,4 +1,4 @@
-"""Keeps a summary small when a program makes up names without end: the costliest stay, and the rest share a row."""
+"""Keeps a summary small when a program generates very many names: the costliest stay, and the rest share a row."""
 
 from __future__ import annotations
 
@@ -29,22 +29,22 @@ _CANDIDATES_PER_KEY = 20  # among more keys than this, one whose time is spread 
 Keys = Mapping[Frame, Sequence[str]]  # for each frame, the columns whose values make up a row's key
 
 
-class _Costs(NamedTuple):
+class _KeyCosts(NamedTuple):
     hashes: Integers
     time_ns: Integers
     text_bytes: Integers
 
 
 class Limit:
-    """The costliest keys of some views together. Keys are known by their hash, so no text is held."""
+    """The costliest keys of some queries together. Keys are known by their hash, so no text is held."""
 
-    def __init__(self, views: Sequence[Query], keys: Keys, noun: str) -> None:
+    def __init__(self, queries: Sequence[Query], keys: Keys, noun: str) -> None:
         self._keys = keys
         self._kept: pd.Index[int] = pd.Index([], dtype=np.int64)
         self.is_reached = False
-        if _are_few(views, keys):
+        if _is_under_limit(queries, keys):
             return
-        costs = _merged(*(query.map_partitions(list(keys), partial(_costs, keys), _merged) for query in views))
+        costs = _merged(*(query.map_partitions(list(keys), partial(_costs, keys), _merged) for query in queries))
         order = _costliest(costs, MOST_KEYS)
         order = order[np.cumsum(costs.text_bytes[order]) <= MOST_KEY_BYTES]
         if len(order) < len(costs.hashes):
@@ -55,16 +55,16 @@ class Limit:
     def keeps(self, columns: Sequence[pa.ChunkedArray]) -> Flags:
         return np.asarray(self._kept.get_indexer(pd.Index(_hashes(columns))) >= 0)
 
-    def applied(self, query: Query, stand_ins: Mapping[str, str | None] | None = None) -> Query:
-        """Rows with another key get `stand_ins` in these columns, or by default OTHER_NAMES as their whole key."""
+    def applied(self, query: Query, replacements: Mapping[str, str | None] | None = None) -> Query:
+        """Rows with another key get `replacements` in these columns, or by default OTHER_NAMES as their whole key."""
         if not self.is_reached:
             return query
-        stand_ins = stand_ins or {name: OTHER_NAMES for names in self._keys.values() for name in names}
-        return Rewritten(query, self._keys, partial(_replaced, self.keeps, stand_ins), stand_ins)
+        replacements = replacements or {name: OTHER_NAMES for names in self._keys.values() for name in names}
+        return Rewritten(query, self._keys, partial(_replaced, self.keeps, replacements), replacements)
 
 
-def limited(query: Query, keys: Keys, noun: str, stand_ins: Mapping[str, str | None] | None = None) -> Query:
-    return Limit([query], keys, noun).applied(query, stand_ins)
+def limited(query: Query, keys: Keys, noun: str, replacements: Mapping[str, str | None] | None = None) -> Query:
+    return Limit([query], keys, noun).applied(query, replacements)
 
 
 def heaviest(texts: pd.Series[Any], weights: npt.ArrayLike, noun: str) -> pd.Series[Any]:
@@ -80,13 +80,13 @@ def heaviest(texts: pd.Series[Any], weights: npt.ArrayLike, noun: str) -> pd.Ser
     return fewer.mask(fewer.isna() & texts.notna(), OTHER_NAMES)
 
 
-def replaced_unless(keep: Flags, column: pa.ChunkedArray, stand_in: str | None) -> pa.Array:
+def replaced_unless(keep: Flags, column: pa.ChunkedArray, replacement: str | None) -> pa.Array:
     """A null stays null."""
     values = column.combine_chunks()
     if not _is_text(values):
         return pc.if_else(keep, values, None)
     codes, used = factorize(np.where(keep, values.indices.fill_null(-1), -1))
-    texts = values.dictionary.take(pa.array(used, mask=used < 0)).fill_null(pa.scalar(stand_in, pa.string()))
+    texts = values.dictionary.take(pa.array(used, mask=used < 0)).fill_null(pa.scalar(replacement, pa.string()))
     encoded = texts.dictionary_encode()
     return encoded.take(pa.array(codes, mask=np.asarray(values.is_null())))
 
@@ -96,16 +96,20 @@ def _warn(noun: str, kept: int, superlative: str) -> None:
 
 
 def _replaced(
-    keeps: Callable[[Sequence[pa.ChunkedArray]], Flags], stand_ins: Mapping[str, str | None], keys: pa.Table
+    keeps: Callable[[Sequence[pa.ChunkedArray]], Flags], replacements: Mapping[str, str | None], keys: pa.Table
 ) -> dict[str, pa.Array]:
     keep = keeps(keys.columns)
-    return {name: replaced_unless(keep, keys[name], stand_ins[name]) for name in keys.column_names if name in stand_ins}
+    return {
+        name: replaced_unless(keep, keys[name], replacements[name])
+        for name in keys.column_names
+        if name in replacements
+    }
 
 
-def _are_few(views: Sequence[Query], keys: Keys) -> bool:
-    """By the sizes of the dictionaries, which spares nearly every session the reckoning of costs."""
+def _is_under_limit(queries: Sequence[Query], keys: Keys) -> bool:
+    """Judged by the sizes of the dictionaries, so that most sessions need no pass to add up each key's time."""
     count = size = 0
-    for query in views:
+    for query in queries:
         for frame, columns in keys.items():
             for table in query.scan(frame, columns):
                 values = [_distinct(column) for column in table.columns]
@@ -121,28 +125,28 @@ def _distinct(column: pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks().dictionary if _is_text(column) else column.unique()
 
 
-def _costs(keys: Keys, rows: Scannable) -> _Costs:
-    costs = _Costs(*np.zeros((3, 0), np.int64))
+def _costs(keys: Keys, rows: Scannable) -> _KeyCosts:
+    costs = _KeyCosts(*np.zeros((3, 0), np.int64))
     for frame, names in keys.items():
         for table in rows.scan(frame, [*names, "duration_ns"]):
             hashes = _hashes(table.select(names).columns)
-            costs = _merged(costs, _Costs(hashes, table["duration_ns"].to_numpy(), text_bytes(table)))
+            costs = _merged(costs, _KeyCosts(hashes, table["duration_ns"].to_numpy(), text_bytes(table)))
     return costs
 
 
-def _merged(*parts: _Costs) -> _Costs:
-    rows = _Costs(*map(np.concatenate, zip(*parts, strict=True)))
+def _merged(*parts: _KeyCosts) -> _KeyCosts:
+    rows = _KeyCosts(*map(np.concatenate, zip(*parts, strict=True)))
     codes, hashes = pd.factorize(rows.hashes)
     sizes = np.empty(len(hashes), np.int64)
     sizes[codes] = rows.text_bytes
-    costs = _Costs(hashes, sum_by(codes, rows.time_ns, len(hashes)), sizes)
+    costs = _KeyCosts(hashes, sum_by(codes, rows.time_ns, len(hashes)), sizes)
     if len(hashes) <= (most := _CANDIDATES_PER_KEY * MOST_KEYS):
         return costs
     kept = _costliest(costs, most // 2)
-    return _Costs(*(column[kept] for column in costs))
+    return _KeyCosts(*(column[kept] for column in costs))
 
 
-def _costliest(costs: _Costs, count: int) -> Integers:
+def _costliest(costs: _KeyCosts, count: int) -> Integers:
     """Ties go by hash, so that the choice does not depend on the order of the rows."""
     least_ns = np.sort(costs.time_ns)[-count:][:1]
     rows = np.flatnonzero(costs.time_ns >= least_ns)

@@ -107,8 +107,8 @@ class Query:
     def unfiltered(self) -> Query:
         return self.with_filter(Filter())
 
-    def located(self, frames: Iterable[Frame]) -> Query:
-        """The same rows. One pass finds where they are stored, so that many later scans read little else."""
+    def indexed(self, frames: Iterable[Frame]) -> Query:
+        """The same rows. One pass finds where they are stored, so that later scans can skip the rest."""
         query = copy.copy(self)
         query._row_ranges = {}
         for frame in frames:
@@ -237,7 +237,7 @@ class Query:
         return inside
 
     def _lost(self, column: str, launcher: Integers, asked: Flags) -> Flags:
-        """Which of the asked launchers were never stored. Finding out reads every id, so a whole session is spared."""
+        """Which of the asked launchers were never stored. That reads every id, so it is skipped if nothing was lost."""
         lost, info = asked & (launcher >= 0), self.snapshot.info
         if not lost.any() or (info.finished and not info.dropped):
             return np.zeros_like(lost)

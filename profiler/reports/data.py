@@ -35,7 +35,7 @@ class ReportData:
         self._results: dict[tuple[Callable[[Query], pd.DataFrame], Query], pd.DataFrame] = {}
 
     @cached_property
-    def extent(self) -> EventStats:
+    def stats(self) -> EventStats:
         return event_stats(self.query)
 
     @cached_property
@@ -72,7 +72,7 @@ class ReportData:
         return bool(self.ops["self_device_ns"][self.ops["name"] != UNATTRIBUTED].any())
 
     def rows(self, *frames: Frame) -> int:
-        return sum(self.extent.rows[frame.name] for frame in frames)
+        return sum(self.stats.rows[frame.name] for frame in frames)
 
     def excerpt_for(self, *frames: Frame) -> Excerpt:
         """For an analysis that holds these frames in memory."""
@@ -112,9 +112,9 @@ class ReportData:
 
     @cached_property
     def _excerpt(self) -> Excerpt:
-        row_filter = excerpt(self.query, self.extent, MOST_ROWS_HELD)
-        note = f"From {describe(row_filter, self.query)} only, of a run of {plural(self.extent.events, 'event')}."
-        return Excerpt(self.query.within(row_filter).located(EVENT_FRAMES), (note,))
+        row_filter = excerpt(self.query, self.stats, MOST_ROWS_HELD)
+        note = f"From {describe(row_filter, self.query)} only, of a run of {plural(self.stats.events, 'event')}."
+        return Excerpt(self.query.within(row_filter).indexed(EVENT_FRAMES), (note,))
 
 
 def describe(row_filter: Filter, query: Query) -> str:

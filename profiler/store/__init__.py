@@ -1,1 +1,1 @@
-"""The session directory: its manifest, and reading it."""
+"""The session directory: its manifest and Parquet files, and reading and writing them."""

@@ -1,4 +1,4 @@
-"""Merges runs of small parts, keeping their rows in order."""
+"""Merges consecutive small parts, keeping their rows in order."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from optap.records import Frame
 from optap.store.manifest import Part, sync
-from optap.store.part_encoding import ROW_GROUP_ROWS, commits_of, part_name, sealed, write_part
+from optap.store.part_encoding import ROW_GROUP_ROWS, commits_of, part_name, with_checksum, write_part
 from optap.store.part_file import draft_of, open_part, read_part, verify
 from optap.util.arrays import dictionary_bytes
 
@@ -27,8 +27,8 @@ class Abandoned(Exception):
     """The session closed, and the user should not wait for a merge."""
 
 
-def choose_run(parts: Sequence[Part]) -> list[Part]:
-    """Neighbours worth merging: no part of the run outweighs the rest, so each row is rewritten few times."""
+def choose_merge(parts: Sequence[Part]) -> list[Part]:
+    """Neighbours worth merging: none outweighs the rest, so each row is rewritten few times."""
     full_rows = FULL_ROWS if len(parts) > _MANY_PARTS else _AMPLE_ROWS
     latest: deque[int] = deque(maxlen=FAN_IN)
     for end, part in enumerate(parts, 1):
@@ -41,26 +41,26 @@ def choose_run(parts: Sequence[Part]) -> list[Part]:
     return []
 
 
-def merge(folder: Path, frame: Frame, run: Sequence[Part], closing: threading.Event) -> Part:
+def merge(folder: Path, frame: Frame, inputs: Sequence[Part], closing: threading.Event) -> Part:
     """Leaves the merged part on disk under its draft name, or nothing at all."""
-    name = part_name(commits_of(run[0])[0], commits_of(run[-1])[1])
+    name = part_name(commits_of(inputs[0])[0], commits_of(inputs[-1])[1])
     draft = draft_of(folder / name)
     try:
         with pa.OSFile(bytes(draft), "w") as file:
-            part = write_part(file, name, frame, _row_groups(folder, frame, run, closing))
+            part = write_part(file, name, frame, _row_groups(folder, frame, inputs, closing))
         sync(draft)
         with pa.OSFile(bytes(draft)) as file:
-            return sealed(part, file)
+            return with_checksum(part, file)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
 
 
-def _row_groups(folder: Path, frame: Frame, run: Sequence[Part], closing: threading.Event) -> Iterator[pa.Table]:
+def _row_groups(folder: Path, frame: Frame, inputs: Sequence[Part], closing: threading.Event) -> Iterator[pa.Table]:
     gathered: list[pa.Table] = []
-    for part in run:
+    for part in inputs:
         with open_part(folder / part.file) as file:
-            verify(file, part)  # or the merged part would vouch for damage
+            verify(file, part)  # or the merged part would give damaged rows a valid checksum
             for table in read_part(file, part, frame.schema, range(part.rows), use_threads=False):
                 if closing.is_set():
                     raise Abandoned

@@ -33,7 +33,7 @@ def link_parts(source: Path, folder: Path, parts: Sequence[Part]) -> None:
                 break
 
 
-def settle(folder: Path, parts: Sequence[Part]) -> None:
+def reconcile(folder: Path, parts: Sequence[Part]) -> None:
     """Leaves the committed parts under their names, and no others. Call it while no merge is being written."""
     twin = folder.with_name(f".{folder.name}.swap")
     shutil.rmtree(twin, ignore_errors=True)

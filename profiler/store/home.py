@@ -13,7 +13,7 @@ from optap.errors import OptapError
 from optap.store.manifest import MANIFEST, create_session, read_manifest, sync
 
 SOCKET_FILE = "broker.path"  # in the folder of a running job with a private broker
-_QUIET_S, _MOST_LOOKS = 0.1, 30
+_QUIET_S, _MAX_POLLS = 0.1, 30
 
 
 class SessionFolder:
@@ -27,24 +27,24 @@ class SessionFolder:
         """`extra_files` are small ones that belong with the session while it runs."""
         self.path = self.home = home
         self._absolute_home, self._session = home.absolute(), session
-        self.is_away = False
+        self.is_relocated = False
         self._mode = 0o777
         self._descriptor: int | None = None  # finds the folder again after a move
         self._extras: dict[str, bytes] = {}
         with suppress(OSError):
-            self._hold()
+            self._open()
             self._mode = home.stat().st_mode & 0o777
             self._extras = {name: (home / name).read_bytes() for name in extra_files}
 
     @property
-    def remains(self) -> Path:
+    def last_location(self) -> Path:
         """The folder that was last written to, wherever it is now."""
         return self.path if self._descriptor is None else Path(f"/proc/self/fd/{self._descriptor}")
 
     def wait_until_quiet(self) -> None:
         """A file that is written while the program is still removing the folder would make that fail."""
         before = None
-        for _ in range(_MOST_LOOKS):
+        for _ in range(_MAX_POLLS):
             if (names := [*os.walk(self.path)]) == before or not names:
                 return
             before = names
@@ -70,22 +70,22 @@ class SessionFolder:
         return self._start_in(last)
 
     def move_to(self, path: Path) -> None:
-        self.path, self.is_away = path, path != self.home
-        self._hold()
+        self.path, self.is_relocated = path, path != self.home
+        self._open()
         for name, content in self._extras.items():
             with suppress(OSError):
                 (path / name).write_bytes(content)
 
     def close(self) -> None:
         """Moves the session back home, unless that would replace or copy anything."""
-        self._let_go()
+        self._release()
         with suppress(OSError):
             for name in self._extras:
                 (self.path / name).unlink(missing_ok=True)
-            if self.is_away:
-                self._go_home()
+            if self.is_relocated:
+                self._move_back()
 
-    def _go_home(self) -> None:
+    def _move_back(self) -> None:
         home, temporary = self._absolute_home, self.path
         home.mkdir(self._mode, parents=True, exist_ok=True)
         entries = sorted(temporary.iterdir(), key=lambda entry: entry.name == MANIFEST)
@@ -93,7 +93,7 @@ class SessionFolder:
             for entry in entries:
                 entry.rename(home / entry.name)
             self.path = self.home if self.home.exists() else home  # the working directory may have gone too
-            self.is_away = False
+            self.is_relocated = False
             temporary.rmdir()
             sync(home)
 
@@ -116,11 +116,11 @@ class SessionFolder:
             raise OSError(str(error)) from None
         return path
 
-    def _hold(self) -> None:
-        self._let_go()
+    def _open(self) -> None:
+        self._release()
         self._descriptor = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None

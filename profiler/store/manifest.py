@@ -21,7 +21,7 @@ _DRAFT = f".{MANIFEST}"
 class Part(msgspec.Struct, frozen=True):
     file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9]+-[0-9]+\.parquet\Z")]
     rows: Count
-    first_ns: int | None = None  # the earliest and latest start, for skipping parts when narrowing
+    first_ns: int | None = None  # the earliest and latest start, so that a filter can skip the part
     last_ns: int | None = None
     unfinished: Count = 0  # rows that never ended, so that finding them needs no full scan
     bytes: Count = 0  # zero in older sessions, which have no checksum either

@@ -17,7 +17,7 @@ def new_session_name() -> str:
 
 
 class ProducerInfo(msgspec.Struct, kw_only=True):
-    """The consumer's account of one producer."""
+    """What the consumer knows of one producer."""
 
     status: Status = msgspec.field(default_factory=Status)
     sequence: Count = 0  # the last packet taken in
@@ -43,12 +43,12 @@ class SessionInfo(msgspec.Struct, kw_only=True):
 
     @property
     def running(self) -> bool:
-        """By its producers' last word. One that was killed never said otherwise."""
+        """By its producers' last status, which stays "running" if one was killed."""
         return any(status.state == "running" for status in self._statuses)
 
     @property
     def has_ended(self) -> bool:
-        """Well or badly. A session that no producer has reached yet has not."""
+        """With or without an error. A session that no producer has reached yet has not."""
         return bool(self.producers) and not self.running
 
     @property

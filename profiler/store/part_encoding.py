@@ -28,7 +28,7 @@ def commits_of(part: Part) -> tuple[int, int]:
 
 
 def write_part(file: pa.NativeFile, name: str, frame: Frame, tables: Iterable[pa.Table]) -> Part:
-    """Returns a part that has yet to be `sealed`."""
+    """Returns a part that still needs `with_checksum`."""
     rows, unfinished, bounds = 0, 0, []
     with _writer(file, frame) as writer:
         for table in tables:
@@ -42,7 +42,7 @@ def write_part(file: pa.NativeFile, name: str, frame: Frame, tables: Iterable[pa
     return Part(name, rows, min(bounds, default=None), max(bounds, default=None), unfinished)
 
 
-def sealed(part: Part, file: pa.NativeFile) -> Part:
+def with_checksum(part: Part, file: pa.NativeFile) -> Part:
     return msgspec.structs.replace(part, bytes=file.size(), crc32=checksum(file))
 
 
@@ -51,7 +51,7 @@ def encode_part(name: str, frame: Frame, table: pa.Table) -> tuple[Part, pa.Buff
     stream = pa.BufferOutputStream()
     part = write_part(stream, name, frame, [table])
     content = stream.getvalue()
-    return sealed(part, pa.BufferReader(content)), content
+    return with_checksum(part, pa.BufferReader(content)), content
 
 
 def _writer(file: pa.NativeFile, frame: Frame) -> pq.ParquetWriter:

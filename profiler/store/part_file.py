@@ -47,9 +47,9 @@ def verify(file: pa.NativeFile, part: Part) -> None:
 
 
 def read_part(
-    file: pa.NativeFile, part: Part, schema: pa.Schema, run: range, *, use_threads: bool = True
+    file: pa.NativeFile, part: Part, schema: pa.Schema, row_range: range, *, use_threads: bool = True
 ) -> Iterator[pa.Table]:
-    """Yields a run of its rows, a row group at a time."""
+    """Yields a range of its rows, a row group at a time."""
     parquet = pq.ParquetFile(file, page_checksum_verification=True)
     groups = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
     if sum(groups) != part.rows:
@@ -57,7 +57,7 @@ def read_part(
     names = _column_names(parquet)
     stored, first = [name for name in schema.names if name in names], 0
     for index, rows in enumerate(groups):
-        start, stop = max(run.start - first, 0), min(run.stop - first, rows)
+        start, stop = max(row_range.start - first, 0), min(row_range.stop - first, rows)
         if start < stop:
             table = parquet.read_row_group(index, stored, use_threads=use_threads)
             if stored and table.num_rows != rows:

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from optap.errors import OptapError
 from optap.records import DEVICES, FRAMES, Batch, Frame
-from optap.store.compaction import choose_run, merge
-from optap.store.frame_folder import link_parts, settle, surviving
+from optap.store.compaction import choose_merge, merge
+from optap.store.frame_folder import link_parts, reconcile, surviving
 from optap.store.manifest import MANIFEST, Manifest, Part, read_manifest, sync, write_manifest
 from optap.store.metadata import SessionInfo
 from optap.store.part_encoding import commits_of, encode_part, part_name
@@ -43,7 +43,7 @@ class NoRoomError(OSError):
 
 class _Merge(NamedTuple):
     frame: Frame
-    run: list[Part]
+    inputs: list[Part]
     result: Future[Part]
 
 
@@ -57,12 +57,12 @@ class SessionWriter:
         self._has_failed = False
         self._room: Room = lambda _held: sys.maxsize
         self._reserved = 0
-        self._unsettled = set(FRAMES)  # whose folders may differ from the manifest, as after a killed writer
+        self._unreconciled = set(FRAMES)  # whose folders may differ from the manifest, as after a killed writer
         self._manifest_stamp = self._stamp()
         # A copy of the devices, which later rows refer to, in case their files are removed.
         self._devices: pa.Table | None = None
-        self._owes_devices = False
-        self._settle()
+        self._must_rewrite_devices = False
+        self._reconcile()
         if DEVICES.name in self._parts:
             with suppress(OptapError):
                 for table in Snapshot(directory).scan(DEVICES):
@@ -74,10 +74,10 @@ class SessionWriter:
 
     @property
     def held_bytes(self) -> int:
-        parts = [part for parts in self._parts.values() for part in parts] + (self._merge.run if self._merge else [])
+        parts = [part for parts in self._parts.values() for part in parts] + (self._merge.inputs if self._merge else [])
         return self._reserved + sum(map(_disk_bytes, parts))
 
-    def keep_to(self, room: Room) -> None:
+    def limit_space(self, room: Room) -> None:
         """From now on, rows that do not fit raise NoRoomError. Devices and the manifest are always written."""
         self._room, self._reserved = room, 0
         with suppress(OSError):
@@ -90,8 +90,8 @@ class SessionWriter:
             len(surviving(self._directory / name, parts)) == len(parts) for name, parts in self._parts.items()
         )
 
-    def carry_on(self, directory: Path, source: Path) -> int:
-        """Goes on in `directory` with what is left in `source`, which may be the same. Returns the rows lost."""
+    def resume_in(self, directory: Path, source: Path) -> int:
+        """Continues in `directory` with what is left in `source`, which may be the same. Returns the rows lost."""
         self._abandon_merge()
         self._closing = threading.Event()
         if directory != self._directory:
@@ -102,9 +102,9 @@ class SessionWriter:
         left = {name: surviving(directory / name, parts) for name, parts in self._parts.items()}
         lost = {name: _rows(parts) - _rows(left[name]) for name, parts in self._parts.items()}
         if lost.get(DEVICES.name) and self._devices and len(self._devices) == _rows(self._parts[DEVICES.name]):
-            left[DEVICES.name], lost[DEVICES.name], self._owes_devices = [], 0, True
+            left[DEVICES.name], lost[DEVICES.name], self._must_rewrite_devices = [], 0, True
         self._directory, self._parts = directory, {name: parts for name, parts in left.items() if parts}
-        self._unsettled = set(FRAMES)
+        self._unreconciled = set(FRAMES)
         return sum(lost.values())
 
     def commit(self, batches: list[Batch], info: SessionInfo) -> None:
@@ -112,7 +112,7 @@ class SessionWriter:
         if self._has_failed and not batches:
             (self._directory / _RESERVE).unlink(missing_ok=True)
             self._reserved = 0
-        if self._owes_devices:
+        if self._must_rewrite_devices:
             others = [batch for batch in batches if batch.frame is not DEVICES]
             batches = [Batch(DEVICES, pa.concat_tables([self._devices, *new_devices])), *others]
         self._commits += 1
@@ -122,16 +122,16 @@ class SessionWriter:
         if needed and needed > (room := self._room(self.held_bytes)):
             raise NoRoomError(room / needed)
         self._write(encoded, info)
-        self._owes_devices = False
+        self._must_rewrite_devices = False
         for table in new_devices:
             self._keep_devices(table)
-        self._settle()
+        self._reconcile()
         self._start_merge()
 
     def close(self) -> None:
         self._abandon_merge()
         if not self._has_failed:
-            self._settle()
+            self._reconcile()
         with suppress(OSError):
             (self._directory / _RESERVE).unlink()
 
@@ -170,14 +170,14 @@ class SessionWriter:
         if self._devices is None or self._devices.nbytes + table.nbytes < _KEPT_DEVICE_BYTES:
             self._devices = pa.concat_tables([self._devices or table[:0], table]).unify_dictionaries().combine_chunks()
 
-    def _settle(self) -> None:
-        for name in self._unsettled - {self._merge.frame.name if self._merge else ""}:
+    def _reconcile(self) -> None:
+        for name in self._unreconciled - {self._merge.frame.name if self._merge else ""}:
             with suppress(OSError):  # the next commit tries again
-                settle(self._directory / name, self._parts.get(name, []))
-                self._unsettled.remove(name)
+                reconcile(self._directory / name, self._parts.get(name, []))
+                self._unreconciled.remove(name)
 
     def _roll_back(self, added: list[Path]) -> None:
-        self._unsettled |= {path.parent.name for path in added}
+        self._unreconciled |= {path.parent.name for path in added}
         with suppress(Exception):
             # Only the last fsync failed if the manifest already names them; the retry will replace it.
             named = {
@@ -190,33 +190,34 @@ class SessionWriter:
 
     def _start_merge(self) -> None:
         for name, parts in self._parts.items():
-            if self._merge is None and name in FRAMES and (run := choose_run(parts)) and self._has_room_for(run):
+            inputs = choose_merge(parts) if self._merge is None and name in FRAMES else []
+            if inputs and self._has_room_for(inputs):
                 if not _MERGE_SLOTS.acquire(blocking=False):
                     return
                 merger = ThreadPoolExecutor(1, "optap-compaction")
-                result = merger.submit(merge, self._directory / name, FRAMES[name], run, self._closing)
+                result = merger.submit(merge, self._directory / name, FRAMES[name], inputs, self._closing)
                 result.add_done_callback(lambda _result: _MERGE_SLOTS.release())
                 merger.shutdown(wait=False)  # its thread ends with the merge
-                self._merge = _Merge(FRAMES[name], run, result)
+                self._merge = _Merge(FRAMES[name], inputs, result)
 
-    def _has_room_for(self, run: list[Part]) -> bool:
+    def _has_room_for(self, inputs: list[Part]) -> bool:
         try:
-            return sum(part.bytes for part in run) < self._room(self.held_bytes)
+            return sum(part.bytes for part in inputs) < self._room(self.held_bytes)
         except OSError:
             return False
 
     def _adopt_merge(self, parts: dict[str, list[Part]]) -> list[Path]:
-        """Lists a finished merge in place of its run. It stays a draft, or its rows would be in the folder twice."""
+        """Lists a finished merge in place of its inputs. It stays a draft, or its rows would be in the folder twice."""
         if self._merge is None or not self._merge.result.done():
             return []
-        (frame, run, result), self._merge = self._merge, None
+        (frame, inputs, result), self._merge = self._merge, None
         if result.exception():  # the small parts are still whole, and a later commit tries again
             return []
-        self._unsettled.add(frame.name)
+        self._unreconciled.add(frame.name)
         if not (draft := draft_of(self._directory / frame.name / result.result().file)).exists():
             return []
-        start = parts[frame.name].index(run[0])
-        parts[frame.name][start : start + len(run)] = [result.result()]
+        start = parts[frame.name].index(inputs[0])
+        parts[frame.name][start : start + len(inputs)] = [result.result()]
         return [draft]
 
     def _abandon_merge(self) -> None:

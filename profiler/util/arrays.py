@@ -45,11 +45,11 @@ def text_array(codes: npt.NDArray[Any], dictionary: Sequence[str | None], presen
     return pa.DictionaryArray.from_arrays(indices, pa.array(list(texts), pa.string()), safe=False)
 
 
-def respelled(column: pa.ChunkedArray, spell: Callable[[str], str | None]) -> pa.Array:
-    """A text column with each distinct text spelled anew, once."""
+def map_texts(column: pa.ChunkedArray, function: Callable[[str], str | None]) -> pa.Array:
+    """Applies a function to a text column, once for each distinct text."""
     texts = column.combine_chunks()
     return text_array(
-        texts.indices.fill_null(0).to_numpy(), [*map(spell, texts.dictionary.to_pylist())], presence(texts)
+        texts.indices.fill_null(0).to_numpy(), [*map(function, texts.dictionary.to_pylist())], presence(texts)
     )
 
 
@@ -65,7 +65,7 @@ def trimmed(table: pa.Table) -> pa.Table:
 
 
 def text_bytes(table: pa.Table) -> Integers:
-    """Of each row, with its texts spelled out."""
+    """Of each row, as if its texts were not dictionary-encoded."""
     total = np.zeros(table.num_rows, np.int64)
     for column in table.columns:
         if pa.types.is_dictionary(column.type) and column.null_count < len(column):
@@ -88,7 +88,7 @@ def text_lengths(texts: pa.Array) -> npt.NDArray[np.int32]:
 
 
 def bounded_slices(table: pa.Table, most_rows: int, most_bytes: int = 16 << 20) -> Iterator[pa.Table]:
-    """For work that spells out every row's texts, of which a slice has `most_bytes` and one row's more."""
+    """For work that decodes every row's texts. A slice's texts exceed `most_bytes` by at most one row's."""
     sizes, first = text_bytes(table), 0
     starts = np.cumsum(sizes) - sizes
     while first < table.num_rows:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import sys
 
-# Of the space that would be free without the taker. The program's own needs are unknown, so it keeps the most.
+# Of the space that would be free without this writer. The program's own needs are unknown, so it keeps the most.
 SHARE = 1 / 8
 
-# Takers do not know of each other, but they all see the floor. Under it, a short run still fits.
+# Writers do not know of each other, but they all leave this much free. Under it, a short run still fits.
 _FLOOR_BYTES, _FLOOR_OF_A_SMALL_DISK = 1 << 30, 3 / 4
 _SHARE_UNDER_FLOOR = 1 / 32
 
 
 def room_left(path: str | os.PathLike[str], held: int = 0, *, share: float = SHARE, held_nearby: int = 0) -> int:
-    """The bytes that a taker which already has `held` there may add now. Raises OSError if `path` does not exist.
+    """The bytes that a writer which already has `held` there may add now. Raises OSError if `path` does not exist.
 
     Ask before each write: the answer shrinks as others fill the disk, and grows as they clear it. `held_nearby` is
     in a daemon's other sessions, which have a share each above the floor, and one between them under it.

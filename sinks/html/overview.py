@@ -54,9 +54,9 @@ def about(data: ReportData) -> Markup:
 
 
 def _tiles(data: ReportData) -> Iterator[Markup]:
-    extent, info = data.extent, data.query.info
+    stats, info = data.stats, data.query.info
     pauses = ", with pauses" * bool(Windows(data.query))
-    yield tile("Length", format_duration(extent.last_ns - extent.first_ns), plural(extent.events, "event") + pauses)
+    yield tile("Length", format_duration(stats.last_ns - stats.first_ns), plural(stats.events, "event") + pauses)
     if len(steps := data.steps):
         median = format_duration(int(steps["duration_ns"].median()))
         yield tile("Median step", median, plural(steps["step"].nunique(), "step"))
@@ -124,7 +124,7 @@ def integrity(data: ReportData) -> Markup:
         "Finished": [_FINISHED[info.outcome] if info.has_ended else "no: still running, or killed"],
         "Not recorded": [plural(info.unrecorded, "process")] if info.unrecorded else [],
         "Exit status": [f"killed by signal {-status}" if status < 0 else str(status) for status in statuses],
-        "Stored": [count_rows(data.extent.rows) or "none"],
+        "Stored": [count_rows(data.stats.rows) or "none"],
         "Dropped": [f"{'' if info.finished else 'at least '}{info.dropped:,}"],
         "Impossible times": [f"{info.invalid:,}"],
         "Hang": [*explain(diagnosis)] if diagnosis.hung or diagnosis.with_role("victim") else [],

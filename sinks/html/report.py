@@ -40,7 +40,7 @@ def _charts(data: ReportData) -> list[Section]:
     breakdown.add({**on_device, "Host time by op": lambda: bars.ops(data, "host")})
 
     events = Section("Timeline", _ZOOMING, "Highlight events")
-    if data.extent.events > MOST_EVENTS:
+    if data.stats.events > MOST_EVENTS:
         events.add({"The whole run": lambda: activity(data)})
     events.add({"": lambda: timeline(data)})
 

@@ -74,8 +74,8 @@ class Build:
             store(self.directory, *(_batch(FRAMES[name], rows) for name, rows in self.rows.items()))
         return self.directory
 
-    def load(self, **narrowing):
-        return optap.load(self.save(), **narrowing)
+    def load(self, **chosen):
+        return optap.load(self.save(), **chosen)
 
     def _id(self):
         self._next_id += 1

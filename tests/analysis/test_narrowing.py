@@ -67,7 +67,7 @@ def test_a_range_goes_by_its_name_with_or_without_the_serial_number(training):
     assert len(training.load(ranges="nccl:all_reduce, seq = 1").ranges) == 1
 
 
-def test_narrowing_an_open_session_keeps_what_meets_both_and_leaves_it_alone(training):
+def test_filtering_an_open_session_keeps_what_meets_both_and_leaves_it_alone(training):
     session = training.load(steps=[0, 1], ranges="forward")
     assert names(session.narrow(steps=[1, 2], ranges=["attention", "backward"]).ops) == {"softmax": 1}
     assert names(session.narrow(time=(0.02, 0.12)).ops) == {"softmax": 1, "mm": 1}
@@ -96,7 +96,7 @@ def report(build, *flags):
 
 
 @pytest.mark.parametrize("time", ["100-200ms", "0.1-.2", "100000us-0.2s"])
-def test_the_report_takes_the_same_narrowing(training, capsys, time):
+def test_the_report_takes_the_same_filter(training, capsys, time):
     report(training, "--time", time, "--range", "attention", "--steps", "1-2", "--ranks", "0", "--devices", "0")
     assert [line.split(",")[:2] for line in capsys.readouterr().out.splitlines()[1:]] == [["softmax", "1"]]
 
@@ -116,13 +116,13 @@ def test_a_flag_that_matches_nothing_says_what_there_is(training, flags, message
         report(training, *flags.split())
 
 
-def test_an_excerpt_is_whole_steps_from_the_middle_or_else_a_stretch_of_time(training):
+def test_an_excerpt_is_whole_steps_from_the_middle_or_else_a_time_span(training):
     query = training.load().query
-    extent = event_stats(query)
-    assert (extent.events, extent.first_ns, extent.last_ns) == (42, EPOCH, EPOCH + 321 * MS)
-    assert excerpt(query, extent, 42) == Filter()
-    assert excerpt(query, extent, 20) == Filter(steps=(1,))
-    first, last = excerpt(query, extent, 6).span
+    stats = event_stats(query)
+    assert (stats.events, stats.first_ns, stats.last_ns) == (42, EPOCH, EPOCH + 321 * MS)
+    assert excerpt(query, stats, 42) == Filter()
+    assert excerpt(query, stats, 20) == Filter(steps=(1,))
+    first, last = excerpt(query, stats, 6).span
     assert EPOCH + 100 * MS < first < last < EPOCH + 200 * MS
 
 

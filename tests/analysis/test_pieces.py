@@ -1,4 +1,4 @@
-"""Cut into pieces, on threads or on a cluster, every summary equals that of the whole."""
+"""Split into partitions, on threads or on a cluster, every summary equals that of the whole."""
 
 import pytest
 from pandas.testing import assert_frame_equal
@@ -18,7 +18,7 @@ SUMMARIES = {name: lambda session, report=report: report.run(session.query) for 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    return awkward(tmp_path_factory.mktemp("pieces") / "session", 1, paused=True).directory
+    return awkward(tmp_path_factory.mktemp("partitions") / "session", 1, paused=True).directory
 
 
 def cut_small(monkeypatch, rows):
@@ -26,7 +26,7 @@ def cut_small(monkeypatch, rows):
     monkeypatch.setattr(partitions, "_ID_PAGE_BITS", 3)
 
 
-def assert_pieces_add_up(session, summaries, monkeypatch, rows):
+def assert_partitions_add_up(session, summaries, monkeypatch, rows):
     wholes = [summary(session) for summary in summaries]
     cut_small(monkeypatch, rows)
     for summary, whole in zip(summaries, wholes, strict=True):
@@ -35,25 +35,23 @@ def assert_pieces_add_up(session, summaries, monkeypatch, rows):
 
 
 @pytest.mark.parametrize("name", SUMMARIES)
-def test_pieces_add_up_to_the_whole(stored, name, monkeypatch):
+def test_partitions_add_up_to_the_whole(stored, name, monkeypatch):
     counts, fold = [], Threads.fold
     monkeypatch.setattr(Threads, "fold", lambda *given: counts.append(len(given[2])) or fold(*given))
     rows = 4 if name in ("kernel", "type", "call", "transfer") else 40
-    [whole] = assert_pieces_add_up(optap.load(stored), [SUMMARIES[name]], monkeypatch, rows)
+    [whole] = assert_partitions_add_up(optap.load(stored), [SUMMARIES[name]], monkeypatch, rows)
     assert len(whole) and (max(counts, default=0) > 1 or name == "collective")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(
-    "narrowing", [{}, {"steps": [1, 3], "ranks": 0}, {"time": (5e-8, 3e-7)}, {"ranges": "forward"}]
-)
-def test_pieces_of_other_sessions_and_of_their_parts_add_up(seed, narrowing, tmp_path, monkeypatch):
-    session = awkward(tmp_path / "session", seed, paused=seed % 2).load(**narrowing)
-    assert_pieces_add_up(session, SUMMARIES.values(), monkeypatch, 50)
+@pytest.mark.parametrize("chosen", [{}, {"steps": [1, 3], "ranks": 0}, {"time": (5e-8, 3e-7)}, {"ranges": "forward"}])
+def test_partitions_of_other_sessions_and_of_their_parts_add_up(seed, chosen, tmp_path, monkeypatch):
+    session = awkward(tmp_path / "session", seed, paused=seed % 2).load(**chosen)
+    assert_partitions_add_up(session, SUMMARIES.values(), monkeypatch, 50)
 
 
-def test_a_range_owns_the_backward_pass_though_its_thread_launches_only_in_another_piece(build, monkeypatch):
+def test_a_range_owns_the_backward_pass_though_its_thread_launches_only_in_another_partition(build, monkeypatch):
     build.range("backward", 100, 200)
     build.kernel("forward", 20, 21, build.op("aten::mm", 0, 10))
     build.kernel("backward", 150, 157, build.op("autograd::engine::run", 110, 190, tid=2))
@@ -61,7 +59,7 @@ def test_a_range_owns_the_backward_pass_though_its_thread_launches_only_in_anoth
     assert list(build.load().range_summary()["device_ns"]) == [7]
 
 
-def test_a_free_is_not_taken_for_one_that_was_lost_in_an_earlier_piece(build, monkeypatch):
+def test_a_free_is_not_taken_for_one_that_was_lost_in_an_earlier_partition(build, monkeypatch):
     for at, (event, size) in enumerate([("alloc", 100), ("alloc", 20), ("free", 20), ("free", 20), ("alloc", 3)]):
         build.memory(event, at, address=1, bytes=size)
     cut_small(monkeypatch, 1)
@@ -70,10 +68,10 @@ def test_a_free_is_not_taken_for_one_that_was_lost_in_an_earlier_piece(build, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trace", ["kineto/two_ranks", "kineto/v100_training.json.gz", "ascend/timeline"])
-def test_pieces_of_real_traces_add_up(trace, tmp_path, monkeypatch):
+def test_partitions_of_real_traces_add_up(trace, tmp_path, monkeypatch):
     import_traces([sample(trace)], tmp_path)
     session = optap.load(tmp_path)
-    assert_pieces_add_up(session, SUMMARIES.values(), monkeypatch, len(session.kernels) // 3)
+    assert_partitions_add_up(session, SUMMARIES.values(), monkeypatch, len(session.kernels) // 3)
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def test_a_dictionary_may_have_repeats_and_nulls():
 def test_slices_are_bounded_by_their_text_and_drop_what_they_do_not_use():
     names = [None, *(f"{number}".ljust(1000) for number in range(100)), "x" * 50_000, "last"]
     table = pa.table({"name": text_array(np.arange(len(names)), names)})
-    slices = [piece["name"] for piece in bounded_slices(table, most_rows=41, most_bytes=40_000)]
-    assert [name for piece in slices for name in piece.to_pylist()] == names
-    assert [len(piece) for piece in slices] == [41, 40, 21, 1]
-    assert [len(piece.chunk(0).dictionary) for piece in slices] == [40, 40, 21, 1]
+    slices = [part["name"] for part in bounded_slices(table, most_rows=41, most_bytes=40_000)]
+    assert [name for part in slices for name in part.to_pylist()] == names
+    assert [len(part) for part in slices] == [41, 40, 21, 1]
+    assert [len(part.chunk(0).dictionary) for part in slices] == [40, 40, 21, 1]

@@ -119,9 +119,9 @@ def test_what_a_viewer_needs(traces, tmp_path):
     assert len(starts) == 4 and sum(event["name"] == "ProfilerStep#1" for event in slices) == 2
 
 
-@pytest.mark.parametrize("piece_rows", [1000, 5])
-def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_piece(tmp_path, monkeypatch, piece_rows):
-    monkeypatch.setattr(partitions, "PARTITION_ROWS", piece_rows)
+@pytest.mark.parametrize("partition_rows", [1000, 5])
+def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_partition(tmp_path, monkeypatch, partition_rows):
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", partition_rows)
     monkeypatch.setattr(timeline, "_BATCH_ROWS", 3)
     build, chance = Build(tmp_path / "session"), random.Random(0)
     for add in (build.kernel, build.transfer, build.op, build.call, build.range) * 20:

@@ -9,7 +9,7 @@ import optap
 from optap.query.derived import full_schema
 from optap.records import FRAMES, STEPS
 from optap.store import compaction
-from optap.store.compaction import FAN_IN, FULL_ROWS, choose_run
+from optap.store.compaction import FAN_IN, FULL_ROWS, choose_merge
 from optap.store.manifest import Part
 from pipeline.sessions import FINISHED, open_sink, ops, store
 from support import assert_one_clear_line, cli
@@ -39,7 +39,7 @@ def test_a_day_of_commits_leaves_few_files_and_rewrites_little(rows_per_second, 
     full, parts, rewritten = 0, [], 0
     for second in range(86_400):
         parts.append(Part(f"{second}-{second}.parquet", rows_per_second))
-        if run := choose_run(parts):
+        if run := choose_merge(parts):
             start, rows = parts.index(run[0]), sum(part.rows for part in run)
             parts[start : start + len(run)] = [Part(run[0].file, rows)]
             rewritten += rows
@@ -52,8 +52,8 @@ def test_a_day_of_commits_leaves_few_files_and_rewrites_little(rows_per_second, 
 
 def test_large_parts_are_rewritten_only_once_there_are_many():
     large, small = ([Part(f"{index}-{index}.parquet", rows) for index in range(1025)] for rows in (200_000, 50))
-    assert choose_run(large[:1024]) == [] and choose_run(large) == large[:FAN_IN]
-    assert choose_run(small[:15] + large[:1] + small[15:40]) == small[15:31]
+    assert choose_merge(large[:1024]) == [] and choose_merge(large) == large[:FAN_IN]
+    assert choose_merge(small[:15] + large[:1] + small[15:40]) == small[15:31]
 
 
 def test_empty_frames_have_the_dtypes_of_full_ones(tmp_path):
@@ -72,7 +72,7 @@ def test_empty_frames_have_the_dtypes_of_full_ones(tmp_path):
         assert not [column for column in frame.schema.names if hasattr(pd.DataFrame, column)]
 
 
-def test_narrowing_by_rank_and_step(tmp_path):
+def test_filtering_by_rank_and_step(tmp_path):
     steps = STEPS.batch(2, step=[0, 1], start_ns=[0, 500], duration_ns=500, source="optimizer", rank_id=0, pid=1)
     worker, other_rank = ops(100, 2, start_ns=[250, 750], pid=2), ops(200, 3, rank_id=1, pid=3)
     store(tmp_path, ops(0, 12), worker, other_rank, steps)
