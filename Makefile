@@ -21,7 +21,7 @@ test-lowest:
 	$(MAKE) test VENV=build/lowest PIP_ARGS='--constraint build/lowest.txt'
 
 # Other makers' builds that some tests use for real. Needs micromamba, and x86-64.
-vendor-files: build/conda-torch/.done build/conda-hip/.done build/triton/.done
+vendor-files: build/conda-torch/.done build/conda-hip/.done build/triton/.done build/torch-npu/.done
 
 build/conda-torch/.done:
 	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge 'pytorch=2.13.0=cpu_generic_py311*'
@@ -36,6 +36,11 @@ build/triton/.done: | $(BIN)/python
 	$(BIN)/pip download --quiet --no-deps --dest $(@D) triton==3.9.0
 	cd $(@D) && $(abspath $(BIN))/python -c 'import glob, zipfile; wheel = zipfile.ZipFile(*glob.glob("*.whl")); \
 		wheel.extractall(members=[name for name in wheel.namelist() if "/amd/include/" in name])' && rm *.whl
+	touch $@
+
+# Kept out of the environment, where it would load itself at every `import torch`. Its tests put it on their path.
+build/torch-npu/.done: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) torch-npu==2.13.0
 	touch $@
 
 lint: install $(VENV)/.test $(VENV)/.lint

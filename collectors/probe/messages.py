@@ -12,6 +12,7 @@ from pathlib import Path
 from .compiler import CORE_VARIABLE
 
 RINGS_VARIABLE = "OPTAP_RINGS"
+SIMULATED_NPU = "torch_npu"  # a "framework" message, left only on the simulated runtime
 
 _LONGEST = 1000
 

@@ -118,12 +118,36 @@ OPTAP_EXPORT void optap_end_call_at(optap_scope *call, int64_t status, int64_t e
 /* Marks the innermost op as issuing a collective: device work launched under it inherits this. */
 OPTAP_EXPORT void optap_mark_collective(optap_text group, int64_t sequence, int64_t bytes);
 
+/* The name of this thread's innermost open op; zero if it has none. */
+OPTAP_EXPORT optap_text optap_current_op_name(void);
+
 /* This thread's open ops, for work asked for by `call`, which may be NULL. */
 OPTAP_EXPORT struct optap_origin optap_current_origin(const optap_scope *call);
 
 /* Ends an explicit step. All others are inferred from the events of step.h, which a process no longer reports
  * once it has called this. A step with a pause in it takes its number and leaves no record. */
 OPTAP_EXPORT void optap_step(enum optap_step_source source);
+
+/* ---- Work that an op hands to another thread ----
+ * While that thread has no op of its own open, its calls and device work belong to the op that handed them over. They
+ * are recorded if that op was, even once a pause has begun. */
+
+struct optap_handover {
+    struct optap_origin origin;
+    bool mstx_muted;
+};
+
+/* On the op's thread. False if no op is being recorded. */
+OPTAP_EXPORT bool optap_hand_over(struct optap_handover *handover);
+
+/* The finder is called on any thread, and gives the handover that the thread is working on, if there is one. */
+typedef bool optap_handover_finder(struct optap_handover *handover);
+OPTAP_EXPORT void optap_find_handovers_with(optap_handover_finder *finder);
+OPTAP_EXPORT bool optap_works_for_op(void);
+
+/* For a framework whose ranges are recorded before it passes them on to mstx: this thread's, and those it hands over. */
+OPTAP_EXPORT void optap_mute_mstx(bool muted);
+OPTAP_EXPORT bool optap_mstx_muted(void);
 
 /* ---- Devices ---- */
 

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "recorder.h"
+#include "handover.h"
 
 #define IDS_PER_BLOCK 1024
 #define HOME_SLOTS 32 /* each thread starts looking for a free open slot this far from the last */
@@ -98,11 +98,14 @@ static inline struct optap_slot *claim_open_slot(struct recorder *recorder, stru
 
 static inline __attribute__((always_inline)) optap_scope *begin(enum optap_kind kind, bool nests, optap_text name,
                                                                 uint32_t detail, int64_t value) {
-    struct recorder *recorder = recording_recorder();
+    struct optap_handover handover;
+    bool handed_over = kind == OPTAP_CALL && find_handover(&handover);
+    struct recorder *recorder = handed_over ? current_recorder() : recording_recorder();
     if (!recorder) return NULL;
     struct thread *thread = thread_of(recorder);
     const struct frame *parent = innermost(thread);
     uint64_t parent_id = parent && (nests || kind == OPTAP_CALL) ? parent->id : 0;
+    if (handed_over && !parent) parent_id = handover.origin.op;
     uint64_t id = new_id(recorder, thread);
     bool possible = name && (!nests || thread->depth < thread->room || grow_stack(thread));
     struct optap_slot *slot = possible ? claim_open_slot(recorder, thread, id) : NULL;
@@ -212,12 +215,23 @@ void optap_mark_collective(optap_text group, int64_t sequence, int64_t bytes) {
     op->bytes = bytes;
 }
 
+optap_text optap_current_op_name(void) {
+    struct recorder *recorder = current_recorder();
+    const struct frame *op = recorder ? innermost(thread_of(recorder)) : NULL;
+    return op ? op->name : 0;
+}
+
 struct optap_origin optap_current_origin(const optap_scope *call) {
     struct optap_origin origin = {.call = call ? LOAD(call->scope.id) : 0, .sequence = -1, .bytes = -1};
     struct recorder *recorder = current_recorder();
     struct thread *thread = recorder ? thread_of(recorder) : NULL;
     const struct frame *op = thread ? innermost(thread) : NULL;
-    if (!op) return origin;
+    if (!op) {
+        struct optap_handover handover;
+        if (!find_handover(&handover)) return origin;
+        handover.origin.call = origin.call;
+        return handover.origin;
+    }
     optap_text names[thread->depth];
     for (uint32_t i = 0; i < thread->depth; i++) {
         const struct frame *frame = &thread->stack[i];

@@ -31,7 +31,7 @@ void optap_switch(struct optap_control *control, bool recording) {
 
 bool optap_attached(void) { return live_control() != NULL; }
 
-bool optap_recording(void) { return recording_recorder() != NULL; }
+bool optap_recording(void) { return recording_recorder() || optap_works_for_op(); }
 
 bool optap_can_pause(void) {
     struct optap_control *control = live_control();

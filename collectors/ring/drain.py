@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from optap.collectors.probe.messages import SIMULATED_NPU
 from optap.collectors.ring.decoder import Decoder
 from optap.collectors.ring.devices import HostDevices
 from optap.collectors.ring.folder import RingFolder
@@ -46,7 +47,9 @@ class Drain:
         self._frameworks: list[str] = []
         self._runtimes: set[str] = set()
         self._has_warned = self._closing = False
-        self.workers: set[int] = set()  # the data loaders' processes in the last harvest
+        # Those in the last harvest whose ops on the CPU get no simulated kernels: loaders' workers, and any that
+        # have torch_npu to launch their own.
+        self.workers: set[int] = set()
 
     def collect(self, final: bool) -> Harvest:
         harvest = Harvest(checks=self._checks)
@@ -128,7 +131,7 @@ class Drain:
         self._folder.show_progress()
         harvest.dropped += torn
         decoder.set_rank(ring.header.rank)
-        if ring.header.worker:
+        if ring.header.worker or SIMULATED_NPU in self._frameworks:
             self.workers.add(ring.pid)
         if len(slots):
             decoder.decode(slots, harvest)

@@ -154,6 +154,13 @@ OPTAP_HOOK_FAMILY(replay, "rtModelExecute rtsModelExecuteAsync" ACL(aclmdlRIExec
     end_task(&task, call);
 }
 
+/* torch_npu has made the op already, either around this call or as it queued it. */
+static optap_scope *begin_op(const struct optap_call *call) {
+    if (!call->recording || optap_works_for_op()) return NULL;
+    optap_text name = optap_intern_string(call->name);
+    return name && name == optap_current_op_name() ? NULL : optap_begin_op(name, 0, -1);
+}
+
 static void end_op(optap_scope **op) { optap_end(*op); }
 
 /* Only an operator's second call, which enqueues and has four parameters. Helpers have names of the same
@@ -165,9 +172,7 @@ static void end_op(optap_scope **op) { optap_end(*op); }
 
 #define OPERATOR_HOOK(symbols, parameters, arguments)                                                   \
     OPTAP_HOOK_FAMILY(operator, symbols, OPTAP_UNREPORTED | OPTAP_TRANSPARENT, parameters, arguments) { \
-        if (!call->recording) return;                                                                   \
-        optap_text name = optap_intern_constant(call->name);                                            \
-        optap_scope *op __attribute__((cleanup(end_op))) = optap_begin_op(name, 0, -1);                 \
+        optap_scope *op __attribute__((cleanup(end_op))) = begin_op(call);                              \
         OPTAP_FORWARD arguments;                                                                        \
     }
 

@@ -15,11 +15,11 @@ static const char *name_of(char **domain) {
 }
 
 static uint64_t start_in_domain(char **domain, const char *message, void *stream) {
-    return optap_start_range(name_of(domain), message ?: "");
+    return optap_mstx_muted() ? 0 : optap_start_range(name_of(domain), message ?: "");
 }
 
 static void mark_in_domain(char **domain, const char *message, void *stream) {
-    optap_end(optap_begin_range_in(name_of(domain), message ?: ""));
+    if (!optap_mstx_muted()) optap_end(optap_begin_range_in(name_of(domain), message ?: ""));
 }
 
 static void mark(const char *message, void *stream) { mark_in_domain(NULL, message, stream); }

@@ -59,25 +59,15 @@ def _start_reading_frames(torch: ModuleType, undo: ExitStack) -> ctypes.c_void_p
 
 
 def build_probe(torch: ModuleType, core: str) -> Path:
-    release = tuple(int(number) for number in str(torch.__version__).split(".")[:2])
-    if release < OLDEST_TORCH:
-        raise BuildError(f"PyTorch {torch.__version__} is older than {'.'.join(map(str, OLDEST_TORCH))}")
-    root = Path(str(torch.__file__)).parent
-    library = root / "lib/libtorch_cpu.so"
-    headers = find_headers(root)
     here = Path(__file__).parent
     flags = [
-        "-std=c++20" if release >= (2, 12) else "-std=c++17",
-        "-DNDEBUG",  # or RecordFunction's layout differs from the released library's
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
+        *compiler_flags(torch),
         f"-DOPTAP_TORCH_IS_ROCM={int(bool(getattr(torch.version, 'hip', None)))}",
-        # Naming the compiler's own folder would put it before the C++ library's, whose headers then fail.
-        *(("-isystem", str(headers)) if headers != Path("/usr/include") else ()),
         core,
         str(build_library("redirect", [here / "redirect.c", here.parent / "interpose/tables.c"])),
-        f"-L{library.parent}",
         *("-ltorch_cpu", "-lc10", "-ldl"),
     ]
+    library = Path(str(torch.__file__)).with_name("lib") / "libtorch_cpu.so"
     notice = f"building the probe for PyTorch {torch.__version__}; this takes about 15 s, once"
     return build_library(
         "pytorch",
@@ -86,6 +76,23 @@ def build_probe(torch: ModuleType, core: str) -> Path:
         depends_on=f"{torch.__version__} {torch.version.git_version} {library.stat().st_size}",
         before_compiling=lambda: leave_message("notice", notice),
     )
+
+
+def compiler_flags(torch: ModuleType) -> list[str]:
+    """For any C++ that is built against this PyTorch."""
+    release = tuple(int(number) for number in str(torch.__version__).split(".")[:2])
+    if release < OLDEST_TORCH:
+        raise BuildError(f"PyTorch {torch.__version__} is older than {'.'.join(map(str, OLDEST_TORCH))}")
+    root = Path(str(torch.__file__)).parent
+    headers = find_headers(root)
+    return [
+        "-std=c++20" if release >= (2, 12) else "-std=c++17",
+        "-DNDEBUG",  # or RecordFunction's layout differs from the released library's
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
+        # Naming the compiler's own folder would put it before the C++ library's, whose headers then fail.
+        *(("-isystem", str(headers)) if headers != Path("/usr/include") else ()),
+        f"-L{root / 'lib'}",
+    ]
 
 
 def find_headers(root: Path) -> Path:

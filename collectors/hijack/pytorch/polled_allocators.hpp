@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <optional>
 #include <vector>
 
+#include "allocator_levels.h"
 #include "memory.hpp"
 
 #if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 209
@@ -16,8 +18,6 @@
 #endif
 
 namespace optap {
-
-#ifdef OPTAP_HAS_DEVICE_ALLOCATOR
 
 class PolledAllocators {
   public:
@@ -34,6 +34,9 @@ class PolledAllocators {
 
     void poll_all_devices() { poll(true); }
 
+    // For a PrivateUse1 backend whose allocator has no interface that PyTorch knows.
+    std::atomic<optap_level_reader*> backend_reader{nullptr};
+
   private:
     struct Polled {
         c10::Device device;
@@ -42,14 +45,15 @@ class PolledAllocators {
     };
 
     C10_NOINLINE void poll(bool all) {
+        if (optap_works_for_op()) return;  // another thread may hold the allocator's lock while it waits for this one
         if (taken_.exchange(true, std::memory_order_acquire)) return;
         try {
-            if (!allocator_ && all) find_allocator();
+            if (!owner_ && all) find_allocator();
             if (generation_ != optap_generation()) {
                 generation_ = optap_generation();
                 for (Polled& polled : *devices_) polled.peak_bytes = -1;
                 // A forked child cannot use the device, and may have inherited the allocator's lock held.
-                if (allocator_ && owner_ != getpid()) devices_->clear();
+                if (owner_ != getpid()) devices_->clear();
             }
             bool any_is_busy = false;
             for (Polled& polled : *devices_)
@@ -66,11 +70,8 @@ class PolledAllocators {
     // Looked for each time, since a backend such as torch_npu is imported after torch.
     void find_allocator() {
         for (c10::DeviceType type : Memory::device_types) {
-            if (!c10::impl::hasDeviceGuardImpl(type)) continue;
-            auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(type));
-            if (!allocator || !allocator->initialized()) continue;
+            if (!c10::impl::hasDeviceGuardImpl(type) || !levels_of(c10::Device(type, 0))) continue;
             Memory::hook_devices();
-            allocator_ = allocator;
             owner_ = getpid();
             for (c10::DeviceIndex index = 0; index < c10::impl::getDeviceGuardImpl(type)->deviceCount(); index++)
                 devices_->push_back({c10::Device(type, index)});
@@ -78,38 +79,47 @@ class PolledAllocators {
         }
     }
 
+    // None if the allocator cannot be read, or has not been set up.
+    std::optional<optap_allocator_levels> levels_of(c10::Device device) const {
+        optap_allocator_levels levels;
+        if (optap_level_reader* reader = device.is_privateuseone() ? backend_reader.load() : nullptr)
+            return reader(device.index(), &levels) ? std::optional(levels) : std::nullopt;
+#ifdef OPTAP_HAS_DEVICE_ALLOCATOR
+        auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()));
+        if (allocator && allocator->initialized()) {
+            auto stats = allocator->getDeviceStats(device.index());
+            return {{stats.allocated_bytes[0].current, stats.allocated_bytes[0].peak, stats.reserved_bytes[0].current}};
+        }
+#endif
+        return std::nullopt;
+    }
+
     // Returns whether the device is worth reading after every op.
     bool read(Polled& polled) {
         Memory::Device& device = *Memory::find(polled.device);
         if (device.reports_itself) return false;
-        auto stats = allocator_->getDeviceStats(polled.device.index());
-        auto allocated = stats.allocated_bytes[0], reserved = stats.reserved_bytes[0];
-        if (!reserved.current && !device.in_use) return false;
+        auto levels = levels_of(polled.device);
+        if (!levels || (!levels->reserved_bytes && !device.in_use)) return false;
+        auto [bytes, peak_bytes, reserved_bytes] = *levels;
         // Any change counts, since the program may reset the peak. One from before this session does not.
-        if (polled.peak_bytes >= 0 && allocated.peak != polled.peak_bytes && allocated.peak > allocated.current)
-            Memory::update(device, nullptr, 0, allocated.peak, std::max(reserved.current, allocated.peak));
-        polled.peak_bytes = allocated.peak;
-        Memory::update(device, nullptr, 0, allocated.current, reserved.current);
+        if (polled.peak_bytes >= 0 && peak_bytes != polled.peak_bytes && peak_bytes > bytes)
+            Memory::update(device, nullptr, 0, peak_bytes, std::max(reserved_bytes, peak_bytes));
+        polled.peak_bytes = peak_bytes;
+        Memory::update(device, nullptr, 0, bytes, reserved_bytes);
         return true;
     }
 
     std::atomic<bool> taken_{false}, has_busy_devices_{false}, was_slow_{false};
     std::atomic<int64_t> next_poll_ns_{0};
-    c10::DeviceAllocator* allocator_ = nullptr;
-    pid_t owner_ = 0;
+    pid_t owner_ = 0;  // zero until an allocator is found
     uint32_t generation_ = 0;
     std::vector<Polled>* devices_ = new std::vector<Polled>;  // never freed, since ops may run during exit
 };
 
-#else
-
-struct PolledAllocators {
-    void poll_busy_devices() {}
-    void poll_all_devices() {}
-};
-
-#endif
-
 inline PolledAllocators polled_allocators;
 
 }  // namespace optap
+
+extern "C" OPTAP_EXPORT void optap_torch_read_levels_with(optap_level_reader* reader) {
+    optap::polled_allocators.backend_reader = reader;
+}

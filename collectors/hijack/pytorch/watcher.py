@@ -19,6 +19,12 @@ def _hook_torch(torch: ModuleType) -> Undo:
     return start_probe(torch)
 
 
+def _hook_npu(torch_npu: ModuleType) -> Undo:
+    from .npu.loader import follow_torch_npu
+
+    return follow_torch_npu(sys.modules["torch"], torch_npu)
+
+
 def _hook_compiler(callback: ModuleType) -> Undo:
     from .compiling import mark_compilations
 
@@ -33,6 +39,7 @@ def _hook_generate(stopping_criteria: ModuleType) -> Undo:
 
 _HOOKS = {
     "torch": _hook_torch,
+    "torch_npu": _hook_npu,
     "torch._dynamo.callback": _hook_compiler,
     "transformers.generation.stopping_criteria": _hook_generate,
 }

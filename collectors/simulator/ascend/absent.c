@@ -12,9 +12,14 @@
 ABSENT(aclrtProcessReport) ABSENT(aclrtGetFunctionAddr) ABSENT(rtGetC2cCtrlAddr) ABSENT(aclGetDeviceCapability)
 ABSENT(aclmdlInitDump) ABSENT(aclmdlSetDump) ABSENT(aclmdlFinalizeDump)
 
+/* Collectives, as older releases link them. */
+ABSENT(HcclGetRootInfo) ABSENT(HcclCommInitRootInfo) ABSENT(HcclCommInitAll) ABSENT(HcclCommDestroy) ABSENT(HcclSend)
+ABSENT(HcclRecv) ABSENT(HcclAllGather) ABSENT(HcclAllReduce) ABSENT(HcclBroadcast) ABSENT(HcclReduceScatter)
+
 /* CANN's log and its profiler. */
 IGNORED(aclAppLog) IGNORED(MsprofRegisterCallback) IGNORED(MsprofGetHashId) IGNORED(MsprofSysCycleTime)
 IGNORED(MsprofReportApi) IGNORED(MsprofReportAdditionalInfo) IGNORED(MsprofReportCompactInfo)
+IGNORED(aclprofMarkEx)
 
 /* torch_npu falls back on the operator compiler where it finds no aclnn operator. It may describe one in full, so that
  * the error comes from the call that has the operator's name. */

@@ -3,6 +3,8 @@
 
 FUNCTION(aclInit, (const char *config_path), (config_path), initialize(true))
 FUNCTION(aclFinalize, (void), (), initialize(false))
+FUNCTION(aclsysGetCANNVersion, (aclCANNPackageName package, aclCANNPackageVersion *version), (package, version),
+         tell_version(package, version))
 FUNCTION(aclrtGetRunMode, (aclrtRunMode *mode), (mode), mode ? (*mode = ACL_HOST, 0) : ACL_ERROR_INVALID_PARAM)
 FUNCTION(aclrtGetDeviceCount, (uint32_t *count), (count), rtGetDeviceCount((int32_t *)count))
 FUNCTION(aclrtGetDeviceInfo, (uint32_t device, aclrtDevAttr attribute, int64_t *value), (device, attribute, value),

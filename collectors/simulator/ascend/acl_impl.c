@@ -8,6 +8,15 @@ static aclError initialize(bool wanted) {
     return was && wanted ? ACL_ERROR_REPEAT_INITIALIZE : ACL_SUCCESS;
 }
 
+/* The release that programs should take the simulation for, and a driver of its time. */
+static aclError tell_version(aclCANNPackageName package, aclCANNPackageVersion *version) {
+    static const aclCANNPackageVersion cann = {"8.3.RC1", "8", "3", "RC1", "", ""};
+    static const aclCANNPackageVersion driver = {"25.3.RC1", "25", "3", "RC1", "", ""};
+    if (!version || (unsigned)package > ACL_PKG_NAME_DRIVER) return ACL_ERROR_INVALID_PARAM;
+    *version = package == ACL_PKG_NAME_DRIVER ? driver : cann;
+    return ACL_SUCCESS;
+}
+
 static aclError use_option(aclSysParamOpt option, int64_t *value, bool set) {
     static int64_t values[ACL_OPT_STRONG_CONSISTENCY + 1];
     if (!value || (unsigned)option > ACL_OPT_STRONG_CONSISTENCY) return ACL_ERROR_INVALID_PARAM;

@@ -17,7 +17,14 @@ _HEADERS = _FOLDER / "include"
 _IMAGE_READER = _FOLDER.parent.parent / "hijack/ascend/image.c"
 _PUBLIC_SOURCES = [_FOLDER / name for name in ("acl_public.c", "acl_base.c", "acl_sharing.c")]
 _RUNTIME_SOURCES = sorted({*_FOLDER.glob("*.c")} - {*_PUBLIC_SOURCES, _FOLDER / "absent.c", _FOLDER / "redirect.c"})
-_ABSENT_LIBRARIES = ("libacl_op_compiler.so", "libacl_tdt_channel.so", "libge_runner.so", "libgraph.so", "libhccl.so")
+_ABSENT_LIBRARIES = (
+    "libacl_op_compiler.so",
+    "libacl_tdt_channel.so",
+    "libge_runner.so",
+    "libgraph.so",
+    "libhccl.so",
+    "libmsprofiler.so",
+)
 
 
 def replace_runtime(environment: MutableMapping[str, str], device_name: str) -> None:

@@ -79,9 +79,11 @@ static aclError load_kernel(struct kernel *kernel, bool on_cubes, aclrtFuncHandl
 }
 
 static uint32_t count_cores(bool cubes) {
-    int64_t cores = 0;
-    if (!cubes) aclrtGetDeviceInfo(0, ACL_DEV_ATTR_VECTOR_CORE_NUM, &cores);
+    static int64_t known[2];
+    int64_t cores = __atomic_load_n(&known[cubes], __ATOMIC_RELAXED);
+    if (!cores && !cubes) aclrtGetDeviceInfo(0, ACL_DEV_ATTR_VECTOR_CORE_NUM, &cores);
     if (!cores) aclrtGetDeviceInfo(0, ACL_DEV_ATTR_AICORE_CORE_NUM, &cores);
+    __atomic_store_n(&known[cubes], cores, __ATOMIC_RELAXED);
     return (uint32_t)cores;
 }
 

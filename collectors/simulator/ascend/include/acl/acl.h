@@ -41,6 +41,13 @@ typedef enum {
 typedef enum { ACL_RT_OVERFLOW_MODE_SATURATION, ACL_RT_OVERFLOW_MODE_INFNAN } aclrtFloatOverflowMode;
 typedef enum { ACL_OPT_DETERMINISTIC, ACL_OPT_ENABLE_DEBUG_KERNEL, ACL_OPT_STRONG_CONSISTENCY } aclSysParamOpt;
 
+typedef enum { ACL_PKG_NAME_CANN, ACL_PKG_NAME_DRIVER = 7 } aclCANNPackageName;
+
+typedef struct {
+    char version[128], majorVersion[64], minorVersion[64], releaseVersion[64], patchVersion[64], reserved[128];
+} aclCANNPackageVersion;
+
+aclError aclsysGetCANNVersion(aclCANNPackageName package, aclCANNPackageVersion *version);
 aclError aclInit(const char *config_path);
 aclError aclFinalize(void);
 const char *aclGetRecentErrMsg(void);
