@@ -307,7 +307,6 @@ class Gathered:
             self.frames.append(**times, name=names, thread=threads, process=self._processes(events))
 
     def _add_tasks(self, kind: int, events: list[KinetoEvent], args: list[Args], columns: dict[str, Any]) -> None:
-        devices = _or_else(_integers([arg.device for arg in args]), lambda row: _track_number(events[row].pid))
         details = _fields(args, *_DETAILS)
         if kind == COPY:
             details["context"] = _or_else(details["context"], lambda row: _integer(args[row].peer_context))
@@ -317,7 +316,7 @@ class Gathered:
             **_links(args),
             **self._collectives(args),
             kind=kind,
-            device=devices,
+            device=_devices(events, args),
             stream=_or_else(_integers([arg.stream for arg in args]), lambda row: _track_number(events[row].tid)),
             size=_integers([arg.size for arg in args]),
             grid=_dimensions([arg.grid for arg in args], self._context.codes("grids")),
@@ -328,7 +327,8 @@ class Gathered:
         self.syncs.append(
             **columns,
             **_links(args),
-            **_fields(args, "device", "context", "stream", "awaited_stream", "awaited_correlation"),
+            **_fields(args, "context", "stream", "awaited_stream", "awaited_correlation"),
+            device=_devices(events, args),
             kind=[_SYNC_TYPES[event.name] for event in events],
         )
 
@@ -368,6 +368,10 @@ class Gathered:
 def _links(args: list[Args]) -> dict[str, Integers]:
     external = _integers([arg.old_external_id if arg.external_id == NONE else arg.external_id for arg in args])
     return {"external": external, "correlation": _integers([arg.correlation for arg in args])}
+
+
+def _devices(events: list[KinetoEvent], args: list[Args]) -> Integers:
+    return _or_else(_integers([arg.device for arg in args]), lambda row: _track_number(events[row].pid))
 
 
 def _fields(args: list[Args], *names: str) -> dict[str, Integers]:
