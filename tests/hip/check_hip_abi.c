@@ -9,6 +9,7 @@
 
 _Static_assert(HIP_ERROR_NOT_SUPPORTED == hipErrorNotSupported, "");
 _Static_assert(HIP_ERROR_CAPTURE_INVALIDATED == hipErrorStreamCaptureInvalidated, "");
+_Static_assert(HIP_ERROR_CAPTURE_UNJOINED == hipErrorStreamCaptureUnjoined, "");
 _Static_assert(hipMemcpyHostToDevice == 1 && hipMemcpyDeviceToHost == 2 && hipMemcpyDeviceToDevice == 3, "");
 _Static_assert(sizeof(struct hip_launch) == sizeof(hipLaunchParams), "");
 SAME(hip_launch, block, hipLaunchParams, blockDim)

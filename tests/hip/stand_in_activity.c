@@ -1,11 +1,13 @@
 /* How the stand-in HIP uses its tracer callback, after clr's hip_prof_api.h, activity.cpp and command.cpp.
  * A command is timed only if it was wanted when it was made. It is reported once something waits for its batch,
- * from another thread, and only if dispatches are wanted then. HIP_LOST_TASK names one that never is. */
+ * from another thread, and only if dispatches are wanted then. HIP_LOST_TASK names one that never is.
+ * With HIP_HUNG no wait returns. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "stand_in.h"
 
@@ -60,6 +62,7 @@ static void *report_batch(void *unused) {
 
 void finish_commands(void) {
     pthread_t handler;
+    while (getenv("HIP_HUNG")) pause();
     pthread_mutex_lock(&lock);
     if (waiting && pthread_create(&handler, NULL, report_batch, NULL) == 0) pthread_join(handler, NULL);
     pthread_mutex_unlock(&lock);

@@ -157,7 +157,9 @@ int hipLaunchByPtr(const void *stub) {
 
 /* A graph is the stream that was captured. */
 int hipStreamBeginCapture(struct stream *stream) { return end(!(stream->capturing = 1)); }
-int hipStreamEndCapture(struct stream *stream, void **graph) { return *graph = stream, end(stream->capturing = 0); }
+int hipStreamEndCapture(struct stream *stream, void **graph) {
+    return *graph = stream, stream->capturing = 0, end(atoi(getenv("HIP_CAPTURE_ERROR") ?: "0"));
+}
 int hipStreamIsCapturing(void *stream, int *status) {
     return *status = real(stream) && real(stream)->capturing, end(stream ? 0 : 906);
 }

@@ -68,6 +68,31 @@ def test_the_device_is_not_waited_for_during_a_capture(run):
     assert (recording.rows("kernels"), recording.dropped) == ([], 1)
 
 
+@pytest.mark.parametrize("error", [0, 901, 904], ids=["whole", "invalidated", "unjoined"])
+def test_the_device_is_waited_for_again_however_a_capture_ends(run, error):
+    source = """
+        stream = made_by(hip.hipStreamCreate)
+        hip.hipStreamBeginCapture(stream, 0)
+        hip.hipStreamEndCapture(stream, byref(c_void_p()))
+        launch(register())
+    """
+    recording = run("wheel", source, HIP_CAPTURE_ERROR=error)
+    assert (recording.rows("kernels", "timing"), recording.dropped) == (["device"], 0)
+
+
+@pytest.mark.slow
+def test_a_hung_device_keeps_neither_a_block_nor_the_program_from_ending(rocms, tmp_path):
+    source = """
+        import optap
+        with optap.profile() as session:
+            from client import *
+            launch(register())
+        print(len(session.kernels), session.integrity.dropped)
+    """
+    done = execute(python_script(tmp_path, source), env=rocms["wheel"].env | {"HIP_HUNG": 1}, timeout=40)
+    assert (done.returncode, done.stdout) == (0, "0 1\n"), done.stderr
+
+
 @pytest.mark.parametrize("variables", [UNKNOWN_HIP, {"OPTAP_ROCPROFILER": 0}])
 def test_the_callback_is_left_alone_if_its_layout_is_unknown_or_the_user_says_so(run, variables):
     recording = run("wheel", TEN_LAUNCHES + "\nprint(hip.timed_commands())", **variables)

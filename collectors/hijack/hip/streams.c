@@ -87,6 +87,6 @@ OPTAP_HOOK(hipStreamBeginCaptureToGraph, (void *stream, void *graph, void *nodes
 /* A capture that was spoilt ends too, with an error. */
 HIP_HOOK(hipStreamEndCapture, (void *stream, void **graph), (stream, graph)) {
     int status = OPTAP_FORWARD(stream, graph);
-    if ((status == 0 || status == HIP_ERROR_CAPTURE_INVALIDATED) && hip_any_capture_is_open())
-        __atomic_sub_fetch(&open_captures, 1, __ATOMIC_RELAXED);
+    bool has_ended = status == 0 || status == HIP_ERROR_CAPTURE_INVALIDATED || status == HIP_ERROR_CAPTURE_UNJOINED;
+    if (has_ended && hip_any_capture_is_open()) __atomic_sub_fetch(&open_captures, 1, __ATOMIC_RELAXED);
 }

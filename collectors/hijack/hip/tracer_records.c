@@ -16,6 +16,7 @@
 #define QUIET_NS 100000000     /* HIP reports from a thread of its own, a little after a wait has returned */
 #define GRAPH_GAP_NS 2000000   /* only a call's first task is awaited, and the others follow within this */
 #define MAX_WAIT_NS 1000000000 /* other threads may go on giving work */
+#define DEVICE_WAIT_NS 5000000000
 
 /* All under tables_lock. The two kinds of id are counted apart, so each has a table. */
 static struct open_call {
@@ -47,11 +48,13 @@ static bool anything_is_owed(void) {
 
 static int64_t ns_since_report(void) { return optap_now() - __atomic_load_n(&owed.last_report_ns, __ATOMIC_RELAXED); }
 
+static void nap(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
+
 static void wait_for_reports(void) {
     for (int64_t start_ns = optap_now(); optap_now() - start_ns < MAX_WAIT_NS;) {
         bool is_late = optap_now() - start_ns > QUIET_NS && ns_since_report() > QUIET_NS;
         if (anything_is_owed() ? is_late : ns_since_report() > GRAPH_GAP_NS) return;
-        nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+        nap();
     }
 }
 
@@ -161,22 +164,27 @@ void hip_tracer_read(const struct tracer_task *task) {
     }
 }
 
-static void *wait_for_devices(void *devices) {
+static bool waiter_is_busy;
+
+static void *wait_for_devices(void *unused) {
     optap_begin_own_calls();
-    for (int ordinal = 0; ordinal < MAX_DEVICES; ordinal++) {
-        int (*wait)(void) = OPTAP_ORIGINAL(int, hipDeviceSynchronize, (void));
-        if (*(uint64_t *)devices >> ordinal & 1 && OPTAP_CALL_ORIGINAL(hipSetDevice, (int), ordinal) == 0) wait();
-    }
+    int (*wait)(void) = OPTAP_ORIGINAL(int, hipDeviceSynchronize, (void));
+    uint64_t devices = __atomic_load_n(&owed.devices, __ATOMIC_RELAXED);
+    /* Waiting would spoil a capture. */
+    for (int ordinal = 0; ordinal < MAX_DEVICES && !hip_any_capture_is_open(); ordinal++)
+        if (devices >> ordinal & 1 && OPTAP_CALL_ORIGINAL(hipSetDevice, (int), ordinal) == 0) wait();
+    __atomic_store_n(&waiter_is_busy, false, __ATOMIC_RELEASE);
     return NULL;
 }
 
 /* HIP reports a stream's tasks only when something waits for them. A thread of our own does that, since the
- * program's threads keep their current device and last error. Waiting would spoil a capture. */
+ * program's threads keep their current device and last error, and must be able to leave a device that has hung. */
 void hip_tracer_flush(void) {
     if (mutexes_held || hip_current_work()) return; /* a signal handler has called exit from inside a hook */
-    pthread_t waiter;
-    uint64_t devices = __atomic_load_n(&owed.devices, __ATOMIC_RELAXED);
-    bool must_wait = anything_is_owed() && !hip_any_capture_is_open();
-    if (must_wait && pthread_create(&waiter, NULL, wait_for_devices, &devices) == 0) pthread_join(waiter, NULL);
+    if (anything_is_owed() && !__atomic_exchange_n(&waiter_is_busy, true, __ATOMIC_ACQ_REL)) {
+        if (!optap_start_thread(wait_for_devices)) __atomic_store_n(&waiter_is_busy, false, __ATOMIC_RELEASE);
+        int64_t deadline_ns = optap_now() + DEVICE_WAIT_NS;
+        while (__atomic_load_n(&waiter_is_busy, __ATOMIC_ACQUIRE) && optap_now() < deadline_ns) nap();
+    }
     wait_for_reports();
 }
