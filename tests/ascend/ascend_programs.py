@@ -20,7 +20,8 @@ def stand_in_cann(folder):
     """The runtime and its operators, in `folder`."""
     profapi = library(folder / "libprofapi.so", "stand_in_profapi.c")
     runtime = library(folder / "libruntime.so", "stand_in_runtime.c", profapi)
-    library(folder / "libhccl.so", "stand_in_hccl.c", runtime)
+    hcomm = library(folder / "libhcomm.so", "stand_in_hccl.c", runtime, "-DHCOMM")
+    library(folder / "libhccl.so", "stand_in_hccl.c", hcomm, runtime)
     library(folder / "libopapi.so", "stand_in_operators.c", runtime)
     return folder
 

@@ -24,6 +24,8 @@ int aclnnUnforeseen(long, long, long, long, long, long, long, long, long, float,
 int HcclAllReduce(void *, void *, uint64_t, int, int, const char *, void *);
 int HcclAlltoAllV(void *, const uint64_t *, void *, int, void *, void *, void *, int, const char *, void *);
 int HcclBarrier(const char *, void *);
+int HcclGroupStart(void);
+int HcclGroupEnd(void);
 
 static rtStream_t stream;
 
@@ -155,6 +157,23 @@ static void collectives(void) {
     OK(rtStreamSynchronize(stream));
 }
 
+/* Nested as torch_npu nests them. The last collective keeps the group's end waiting until the others are reported. */
+static void grouped(void) {
+    rtStream_t other;
+    OK(rtStreamCreate(&other, 0));
+    OK(launch("before", 10));
+    OK(HcclGroupStart() || HcclGroupStart());
+    OK(HcclAllReduce(NULL, NULL, 2000, 4, 0, "world", stream));
+    OK(HcclGroupEnd());
+    OK(HcclAllReduce(NULL, NULL, 3000, 4, 0, "world", stream));
+    OK(HcclAllReduce(NULL, NULL, 200000, 4, 0, "world", other));
+    OK(HcclGroupEnd());
+    OK(HcclGroupStart());
+    assert(HcclAllReduce(NULL, NULL, 2000, 4, 0, NULL, stream) == 2);
+    OK(HcclGroupEnd());
+    assert(HcclGroupEnd() == 5);
+}
+
 static void random_tasks(void) {
     int (*described)(void *, void *, void *) = dlsym(RTLD_DEFAULT, "aclrtRandomNumAsync");
     int (*control)(uintptr_t *, uint32_t, uint32_t) = dlsym(RTLD_DEFAULT, "rtGeneralCtrl");
@@ -210,6 +229,19 @@ static void hang(void) {
     OK(launch("behind_it", 10));
 }
 
+/* The record of the first kernel comes after the replay's launch, and says nothing of the replay. */
+static void replay_behind(uint32_t us) {
+    OK(launch("known", 10));
+    OK(rtStreamSynchronize(stream));
+    OK(rtDeviceReset(0)); /* makes the probe read msPTI, which it then trusts */
+    OK(launch("first", 100000));
+    OK(stand_in_stall(stream, us));
+    OK(rtModelExecute(&stream, stream, 0));
+}
+
+static void late_replay(void) { replay_behind(200000); }
+static void hung_replay(void) { replay_behind(AN_HOUR); }
+
 static void backwards(void) { OK(launch("backwards", 10)); }
 
 /* Neither waits nor exits, until its input ends. */
@@ -236,7 +268,8 @@ int main(int count, char **arguments) {
                     PROGRAM(crowd),      PROGRAM(wide_calls), PROGRAM(selections), PROGRAM(own_mspti),
                     PROGRAM(hang),       PROGRAM(backwards),  PROGRAM(linger),    PROGRAM(unloaded),
                     PROGRAM(flood),      PROGRAM(overtakes),  PROGRAM(collectives), PROGRAM(own_profiler),
-                    PROGRAM(random_tasks), PROGRAM(exits_at_once)};
+                    PROGRAM(random_tasks), PROGRAM(exits_at_once), PROGRAM(grouped), PROGRAM(late_replay),
+                    PROGRAM(hung_replay)};
     OK(aclrtSetDevice(1));
     OK(rtStreamCreate(&stream, 0));
     for (size_t i = 0; i < sizeof programs / sizeof *programs; i++)

@@ -20,6 +20,7 @@ struct task {
 };
 
 int stand_in_run(struct task *task, void *stream);
+int stand_in_stall(void *stream, uint32_t us); /* as a wait for another stream does */
 
 /* libprofapi.so and libmsprofiler.so */
 typedef void task_listener(const struct task *task);

@@ -4,6 +4,7 @@
  *   - all threads share one stack of correlation ids, and a replayed kernel gets none;
  *   - a collective is a record of kind 9, and of no other;
  *   - reading a buffer needs a static object, which is made at first use and destroyed at exit;
+ *   - a full buffer is handed over on a new thread, which only a flush joins;
  *   - its readers of two devices corrupt each other's tables;
  *   - its destructors wait for threads that a forked child lacks.
  * With -DEARLY_RELEASE it is 26.0.0-alpha.1, which takes the reports for good as it loads, and reads a device only if
@@ -22,6 +23,7 @@
 #include "stand_in.h"
 
 #define CAPACITY 100000
+#define FULL 60000 /* records, in four fifths of 4 MB */
 
 enum { KERNEL = 2, CORRELATION = 8, COMMUNICATION = 9, KINDS = 13 };
 
@@ -71,12 +73,15 @@ static struct correlation pushed;
 static uint64_t last_correlation, driver_flushed_at;
 static bool subscribed, knows_device, enabled[KINDS], statics_destroyed;
 static pid_t has_threads;
+static int handed_over, unjoined;
 
 static uint64_t read_clock(clockid_t clock) {
     struct timespec time;
     clock_gettime(clock, &time);
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
+
+static void *hand_over(void *unused);
 
 static void on_task(const struct task *task) {
     if (!subscribed || !knows_device || !enabled[task->group ? COMMUNICATION : KERNEL]) return;
@@ -99,6 +104,8 @@ static void on_task(const struct task *task) {
             held[count++] = (struct held){
                 end, .kernel = {KERNEL, start, end, device, task->stream, id, "KERNEL_MIX_AIC", task->name}};
     }
+    pthread_t worker;
+    if (count == FULL && pthread_create(&worker, NULL, hand_over, NULL) == 0) handed_over++, unjoined++;
     pthread_mutex_unlock(&lock);
 }
 
@@ -165,7 +172,7 @@ int msptiActivityPopExternalCorrelationId(int kind, uint64_t *id) {
     return pthread_mutex_unlock(&lock);
 }
 
-int msptiActivityFlushAll(uint32_t flag) {
+static void *hand_over(void *unused) {
     uint8_t *buffer = NULL;
     size_t bytes = 0, most, used = 0, kept = 0;
     pthread_mutex_lock(&lock);
@@ -182,8 +189,15 @@ int msptiActivityFlushAll(uint32_t flag) {
     count = kept;
     pthread_mutex_unlock(&lock);
     if (buffer) complete(buffer, bytes, used);
-    return 0;
+    return NULL;
 }
+
+int msptiActivityFlushAll(uint32_t flag) {
+    __atomic_store_n(&unjoined, 0, __ATOMIC_RELAXED);
+    return hand_over(NULL), 0;
+}
+
+int stand_in_joined_its_threads(void) { return handed_over && !__atomic_load_n(&unjoined, __ATOMIC_RELAXED); }
 
 static void destroy_statics(void) { statics_destroyed = true; }
 

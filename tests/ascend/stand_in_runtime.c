@@ -156,6 +156,8 @@ int stand_in_run(struct task *task, void *handle) {
     return 0;
 }
 
+int stand_in_stall(void *handle, uint32_t us) { return !enqueue(&(struct task){.blocks = us}, stream_of(handle)); }
+
 /* A stub is its kernel's name. Its arguments, if it has one byte of them, are a function to call first. */
 int rtKernelLaunch(const void *stub, uint32_t blocks, void *args, uint32_t bytes, void *l2, void *handle) {
     if (bytes == 1) ((void (*)(void))args)();

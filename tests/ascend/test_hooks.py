@@ -45,6 +45,18 @@ INSIDE_CANNS_PROFILER = """
     print(*session.kernels.timing, runtime.stand_in_profiled_tasks())
 """
 
+GOES_ON_AFTER_A_BLOCK = """
+    import ctypes, optap
+    from support import wait_until
+
+    runtime = ctypes.CDLL("libruntime.so")
+    with optap.profile():
+        assert runtime.rtSetDevice(0) == 0
+    for _ in range(70000):
+        assert runtime.rtKernelLaunch(b"kernel", 1, None, 0, None, None) == 0
+    wait_until(ctypes.CDLL("libmspti.so").stand_in_joined_its_threads, "a flush")
+"""
+
 CLOSES_THE_RUNTIME = """
     import _ctypes, ctypes, time
 
@@ -66,7 +78,7 @@ def built(tmp_path_factory):
     library(cann / "libmsprofiler.so", "stand_in_profapi.c", profapi, "-DFRONT_END")
     library(folder / "acl/libascendcl.so", "stand_in_ascendcl.c", runtime, profapi)
     library(folder / "operators/libopapi.so", "stand_in_ascendcl.c", runtime, "-DWITH_OPERATORS")
-    linked = ["-lopapi", "-lhccl", "-lruntime", "-lmsprofiler", "-lprofapi", "-ldl"]
+    linked = ["-lopapi", "-lhccl", "-lhcomm", "-lruntime", "-lmsprofiler", "-lprofapi", "-ldl"]
     compile_native(folder / "app", HERE / "on_stand_in.c", f"-I{HEADERS}", f"-L{cann}", *linked)
     return folder
 
@@ -81,7 +93,7 @@ def run_apps(folder, built, commands, **options):
 def runs(tmp_path_factory, built):
     both = {
         f"{program} {timing}": f"{setting} ./app {program}"
-        for program in ("plain", "threads", "forks", "graph", "collectives", "random_tasks")
+        for program in ("plain", "threads", "forks", "graph", "collectives", "grouped", "random_tasks")
         for timing, setting in {"event": "", "device": MSPTI}.items()
     }
     others = {
@@ -101,6 +113,8 @@ def runs(tmp_path_factory, built):
         "MsprofInit": f"{MSPTI} ACL_JSON=1 ./app own_profiler",
         "early, own profiler": f"{EARLY_MSPTI} ./app own_profiler",
         "collectives refused": f"{MSPTI} STAND_IN_REFUSE=9 ./app collectives",
+        "grouped refused": f"{MSPTI} STAND_IN_REFUSE=9 ./app grouped",
+        "late_replay": f"{MSPTI} ./app late_replay",
         "exits_at_once": f"{MSPTI} ./app exits_at_once",
         "threads on one device": f"{MSPTI} ONE_DEVICE=1 ./app threads",
         "overtakes": f"{MSPTI} ./app overtakes",
@@ -227,6 +241,30 @@ def test_a_collective_is_one_communication_kernel(runs, timing):
         assert collectives[0].duration_ns >= 1_999_000
 
 
+@pytest.mark.parametrize("timing", ["device", "event", "refused"])
+def test_grouped_collectives_are_timed_where_their_group_ends(runs, timing):
+    run = runs[f"grouped {timing}"]
+    kernels = run.kernels.query("communication").sort_values(["stream", "start_ns"])
+    assert set(kernels.call) == {run.runtime_calls.query("name == 'HcclGroupEnd'").sort_values("start_ns").id.iloc[1]}
+    if timing == "device":
+        assert rows(kernels, "stream", "duration_ns", "bytes") == [
+            (stream, 1000 * count, 4 * count) for stream, count in ((1, 2000), (1, 3000), (2, 200000))
+        ]
+    else:
+        assert rows(kernels, "name", "timing", "stream") == [("hcom_group", "event", stream) for stream in (1, 2)]
+        assert kernels.duration_ns.iloc[0] >= 4_999_000 and kernels.duration_ns.iloc[1] >= 199_999_000
+
+
+def test_a_replay_is_waited_for_at_exit(runs):
+    assert list(runs["late_replay"].kernels.name) == ["known", "first", "first_in_graph", "second_in_graph"]
+
+
+def test_msptis_threads_are_joined_while_nothing_is_recorded(tmp_path, built):
+    env = {"LD_LIBRARY_PATH": f"{built}/mspti:{built}/cann", "PYTHONPATH": ROOT / "tests"}
+    done = execute(python_script(tmp_path, GOES_ON_AFTER_A_BLOCK), env=env)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("timing", ["device", "event"])
 def test_dsa_tasks_come_from_operators_and_the_graph_engine(runs, timing):
     kernels = runs[f"random_tasks {timing}"].kernels.fillna({"random_count": -1})
@@ -330,6 +368,7 @@ def troubled(tmp_path_factory, built):
         "910B": "STAND_IN_LOG=1 ./app selections",
         "event": "./app hang",
         "device": f"{MSPTI} ./app hang",
+        "hung_replay": f"{MSPTI} ./app hung_replay",
         "backwards": f"{MSPTI} ./app backwards",
     }
     return run_apps(tmp_path_factory.mktemp("troubled"), built, commands, flags=["--sanitize"])
@@ -342,8 +381,9 @@ def test_sanitize_enlarges_the_warp_stack_first_and_only_on_a_950(troubled):
 
 def test_what_never_completes_or_is_impossible_is_counted(troubled):
     assert list(troubled["event"].kernels.name) == list(troubled["device"].kernels.name) == ["finished"]
+    assert list(troubled["hung_replay"].kernels.name) == ["known", "first"]
     assert troubled["backwards"].kernels.empty
-    assert (troubled["session"].integrity.dropped, troubled["session"].integrity.invalid) == (4, 1)
+    assert (troubled["session"].integrity.dropped, troubled["session"].integrity.invalid) == (5, 1)
 
 
 def test_finished_work_is_stored_while_the_program_is_idle(tmp_path, built):

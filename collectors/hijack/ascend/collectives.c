@@ -1,17 +1,49 @@
 /* Hooks on HCCL. A collective is one kernel, whatever tasks carry it out. Its names are those of Huawei's tools. */
 #include "tasks.h"
 
-/* Inside a group a call is only noted, and its tasks come at the group's end. */
-static __thread unsigned open_groups;
-
-OPTAP_HOOK_FAMILY(start_group, "HcclGroupStart", 0, (), ()) { open_groups += OPTAP_FORWARD() == 0; }
-OPTAP_HOOK_FAMILY(end_group, "HcclGroupEnd", 0, (), ()) { open_groups -= open_groups > 0; }
+#define MAX_GROUP_STREAMS 16
 
 static void describe(struct optap_kernel_record *kernel, const char *name) {
     kernel->name = optap_intern_constant(name);
     kernel->engine = OPTAP_ENGINE_LINK;
     kernel->communication = true;
 }
+
+/* ---- Groups. Inside one a call is only noted, and its tasks come as the outermost ends. ---- */
+
+static __thread struct {
+    unsigned depth, stream_count, calls_left_out;
+    void *streams[MAX_GROUP_STREAMS];
+} group;
+
+static void add_to_group(void *stream) {
+    for (unsigned i = 0; i < group.stream_count; i++)
+        if (group.streams[i] == stream) return;
+    if (group.stream_count < MAX_GROUP_STREAMS) group.streams[group.stream_count++] = stream;
+    else group.calls_left_out++;
+}
+
+OPTAP_HOOK_FAMILY(start_group, "HcclGroupStart", 0, (), ()) { group.depth += OPTAP_FORWARD() == 0; }
+
+/* Events time a group on each of its streams. msPTI reports each collective, and needs only one task to tie them to. */
+OPTAP_HOOK_FAMILY(end_group, "HcclGroupEnd", 0, (), ()) {
+    if (!group.depth || --group.depth) return;
+    struct task tasks[MAX_GROUP_STREAMS];
+    unsigned count = 0;
+    for (bool by_mspti = false; count < group.stream_count && !by_mspti; count++) {
+        struct task *task = &tasks[count];
+        *task = (struct task){.kind = COLLECTIVE, .is_group = true, .work.origin = optap_call_origin(call)};
+        if (call->recording) describe(&task->work.kernel, "hcom_group");
+        begin_task(task, group.streams[count]);
+        by_mspti = task->timer == BY_MSPTI && mspti_has_collectives();
+    }
+    if (call->recording && count == MAX_GROUP_STREAMS) optap_count_dropped(group.calls_left_out);
+    group.stream_count = group.calls_left_out = 0;
+    OPTAP_FORWARD();
+    for (unsigned i = 0; i < count; i++) end_task(&tasks[i], call);
+}
+
+/* ---- Collectives ---- */
 
 /* The stream comes last, after this many other parameters. */
 #define BEFORE_1(type) type a
@@ -24,7 +56,9 @@ static void describe(struct optap_kernel_record *kernel, const char *name) {
 
 #define COLLECTIVE_HOOK(function, BEFORE, name)                                                     \
     OPTAP_HOOK_FAMILY(function, #function, 0, (BEFORE(word), void *stream), (BEFORE(), stream)) {   \
-        if (open_groups || runtime_is_simulated()) return;                                          \
+        if (runtime_is_simulated()) return;                                                         \
+        if (group.depth && OPTAP_FORWARD(BEFORE(), stream) == 0) add_to_group(stream);              \
+        if (group.depth) return;                                                                    \
         struct task task = {.kind = COLLECTIVE};                                                    \
         begin_task(&task, stream);                                                                  \
         if (OPTAP_FORWARD(BEFORE(), stream) == 0 && task.timer) describe(&task.work.kernel, name);  \

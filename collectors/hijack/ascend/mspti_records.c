@@ -75,7 +75,7 @@ static uint64_t *without_turn; /* their ids, oldest first: a record finds these 
 static size_t without_turn_count, in_flight_without_turn;
 static uint64_t last_id, id_with_turn, owed;
 static uint32_t generation;
-static int64_t graph_launched_ns;
+static int64_t graph_seen_ns; /* when a replay was last launched, or seen to end */
 static bool closing, closed;
 static optap_device devices[MAX_DEVICES]; /* by msPTI's number, which ASCEND_RT_VISIBLE_DEVICES does not change */
 static struct optap_clock wall_clock;
@@ -99,6 +99,10 @@ static struct launch *launch_with(uint64_t id) {
 
 static bool is_unanswered(const struct launch *launch) {
     return launch && (launch->state == OWED || (launch->state == IN_FLIGHT && !launch->early.kind));
+}
+
+static bool is_described(const struct launch *launch) {
+    return launch->state == IN_FLIGHT ? launch->task.is_group : launch->state != UNUSED;
 }
 
 static struct silence *silence_of(optap_device device) { return &silences[device % MAX_DEVICES]; }
@@ -135,6 +139,7 @@ static void deliver_report(const struct report *report, struct launch *launch) {
     struct optap_kernel_record kernel = {.origin = OPTAP_NO_ORIGIN, .stream = report->stream};
     if (launch) kernel = launch->task.work.kernel;
     else kernel.device = known ?: OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, report->device);
+    if (launch && launch->task.is_group) kernel.stream = report->stream;
     if (report->name && *report->name) kernel.name = optap_intern_string(report->name);
     else if (!launch) kernel.name = optap_intern_string(OPTAP_UNNAMED_KERNEL);
     if (report->engine) kernel.engine = report->engine;
@@ -195,7 +200,7 @@ static void take_report(const struct report *report, uint64_t correlation) {
         launch = NULL;
     }
     if (launch && launch->state == IN_FLIGHT && !launch->early.kind) launch->early = *report;
-    else deliver_report(report, launch && launch->state != IN_FLIGHT && launch->state != UNUSED ? launch : NULL);
+    else deliver_report(report, launch && is_described(launch) ? launch : NULL);
 }
 
 static enum optap_engine engine_of_type(const char *type) {
@@ -253,6 +258,9 @@ void take_buffer(uint8_t *buffer, size_t bytes, size_t used) {
     while (OPTAP_CALL_ORIGINAL(msptiActivityGetNextRecord, (uint8_t *, size_t, void **), buffer, used, &activity) == 0)
         take_activity(activity);
     free(buffer);
+    /* Outside our flushes this is a thread that msPTI made for one full buffer. Only a flush joins it, and a long
+     * pause would use up the process's threads. */
+    if (!mutexes_held) wake_poller();
 }
 
 /* ---- Launches ---- */
@@ -267,10 +275,10 @@ static bool take_turn(void) {
     return pthread_mutex_timedlock(&turn, &deadline) == 0;
 }
 
-/* msPTI passes over a collective that needs no task, as in a group of one. */
+/* msPTI passes over a collective that needs no task, as in a group of one, and never says that a replay has ended. */
 static bool is_in_doubt(const struct task *task) {
     const struct silence *silence = silence_of(task->work.kernel.device);
-    return closing || task->kind == COLLECTIVE || !silence->ever_reported || silence->launches > DOUBT_LAUNCHES ||
+    return closing || task->kind != KERNEL || !silence->ever_reported || silence->launches > DOUBT_LAUNCHES ||
            (silence->launches && optap_now() - silence->first_launch_ns > DOUBT_NS);
 }
 
@@ -320,7 +328,7 @@ static bool complete_launch(const struct task *task, bool enqueued) {
     launch->task = *task;
     launch->awaits_events = task->events != NULL;
     count_debt(launch, 1);
-    if (task->kind == GRAPH) graph_launched_ns = optap_now();
+    if (task->kind == GRAPH) graph_seen_ns = optap_now();
     struct silence *silence = silence_of(task->work.kernel.device);
     if (launch->early.kind) deliver_report(&launch->early, launch);
     else if (closed && !launch->awaits_events) give_up_on(launch);
@@ -345,6 +353,7 @@ void keep_event_times(const struct task *task) {
     if (!launch || launch->state != OWED) return;
     launch->task = *task;
     launch->awaits_events = false;
+    if (task->kind == GRAPH) graph_seen_ns = optap_now();
     struct silence *silence = silence_of(task->work.kernel.device);
     /* A graph may hold no kernel. */
     bool must_be_reported = task->kind == KERNEL || (task->kind == GRAPH && !silence->ever_reported);
@@ -368,7 +377,7 @@ uint64_t count_owed(void) {
 
 bool graph_kernels_may_come(void) {
     HOLD(lock);
-    return graph_launched_ns && optap_now() - graph_launched_ns < GRAPH_WAIT_NS;
+    return graph_seen_ns && optap_now() - graph_seen_ns < GRAPH_WAIT_NS;
 }
 
 bool is_silent(int64_t patience_ns) {
@@ -380,11 +389,20 @@ bool is_silent(int64_t patience_ns) {
     return false;
 }
 
+/* It can have a row of its own later only if none of its kernels can have had one. */
+static void close_unfinished_replay(struct launch *launch, bool exiting) {
+    if (!exiting && launch->task.mspti_id > silence_of(launch->task.work.kernel.device)->after_id) return;
+    launch->state = GIVEN_UP;
+    optap_count_dropped(1);
+}
+
 static void give_up_on_each(bool also_untimed, bool exiting) {
     forget_old_debts();
     for (uint64_t id = last_id > MAX_LAUNCHES ? last_id - MAX_LAUNCHES : 0; id <= last_id; id++) {
         struct launch *launch = launch_with(id);
-        if (!launch || launch->state != OWED || launch->awaits_events) continue;
+        if (!launch || launch->state != OWED) continue;
+        if (closed && launch->awaits_events && launch->task.kind == GRAPH) close_unfinished_replay(launch, exiting);
+        if (launch->awaits_events) continue;
         const struct optap_kernel_record *kernel = &launch->task.work.kernel;
         bool may_be_running = exiting && silence_of(kernel->device)->ever_reported;
         if (kernel->timing == OPTAP_TIMING_EVENT || (also_untimed && !may_be_running)) give_up_on(launch);

@@ -18,7 +18,7 @@ static void *poll_until_idle(void *unused) {
     pthread_setname_np(pthread_self(), "optap-ascend");
     optap_begin_own_calls();
     bool flush_again = false;
-    for (unsigned polls = 1, idle = 0;; polls++) {
+    for (unsigned polls = 0, idle = 0;; polls++) {
         nap();
         HOLD(lock);
         if (exiting) return NULL;

@@ -15,10 +15,11 @@ from optap.plugins import Options
 
 _FOLDER = Path(__file__).parent
 _MSTX_INJECTION = "MSTX_INJECTION_PATH"
-_RUNTIME_LIBRARIES = ["libascendcl*.so*", "libacl_rt*.so*", "libruntime.so*", "libruntime_camodel.so", "libhccl.so"]
+_RUNTIME_LIBRARIES = ["libascendcl*.so*", "libacl_rt*.so*", "libruntime.so*", "libruntime_camodel.so"]
+_COLLECTIVE_LIBRARIES = ["libhccl.so", "libhcomm.so"]
 _PROFILER_LIBRARIES = ["libmspti.so*", "libmsprofiler.so", "libprofapi.so"]
 _OPERATOR_LIBRARIES = ["libopapi*.so", "libcust_opapi.so", "libaclnn_*.so"]
-_LIBRARIES = _RUNTIME_LIBRARIES + _PROFILER_LIBRARIES + _OPERATOR_LIBRARIES
+_LIBRARIES = _RUNTIME_LIBRARIES + _COLLECTIVE_LIBRARIES + _PROFILER_LIBRARIES + _OPERATOR_LIBRARIES
 
 
 class AscendTap:

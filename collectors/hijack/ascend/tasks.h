@@ -17,6 +17,7 @@ struct task {
     void *stream;
     struct event_pair *events; /* which a task that msPTI times may have as well */
     uint64_t mspti_id;
+    bool is_group; /* of collectives: described before it begins, since msPTI may report many before it ends */
     bool has_turn; /* to give msPTI its id */
     struct optap_work work; /* with the enqueue's times until better ones come */
 };
