@@ -239,6 +239,7 @@ static void replay_behind(uint32_t us) {
     OK(rtModelExecute(&stream, stream, 0));
 }
 
+static void only_replay(void) { OK(rtModelExecute(&stream, stream, 0) || rtStreamSynchronize(stream)); }
 static void late_replay(void) { replay_behind(200000); }
 static void hung_replay(void) { replay_behind(AN_HOUR); }
 
@@ -269,7 +270,7 @@ int main(int count, char **arguments) {
                     PROGRAM(hang),       PROGRAM(backwards),  PROGRAM(linger),    PROGRAM(unloaded),
                     PROGRAM(flood),      PROGRAM(overtakes),  PROGRAM(collectives), PROGRAM(own_profiler),
                     PROGRAM(random_tasks), PROGRAM(exits_at_once), PROGRAM(grouped), PROGRAM(late_replay),
-                    PROGRAM(hung_replay)};
+                    PROGRAM(hung_replay), PROGRAM(only_replay)};
     OK(aclrtSetDevice(1));
     OK(rtStreamCreate(&stream, 0));
     for (size_t i = 0; i < sizeof programs / sizeof *programs; i++)

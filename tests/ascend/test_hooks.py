@@ -114,6 +114,7 @@ def runs(tmp_path_factory, built):
         "early, own profiler": f"{EARLY_MSPTI} ./app own_profiler",
         "collectives refused": f"{MSPTI} STAND_IN_REFUSE=9 ./app collectives",
         "grouped refused": f"{MSPTI} STAND_IN_REFUSE=9 ./app grouped",
+        "only_replay": f"{MSPTI} ./app only_replay",
         "late_replay": f"{MSPTI} ./app late_replay",
         "exits_at_once": f"{MSPTI} ./app exits_at_once",
         "threads on one device": f"{MSPTI} ONE_DEVICE=1 ./app threads",
@@ -253,6 +254,10 @@ def test_grouped_collectives_are_timed_where_their_group_ends(runs, timing):
     else:
         assert rows(kernels, "name", "timing", "stream") == [("hcom_group", "event", stream) for stream in (1, 2)]
         assert kernels.duration_ns.iloc[0] >= 4_999_000 and kernels.duration_ns.iloc[1] >= 199_999_000
+
+
+def test_a_replay_with_no_launch_before_it_has_the_programs_number_for_its_device(runs):
+    assert ordinals(runs["only_replay"], runs["only_replay"].kernels) == [1, 1]
 
 
 def test_a_replay_is_waited_for_at_exit(runs):

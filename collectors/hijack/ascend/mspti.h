@@ -24,7 +24,7 @@ void doubt_later_launches(void);
 uint64_t count_owed(void);
 bool graph_kernels_may_come(void);
 
-/* Whether a device has reported nothing since a kernel was seen to end on it, at least `patience_ns` ago. */
+/* Whether nothing has been reported since a kernel was seen to end, at least `patience_ns` ago. */
 bool is_silent(int64_t patience_ns);
 
 /* Gives their rows to the launches that events have timed and msPTI has not. */

@@ -1,5 +1,5 @@
 /* Joins msPTI's records to their launches, which add what it cannot know: the op, the call and the block count.
- * While a device's records are in doubt its launches are timed by events too, and each gets one row either way. */
+ * While its records are in doubt, launches are timed by events too, and each gets one row either way. */
 #define _GNU_SOURCE
 #include "../clock.h"
 #include "background.h"
@@ -8,7 +8,6 @@
 #define BUFFER_BYTES (4 << 20)
 #define MAX_LAUNCHES 65536 /* outstanding; an older one keeps the times it has */
 #define MAX_CORRELATIONS (4 * MAX_LAUNCHES)
-#define MAX_DEVICES 64
 #define TURN_WAIT_NS 5000000
 #define GRAPH_WAIT_NS 5000000000
 #define DOUBT_NS 1000000000 /* this long, or this many launches, with no record */
@@ -58,12 +57,12 @@ struct launch {
     struct task task;
 };
 
-/* What has been launched on a device since its last record. */
+/* What has been launched since the last record. */
 static struct silence {
     bool ever_reported;
     uint64_t after_id, launches;
     int64_t first_launch_ns, first_finish_ns;
-} silences[MAX_DEVICES];
+} silence;
 
 /* msPTI has one stack of correlation ids for all threads, so launches take turns. */
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
@@ -77,7 +76,8 @@ static uint64_t last_id, id_with_turn, owed;
 static uint32_t generation;
 static int64_t graph_seen_ns; /* when a replay was last launched, or seen to end */
 static bool closing, closed;
-static optap_device devices[MAX_DEVICES]; /* by msPTI's number, which ASCEND_RT_VISIBLE_DEVICES does not change */
+static optap_device device;        /* the only one: see keep_mspti_to_one_device */
+static int64_t device_number = -1; /* msPTI's for it, which ASCEND_RT_VISIBLE_DEVICES does not change */
 static struct optap_clock wall_clock;
 
 bool open_launch_table(void) {
@@ -105,8 +105,6 @@ static bool is_described(const struct launch *launch) {
     return launch->state == IN_FLIGHT ? launch->task.is_group : launch->state != UNUSED;
 }
 
-static struct silence *silence_of(optap_device device) { return &silences[device % MAX_DEVICES]; }
-
 /* How many kernels a graph has is unknown, so it owes no record. */
 static void count_debt(const struct launch *launch, int change) {
     if (launch->task.kind == GRAPH) return;
@@ -116,29 +114,21 @@ static void count_debt(const struct launch *launch, int change) {
 
 static void give_up_on(struct launch *launch) {
     const struct task *task = &launch->task;
-    if (task->kind != GRAPH || task->mspti_id > silence_of(task->work.kernel.device)->after_id)
-        optap_record_work(&task->work);
+    if (task->kind != GRAPH || task->mspti_id > silence.after_id) optap_record_work(&task->work);
     launch->state = GIVEN_UP;
     count_debt(launch, -1);
 }
 
 /* ---- Records ---- */
 
-static void end_silence(struct silence *silence) { *silence = (struct silence){true, last_id, 0, 0, 0}; }
-
-static void note_report(const struct report *report, const struct launch *launch) {
-    optap_device *known = &devices[report->device % MAX_DEVICES];
-    if (launch) *known = launch->task.work.kernel.device;
-    if (*known) end_silence(silence_of(*known));
-    for (size_t i = 0; !*known && i < MAX_DEVICES; i++)
-        if (silences[i].launches) end_silence(&silences[i]);
+static bool is_of_our_device(const struct report *report) {
+    return device && (device_number < 0 || device_number == report->device);
 }
 
 static void deliver_report(const struct report *report, struct launch *launch) {
-    optap_device known = devices[report->device % MAX_DEVICES];
     struct optap_kernel_record kernel = {.origin = OPTAP_NO_ORIGIN, .stream = report->stream};
     if (launch) kernel = launch->task.work.kernel;
-    else kernel.device = known ?: OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, report->device);
+    else kernel.device = is_of_our_device(report) ? device : OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, report->device);
     if (launch && launch->task.is_group) kernel.stream = report->stream;
     if (report->name && *report->name) kernel.name = optap_intern_string(report->name);
     else if (!launch) kernel.name = optap_intern_string(OPTAP_UNNAMED_KERNEL);
@@ -162,9 +152,8 @@ static bool is_same_kind(const struct report *report, const struct launch *launc
 }
 
 static bool fits(const struct report *report, const struct launch *launch) {
-    optap_device known = devices[report->device % MAX_DEVICES];
     return is_same_kind(report, launch) && launch->task.work.kernel.stream == report->stream &&
-           (!known || known == launch->task.work.kernel.device);
+           is_of_our_device(report);
 }
 
 static void forget_without_turn(size_t place) {
@@ -192,7 +181,8 @@ static void take_report(const struct report *report, uint64_t correlation) {
         struct launch *other = take_oldest_without_turn(report);
         if (other || !launch || (launch->task.kind != COLLECTIVE && !fits(report, launch))) launch = other, id = 0;
     }
-    note_report(report, launch);
+    if (launch) device_number = report->device;
+    if (is_of_our_device(report)) silence = (struct silence){.ever_reported = true, .after_id = last_id};
     if (id && !launch) return; /* it has had its row, or its session has ended */
     if (launch && launch->state == GIVEN_UP) return;
     if (launch && !is_same_kind(report, launch)) {
@@ -277,9 +267,8 @@ static bool take_turn(void) {
 
 /* msPTI passes over a collective that needs no task, as in a group of one, and never says that a replay has ended. */
 static bool is_in_doubt(const struct task *task) {
-    const struct silence *silence = silence_of(task->work.kernel.device);
-    return closing || task->kind != KERNEL || !silence->ever_reported || silence->launches > DOUBT_LAUNCHES ||
-           (silence->launches && optap_now() - silence->first_launch_ns > DOUBT_NS);
+    return closing || task->kind != KERNEL || !silence.ever_reported || silence.launches > DOUBT_LAUNCHES ||
+           (silence.launches && optap_now() - silence.first_launch_ns > DOUBT_NS);
 }
 
 static bool add_launch(struct task *task) {
@@ -288,6 +277,7 @@ static bool add_launch(struct task *task) {
     struct launch *launch = &launches[++last_id % MAX_LAUNCHES];
     if (launch->state == OWED && launch->task.generation == generation) give_up_on(launch);
     task->mspti_id = last_id;
+    device = task->work.kernel.device;
     *launch = (struct launch){.state = IN_FLIGHT, .task = *task};
     if (task->has_turn) {
         id_with_turn = last_id;
@@ -329,11 +319,10 @@ static bool complete_launch(const struct task *task, bool enqueued) {
     launch->awaits_events = task->events != NULL;
     count_debt(launch, 1);
     if (task->kind == GRAPH) graph_seen_ns = optap_now();
-    struct silence *silence = silence_of(task->work.kernel.device);
     if (launch->early.kind) deliver_report(&launch->early, launch);
     else if (closed && !launch->awaits_events) give_up_on(launch);
-    else if (task->kind != COLLECTIVE && silence->launches++ == 0) silence->first_launch_ns = optap_now();
-    return silence->launches >= SILENT_LAUNCHES;
+    else if (task->kind != COLLECTIVE && silence.launches++ == 0) silence.first_launch_ns = optap_now();
+    return silence.launches >= SILENT_LAUNCHES;
 }
 
 void end_mspti(struct task *task, bool enqueued) {
@@ -354,12 +343,11 @@ void keep_event_times(const struct task *task) {
     launch->task = *task;
     launch->awaits_events = false;
     if (task->kind == GRAPH) graph_seen_ns = optap_now();
-    struct silence *silence = silence_of(task->work.kernel.device);
     /* A graph may hold no kernel. */
-    bool must_be_reported = task->kind == KERNEL || (task->kind == GRAPH && !silence->ever_reported);
+    bool must_be_reported = task->kind == KERNEL || (task->kind == GRAPH && !silence.ever_reported);
     if (closed || (task->kind == COLLECTIVE && !mspti_has_collectives())) give_up_on(launch);
-    else if (must_be_reported && task->work.kernel.timing == OPTAP_TIMING_EVENT && task->mspti_id > silence->after_id)
-        silence->first_finish_ns = silence->first_finish_ns ?: optap_now();
+    else if (must_be_reported && task->work.kernel.timing == OPTAP_TIMING_EVENT && task->mspti_id > silence.after_id)
+        silence.first_finish_ns = silence.first_finish_ns ?: optap_now();
 }
 
 /* ---- What has not come ---- */
@@ -382,40 +370,36 @@ bool graph_kernels_may_come(void) {
 
 bool is_silent(int64_t patience_ns) {
     HOLD(lock);
-    for (const struct silence *silence = silences; silence < silences + MAX_DEVICES; silence++)
-        if (silence->launches >= SILENT_LAUNCHES ||
-            (silence->first_finish_ns && optap_now() - silence->first_finish_ns >= patience_ns))
-            return true;
-    return false;
+    return silence.launches >= SILENT_LAUNCHES ||
+           (silence.first_finish_ns && optap_now() - silence.first_finish_ns >= patience_ns);
 }
 
 /* It can have a row of its own later only if none of its kernels can have had one. */
 static void close_unfinished_replay(struct launch *launch, bool exiting) {
-    if (!exiting && launch->task.mspti_id > silence_of(launch->task.work.kernel.device)->after_id) return;
+    if (!exiting && launch->task.mspti_id > silence.after_id) return;
     launch->state = GIVEN_UP;
     optap_count_dropped(1);
 }
 
-static void give_up_on_each(bool also_untimed, bool exiting) {
+static void give_up_on_each(bool exiting) {
     forget_old_debts();
     for (uint64_t id = last_id > MAX_LAUNCHES ? last_id - MAX_LAUNCHES : 0; id <= last_id; id++) {
         struct launch *launch = launch_with(id);
         if (!launch || launch->state != OWED) continue;
         if (closed && launch->awaits_events && launch->task.kind == GRAPH) close_unfinished_replay(launch, exiting);
         if (launch->awaits_events) continue;
-        const struct optap_kernel_record *kernel = &launch->task.work.kernel;
-        bool may_be_running = exiting && silence_of(kernel->device)->ever_reported;
-        if (kernel->timing == OPTAP_TIMING_EVENT || (also_untimed && !may_be_running)) give_up_on(launch);
+        bool may_be_running = exiting && silence.ever_reported;
+        if (launch->task.work.kernel.timing == OPTAP_TIMING_EVENT || (closed && !may_be_running)) give_up_on(launch);
     }
 }
 
 void deliver_finished(void) {
     HOLD(lock);
-    give_up_on_each(false, false);
+    if (!closed) give_up_on_each(false);
 }
 
 void close_launch_table(bool exiting) {
     HOLD(lock);
     closed = true;
-    give_up_on_each(true, exiting);
+    give_up_on_each(exiting);
 }
