@@ -54,10 +54,10 @@ class Integrity:
 
 
 def _documents(*names: str) -> Callable[[_Method], _Method]:
-    """Gives a method the docstring of the reports that it returns."""
+    """Adds to a method's docstring those of the reports that it returns."""
 
     def documented(method: _Method) -> _Method:
-        method.__doc__ = "\n\n".join(REPORTS[name].docstring for name in names)
+        method.__doc__ = "\n\n".join(filter(None, [method.__doc__, *(REPORTS[name].docstring for name in names)]))
         return method
 
     return documented
@@ -178,6 +178,7 @@ class Session:
 
     @_documents("module", "class")
     def module_summary(self, *, by_class: bool = False, depth: int | None = None) -> pd.DataFrame:
+        """With `depth`, a module whose path has more parts than that counts as the one around it."""
         return REPORTS["class" if by_class else "module"].run(self.query, depth=depth)
 
     line_summary = _report("line")

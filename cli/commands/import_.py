@@ -38,10 +38,10 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
 
     from optap.ingest.importing import import_traces
     from optap.ingest.replay import replay
+    from optap.query.query import Query
     from optap.records import FRAMES
     from optap.sinks.files.output import check_output
     from optap.sinks.terminal.caveats import say_losses
-    from optap.store.snapshot import Snapshot
     from optap.transport.spool_file import is_spool
     from optap.util.text import count_rows
 
@@ -50,11 +50,11 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
         replay(paths, output)
     else:
         import_traces(paths, output)
-    snapshot = Snapshot(output)
-    for warning in snapshot.info.all_warnings:
+    query = Query.open(output)
+    for warning in query.info.all_warnings:
         say(warning)
-    say(f"{count_rows({name: snapshot.rows(frame) for name, frame in FRAMES.items()}) or 'no records'} in {output}")
-    say_losses(snapshot.info)
+    say(f"{count_rows({name: query.stored_rows(frame) for name, frame in FRAMES.items()}) or 'no records'} in {output}")
+    say_losses(query.info)
 
 
 def _send_on(spools: tuple[Path, ...], broker: str) -> None:

@@ -24,7 +24,7 @@ from optap.query.rows import Scannable
 from optap.query.steps import read_steps
 from optap.records import DEVICES, KERNELS, OPS, STEPS
 from optap.util.arrays import Flags, Integers
-from optap.util.text import plural
+from optap.util.text import number_runs, plural
 
 # A straggler costs each other rank at least this share of the run, and this many times what the others cause.
 _STRAGGLER_SHARE = 0.05
@@ -43,13 +43,12 @@ def missing_ranks(query: Query, present: Iterable[int]) -> str | None:
     gaps = [(low + 1, high - 1) for low, high in pairwise([-1, *ranks, size]) if high - low > 1]
     if not gaps:
         return None
-    listed = _listed(gaps)
+    listed = _listed([f"{first}-{last}" if first < last else str(first) for first, last in gaps])
     which = f"rank {listed} is" if size - len(ranks) == 1 else f"ranks {listed} are"
     return f"the figures cover {len(ranks):,} of {'' if size == stated else 'at least '}{size:,} ranks: {which} missing"
 
 
-def _listed(spans: Iterable[tuple[int, int]]) -> str:
-    runs = [f"{first}-{last}" if first < last else str(first) for first, last in spans]
+def _listed(runs: list[str]) -> str:
     return ", ".join(runs[:_RUNS_NAMED] + ["..."] * (len(runs) > _RUNS_NAMED))
 
 
@@ -59,8 +58,7 @@ def ranks_in(query: Query) -> set[int]:
 
 def rank_list(ranks: set[int]) -> str:
     """As in 0-3, 7."""
-    firsts, lasts = (sorted(rank for rank in ranks if rank + side not in ranks) for side in (-1, 1))
-    return _listed(zip(firsts, lasts, strict=True))
+    return _listed(list(number_runs(ranks)))
 
 
 def unrecorded_ranks(query: Query, present: Iterable[int]) -> str | None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from optap.monitor.hangs import ENDED, JobDiagnosis, RankDiagnosis
-from optap.util.text import plural
+from optap.util.text import number_runs, plural
 
 _MOST_GROUPS = 4  # of each role
 _MOST_RUNS = 6
@@ -112,13 +112,6 @@ def _situation(group: list[RankDiagnosis]) -> str:
 
 def _names(ranks: Iterable[RankDiagnosis]) -> str:
     """Such as "ranks 0, 2-7"."""
-    numbers = sorted({rank.health.rank_id for rank in ranks})
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RUNS])
-    more = sum(map(len, runs[_MOST_RUNS:]))
-    return f"rank{'s' * (len(numbers) > 1)} {listed}" + (f" and {more} more" if more else "")
+    runs = number_runs(rank.health.rank_id for rank in ranks)
+    listed, more = ", ".join([*runs][:_MOST_RUNS]), sum([*runs.values()][_MOST_RUNS:])
+    return f"rank{'s' * (sum(runs.values()) > 1)} {listed}" + (f" and {more} more" if more else "")

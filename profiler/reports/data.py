@@ -16,7 +16,7 @@ from optap.query.excerpts import EVENT_FRAMES, EventStats, event_stats, excerpt
 from optap.query.filters import LATEST, PROCESS, Filter
 from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
-from optap.util.text import format_duration, plural
+from optap.util.text import format_duration, number_runs, plural
 
 MOST_ROWS_HELD = 1_000_000
 TIMED_FRAMES: tuple[Frame, ...] = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS)
@@ -137,7 +137,5 @@ def describe(row_filter: Filter, query: Query) -> str:
 
 def listed(numbers: tuple[int, ...]) -> str:
     """As the flags take them: 3,10-12."""
-    distinct = set(numbers)
-    firsts, lasts = (sorted(number for number in distinct if number + side not in distinct) for side in (-1, 1))
-    runs = [f"{first}-{last}" if first < last else str(first) for first, last in zip(firsts, lasts, strict=True)]
+    runs = list(number_runs(numbers))
     return ",".join(runs[:_RUNS_LISTED] + ["…"] * (len(runs) > _RUNS_LISTED)) or "none"

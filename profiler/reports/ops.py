@@ -118,9 +118,8 @@ LINE = Report(
 def _with_module_share(rows: pd.DataFrame) -> pd.DataFrame:
     cost, own = ("device_ns", "self_device_ns") if rows["device_ns"].any() else ("total_ns", "self_ns")
     key = "module" if "module" in rows else "module_class"
-    return rows.assign(
-        **{key: rows[key].astype(object).fillna("(no module)")}, share=ratio(rows[cost], rows[own].sum())
-    )
+    names = rows[key].astype(object).fillna("(no module)")
+    return rows.assign(**{key: names}, share=ratio(rows[cost], rows[own].sum()))
 
 
 MODULE = replace(
@@ -143,6 +142,7 @@ MODULE = replace(
     misleading_on_cpu=["device_ns", "self_device_ns"],
     needs="ops in modules: record with --stacks",
 )
+
 CLASS = replace(
     MODULE,
     name="class",

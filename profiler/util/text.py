@@ -1,6 +1,7 @@
 """Keeps text from programs and files as text: valid Unicode that no terminal will act on."""
 
 import re
+from collections.abc import Iterable
 
 # Controls, line and paragraph separators, direction overrides, and the surrogates of undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,6 +37,13 @@ def plural(count: int, noun: str) -> str:
 
 def sentence(words: str) -> str:
     return words[:1].upper() + words[1:].removesuffix(".") + "."
+
+
+def number_runs(numbers: Iterable[int]) -> dict[str, int]:
+    """Consecutive numbers as "3" or "10-12", in order, with how many each stands for."""
+    distinct = set(numbers)
+    firsts, lasts = (sorted(number for number in distinct if number + side not in distinct) for side in (-1, 1))
+    return {f"{a}-{b}" if a < b else str(a): b - a + 1 for a, b in zip(firsts, lasts, strict=True)}
 
 
 def count_rows(rows_by_frame: dict[str, int]) -> str:
