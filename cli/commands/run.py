@@ -70,7 +70,13 @@ def run(
         checks=None if checks is None else checks.split(","),
         parent=os.getpid(),
     )
-    recorder = Recorder(plan, options, Display(say, _preload, partial(_show, plan, options)))
+    collectors = plugins.collectors()
+    if simulate is not None:
+        from optap.collectors.hijack.collector import HijackCollector
+        from optap.collectors.simulator.programs.collector import SimulatingCollector
+
+        collectors = [SimulatingCollector if kind is HijackCollector else kind for kind in collectors]
+    recorder = Recorder(plan, collectors, options, Display(say, _preload, partial(_show, plan, options)))
     try:
         program = Program(plan.command, recorder.environment)
     except OptapError:

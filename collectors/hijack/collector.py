@@ -6,7 +6,7 @@ import ctypes
 import os
 import sys
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import chain
@@ -22,7 +22,6 @@ from optap.collectors.probe.messages import RINGS_VARIABLE
 from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.switch import Switch
-from optap.collectors.simulator.programs.substitute import hide_real_gpus, simulated_device
 from optap.errors import OptapError
 from optap.frameworks.communication import load_own_patterns
 from optap.plugins import Harvest, Options
@@ -32,7 +31,6 @@ from optap.sanitizer import SANITIZE_VARIABLE, choose_checks
 
 if TYPE_CHECKING:
     from optap.collectors.ring.drain import Drain
-    from optap.collectors.simulator.programs.shadow import ShadowDevices
 
 
 class HijackCollector:
@@ -43,23 +41,20 @@ class HijackCollector:
         self.can_pause = options.paused
         self._switch: Switch | None = None
         self._options = options
-        self._simulated = simulated_device(options)
         self._checks = choose_checks(options.checks) if options.sanitize else ()
         self._folder = RingFolder(lossless=options.sanitize)
         self._core: Path | None = None
         self._descendants: Descendants | None = None
 
-    def prepare(self, environment: MutableMapping[str, str]) -> None:
+    def prepare(self, environment: MutableMapping[str, str], carried: Iterable[str] = ()) -> None:
+        """`carried` names further variables that must reach every descendant."""
         environment.pop(SANITIZE_VARIABLE, None)
         runtimes = {tap.name: tap.libraries for tap in all_taps()}
         written: dict[str, str] = {}
         edited = ChainMap(written, environment)
-        if self._simulated:
-            hide_real_gpus(written)
-            environment.update(written)  # even if nothing can be recorded
         try:
             core = self._put_probes_in(edited)
-            preload_watcher(edited, [*written, SESSION_VARIABLE], chain(*runtimes.values()))
+            preload_watcher(edited, [*carried, *written, SESSION_VARIABLE], chain(*runtimes.values()))
         except BuildError as error:
             self.warn(f"nothing can be recorded: {error}")
         else:
@@ -86,10 +81,12 @@ class HijackCollector:
     def collect(self, final: bool) -> Harvest:
         if final and self._descendants:
             self._descendants.finish()
-        harvest = self._drain.collect(final)
-        if self._shadow:
-            self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self._drain.workers)
-        return harvest
+        return self._drain.collect(final)
+
+    @property
+    def loader_workers(self) -> set[int]:
+        """The data loaders' processes in the last harvest."""
+        return self._drain.workers
 
     def can_wait(self) -> bool:
         return self._drain.can_wait()
@@ -143,14 +140,6 @@ class HijackCollector:
             pool.submit(build_watcher)
             for tap in all_taps():
                 pool.submit(tap.prepare, dict(environment), core, self._options)
-
-    @cached_property
-    def _shadow(self) -> ShadowDevices | None:
-        if self._simulated is None:
-            return None
-        from optap.collectors.simulator.programs.shadow import ShadowDevices
-
-        return ShadowDevices(self._simulated)
 
     @cached_property
     def _drain(self) -> Drain:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
-from optap import plugins
 from optap.plugins import Collector, Options
 from optap.recording.plan import SESSION_VARIABLE, Ending, Plan, describe_failure
 from optap.recording.tuning import loading_modules, tune_own_process
@@ -21,9 +20,11 @@ _PRELOAD_AFTER_S = 0.5
 _REMEMBERED = 100
 
 
-def prepare_session(stack: ExitStack, plan: Plan, options: Options, environment: dict[str, str]) -> list[Collector]:
+def prepare_session(
+    stack: ExitStack, plan: Plan, kinds: Sequence[type[Collector]], options: Options, environment: dict[str, str]
+) -> list[Collector]:
     """Makes the session's folder, and edits `environment` so that a process records. `stack` closes the collectors."""
-    collectors = [stack.enter_context(closing(collector(options))) for collector in plugins.collectors()]
+    collectors = [stack.enter_context(closing(kind(options))) for kind in kinds]
     environment[SESSION_VARIABLE] = str(plan.directory.absolute()) if plan.directory else ""
     for collector in collectors:
         collector.prepare(environment)

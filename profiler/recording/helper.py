@@ -29,7 +29,7 @@ def main(channel: Channel) -> None:
     with ExitStack() as stack:
         environment = dict(os.environ)
         try:
-            collectors = prepare_session(stack, plan, options, environment)
+            collectors = prepare_session(stack, plan, plugins.collectors(), options, environment)
         except OptapError as error:
             channel.send(error=str(error))
             return

@@ -12,7 +12,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -28,6 +28,8 @@ from optap.store.manifest import MANIFEST
 if TYPE_CHECKING:
     from optap.recording.pipeline import Outcome
 
+_Kinds = Sequence[type[plugins.Collector]]
+
 _KILLED_UNDER_A_SHELL = range(129, 160)  # 128 plus the signal
 _POLL_S = 0.05
 _STORING_WAIT_S = 30
@@ -42,13 +44,13 @@ class Display(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, plan: Plan, options: plugins.Options, display: Display) -> None:
+    def __init__(self, plan: Plan, kinds: _Kinds, options: plugins.Options, display: Display) -> None:
         self._say = display.say
         ours, theirs = socket.socketpair()
         self._pid = os.fork()
         if self._pid == 0:
             ours.close()
-            _run(Channel(theirs), plan, options, display)
+            _run(Channel(theirs), plan, kinds, options, display)
         theirs.close()
         self._channel = Channel(ours)
         reply = self._channel.receive()
@@ -79,12 +81,12 @@ class Recorder:
             self._say(f"recording stopped: its process was killed by signal {-ending} ({signal.strsignal(-ending)})")
 
 
-def _run(channel: Channel, plan: Plan, options: plugins.Options, display: Display) -> NoReturn:
+def _run(channel: Channel, plan: Plan, kinds: _Kinds, options: plugins.Options, display: Display) -> NoReturn:
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # before any thread starts
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         let_go_of_inherited_files()
-        _record(channel, plan, options, display)
+        _record(channel, plan, kinds, options, display)
     except OptapError as error:
         display.say(str(error))
     except BaseException as error:
@@ -93,11 +95,11 @@ def _run(channel: Channel, plan: Plan, options: plugins.Options, display: Displa
         os._exit(0)  # all is on disk; unloading pandas only takes time
 
 
-def _record(channel: Channel, plan: Plan, options: plugins.Options, display: Display) -> None:
+def _record(channel: Channel, plan: Plan, kinds: _Kinds, options: plugins.Options, display: Display) -> None:
     with ExitStack() as stack:
         try:
             environment = inherited_environment()
-            collectors = prepare_session(stack, plan, options, environment)
+            collectors = prepare_session(stack, plan, kinds, options, environment)
         except OptapError as error:
             return channel.send(error=str(error))
         channel.send(environment=environment)

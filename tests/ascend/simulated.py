@@ -3,14 +3,14 @@
 from contextlib import closing
 
 from interpose.hooked import Recording, prepared
-from optap.collectors.hijack.collector import HijackCollector
+from optap.collectors.simulator.programs.collector import SimulatingCollector
 from optap.plugins import Options
 from support import compile_native, execute
 
 
 def run_simulated(folder, source, *, chip="Ascend910B3", sanitize=False, libraries=()):
     """Returns the recording, with the finished process as .done."""
-    with closing(HijackCollector(Options(simulate=chip, sanitize=sanitize))) as collector:
+    with closing(SimulatingCollector(Options(simulate=chip, sanitize=sanitize))) as collector:
         environment = prepared(collector)
         if not (program := folder / source.stem).exists():
             paths = f"-I{environment['CPATH']}", f"-L{environment['LIBRARY_PATH']}"

@@ -8,6 +8,7 @@ import optap
 from commands.running import running
 from interpose.hooked import Recording, prepared
 from optap.collectors.hijack.collector import HijackCollector
+from optap.collectors.simulator.programs.collector import SimulatingCollector
 from optap.plugins import Options
 from optap.recording.capture import ask, find_job
 from support import TIMEOUT_S, python_script
@@ -32,7 +33,8 @@ def switch(recording):
 def record_paused(folder, source, env=None, may_warn=None, **options):
     """Without the bus, which is much quicker. Returns the Recording, and the other lines printed."""
     program, printed = python_script(folder, PRELUDE + textwrap.dedent(source)), []
-    with closing(HijackCollector(Options(paused=True, **options))) as collector:
+    kind = SimulatingCollector if "simulate" in options else HijackCollector
+    with closing(kind(Options(paused=True, **options))) as collector:
         with subprocess.Popen(program, env=prepared(collector, env), stdout=subprocess.PIPE, text=True) as process:
             for line in map(str.strip, process.stdout):
                 if line in ("on", "off"):

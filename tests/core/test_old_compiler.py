@@ -6,6 +6,7 @@ from optap.collectors.hijack.pytorch import stacks
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher
 from optap.collectors.probe.compiler import CORE_VARIABLE, build_core
+from optap.collectors.simulator.ascend.runtime import replace_runtime
 from optap.plugins import Options
 from support import ROOT, missing, profile
 
@@ -25,7 +26,8 @@ def test_every_c_probe_builds_with_gcc_7_3_and_records(old_gcc, monkeypatch, tmp
     core = build_core()
     monkeypatch.setenv(CORE_VARIABLE, str(core))
     for tap in all_taps():
-        tap.prepare({}, core, Options(simulate="Ascend910B3"))
+        tap.prepare({}, core, Options())
+    replace_runtime({}, "Ascend910B3")
     build_watcher()
     stacks._build()
     built = {library.name.split("-")[1]: library for library in (tmp_path / "cache").rglob("liboptap-*.so")}

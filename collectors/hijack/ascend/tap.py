@@ -27,10 +27,6 @@ class AscendTap:
     libraries = ("libascendcl*.so*", "libacl_rt*.so*")
 
     def prepare(self, environment: MutableMapping[str, str], core: Path, options: Options) -> None:
-        if options.simulate is not None:
-            from optap.collectors.simulator.ascend.runtime import replace_runtime
-
-            replace_runtime(environment, options.simulate)
         outer = named_hooks(environment, _LIBRARIES)  # an outer optap's
         sources = sorted(_FOLDER.glob("*.c"))
         hooks = str(interpose(environment, core, "ascend", sources, libraries=_LIBRARIES, flags=["-ldl"]))

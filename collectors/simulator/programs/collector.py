@@ -1,0 +1,47 @@
+"""The collector for `optap run --simulate`. It is made before the program starts, and so imports little."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from optap.collectors.hijack.collector import HijackCollector
+from optap.collectors.simulator.ascend.runtime import replace_runtime
+from optap.errors import OptapError
+from optap.hardware.catalog import find_device
+from optap.plugins import Harvest, Options
+
+if TYPE_CHECKING:
+    from optap.collectors.simulator.programs.shadow import ShadowDevices
+
+
+class SimulatingCollector(HijackCollector):
+    """Keeps the program off real devices, and adds the kernels that the simulated one would have run."""
+
+    def __init__(self, options: Options) -> None:
+        if not options.shapes:
+            raise OptapError(
+                "--simulate works out each kernel's time from its op's shapes, so it needs them: drop --no-shapes"
+            )
+        self._device = find_device(options.simulate or "")
+        super().__init__(options)
+
+    def prepare(self, environment: MutableMapping[str, str], carried: Iterable[str] = ()) -> None:
+        # A program that picks a GPU where it finds one then runs on the CPU.
+        written = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
+        replace_runtime(ChainMap(written, environment), self._device.name)
+        environment.update(written)
+        super().prepare(environment, [*written, *carried])
+
+    def collect(self, final: bool) -> Harvest:
+        harvest = super().collect(final)
+        self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self.loader_workers)
+        return harvest
+
+    @cached_property
+    def _shadow(self) -> ShadowDevices:
+        from optap.collectors.simulator.programs.shadow import ShadowDevices
+
+        return ShadowDevices(self._device)
