@@ -12,8 +12,6 @@ from optap.query.rows import Scannable
 from optap.records import OPS
 from optap.util.arrays import Flags, Integers
 
-_MOST_ANCESTORS = 1000  # as deep as Python recurses; each costs a pass over the ops
-
 
 class OpTree:
     def __init__(self, rows: Scannable, *columns: str) -> None:

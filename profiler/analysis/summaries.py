@@ -78,10 +78,12 @@ class OpSummary:
 
     def _add_tasks(self, table: pa.Table) -> None:
         own, enclosing = Counter[str](), Counter[str]()
-        for op_name, stack, duration_ns in _by_origin(table):
-            own[op_name] += duration_ns
-            for name in dict.fromkeys(stack):
-                enclosing[name] += duration_ns
+        tasks = table.select(_DEVICE_COLUMNS).unify_dictionaries().group_by(["op_name", "op_stack"], use_threads=False)
+        for row in tasks.aggregate([("duration_ns", "sum")]).to_pylist():
+            op_name = UNATTRIBUTED if row["op_name"] is None else row["op_name"]
+            own[op_name] += row["duration_ns_sum"]
+            for name in dict.fromkeys(_names_in(row["op_stack"]) or [op_name]):
+                enclosing[name] += row["duration_ns_sum"]
         self._totals.add_sums(self._totals.codes_of(zip(own)), self_device_ns=list(own.values()))
         self._totals.add_sums(self._totals.codes_of(zip(enclosing)), device_ns=list(enclosing.values()))
 
@@ -131,9 +133,8 @@ class KernelTypeSummary(KernelSummary):
 
     @staticmethod
     def within_limits(query: Query) -> Query:
-        return limited(
-            Rewritten(query, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"]), KERNEL_NAMES, "kernel types"
-        )
+        by_type = Rewritten(query, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"])
+        return limited(by_type, KERNEL_NAMES, "kernel types")
 
 
 class CallSummary(KernelSummary):
@@ -192,14 +193,6 @@ def _limited_stacks(limit: Limit, tasks: pa.Table) -> dict[str, pa.Array]:
         for stack in stacks:
             encoded.append(msgspec.json.encode([name if next(kept) else OTHER_NAMES for name in stack]).decode())
     return {"op_stack": text_array(column.indices.fill_null(0).to_numpy(), encoded, presence(column))}
-
-
-def _by_origin(table: pa.Table) -> Iterator[tuple[str, list[str], int]]:
-    """Device time for each launching op and chain of ops around it."""
-    origins = table.select(_DEVICE_COLUMNS).unify_dictionaries().group_by(["op_name", "op_stack"], use_threads=False)
-    for row in origins.aggregate([("duration_ns", "sum")]).to_pylist():
-        op_name = UNATTRIBUTED if row["op_name"] is None else row["op_name"]
-        yield op_name, _names_in(row["op_stack"]) or [op_name], row["duration_ns_sum"]
 
 
 def _names_in(stack: str | None) -> list[str]:

@@ -53,6 +53,8 @@ from optap.store.scratch import ScratchFolder
 from optap.store.snapshot import Snapshot
 from optap.util.arrays import Flags, Integers, trimmed
 
+Columns = Sequence[str] | None
+
 _FILTER_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
 _PLACED_BY_LAUNCH = (KERNELS, TRANSFERS, SYNCS, OVERHEADS)
 
@@ -180,7 +182,7 @@ class Query:
         return table.filter(self.row_filter.keeps(table))
 
     def unfinished(self, frame: Frame) -> pa.Table:
-        tables = self.scan(frame, wanted=lambda part: part.unfinished > 0)
+        tables = self._scan(frame, frame.schema.names, None, lambda part: part.unfinished > 0)
         stored = _join(frame, (table.filter(pc.invert(table["finished"])) for table in tables))
         if "id" not in stored.column_names:
             return stored
@@ -188,24 +190,18 @@ class Query:
         keep = self.row_filter.keeps(stuck) & ~np.isin(stuck["id"].to_numpy(), stored["id"].to_numpy())
         return _join(frame, [stored, stuck.filter(keep & self._in_periods(stuck))])
 
-    def scan(
-        self,
-        frame: Frame,
-        columns: Sequence[str] | None = None,
-        wanted: Callable[[Part], bool] = lambda _part: True,
-        row_range: range | None = None,
-    ) -> Iterator[pa.Table]:
+    def scan(self, frame: Frame, columns: Columns = None, row_range: range | None = None) -> Iterator[pa.Table]:
         columns = list(columns or frame.schema.names)
         if frame is STEPS:
             yield self._chosen_steps.select(columns)
         elif "repeated" in columns and (repeats := unmarked_repeats(self.snapshot)) is not None:
-            for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), wanted, row_range):
+            for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), row_range):
                 yield marked(table, repeats).select(columns)
         else:
-            yield from self._scan(frame, columns, wanted, row_range)
+            yield from self._scan(frame, columns, row_range)
 
     def _scan(
-        self, frame: Frame, columns: list[str], wanted: Callable[[Part], bool], row_range: range | None
+        self, frame: Frame, columns: list[str], row_range: range | None, wanted: Callable[[Part], bool] = lambda _: True
     ) -> Iterator[pa.Table]:
         if not self.is_filtered:
             yield from self.snapshot.scan(frame, columns, wanted, row_range)
@@ -318,25 +314,19 @@ class Rewritten(Query):
         self._query, self._columns, self._rewrite = query, columns, rewrite
         self._changing = {name for names in columns.values() for name in names} if changing is None else set(changing)
 
-    def scan(
-        self,
-        frame: Frame,
-        columns: Sequence[str] | None = None,
-        wanted: Callable[[Part], bool] = lambda _part: True,
-        row_range: range | None = None,
-    ) -> Iterator[pa.Table]:
+    def scan(self, frame: Frame, columns: Columns = None, row_range: range | None = None) -> Iterator[pa.Table]:
         columns, inputs = list(columns or frame.schema.names), self._columns.get(frame, ())
         if not self._changing.intersection(columns, inputs):
-            yield from self._query.scan(frame, columns, wanted, row_range)
+            yield from self._query.scan(frame, columns, row_range)
             return
-        for table in self._query.scan(frame, list(dict.fromkeys([*columns, *inputs])), wanted, row_range):
+        for table in self._query.scan(frame, list(dict.fromkeys([*columns, *inputs])), row_range):
             changed = self._rewrite(table.select(inputs))
             arrays = [changed.get(name, table[name]) for name in columns]
             yield pa.Table.from_arrays(arrays, schema=table.select(columns).schema)
 
 
-def _stacked(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat([first, second])
+def _stacked(*parts: pd.DataFrame) -> pd.DataFrame:
+    return pd.concat(parts)
 
 
 def _join(frame: Frame, tables: Iterable[pa.Table]) -> pa.Table:
