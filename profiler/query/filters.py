@@ -141,8 +141,9 @@ def shared_bounds(bounds: Collection[tuple[int, int]]) -> tuple[int, int]:
 def rows_by_place(rows: pa.Table | pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[Place, Integers]]:
     """The positions of each process's or thread's rows, in order."""
     keys = [rows[name].to_numpy() for name in columns]
-    order = np.lexsort([key for key in keys if len(key) and key.min() < key.max()] or [np.zeros(len(rows), np.bool_)])
-    changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    varying = [key for key in keys if len(key) and key.min() < key.max()] or [np.zeros(len(rows), np.int8)]
+    order = np.lexsort(varying)
+    changes = np.any([np.diff(key[order]) != 0 for key in varying], axis=0)
     for own in np.split(order, np.flatnonzero(changes) + 1) if len(rows) else []:
         yield tuple(int(key[own[0]]) for key in keys), own
 

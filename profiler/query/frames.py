@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -12,22 +13,23 @@ from optap.query.repeats import repeated_in
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
     # Stored in the order they ended. A parent sorts before a child that starts in the same nanosecond.
-    order = [(name, "ascending") for name in ("start_ns", "id") if name in table.column_names]
-    table = table.unify_dictionaries().combine_chunks()
-    if order:
-        table = table.sort_by(order)
-    columns = {}
-    for column in table.schema:
-        if column.name == "repeated":  # a live view may bring rows that were stored without it
-            columns[column.name] = pd.Series(repeated_in(table), copy=True)
+    keys = [table[name].to_numpy() for name in ("id", "start_ns") if name in table.column_names]
+    order = np.lexsort(keys) if keys else np.arange(table.num_rows)
+    table, columns = table.unify_dictionaries(), {}
+    for column in table.schema:  # one at a time, since copies of the whole table took most of the time
+        if column.name == "repeated":  # `watch` may bring rows that were stored without it
+            values = pd.Series(repeated_in(table))
         elif pa.types.is_dictionary(column.type):
-            columns[column.name] = tidy(table[column.name].to_pandas())
+            values = tidy(table[column.name].to_pandas())
         else:
             nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}.get if column.nullable else None
-            columns[column.name] = table[column.name].to_pandas(types_mapper=nullable)
-    return pd.DataFrame(columns)
+            values = table[column.name].to_pandas(types_mapper=nullable)
+        columns[column.name] = values.array.take(order)
+    return pd.DataFrame(columns, copy=False)
 
 
 def tidy(texts: pd.Series[Any]) -> pd.Series[Any]:
-    used = texts.cat.remove_unused_categories()
-    return used.cat.set_categories(pd.Index(sorted(used.cat.categories), dtype=str))
+    """Keeps only the categories in use, in alphabetical order."""
+    is_used = np.zeros(len(texts.cat.categories) + 1, np.bool_)  # a null's code, -1, marks the extra one
+    is_used[texts.cat.codes.to_numpy()] = True
+    return texts.cat.set_categories(pd.Index(sorted(texts.cat.categories[is_used[:-1]]), dtype=str))

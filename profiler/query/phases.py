@@ -11,7 +11,7 @@ import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -180,52 +180,67 @@ def _timelines(step_ends: Mapping[Place, Integers], thinned: Iterable[tuple[Plac
     by_process: dict[Place, list[Integers]] = defaultdict(list)
     for process, events in thinned:
         by_process[process].append(events)
-    timelines: _Timelines = {}
-    for process, parts in by_process.items():
-        events = np.vstack(parts)
-        events = events[np.lexsort((events[:, 3], -events[:, 2], events[:, 1]))]  # the outer one of two first
-        cuts = [EARLIEST, *step_ends.get(process, _NO_STEPS).tolist()]
-        by_thread: dict[int, list[_Interval]] = defaultdict(list)
-        for step in np.split(events, np.flatnonzero(np.diff(events[:, 0])) + 1):
-            begin, end = cuts[step[0, 0] : step[0, 0] + 2]
-            for tid, intervals in _phases_in_step([*map(_PhaseEvent._make, step[:, 1:].tolist())], begin, end):
-                by_thread[tid] += intervals
-        timelines |= {(*process, tid): _painted(intervals) for tid, intervals in by_thread.items()}
-    return timelines
+    return {
+        (*process, tid): timeline
+        for process, parts in by_process.items()
+        for tid, timeline in _timelines_of_process(np.vstack(parts), step_ends.get(process, _NO_STEPS))
+    }
 
 
-def _painted(intervals: Sequence[_Interval]) -> tuple[Integers, Integers]:
-    """Each interval covers those before it."""
-    table = np.array(intervals, np.int64).reshape(-1, 3)
-    changes = np.unique(np.r_[EARLIEST, table[:, 0], table[:, 1]])
-    codes = np.full(len(changes), MISSING)
-    for (first, after), phase in zip(np.searchsorted(changes, table[:, :2]).tolist(), table[:, 2], strict=True):
-        codes[first:after] = phase
-    return changes, codes
+def _timelines_of_process(events: Integers, step_ends: Integers) -> Iterator[tuple[int, tuple[Integers, Integers]]]:
+    events = events[np.lexsort((events[:, 3], -events[:, 2], events[:, 1]))]  # the outer one of two comes first
+    # Only the order of a step's events matters. With times replaced by their ranks, most steps are equal.
+    times, ranks = np.unique(np.r_[EARLIEST, step_ends, events[:, 1:3].ravel()], return_inverse=True)
+    cuts, steps = ranks[: len(step_ends) + 1], events[:, 0]
+    events[:, 1:3] = ranks[len(cuts) :].reshape(-1, 2) - cuts[steps, None]
+    firsts = np.flatnonzero(np.diff(steps, prepend=-1))
+    begins, ends = cuts[steps[firsts]].tolist(), cuts[steps[firsts] + 1].tolist()
+    by_thread: dict[int, list[Integers]] = defaultdict(lambda: [np.array([[0, MISSING]])])
+    for step, begin, end in zip(np.split(events[:, 1:], firsts[1:]), begins, ends, strict=True):
+        for tid, changes in _changes_in_step(step.tobytes(), end - begin):
+            by_thread[tid].append(np.add(changes, (begin, 0)))
+    for tid, parts in by_thread.items():
+        positions, codes = np.vstack(parts).T
+        yield tid, (times[positions], codes)
 
 
-def _phases_in_step(events: list[_PhaseEvent], begin: int, end: int) -> Iterator[tuple[int, list[_Interval]]]:
+@functools.lru_cache(maxsize=256)
+def _changes_in_step(events: bytes, length: int) -> list[tuple[int, Integers]]:
+    """For each thread, rows of a time and the phase that begins then."""
+    unpacked = [*map(_PhaseEvent._make, np.frombuffer(events, np.int64).reshape(-1, 4).tolist())]
+    threads = []
+    for tid, intervals in _phases_in_step(unpacked, length):
+        codes = np.full(length + 1, MISSING)
+        for start, end, phase in intervals:  # each covers those before it
+            codes[start:end] = phase
+        changes = np.flatnonzero(np.diff(codes, prepend=_IGNORED))
+        threads.append((tid, np.stack([changes, codes[changes]], axis=1)))
+    return threads
+
+
+def _phases_in_step(events: list[_PhaseEvent], length: int) -> Iterator[tuple[int, list[_Interval]]]:
     """The intervals of each thread that has phases of its own, and those of the main thread again under MISSING."""
     if any(event.kind == _BACKWARD for event in events):  # the program's own range often includes the loss
         events = [event for event in events if event.kind != _BACKWARD_RANGE]
     events = [event._replace(kind=_BACKWARD) if event.kind == _BACKWARD_RANGE else event for event in events]
-    kinds: dict[int, set[int]] = defaultdict(set)
+    by_thread: dict[int, list[_PhaseEvent]] = defaultdict(list)
     for event in events:
-        kinds[event.tid].add(event.kind)
+        by_thread[event.tid].append(event)
+    kinds = {tid: {event.kind for event in own} for tid, own in by_thread.items()}
     # With a device, the thread that trains waits while the backward pass runs on others.
     training = {tid for tid, own in kinds.items() if own & {_FIRST_GRADIENT, _OPTIMIZER}}
     independent = [tid for tid, own in kinds.items() if tid in training or own - {_OTHER, _COPY, _UPDATE}]
     main = max(independent, key=lambda tid: (tid in training, _LAYER in kinds[tid]), default=None)
+    backward = [event for event in events if event.kind == _BACKWARD and event.tid not in training]
     for tid in independent:
-        borrows = tid in training
-        own = [it for it in events if it.tid == tid or (borrows and it.kind == _BACKWARD and it.tid not in training)]
-        intervals = _phases_of_thread(own, begin, end)
+        own = sorted(by_thread[tid] + backward * (tid in training), key=lambda event: (event.start, -event.end))
+        intervals = _phases_of_thread(own, length)
         yield tid, intervals
         if tid == main:
             yield MISSING, intervals
 
 
-def _phases_of_thread(events: list[_PhaseEvent], begin: int, end: int) -> list[_Interval]:
+def _phases_of_thread(events: list[_PhaseEvent], length: int) -> list[_Interval]:
     spans = _spans(events)
     outer: list[_PhaseEvent] = []
     gaps: list[list[_PhaseEvent]] = [[]]  # the ops before each outer span, and those after the last
@@ -238,7 +253,7 @@ def _phases_of_thread(events: list[_PhaseEvent], begin: int, end: int) -> list[_
             gaps.append([])
         else:
             gaps[-1].append(event)
-    around = [_PhaseEvent(begin, begin, _OTHER), *outer, _PhaseEvent(end, end, _OTHER)]
+    around = [_PhaseEvent(0, 0, _OTHER), *outer, _PhaseEvent(length, length, _OTHER)]
 
     # The optimizer may clear the gradients between the forward pass and its backward pass.
     leads_to_backward, backward_ahead = [], False

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.query.columns import MISSING, read
-from optap.query.filters import PROCESS, THREAD
+from optap.query.filters import PROCESS, THREAD, rows_by_place
 from optap.query.grouping import pick
 from optap.query.intervals import bounds
 from optap.query.query import Query
@@ -42,14 +42,15 @@ def step_of(steps: pd.DataFrame, rows: pd.DataFrame, moments: npt.ArrayLike) -> 
         own_ends = ends[positions]
         reaches_furthest = np.where(own_ends == np.maximum.accumulate(own_ends), np.arange(len(positions)), 0)
         longest = positions[np.maximum.accumulate(reaches_furthest)]
-        last_begun = np.searchsorted(starts[positions], times[members], "right") - 1
-        for candidates in (pick(longest, last_begun), pick(positions, last_begun)):
-            inside = (candidates >= 0) & (times[members] < ends[candidates])
+        own_times = times[members]
+        last_begun = np.searchsorted(starts[positions], own_times, "right") - 1
+        for choices in [positions] if np.array_equal(longest, positions) else [longest, positions]:
+            candidates = pick(choices, last_begun)
+            inside = (candidates >= 0) & (own_times < ends[candidates])
             found[members[inside]] = candidates[inside]
 
-    for process, indices in rows.groupby(PROCESS).indices.items():
-        members = np.asarray(indices)
-        for positions in reversed(by_process.get(process) or by_rank[rows["rank_id"].iat[members[0]]]):
+    for process, members in rows_by_place(rows, PROCESS):
+        for positions in reversed(by_process.get(process) or by_rank[process[0]]):
             place(members, positions)
     of_threads = in_order[in_order["tid"] != MISSING]
     if len(of_threads) and "tid" in rows:
