@@ -18,6 +18,7 @@ from optap.errors import OptapError, OptapWarning
 from optap.monitor.listener import BusListener, Heard
 from optap.monitor.tail import Tail
 from optap.query.counters import spread_counters
+from optap.query.derived import with_unknown_columns
 from optap.query.frames import to_pandas
 from optap.records import FRAMES, KERNELS, Batch, Frame
 from optap.transport.address import BrokerAddress
@@ -175,5 +176,5 @@ def _may_yet_come(directory: Path) -> bool:
 
 
 def _rows(batch: Batch) -> pd.DataFrame:
-    rows = to_pandas(batch.table)
+    rows = to_pandas(with_unknown_columns(*batch))
     return spread_counters(rows) if batch.frame is KERNELS else rows

@@ -42,6 +42,16 @@ def full_schema(frame: Frame) -> pa.Schema:
     return pa.schema([*frame.schema, *_FIELDS.get(frame.name, [])])
 
 
+def with_unknown_columns(frame: Frame, table: pa.Table) -> pa.Table:
+    """For rows seen as they are recorded, whose derived columns depend on records that are yet to come."""
+    for field in _FIELDS.get(frame.name, []):
+        values = (
+            map_texts(table["name"], short_name) if field.name == "short_name" else pa.nulls(len(table), field.type)
+        )
+        table = table.append_column(field.with_nullable(True), values)
+    return table
+
+
 class WithDerivedColumns:
     """Scans a query by the columns of `full_schema`. A derived column costs nothing unless it is asked for."""
 
@@ -61,12 +71,9 @@ class WithDerivedColumns:
         inputs = ["start_ns", *(THREAD if frame is OPS else [*PROCESS, "op", "call"])]
         inputs += ["name"] if "short_name" in columns else []
         for table in _batches(self._query.scan(frame, list(dict.fromkeys([*stored, *inputs])))):
-            yield self.added_to(frame, table, columns)
+            yield self._completed(frame, table, [schema.field(name) for name in columns])
 
-    def added_to(self, frame: Frame, table: pa.Table, columns: Sequence[str] | None = None) -> pa.Table:
-        """Takes stored rows of the frame."""
-        schema = full_schema(frame)
-        fields = [schema.field(name) for name in columns or schema.names]
+    def _completed(self, frame: Frame, table: pa.Table, fields: list[pa.Field]) -> pa.Table:
         wanted = {field.name for field in fields} - {*frame.schema.names}
         arrays = {name: table[name] for name in table.column_names}
         if "short_name" in wanted:

@@ -7,7 +7,7 @@ from analysis.awkward import awkward
 from analysis.building import rows
 from optap.ingest.importing import import_traces
 from optap.query import partitions
-from optap.query.derived import WithDerivedColumns
+from optap.query.derived import WithDerivedColumns, full_schema, with_unknown_columns
 from optap.records import KERNELS
 from support import cli, sample
 
@@ -134,6 +134,12 @@ def test_stored_columns_read_nothing_else(build, monkeypatch):
     scan = query.snapshot.scan
     monkeypatch.setattr(query.snapshot, "scan", lambda frame, *rest: read.append(frame.name) or scan(frame, *rest))
     assert sum(map(len, WithDerivedColumns(query).scan(KERNELS, ["name", "op"]))) == 10 and read == ["kernels"]
+
+
+def test_watched_kernels_have_only_their_short_name(build):
+    kernels = with_unknown_columns(KERNELS, train(build, 1).load().query.table(KERNELS))
+    assert kernels.column_names == full_schema(KERNELS).names and kernels["phase"].null_count == len(kernels)
+    assert kernels["short_name"].to_pylist() == ["gemm", "triton", "gemm", "orphan"]
 
 
 def test_exported_csv_has_the_columns(build, tmp_path):

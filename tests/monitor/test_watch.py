@@ -35,7 +35,9 @@ async def test_a_folder_is_read_from_its_first_row_until_it_ends(tmp_path):
     seen += [update async for update in updates]
     assert {(update.session, update.frame, update.missed) for update in seen} == {("test", "ops", 0)}
     together = pd.concat([update.rows for update in seen], ignore_index=True)
-    pd.testing.assert_frame_equal(together, optap.load(tmp_path / "run").ops)
+    loaded, derived = optap.load(tmp_path / "run").ops, ["step", "phase"]
+    pd.testing.assert_frame_equal(together.drop(columns=derived), loaded.drop(columns=derived))
+    assert together.dtypes.astype(str).equals(loaded.dtypes.astype(str)) and together[derived].isna().all(axis=None)
 
 
 async def test_a_folder_that_the_next_job_of_its_name_takes_over_is_not_read_as_the_same(tmp_path):
@@ -80,7 +82,7 @@ async def test_a_broker_gives_the_chosen_frames_of_the_chosen_session_once_each(
 
 def test_a_slow_reader_is_told_how_many_rows_it_missed(monkeypatch):
     monkeypatch.setattr(watching, "BACKLOG_BYTES", 10_000)
-    backlog = watching.Backlog([OPS])
+    backlog = watching.UnreadPackets([OPS])
     listener = BusListener(BrokerAddress("unix", "/nonexistent"), backlog.put)
     for number in range(100):
         listener.take(*packet(number + 1, ops(number * 10, 10)))
