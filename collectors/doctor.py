@@ -6,6 +6,7 @@ from optap import plugins
 from optap.collectors.hijack import taps
 from optap.collectors.hijack.tap import Diagnosis
 from optap.collectors.probe.compiler import BuildError, build_core
+from optap.plugins import discovery
 
 
 def diagnose_machine() -> dict[str, Diagnosis]:
@@ -15,7 +16,7 @@ def diagnose_machine() -> dict[str, Diagnosis]:
     except BuildError as error:
         findings = {"Compiler": Diagnosis(False, False, str(error))}
     findings |= {tap.name: tap.diagnose() for tap in taps.all_taps()}
-    for title, entry in plugins.of_other_packages().items():
+    for title, entry in discovery.of_other_packages().items():
         try:
             entry.load()
             findings[title] = Diagnosis(True, None, f"{entry.value} can be imported, and is in use")

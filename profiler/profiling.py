@@ -18,10 +18,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
 
-from optap import plugins
 from optap.errors import OptapError, OptapWarning
 from optap.markers import adopt_settings
-from optap.plugins import Options
+from optap.plugins import Options, discovery
 from optap.query.filters import Filter
 from optap.query.query import Query
 from optap.recording.channel import Channel
@@ -79,7 +78,7 @@ def profile(
         environment = stack.enter_context(_helper(directory, options))
         stack.callback(opener.append, lambda: Query.open(location))
         stack.enter_context(_exported(environment))
-        for collector in plugins.collectors():
+        for collector in discovery.collectors():
             stack.enter_context(collector.attach(options))
         yield session
     for warning in _shortcomings(Snapshot(directory).info, len(older_children)):

@@ -53,6 +53,7 @@ def run(
     optap run -- torchrun --nproc-per-node 2 train.py
     """
     from optap import plugins
+    from optap.plugins import discovery
     from optap.recording.duty import Duty
     from optap.recording.launch import Program, check_command, exit_like
     from optap.recording.recorder import Display, Recorder
@@ -70,7 +71,7 @@ def run(
         checks=None if checks is None else checks.split(","),
         parent=os.getpid(),
     )
-    collectors = plugins.collectors()
+    collectors = discovery.collectors()
     if simulate is not None:
         from optap.collectors.hijack.collector import HijackCollector
         from optap.collectors.simulator.programs.collector import SimulatingCollector

@@ -60,7 +60,7 @@ def simulate(
     import msgspec
 
     from optap.collectors.simulator.replay.retarget import own_device, retarget
-    from optap.collectors.simulator.workloads.feeds import PacedFeed, SimulatedSource
+    from optap.collectors.simulator.workloads.feeds import RealTimeFeed, SimulatedSource
     from optap.collectors.simulator.workloads.files import SHIPPED, find_workload, is_workload
     from optap.collectors.simulator.workloads.simulation import Simulation
     from optap.hardware.catalog import find_device
@@ -81,7 +81,7 @@ def simulate(
             raise OptapError(f"{what}: {error}") from None
         completes = simulation.completes
         feed = (
-            PacedFeed(simulation.harvests(time.time_ns()), ending.reach)
+            RealTimeFeed(simulation.harvests(time.time_ns()), ending.reach)
             if paced
             else SimulatedSource(simulation.harvests())
         )

@@ -24,15 +24,15 @@ def leave_message(kind: str, message: str, environment: Mapping[str, str] = os.e
         core.optap_post(address, kind.encode(), _encode(message))
 
 
-def remember(subject: str, fact: str) -> None:
+def remember(key: str, fact: str) -> None:
     """For the session's other processes, as far as they can reach its folder."""
     with suppress(KeyError, OSError, ValueError):
-        _link(subject).symlink_to(os.fsdecode(_encode(fact)))  # making a link is atomic
+        _link(key).symlink_to(os.fsdecode(_encode(fact)))  # making a link is atomic
 
 
-def recall(subject: str) -> str | None:
+def recall(key: str) -> str | None:
     with suppress(KeyError, OSError, ValueError):
-        return os.readlink(_link(subject))  # noqa: PTH115 - it is no path
+        return os.readlink(_link(key))  # noqa: PTH115 - it is no path
     return None
 
 
@@ -40,5 +40,5 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")[:_LONGEST]
 
 
-def _link(subject: str) -> Path:
-    return Path(os.environ[RINGS_VARIABLE]).with_name(f"fact-{hashlib.sha256(_encode(subject)).hexdigest()[:16]}")
+def _link(key: str) -> Path:
+    return Path(os.environ[RINGS_VARIABLE]).with_name(f"fact-{hashlib.sha256(_encode(key)).hexdigest()[:16]}")

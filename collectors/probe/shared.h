@@ -13,7 +13,7 @@
 
 /* A text is defined again once this many slots of newer texts have followed it, which lets the
  * collector forget old ones. */
-#define OPTAP_TEXT_WINDOW (1u << 17)
+#define OPTAP_TEXT_LIFETIME (1u << 17)
 
 #define OPTAP_CACHE_LINE __attribute__((aligned(64)))
 

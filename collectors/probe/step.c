@@ -56,7 +56,7 @@ void optap_step(enum optap_step_source source) {
     if (!optap_append(recorder, OPTAP_STEP, ORDINARY, &step, sizeof step)) count_dropped(recorder);
 }
 
-void optap_note_loop(enum optap_loop_event event, uint64_t subject, enum optap_loop_work work) {
+void optap_note_loop(enum optap_loop_event event, uint64_t object_id, enum optap_loop_work work) {
     struct recorder *recorder = current_recorder();
     if (!recorder || LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
     int64_t *lost_events = &recorder->next_step[OPTAP_STEP_SOURCE_OPTIMIZER];
@@ -64,7 +64,7 @@ void optap_note_loop(enum optap_loop_event event, uint64_t subject, enum optap_l
     bool is_fetch = event == OPTAP_LOOP_FETCH || event == OPTAP_LOOP_FETCH_BY_CALL;
     if (is_fetch || event <= OPTAP_LOOP_STEPPED_ALONE || event == OPTAP_LOOP_TOKEN) sample_heap_if_due(recorder, window);
     struct optap_scope_record record = {
-        .id = subject,
+        .id = object_id,
         .parent = (uint64_t)recorder->step_start_ns[OPTAP_STEP_SOURCE_OPTIMIZER], /* the process's first record */
         .start_ns = optap_now(),
         .children_ns = LOAD(*lost_events) << 32 | window, /* a step is whole if its two ends agree in this */

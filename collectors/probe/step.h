@@ -12,7 +12,7 @@ extern "C" {
 enum optap_loop_event {
     OPTAP_LOOP_STEPPED = 16,     /* an optimizer has stepped */
     OPTAP_LOOP_STEPPED_ALONE,    /* and the program has no other */
-    OPTAP_LOOP_OPTIMIZER_GONE,   /* with no subject: all of them */
+    OPTAP_LOOP_OPTIMIZER_GONE,   /* with no object_id: all of them */
     OPTAP_LOOP_FETCH,            /* a loader is asked for a batch */
     OPTAP_LOOP_LOADER_EXHAUSTED, /* it had none */
     OPTAP_LOOP_LOADER_GONE,
@@ -26,9 +26,9 @@ enum optap_loop_event {
 /* The most that the program has done since the last event. */
 enum optap_loop_work { OPTAP_WORK_NONE, OPTAP_WORK_INFERENCE, OPTAP_WORK_FORWARD, OPTAP_WORK_BACKWARD };
 
-/* `subject` tells optimizers, and loaders, apart. Events are recorded during a pause too, which keeps step numbers
+/* `object_id` tells optimizers, and loaders, apart. Events are recorded during a pause too, which keeps step numbers
  * true, and no longer once the process has called optap_step. */
-OPTAP_EXPORT void optap_note_loop(enum optap_loop_event event, uint64_t subject, enum optap_loop_work work);
+OPTAP_EXPORT void optap_note_loop(enum optap_loop_event event, uint64_t object_id, enum optap_loop_work work);
 
 /* Samples the host's heap, however recently that was done. */
 OPTAP_EXPORT void optap_sample_heap(void);

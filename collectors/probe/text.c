@@ -32,7 +32,7 @@ static inline uint32_t age_of(struct recorder *recorder, uint64_t id) {
 
 static inline optap_text match(struct recorder *recorder, struct text_entry *entry, uint64_t hash) {
     uint64_t id = ACQUIRE(entry->id);
-    return (LOAD(entry->check) ^ id) == hash && age_of(recorder, id) < OPTAP_TEXT_WINDOW ? (optap_text)id : 0;
+    return (LOAD(entry->check) ^ id) == hash && age_of(recorder, id) < OPTAP_TEXT_LIFETIME ? (optap_text)id : 0;
 }
 
 static inline void fill(struct text_entry *entry, uint64_t hash, optap_text id) {

@@ -21,26 +21,28 @@ _MOST_CAPTURES = 1 << 18
 _UNKNOWN = bytes(DETAIL.itemsize)
 
 
-class _Capture(NamedTuple):
+class _CaptureSite(NamedTuple):
     stack: tuple[str, ...] = ()
     module: str | None = None
     file: str | None = None
     line: int | None = None
 
 
-_NO_CAPTURE = _Capture()
+_NO_CAPTURE = _CaptureSite()
 # A server captures the same layers for each of many batch sizes, and those share one entry.
-_capture = functools.lru_cache(1 << 14)(_Capture)
+_capture = functools.lru_cache(1 << 14)(_CaptureSite)
 
 
 class Details:
     def __init__(self, texts: Texts, devices: ProcessDevices) -> None:
         self._texts, self._devices = texts, devices
-        self._captures: OrderedDict[int, _Capture] = OrderedDict()  # by op, the longest unused first
+        self._captures: OrderedDict[int, _CaptureSite] = OrderedDict()  # by op, the longest unused first
 
     def note_captures(self, rows: Records) -> None:
         sources = self._texts.inputs(rows["inputs"])
-        places = (sources[name].to_pylist() if name in sources else [None] * len(rows) for name in _Capture._fields[1:])
+        places = (
+            sources[name].to_pylist() if name in sources else [None] * len(rows) for name in _CaptureSite._fields[1:]
+        )
         for op, stack, *place in zip(rows["op"].tolist(), rows["stack"].tolist(), *places, strict=True):
             self._captures[op] = _capture(self._texts.stack(stack), *place)
         while len(self._captures) > _MOST_CAPTURES:
@@ -81,7 +83,7 @@ class Details:
             "capture_line": pa.array([capture.line for capture in captures], pa.int64()).take(op_codes),
         }
 
-    def _recall(self, op: int) -> _Capture:
+    def _recall(self, op: int) -> _CaptureSite:
         if op in self._captures:
             self._captures.move_to_end(op)
         return self._captures.get(op, _NO_CAPTURE)

@@ -7,7 +7,7 @@ SLOT_BYTES = 64
 PAYLOAD_BYTES = 56
 OPEN_SCOPES = 8192
 MIN_RING_SLOTS = 64
-TEXT_WINDOW = 1 << 17
+TEXT_LIFETIME = 1 << 17
 
 
 class Control(ctypes.Structure):

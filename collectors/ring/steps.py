@@ -25,7 +25,7 @@ _MOST_HELD = 64  # turns
 _MOST_IN_A_ROW = 16  # so many turns of one optimizer are a loop of their own
 
 
-class Kind(IntEnum):
+class LoopEventKind(IntEnum):
     STEPPED = 16
     STEPPED_ALONE = 17
     OPTIMIZER_GONE = 18
@@ -48,21 +48,21 @@ class Work(IntEnum):
     BACKWARD = 3
 
 
-class Event(NamedTuple):
+class LoopEvent(NamedTuple):
     kind: int
     time_ns: int
-    subject: int = 0  # which optimizer or loader
+    object_id: int = 0  # which optimizer or loader
     work: int = Work.NONE
     tid: int = 0
     window: int = 0  # changes with a pause or a lost event, and is odd during a pause
 
 
-_STEPPED = (Kind.STEPPED, Kind.STEPPED_ALONE)
-_LOADER_ENDED = (Kind.LOADER_EXHAUSTED, Kind.LOADER_GONE)
+_STEPPED = (LoopEventKind.STEPPED, LoopEventKind.STEPPED_ALONE)
+_LOADER_ENDED = (LoopEventKind.LOADER_EXHAUSTED, LoopEventKind.LOADER_GONE)
 
 
 def is_loop_event(rows: Records) -> Flags:
-    return np.asarray(rows["detail"] >= min(Kind))
+    return np.asarray(rows["detail"] >= min(LoopEventKind))
 
 
 class Loop:
@@ -70,12 +70,12 @@ class Loop:
         self._numbers: Counter[str] = Counter()
         self._priority = len(SOURCES)
         self._steps: list[tuple[int, ...]] = []
-        self._start = None if start_ns is None else Event(0, start_ns)  # of the next training step
-        self._round: dict[int, Event] = {}  # the optimizers that have stepped since, in order
+        self._start = None if start_ns is None else LoopEvent(0, start_ns)  # of the next training step
+        self._round: dict[int, LoopEvent] = {}  # the optimizers that have stepped since, in order
         self._turns = _Turns(self._take_turns)
         self._validation = _Validation()
-        self._sequences: dict[int, Event] = {}  # where each thread's next token begins
-        self._batch: Event | None = None  # the fetch that began the open loader step
+        self._sequences: dict[int, LoopEvent] = {}  # where each thread's next token begins
+        self._batch: LoopEvent | None = None  # the fetch that began the open loader step
         self._fetched: set[int] = set()  # the loaders that have given it a batch
         self._is_first_batch = True
         self._has_optimizer = False
@@ -83,15 +83,15 @@ class Loop:
     def follow(self, rows: Records) -> Records:
         """The steps that these events complete."""
         if self._start is None and len(rows):
-            self._start = Event(0, int(rows["parent"][0]))
+            self._start = LoopEvent(0, int(rows["parent"][0]))
         for fields in rows[["detail", "start_ns", "id", "value", "name", "children_ns"]].tolist():
-            self.note(Event(*fields))
+            self.note(LoopEvent(*fields))
         return self._take_steps()
 
-    def note(self, event: Event) -> None:
-        is_in_for_loop = event.kind == Kind.FETCH
-        if event.kind == Kind.FETCH_BY_CALL:
-            event = event._replace(kind=Kind.FETCH)
+    def note(self, event: LoopEvent) -> None:
+        is_in_for_loop = event.kind == LoopEventKind.FETCH
+        if event.kind == LoopEventKind.FETCH_BY_CALL:
+            event = event._replace(kind=LoopEventKind.FETCH)
         self._follow_training(event, is_in_for_loop)
         self._follow_decoding(event)
         self._follow_loaders(event)
@@ -105,35 +105,37 @@ class Loop:
         steps, self._steps = np.array(self._steps, _STEP), []
         return steps
 
-    def _follow_training(self, event: Event, is_in_for_loop: bool) -> None:
+    def _follow_training(self, event: LoopEvent, is_in_for_loop: bool) -> None:
         """A step is a round in which each optimizer steps at most once, or else one iteration's turns."""
-        if event.kind in (Kind.FETCH, *_LOADER_ENDED):
-            self._turns.end_batch(is_in_for_loop, begins_another=event.kind == Kind.FETCH)
+        if event.kind in (LoopEventKind.FETCH, *_LOADER_ENDED):
+            self._turns.end_batch(is_in_for_loop, begins_another=event.kind == LoopEventKind.FETCH)
         if self._validation.ends_at(event):
             self._end_training()
             self._start = event
         if event.kind in _STEPPED:
             self._priority = 0
             self._turns.add(event)
-        is_gone = event.kind == Kind.OPTIMIZER_GONE
-        if is_gone or (event.kind == Kind.ONE_LOOP and not self._turns.on_one_batch):
+        is_gone = event.kind == LoopEventKind.OPTIMIZER_GONE
+        if is_gone or (event.kind == LoopEventKind.ONE_LOOP and not self._turns.on_one_batch):
             self._turns.settle()
-        if event.kind == Kind.STEPPED_ALONE or (is_gone and (not event.subject or event.subject in self._round)):
+        if event.kind == LoopEventKind.STEPPED_ALONE or (
+            is_gone and (not event.object_id or event.object_id in self._round)
+        ):
             self._end_training()
 
     def _end_training(self) -> None:
         self._turns.settle()
         self._end_round()
 
-    def _take_turns(self, turns: list[Event]) -> None:
+    def _take_turns(self, turns: list[LoopEvent]) -> None:
         """A whole iteration, or a single turn, which joins the round if it can."""
         if len(turns) > 1:
             self._end_round()
-        elif turns[0].subject in self._round or len(self._round) == _MOST_REMEMBERED:
+        elif turns[0].object_id in self._round or len(self._round) == _MOST_REMEMBERED:
             # Optimizers that came before this one's last turn, and not again, belong to an earlier phase.
-            self._end_round(before=turns[0].subject)
+            self._end_round(before=turns[0].object_id)
             self._end_round()
-        self._round.update((turn.subject, turn) for turn in turns)
+        self._round.update((turn.object_id, turn) for turn in turns)
 
     def _end_round(self, before: int | None = None) -> None:
         ended = [self._round.pop(optimizer) for optimizer in takewhile(lambda it: it != before, list(self._round))]
@@ -142,35 +144,35 @@ class Loop:
             self._add("optimizer", self._start, last)
             self._start = last
 
-    def _follow_decoding(self, event: Event) -> None:
-        if event.kind not in (Kind.REQUEST, Kind.TOKEN):
+    def _follow_decoding(self, event: LoopEvent) -> None:
+        if event.kind not in (LoopEventKind.REQUEST, LoopEventKind.TOKEN):
             return
         start = self._sequences.pop(event.tid, self._start)
         self._sequences[event.tid] = event
         if len(self._sequences) > _MOST_REMEMBERED:
             del self._sequences[next(iter(self._sequences))]
-        if event.kind == Kind.TOKEN and start:
+        if event.kind == LoopEventKind.TOKEN and start:
             self._add("decoding", start, event, event.tid)
 
-    def _follow_loaders(self, event: Event) -> None:
+    def _follow_loaders(self, event: LoopEvent) -> None:
         """A step lasts from asking for a batch until one of its loaders is asked again, or is dropped."""
-        self._has_optimizer |= event.kind == Kind.OPTIMIZER_MADE
+        self._has_optimizer |= event.kind == LoopEventKind.OPTIMIZER_MADE
         if self._has_optimizer and event.work == Work.BACKWARD:  # gradients are accumulating for its first step
             self._batch = None
-        if event.kind not in (Kind.FETCH, *_LOADER_ENDED):
+        if event.kind not in (LoopEventKind.FETCH, *_LOADER_ENDED):
             return
-        if self._batch and event.subject in self._fetched:
+        if self._batch and event.object_id in self._fetched:
             # next(iter(loader)) is only a look at the data.
-            is_dropped_in_use = event.kind == Kind.LOADER_GONE and (event.work or not self._is_first_batch)
-            if event.kind == Kind.FETCH or is_dropped_in_use:
+            is_dropped_in_use = event.kind == LoopEventKind.LOADER_GONE and (event.work or not self._is_first_batch)
+            if event.kind == LoopEventKind.FETCH or is_dropped_in_use:
                 self._add("loader", self._batch, event)
-            self._batch, self._is_first_batch = None, event.kind != Kind.FETCH
+            self._batch, self._is_first_batch = None, event.kind != LoopEventKind.FETCH
             self._fetched.clear()
-        if event.kind == Kind.FETCH and len(self._fetched) < _MOST_REMEMBERED:
+        if event.kind == LoopEventKind.FETCH and len(self._fetched) < _MOST_REMEMBERED:
             self._batch = self._batch or event
-            self._fetched.add(event.subject)
+            self._fetched.add(event.object_id)
 
-    def _add(self, source: str, start: Event, end: Event, tid: int = 0) -> None:
+    def _add(self, source: str, start: LoopEvent, end: LoopEvent, tid: int = 0) -> None:
         priority = SOURCES.index(source)
         if priority > self._priority:
             return
@@ -184,30 +186,30 @@ class Loop:
 class _Turns:
     """Holds the optimizers' turns until it shows which are one iteration: those on a batch, or a recurring order."""
 
-    def __init__(self, take: Callable[[list[Event]], None]) -> None:
+    def __init__(self, take: Callable[[list[LoopEvent]], None]) -> None:
         self._take = take
-        self._held: list[Event] = []
+        self._held: list[LoopEvent] = []
         self._order: list[int] = []  # of the optimizers, as it last recurred
         self.on_one_batch = False
         self._latest: deque[int] = deque(maxlen=_MOST_IN_A_ROW)
 
-    def add(self, turn: Event) -> None:
+    def add(self, turn: LoopEvent) -> None:
         is_own_loop = len(self._latest) == _MOST_IN_A_ROW and len(set(self._latest)) == 1
         self._held.append(turn)
-        self._latest.append(turn.subject)
+        self._latest.append(turn.object_id)
         self.on_one_batch &= not is_own_loop and len(self._held) <= _MOST_HELD
         if not self.on_one_batch:
             self._release(keep=0 if is_own_loop else _MOST_HELD)
 
     def end_batch(self, is_in_for_loop: bool, begins_another: bool) -> None:
         """An inner loop, such as a critic's, may fetch batches of its own with next()."""
-        if is_in_for_loop or (self.on_one_batch and len({turn.subject for turn in self._held}) > 1):
+        if is_in_for_loop or (self.on_one_batch and len({turn.object_id for turn in self._held}) > 1):
             self.settle()
         self.on_one_batch = begins_another and not self._held
 
     def settle(self) -> None:
         """A batch is one iteration, unless all its optimizers keep coming back, as in inner epochs."""
-        runs = Counter(optimizer for optimizer, _ in groupby(turn.subject for turn in self._held))
+        runs = Counter(optimizer for optimizer, _ in groupby(turn.object_id for turn in self._held))
         if self.on_one_batch and len(runs) > 1 and 1 in runs.values():
             self._take(self._held)
             self._held = []
@@ -222,7 +224,7 @@ class _Turns:
 
     def _count_first(self) -> int:
         """How many of the first turns go together, or zero if that does not show yet."""
-        held, size = [turn.subject for turn in self._held], len(self._order)
+        held, size = [turn.object_id for turn in self._held], len(self._order)
         if size and self._order in (held[:size], held[1 : size + 1]):
             return size if held[:size] == self._order else 1
         for size in range(2, len(held) // 2 + 1):
@@ -232,13 +234,13 @@ class _Turns:
         return 0
 
 
-def _share_passes(turns: list[Event]) -> bool:
+def _share_passes(turns: list[LoopEvent]) -> bool:
     """Whether one optimizer steps after each of several passes. Then the others only step on some iterations."""
     passes: list[set[int]] = []
     for turn in turns:
         if turn.work >= Work.FORWARD or not passes:  # a backward pass is not seen during a pause
             passes.append(set())
-        passes[-1].add(turn.subject)
+        passes[-1].add(turn.object_id)
     return len(passes) > 1 and bool(set.intersection(*passes))
 
 
@@ -259,7 +261,7 @@ class _Validation:
         self._training_loaders: set[int] = set()
         self._may_be_trained_on = False  # a pass has ended, and has left a graph that backward() could still use
 
-    def ends_at(self, event: Event) -> bool:
+    def ends_at(self, event: LoopEvent) -> bool:
         current = self._pass
         if event.work == Work.BACKWARD or event.kind in _STEPPED:
             if current and len(self._training_loaders) < _MOST_REMEMBERED:
@@ -269,15 +271,15 @@ class _Validation:
             current.used_batches += 1
             current.has_graph |= event.work == Work.FORWARD
 
-        if event.kind == Kind.FETCH and not (current and current.loader == event.subject):
+        if event.kind == LoopEventKind.FETCH and not (current and current.loader == event.object_id):
             # With one batch only, the two loaders may be zipped.
             has_ended = self._may_be_trained_on or bool(current and current.used_batches > 1)
-            self._pass = None if event.subject in self._training_loaders else _Pass(event.subject)
+            self._pass = None if event.object_id in self._training_loaders else _Pass(event.object_id)
             self._may_be_trained_on = False
             return has_ended
         if event.kind in _LOADER_ENDED:
-            self._training_loaders.discard(event.subject)
-            if current and current.loader == event.subject:
+            self._training_loaders.discard(event.object_id)
+            if current and current.loader == event.object_id:
                 self._pass, self._may_be_trained_on = None, current.has_graph
                 return current.used_batches > 0 and not current.has_graph
         return False

@@ -14,14 +14,14 @@ import pyarrow as pa
 
 from optap.collectors.ring.layout import TEXT
 from optap.collectors.ring.reader import Records, payloads
-from optap.collectors.ring.shared import PAYLOAD_BYTES, TEXT_WINDOW
+from optap.collectors.ring.shared import PAYLOAD_BYTES, TEXT_LIFETIME
 from optap.util import text
 from optap.util.arrays import factorize, int_array, text_array
 
 FORGOTTEN = "(name lost)"
 
-# A probe reuses an id for one window; the rest is slack for records that a device holds back.
-_KEPT_AGE = 3 * TEXT_WINDOW
+# A probe reuses an id for one lifetime; the rest is slack for records that a device holds back.
+_KEPT_AGE = 3 * TEXT_LIFETIME
 _INPUT_COLUMNS = ("input_shapes", "input_dtypes", "input_values", "module", "module_classes", "line", "file")
 _ID_MASK = 2**32 - 1
 
@@ -44,15 +44,15 @@ class Texts:
             self._slots_since_sweep += count
 
     def forget_old(self, still_needed: Callable[[], Iterable[int]]) -> None:
-        if self._slots_since_sweep < TEXT_WINDOW:
+        if self._slots_since_sweep < TEXT_LIFETIME:
             return
         self._slots_since_sweep = 0
         needed = set(still_needed())
-        horizon = self._newest + TEXT_WINDOW  # threads define their texts slightly out of order
+        horizon = self._newest + TEXT_LIFETIME  # threads define their texts slightly out of order
         self._raw = {
             id: raw
             for id, raw in self._raw.items()
-            if (horizon - id) & _ID_MASK < _KEPT_AGE + TEXT_WINDOW or id in needed
+            if (horizon - id) & _ID_MASK < _KEPT_AGE + TEXT_LIFETIME or id in needed
         }
 
     def raw(self, id: int) -> bytes:

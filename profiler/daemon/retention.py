@@ -15,7 +15,7 @@ from optap.errors import describe
 from optap.store.manifest import MANIFEST
 
 
-class _StoredSession(NamedTuple):
+class _RemovalCandidate(NamedTuple):
     written: float
     directory: Path
     bytes: int
@@ -26,7 +26,9 @@ class Retention:
     def __init__(self, settings: Settings, health: Health, say: Callable[[str], None]) -> None:
         self._store, self._limits, self._share = settings.store_path, settings.store, settings.share
         self._health, self._say = health, say
-        self._known: dict[Path, tuple[float, _StoredSession | None]] = {}  # so that a sweep reads only what has changed
+        self._known: dict[
+            Path, tuple[float, _RemovalCandidate | None]
+        ] = {}  # so that a sweep reads only what has changed
         self._was_too_large = False
 
     def sweep(self, listening_s: float) -> None:
@@ -50,7 +52,7 @@ class Retention:
             self._say(f"{self._store} is over max_size_gib, and what is left in it is live")
         self._was_too_large = total > room
 
-    def _entries(self) -> list[_StoredSession]:
+    def _entries(self) -> list[_RemovalCandidate]:
         known, self._known = self._known, {}
         for directory, written in session_folders(self._store):
             if directory in known and known[directory][0] == written and not _may_change(known[directory][1]):
@@ -58,11 +60,11 @@ class Retention:
                 continue
             session = inspect(directory, written)
             running = session.info is None or session.info.running
-            entry = _StoredSession(written, directory, session.bytes, running) if session.is_daemons else None
+            entry = _RemovalCandidate(written, directory, session.bytes, running) if session.is_daemons else None
             self._known[directory] = (written, entry)
         return sorted(entry for _, entry in self._known.values() if entry)
 
-    def _remove(self, entry: _StoredSession, reason: str) -> bool:
+    def _remove(self, entry: _RemovalCandidate, reason: str) -> bool:
         try:
             claim = FolderClaim.take(entry.directory)
             try:
@@ -84,6 +86,6 @@ class Retention:
         return True
 
 
-def _may_change(entry: _StoredSession | None) -> bool:
+def _may_change(entry: _RemovalCandidate | None) -> bool:
     """A session that has just ended has yet to give up its reserve."""
     return entry is not None and time.time() - entry.written < 300

@@ -22,6 +22,7 @@ from optap.daemon.supervisor import EmbeddedBroker
 from optap.errors import OptapError, describe
 from optap.ingest.intake import AckQueue
 from optap.ingest.side_sinks import SideSink
+from optap.plugins import discovery
 from optap.transport.address import Topics
 from optap.transport.client import RefusedError, stay_connected, subscribe, whole_messages
 from optap.transport.packets import Ack, BadContentError, PacketError, Ping, decode_from_producer
@@ -49,7 +50,7 @@ class Daemon:
         self.ready = asyncio.Event()  # set once it has first reached the broker
         self._settings, self._say = settings, say
         self._is_one_of_several = settings.share.count > 1  # then it subscribes only to the sessions that it has open
-        self._openers = {**plugins.sinks(), **(sinks or {})}
+        self._openers = {**discovery.sinks(), **(sinks or {})}
         self._answers = AckQueue(_IN_FLIGHT_BYTES)
         self._stopping = asyncio.Event()
         self._connected_at = 0.0

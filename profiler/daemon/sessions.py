@@ -179,7 +179,7 @@ class OpenSessions:
         if consumer.stored_sequences or not session.claim.is_intact() or not is_daemons(session.claim.directory):
             session.claim.release()
         else:
-            with suppress(OSError):  # it was only ever probed
+            with suppress(OSError):  # it got only pings
                 session.claim.remove()
 
     def _close(self, session: OpenSession) -> None:

@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from optap import plugins
 from optap.errors import describe
 from optap.ingest.clocks import choose_shift, has_drifted, shift_rows, shift_status
 from optap.ingest.renumber import renumber
 from optap.ingest.side_sinks import Feed, SideSink
 from optap.ingest.storage import MAX_COUNT, Lease, Storage
 from optap.ingest.totals import RowCounts
+from optap.plugins import discovery
 from optap.records import FRAMES, Batch
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.packets import BadContentError, Packet, PacketError, Ping, abridge, decode_from_producer
@@ -84,7 +84,7 @@ class Consumer:
         self._warn = warn
         self._early_clocks: dict[str, Clock] = {}  # of producers that have sent no packet yet
         self._status_bytes: dict[str, int] = {}
-        self._own_sinks = [SideSink(*named) for named in plugins.sinks().items()] if shared_sinks is None else []
+        self._own_sinks = [SideSink(*named) for named in discovery.sinks().items()] if shared_sinks is None else []
         self._feeds = [Feed(sink, self.directory, self.warn) for sink in shared_sinks or self._own_sinks]
 
     @property

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from optap import plugins
 from optap.errors import OptapError, describe
 from optap.ingest.consumer import COMMIT_ROWS, Pending
-from optap.plugins import Harvest
+from optap.plugins import Harvest, discovery
 from optap.store.manifest import create_session
 from optap.store.metadata import ProducerInfo, SessionInfo, new_session_name
 from optap.store.writer import SessionWriter
@@ -23,7 +22,7 @@ _COMMIT_BYTES = 32 << 20  # of text: rows with long names fill memory long befor
 
 def import_traces(paths: Sequence[Path], directory: Path) -> None:
     """Leaves a whole session, or else the folder as it was."""
-    importer = plugins.importer(paths)
+    importer = discovery.importer(paths)
     status = Status(command=["optap", "import", *(text.valid(str(path)) for path in paths)])
     info = SessionInfo(name=new_session_name(), producers={"import": ProducerInfo(status=status)})
     existed = directory.exists()

@@ -1,4 +1,4 @@
-"""A stretch of elements in one of a device's memories."""
+"""Consecutive elements in one of a device's memories."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ ENDED_KEPT_NS, SILENT_KEPT_NS = 300 * 10**9, 1800 * 10**9
 _MAX_FOLLOWED = 4096
 
 
-class _Totals:
+class _LabelTotals:
     """What has been counted under one session label. Simulated and measured time are never added together."""
 
     def __init__(self) -> None:
@@ -74,8 +74,8 @@ class _Totals:
         self._steps[simulated] = Distribution((added + counts).tolist(), total + float(seconds.sum()))
 
 
-class _Session:
-    def __init__(self, info: SessionInfo, totals: _Totals | None) -> None:
+class _ExportedSession:
+    def __init__(self, info: SessionInfo, totals: _LabelTotals | None) -> None:
         self.info, self.totals = info, totals  # no totals of its own when there was no label left for it
         self.silences = Silences(fresh=True)
         self.committed_at = 0
@@ -124,8 +124,8 @@ class SessionMetrics:
     def __init__(self, hang_after_s: float = HANG_AFTER_S) -> None:
         self._hang_after_s = hang_after_s
         self._lock = threading.Lock()
-        self._sessions: dict[str, _Session] = {}
-        self._overflow = _Totals()
+        self._sessions: dict[str, _ExportedSession] = {}
+        self._overflow = _LabelTotals()
 
     def open_sink(self, _directory: Path) -> SessionMetrics:
         return self
@@ -158,7 +158,7 @@ class SessionMetrics:
                     points += [*totals.points(name), *session.points(diagnosis, totals.since_ns)]
             return points + [Point.of("sessions", count, 0, state=state) for state, count in states.items()]
 
-    def _admit(self, info: SessionInfo) -> _Session:
+    def _admit(self, info: SessionInfo) -> _ExportedSession:
         self._expire(time.monotonic_ns())
         labelled = [session for session in self._sessions.values() if session.totals]
         has_label = len(labelled) < MAX_SESSIONS
@@ -167,10 +167,10 @@ class SessionMetrics:
             self._forget_stalest(ended)
         if len(self._sessions) >= _MAX_FOLLOWED:
             self._forget_stalest(list(self._sessions.values()))
-        self._sessions[info.name] = _Session(info, _Totals() if has_label else None)
+        self._sessions[info.name] = _ExportedSession(info, _LabelTotals() if has_label else None)
         return self._sessions[info.name]
 
-    def _forget_stalest(self, sessions: list[_Session]) -> None:
+    def _forget_stalest(self, sessions: list[_ExportedSession]) -> None:
         del self._sessions[min(sessions, key=lambda session: session.committed_at).info.name]
 
     def _expire(self, now: int) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from optap import plugins
 from optap.errors import OptapError
+from optap.plugins import discovery
 from optap.recording.background import BackgroundRecording, prepare_session
 from optap.recording.channel import Channel
 from optap.recording.plan import Plan
@@ -29,7 +30,7 @@ def main(channel: Channel) -> None:
     with ExitStack() as stack:
         environment = dict(os.environ)
         try:
-            collectors = prepare_session(stack, plan, plugins.collectors(), options, environment)
+            collectors = prepare_session(stack, plan, discovery.collectors(), options, environment)
         except OptapError as error:
             channel.send(error=str(error))
             return

@@ -82,7 +82,7 @@ class Producer:
         status_is_due = self._schedule.claim_status()
         self.wants_commit = self.done or (status_is_due and self._schedule.stores_itself)
         if self.done or status_is_due:
-            self._note_vitals(harvests)
+            self._note_health(harvests)
             packets.append(self.packer.pack_status())
         return packets
 
@@ -109,7 +109,7 @@ class Producer:
             self._warn(message)
         status.warnings += harvest.warnings[: _MAX_WARNINGS - len(status.warnings)]
 
-    def _note_vitals(self, harvests: list[Harvest]) -> None:
+    def _note_health(self, harvests: list[Harvest]) -> None:
         self.status.health, self.status.stuck = self._tracker.health(), {}
         for frame, table in (batch for harvest in harvests for batch in harvest.stuck):
             rows = self.status.stuck.setdefault(frame.name, [])

@@ -39,7 +39,7 @@ class _Open(NamedTuple):
 
 @dataclass
 class _TrackedProcess:
-    """Times named `_at` are by the pulse's clock. The others are by the records', which may be simulated."""
+    """Times named `_at` are by RankTracker's clock. The others are by the records', which may be simulated."""
 
     advanced_at: int
     advanced_ns: int = 0

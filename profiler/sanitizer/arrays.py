@@ -80,7 +80,7 @@ def lowest_covering(size: int, firsts: Integers, ends: Integers, values: Integer
 
 
 def _by_width(firsts: Integers, ends: Integers) -> Iterator[tuple[int, Integers]]:
-    """Each power of two, with the ranges that two windows of that width cover exactly."""
+    """Each power of two, with the ranges that two blocks of that width cover exactly."""
     levels = np.frexp(ends - firsts)[1] - 1
     for level in range(levels.max(initial=-1) + 1):
         yield 1 << level, np.flatnonzero(levels == level)

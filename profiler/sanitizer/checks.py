@@ -50,14 +50,14 @@ def check_session(query: Query, names: Names = None) -> Verdict:
     if set(verdict.checks) - {"host-memory"} and query.stored_rows(MSTX):
         program = KernelProgram(query.snapshot.scan(MSTX), query.unfiltered().table(DEVICES))
         if query.is_filtered:
-            _narrow(program, query.scan(MSTX, ["device", "launch"]))
+            _report_only(program, query.scan(MSTX, ["device", "launch"]))
         KernelChecks(program, recorded).run(verdict)
     if "host-memory" in verdict.checks:
         verdict.add("host-memory", check_host_memory(query))
     return verdict
 
 
-def _narrow(program: KernelProgram, kept: Iterable[pa.Table]) -> None:
+def _report_only(program: KernelProgram, kept: Iterable[pa.Table]) -> None:
     """All launches are followed, since each leaves memory to the next, but only some are reported on."""
     pairs = (table.group_by(["device", "launch"]).aggregate([]).to_pylist() for table in kept)
     launches = {(row["device"], row["launch"]) for rows in pairs for row in rows}

@@ -117,8 +117,8 @@ class ReportRecorder:
                 dst_count * dst_width,
             )
             # Clamped, since a number that wrapped around could land inside an allocation and pass.
-            piece = mstx.HCCLV_RANK.layout.pack(*(min(n, FULL_MASK) for n in numbers), call["repeats"], rank)
-            self._add(site, launch, mstx.HCCLV_RANK, piece)
+            packed = mstx.HCCLV_RANK.layout.pack(*(min(n, FULL_MASK) for n in numbers), call["repeats"], rank)
+            self._add(site, launch, mstx.HCCLV_RANK, packed)
         return None
 
     def _add(self, site: Site, launch: _Launch | None, interface: Interface, buffer: bytes) -> None:

@@ -13,11 +13,10 @@ import pytest
 from click.testing import CliRunner
 
 import optap
-from optap import plugins
 from optap.cli.commands.doctor import doctor
 from optap.collectors.hijack import taps
 from optap.errors import OptapWarning
-from optap.plugins import Collector, Harvest, Options
+from optap.plugins import Collector, Harvest, Options, discovery
 from optap.plugins.guard import guarded
 from optap.records import TRANSFERS, Batch
 
@@ -32,10 +31,10 @@ def transfers(rows=1, **columns):
 
 
 def install(monkeypatch, name, value, group):
-    installed = plugins._installed()
+    installed = discovery._installed()
     ours = [entry for kind in ("collectors", "importers") for entry in installed.select(group=f"optap.{kind}")]
     others = EntryPoints([*ours, EntryPoint(name, value, group)])
-    monkeypatch.setattr(plugins, "_installed", lambda: others)
+    monkeypatch.setattr(discovery, "_installed", lambda: others)
 
 
 def test_a_row_with_an_impossible_time_costs_only_itself():
@@ -130,8 +129,8 @@ def test_a_broken_importer_is_passed_over(monkeypatch, tmp_path):
 
 def test_no_package_takes_the_place_of_optaps_collector(monkeypatch):
     install(monkeypatch, "hijack", "builtins:str", "optap.collectors")
-    assert [collector.__name__ for collector in plugins.collectors()][:1] == ["HijackCollector"]
-    assert list(plugins.of_other_packages()) == ["builtins.hijack collector"]
+    assert [collector.__name__ for collector in discovery.collectors()][:1] == ["HijackCollector"]
+    assert list(discovery.of_other_packages()) == ["builtins.hijack collector"]
 
 
 def test_doctor_names_one_that_cannot_be_imported(monkeypatch):

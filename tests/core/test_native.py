@@ -37,7 +37,7 @@ def test_python_mirrors_the_c_declarations(tmp_path):
         "OPTAP_PAYLOAD_BYTES": shared.PAYLOAD_BYTES,
         "OPTAP_OPEN_SCOPES": shared.OPEN_SCOPES,
         "OPTAP_MIN_RING_SLOTS": shared.MIN_RING_SLOTS,
-        "OPTAP_TEXT_WINDOW": shared.TEXT_WINDOW,
+        "OPTAP_TEXT_LIFETIME": shared.TEXT_LIFETIME,
         "sizeof(struct optap_control)": ctypes.sizeof(shared.Control),
         "offsetof(struct optap_ring, open)": ctypes.sizeof(shared.RingHeader),
         **{f"OPTAP_{kind.name}": kind.value for kind in layout.Kind},

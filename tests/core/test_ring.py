@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.probe_library import attached_probe
-from optap.collectors.ring.shared import OPEN_SCOPES, SLOT_BYTES, TEXT_WINDOW, RingHeader
+from optap.collectors.ring.shared import OPEN_SCOPES, SLOT_BYTES, TEXT_LIFETIME, RingHeader
 from support import wait_until
 
 # An op with a name of this length, which takes one to eight slots to define, or None to collect.
@@ -105,7 +105,7 @@ def test_nesting_has_no_depth_limit():
 
 
 def test_endless_new_names_are_forgotten_but_an_open_op_keeps_its_own():
-    names = 8 * TEXT_WINDOW // 20
+    names = 8 * TEXT_LIFETIME // 20
     with attached_probe() as probe:
         outer = probe.begin("open throughout")
         for number in range(names):

@@ -4,7 +4,7 @@ import pytest
 
 import optap
 from kineto.traces import PID, annotation, call, event, kernel, op, rows, write
-from optap.collectors.importers.kineto import spool
+from optap.collectors.importers.kineto import row_buffer as row_buffer
 from optap.errors import OptapError
 from support import assert_one_clear_line, cli, profile, python_script
 
@@ -13,7 +13,7 @@ BASE_NS = 1_767_189_312_000_000_001
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_PIECE_ROWS", 2)
+    monkeypatch.setattr(row_buffer, "_BATCH_ROWS", 2)
     return lambda events, **members: optap.load(write(tmp_path / "trace.json", events, **members))
 
 

@@ -2,8 +2,8 @@ import msgpack
 import pytest
 
 import optap
-from optap import plugins
 from optap.ingest.consumer import Consumer
+from optap.plugins import discovery
 from optap.records import KERNELS
 from optap.store.manifest import create_session
 from optap.transport.packets import encode_packet
@@ -89,8 +89,8 @@ def test_a_failing_sink_is_switched_off_and_the_store_goes_on(tmp_path, warnings
         def commit(self, batches, info):
             raise RuntimeError("no route")
 
-    real = plugins.sinks()
-    monkeypatch.setattr(plugins, "sinks", lambda: {**real, "broken": Broken})
+    real = discovery.sinks()
+    monkeypatch.setattr(discovery, "sinks", lambda: {**real, "broken": Broken})
     consumer = open_consumer(tmp_path, warnings)
     for sequence in (1, 2):
         consumer.accept(encode_packet("s", "p", sequence, ops(sequence, 1)))

@@ -5,7 +5,7 @@ import json
 import pyarrow as pa
 
 from optap.collectors.importers.format import ImportContext
-from optap.collectors.importers.mstx.reader import Reader
+from optap.collectors.importers.mstx.reader import MstxReader
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import choose_parts
 from optap.sanitizer.checks import KernelChecks
@@ -21,7 +21,7 @@ def write_records(path, records):
 
 
 def program_of(folder, records):
-    batches = list(Reader(write_records(folder / "records.jsonl", records), 0, ImportContext()).read())
+    batches = list(MstxReader(write_records(folder / "records.jsonl", records), 0, ImportContext()).read())
     devices = pa.concat_tables(table for frame, table in batches if frame is DEVICES)
     return KernelProgram([table for frame, table in batches if frame is MSTX], devices)
 

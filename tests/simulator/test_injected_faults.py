@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import optap
-from optap.collectors.simulator.workloads.feeds import PacedFeed
+from optap.collectors.simulator.workloads.feeds import RealTimeFeed
 from optap.monitor.hangs import diagnose_stored
 from optap.records import KERNELS, OPS
 from simulator.simulating import ends, keep, simulate, simulation
@@ -75,7 +75,7 @@ def test_a_hung_collective_is_open_on_the_ranks_that_wait(tmp_path):
 def test_a_paced_run_releases_rows_as_they_end_and_shows_the_hang_as_stuck(tmp_path):
     run = simulation(tmp_path, with_fault('kind = "hung_collective", rank = 0, step = 5, seconds = 30'))
     start_ns, now, ended, harvests = 1000 * SECOND, [0], [], []
-    feed = PacedFeed(run.harvests(start_ns), lambda: ended.append(now[0]), lambda: start_ns + now[0])
+    feed = RealTimeFeed(run.harvests(start_ns), lambda: ended.append(now[0]), lambda: start_ns + now[0])
 
     def at(elapsed_ns):
         now[0], first = elapsed_ns, len(harvests)

@@ -11,13 +11,13 @@ _FLOAT32, _FORMAT_ND, _UNIFORM = 0, 2, 1
 _NUMBERS = 256
 
 
-class RefusedError(Exception):
+class _AclError(Exception):
     pass
 
 
 def call(library: ctypes.CDLL, function: str, *arguments: object) -> None:
     if status := library[function](*arguments):
-        raise RefusedError(f"{function} gave error {status}")
+        raise _AclError(f"{function} gave error {status}")
 
 
 def allocate(acl: ctypes.CDLL, size: int) -> c_void_p:
@@ -56,7 +56,7 @@ def launch_something(acl: ctypes.CDLL, stream: c_void_p) -> str:
     for launch, what in ((launch_operator, "aclnnAbs"), (launch_random_task, "a DSA task, which msPTI never times")):
         try:
             launch(acl, stream)
-        except (OSError, AttributeError, RefusedError) as error:
+        except (OSError, AttributeError, _AclError) as error:
             reasons.append(str(error))
         else:
             return f"ran {name}, tried with {what}"
@@ -78,7 +78,7 @@ def main() -> str:
         verdict = launch_something(acl, stream)
         call(acl, "aclrtSynchronizeStream", stream)
         call(acl, "aclrtResetDevice", 0)
-    except RefusedError as error:
+    except _AclError as error:
         return f"failed CANN is there, but {error}: check `npu-smi info`"
     return verdict
 

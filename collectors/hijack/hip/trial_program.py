@@ -13,7 +13,7 @@ from pathlib import Path
 _SOURCE = b'extern "C" __global__ void optap_trial() {}'
 
 
-class _CallError(Exception):
+class _HipError(Exception):
     pass
 
 
@@ -29,7 +29,7 @@ def main(library: str) -> str:
         return f"idle {library} finds no device; check that /dev/kfd exists and that you may open it"
     try:
         code = compile_kernel(find_compiler(hip))
-    except (OSError, _CallError) as error:
+    except (OSError, _HipError) as error:
         return f"idle it could not be compiled for {library}: {error}"
     module, kernel = c_void_p(), c_void_p()
     try:
@@ -37,7 +37,7 @@ def main(library: str) -> str:
         _call(hip, "hipModuleGetFunction", byref(kernel), module, b"optap_trial")
         _call(hip, "hipModuleLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
         _call(hip, "hipDeviceSynchronize")
-    except _CallError as error:
+    except _HipError as error:
         return f"failed {library} is there, but {error}: check rocminfo"
     return f"ran {library}, with {devices} device(s)"
 
@@ -66,7 +66,7 @@ def compile_kernel(hiprtc: ctypes.CDLL, *options: bytes) -> bytes:
 
 def _call(library: ctypes.CDLL, name: str, *arguments: object) -> None:
     if status := library[name](*arguments):
-        raise _CallError(f"{name} gave error {status}")
+        raise _HipError(f"{name} gave error {status}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ _DEVICE_TYPE_ALL = c_uint64(0xFFFFFFFF)
 _DEVICE_NAME = 0x102B
 
 
-class _CallError(Exception):
+class _OpenClError(Exception):
     pass
 
 
@@ -25,7 +25,7 @@ def main() -> str:
     try:
         _call(opencl, "clGetDeviceInfo", device, _DEVICE_NAME, c_size_t(len(name)), name, None)
         _launch(opencl, device)
-    except _CallError as error:
+    except _OpenClError as error:
         return f"failed {error}; check the driver with clinfo"
     return f"ran a launch on {name.value.decode('ascii', 'ignore')}"
 
@@ -64,7 +64,7 @@ def _create(opencl: ctypes.CDLL, name: str, *arguments: object) -> c_void_p:
 
 def _check(name: str, status: int) -> None:
     if status:
-        raise _CallError(f"{name} failed with status {status}")
+        raise _OpenClError(f"{name} failed with status {status}")
 
 
 if __name__ == "__main__":

@@ -30,13 +30,13 @@ class Loop {
         autograd_nodes_ = at::sequence_number::peek();
     }
 
-    void note(optap_loop_event event, uint64_t subject) {
+    void note(optap_loop_event event, uint64_t object_id) {
         optap_loop_work work = ran_backward_.exchange(false)                    ? OPTAP_WORK_BACKWARD
                                : autograd_nodes_ != at::sequence_number::peek() ? OPTAP_WORK_FORWARD
                                : ran_ops_                                       ? OPTAP_WORK_INFERENCE
                                                                                 : OPTAP_WORK_NONE;
         note_batch();
-        optap_note_loop(event, subject, work);
+        optap_note_loop(event, object_id, work);
     }
 
     // A wrapping optimizer calls its inner one's step, and only the outermost counts.

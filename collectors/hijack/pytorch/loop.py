@@ -45,9 +45,9 @@ class _Watched:
         self._when_gone = when_gone
         self._is_finalizing = sys.is_finalizing  # by then this module's globals may be None
 
-    def add(self, subject: object) -> None:
-        if (key := id(subject)) not in self.references:
-            self.references[key] = weakref.ref(subject, lambda _: self._remove(key))
+    def add(self, tracked: object) -> None:
+        if (key := id(tracked)) not in self.references:
+            self.references[key] = weakref.ref(tracked, lambda _: self._remove(key))
 
     def _remove(self, key: int) -> None:
         self.references.pop(key, None)

@@ -215,8 +215,8 @@ extern "C" OPTAP_EXPORT void optap_torch_end_compiling(optap_scope* scope) {
     optap_end(scope);
 }
 
-extern "C" OPTAP_EXPORT void optap_torch_note_loop(optap_loop_event event, uint64_t subject) {
-    this_thread.loop.note(event, subject);
+extern "C" OPTAP_EXPORT void optap_torch_note_loop(optap_loop_event event, uint64_t object_id) {
+    this_thread.loop.note(event, object_id);
 }
 
 extern "C" OPTAP_EXPORT void optap_torch_note_batch() { this_thread.loop.note_batch(); }

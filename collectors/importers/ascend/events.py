@@ -14,7 +14,7 @@ import numpy as np
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.limits import MAX_TRACKS, Codes
-from optap.collectors.importers.parsing.host_ops import Intervals
+from optap.collectors.importers.parsing.host_ops import HostEvents
 from optap.collectors.importers.parsing.runs import ABSENT, unset_times
 from optap.collectors.importers.parsing.trace_events import NO_TIME, Chunk, Event, TraceEvents
 from optap.util.arrays import Integers
@@ -101,8 +101,8 @@ class Events:
             parts[:] = [np.concatenate([np.empty(0, np.int64), *parts])]
         return parts[0]
 
-    def intervals(self, kind: str) -> Intervals:
-        return Intervals(*(self.column(kind, name) for name in Intervals._fields))
+    def intervals(self, kind: str) -> HostEvents:
+        return HostEvents(*(self.column(kind, name) for name in HostEvents._fields))
 
     def _add(self, chunk: Chunk[AscendEvent]) -> None:
         by_kind: dict[str, list[AscendEvent]] = defaultdict(list)

@@ -10,7 +10,7 @@ import numpy as np
 
 from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.events import COLLECTIVES, HARDWARE, Events
-from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, profiler_steps, slices
+from optap.collectors.importers.parsing.host_ops import HostEvents, HostOps, profiler_steps, slices
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick, pick_texts
 from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional
 from optap.frameworks.framework import Role
@@ -99,7 +99,7 @@ class Timeline:
         by_arrow = _lookup(column(f"{arrow} tail", "flow"), sources.astype(np.int64))
         return _lookup(column(f"{arrow} head", "starts"), by_arrow.get(column(f"{arrow} head", "flow")))
 
-    def _kernel_columns(self, tasks: Intervals, engines: Integers, is_collective: Flags) -> dict[str, Any]:
+    def _kernel_columns(self, tasks: HostEvents, engines: Integers, is_collective: Flags) -> dict[str, Any]:
         texts = self._events.texts
         names = pick_texts(tasks.names, texts)
         return {
@@ -109,7 +109,7 @@ class Timeline:
             **vocabulary.collective_columns(names.to_pylist()),
         }
 
-    def _ops_of_calls(self, calls: Intervals) -> Integers:
+    def _ops_of_calls(self, calls: HostEvents) -> Integers:
         """torch_npu queues most of an op's calls for a thread of its own."""
         events, dequeues = self._events, self._events.intervals("dequeue")
         enqueuers = _lookup(events.column("enqueue", "correlation"), self._ops_around(events.intervals("enqueue")))
@@ -118,22 +118,22 @@ class Timeline:
         direct = self._ops.around(np.full(len(calls.tids), self.pid), *_middles(calls))
         return np.where(direct == NONE, queued, direct)
 
-    def _ops_around(self, intervals: Intervals) -> Integers:
+    def _ops_around(self, intervals: HostEvents) -> Integers:
         return self._ops.around(intervals.pids, intervals.tids, intervals.starts)
 
-    def _on_thread(self, intervals: Intervals) -> dict[str, Any]:
+    def _on_thread(self, intervals: HostEvents) -> dict[str, Any]:
         names = pick_texts(intervals.names, self._events.texts)
         return {"name": names, "finished": True, "pid": self.pid, "tid": intervals.tids}
 
-    def _on_track(self, intervals: Intervals, *names: str) -> Flags:
+    def _on_track(self, intervals: HostEvents, *names: str) -> Flags:
         return np.isin(intervals.pids, [track for track, name in self._events.track_names.items() if name in names])
 
-    def _named(self, intervals: Intervals, test: Callable[[str], object]) -> Flags:
+    def _named(self, intervals: HostEvents, test: Callable[[str], object]) -> Flags:
         texts = self._events.texts
         return np.isin(intervals.names, [code for code in np.unique(intervals.names).tolist() if test(texts[code])])
 
 
-def _middles(calls: Intervals) -> tuple[Integers, Integers]:
+def _middles(calls: HostEvents) -> tuple[Integers, Integers]:
     """CANN and the framework read different clocks, so a call's ends may poke out of its op."""
     return calls.tids, calls.starts + calls.durations // 2
 

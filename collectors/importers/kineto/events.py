@@ -22,8 +22,8 @@ import numpy as np
 from optap.collectors.importers import cupti
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.inputs import SEPARATOR, element_bytes
-from optap.collectors.importers.kineto.sources import is_source
-from optap.collectors.importers.kineto.spool import Rows, Spool
+from optap.collectors.importers.kineto.python_frames import is_source
+from optap.collectors.importers.kineto.row_buffer import RowBuffer, Rows
 from optap.collectors.importers.limits import MAX_TRACKS, Codes, cached_if_short
 from optap.collectors.importers.parsing.nesting import NONE
 from optap.collectors.importers.parsing.trace_events import MAX_TIME_NS, NO_TIME, Chunk, Event
@@ -131,16 +131,18 @@ class Gathered:
         scope = {**timed, "thread": "i4", "finished": "?"}
         links = {"external": "i8", "correlation": "i8"}
         collective = {"collective": "i4", "sequence": "i8"}
-        self.ops = Spool(**scope, **collective, external="i8", autograd_sequence="i8", inputs="i4")
-        self.calls = Spool(**scope, **links)
-        self.ranges = Spool(**scope)
+        self.ops = RowBuffer(**scope, **collective, external="i8", autograd_sequence="i8", inputs="i4")
+        self.calls = RowBuffer(**scope, **links)
+        self.ranges = RowBuffer(**scope)
         placed = {**timed, **links, "kind": "i1", "device": "i8", "stream": "i8"}
-        self.tasks = Spool(**placed, **collective, **dict.fromkeys(_DETAILS, "i8"), size="i8", grid="3i8", block="3i8")
-        self.syncs = Spool(**placed, context="i8", awaited_stream="i8", awaited_correlation="i8")
+        self.tasks = RowBuffer(
+            **placed, **collective, **dict.fromkeys(_DETAILS, "i8"), size="i8", grid="3i8", block="3i8"
+        )
+        self.syncs = RowBuffer(**placed, context="i8", awaited_stream="i8", awaited_correlation="i8")
         levels = dict.fromkeys(("device", "address", "change", "allocated", "reserved"), "i8")
-        self.memory = Spool(start="i8", duration="i1", process="i4", thread="i4", **levels)
-        self.overheads = Spool(**timed)  # on no thread
-        self.frames = Spool(**timed, thread="i4")  # Python's, with codes of their own
+        self.memory = RowBuffer(start="i8", duration="i1", process="i4", thread="i4", **levels)
+        self.overheads = RowBuffer(**timed)  # on no thread
+        self.frames = RowBuffer(**timed, thread="i4")  # Python's, with codes of their own
         self.frame_names: Codes[str] = context.codes("Python frames")
         self.frame_threads: Codes[tuple[int, int]] = context.codes("threads", MAX_TRACKS)
         self.names: Codes[str] = context.codes("names")
@@ -157,23 +159,23 @@ class Gathered:
         self._values_matter = np.empty(0, np.bool_)  # by name
 
     @property
-    def spools(self) -> list[Spool]:
+    def buffers(self) -> list[RowBuffer]:
         return [self.ops, self.calls, self.ranges, self.tasks, self.memory]
 
     @property
-    def all_spools(self) -> dict[str, Spool]:
-        return {name: spool for name, spool in vars(self).items() if isinstance(spool, Spool)}
+    def all_buffers(self) -> dict[str, RowBuffer]:
+        return {name: buffer for name, buffer in vars(self).items() if isinstance(buffer, RowBuffer)}
 
     @property
     def is_empty(self) -> bool:
-        return not any(spool.rows for spool in self.spools)
+        return not any(buffer.rows for buffer in self.buffers)
 
     @cached_property
     def outline(self) -> Outline:
         """Of the host's events, or else of the tasks. Ask only once the rows are final."""
-        on_host = [spool for spool in self.spools if spool.rows and spool is not self.tasks]
+        on_host = [buffer for buffer in self.buffers if buffer.rows and buffer is not self.tasks]
         first_ns, last_ns, thread = MAX_TIME_NS, -MAX_TIME_NS, len(self.threads)
-        for _, rows in (piece for spool in on_host or [self.tasks] for piece in spool.pieces()):
+        for _, rows in (batch for buffer in on_host or [self.tasks] for batch in buffer.batches()):
             first_ns, last_ns = min(first_ns, int(rows["start"].min())), max(last_ns, int(rows["start"].max()))
             thread = min(thread, int(rows["thread"].min())) if on_host else thread
         return Outline(first_ns, last_ns, *(list(self.threads)[thread] if on_host else (0, 0)))
@@ -185,22 +187,22 @@ class Gathered:
         """Some of the rows, with the same tables."""
         part = copy.copy(self)
         vars(part).pop("outline", None)
-        vars(part).update({name: spool.only(holds) for name, spool in self.all_spools.items()})
+        vars(part).update({name: buffer.only(holds) for name, buffer in self.all_buffers.items()})
         return part
 
     def drop(self, is_invalid: Callable[[Rows], Flags]) -> None:
         kept = self.only(lambda rows: ~is_invalid(rows))
-        self.invalid += sum(all.rows - some.rows for all, some in zip(self.spools, kept.spools, strict=True))
+        self.invalid += sum(all.rows - some.rows for all, some in zip(self.buffers, kept.buffers, strict=True))
         self.close()
-        vars(self).update(kept.all_spools)
+        vars(self).update(kept.all_buffers)
 
     def call_names(self) -> list[str]:
         names = list(self.names)
         return [names[code] for code in np.unique(self.calls.columns("name")[0]).tolist()]
 
     def close(self) -> None:
-        for spool in self.all_spools.values():
-            spool.close()
+        for buffer in self.all_buffers.values():
+            buffer.close()
 
     def add(self, chunk: Chunk[KinetoEvent]) -> None:
         by_category: defaultdict[str | None, list[KinetoEvent]] = defaultdict(list)

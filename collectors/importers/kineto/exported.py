@@ -40,7 +40,7 @@ _FRAMES = {
 }
 
 
-class _Event(Event, gc=False):
+class _ExportedEvent(Event, gc=False):
     args: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
@@ -57,16 +57,16 @@ class _Summary(msgspec.Struct):
 
 
 def read_exported(path: Path, ranks: Ranks, context: ImportContext) -> Iterator[Batch]:
-    events = TraceEvents(path, context, _Event)
+    events = TraceEvents(path, context, _ExportedEvent)
     timeline = None
     for chunk in events:
         if timeline is None:
-            timeline = _Timeline(path, events.metadata, ranks, context)
+            timeline = _ExportedTimeline(path, events.metadata, ranks, context)
             yield timeline.devices
         yield from timeline.batches(chunk)
 
 
-class _Timeline:
+class _ExportedTimeline:
     def __init__(self, path: Path, metadata: dict[str, msgspec.Raw], ranks: Ranks, context: ImportContext) -> None:
         if not metadata.keys() >= {"optap", "baseTimeNanoseconds"}:
             raise OptapError(f'{path} was exported by optap, but "traceEvents" no longer comes last')
@@ -94,8 +94,8 @@ class _Timeline:
         except (ValueError, OverflowError, pa.ArrowException) as error:
             raise OptapError(f"{path}: its devices are wrong: {describe(error)[:200]}") from None
 
-    def batches(self, chunk: Chunk[_Event]) -> Iterator[Batch]:
-        by_category: defaultdict[str, list[_Event]] = defaultdict(list)
+    def batches(self, chunk: Chunk[_ExportedEvent]) -> Iterator[Batch]:
+        by_category: defaultdict[str, list[_ExportedEvent]] = defaultdict(list)
         for event in chunk.events:
             if event.cat in _FRAMES:
                 by_category[event.cat].append(event)
@@ -110,7 +110,7 @@ class _Timeline:
                         raise chunk.error(event, f"not as optap exported it: {describe(error)[:200]}") from None
                 raise
 
-    def _events(self, frame: Frame, chunk: Chunk[_Event], events: list[_Event]) -> Batch:
+    def _events(self, frame: Frame, chunk: Chunk[_ExportedEvent], events: list[_ExportedEvent]) -> Batch:
         if frame is records.MEMORY:
             starts, durations = chunk.starts(events), np.zeros(len(events), np.int64)
         else:

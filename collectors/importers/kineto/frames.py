@@ -18,8 +18,8 @@ from optap.collectors.importers.kineto.header import CPU, Header
 from optap.collectors.importers.kineto.inputs import spell_inputs, with_empty_inputs
 from optap.collectors.importers.kineto.links import Collectives, Links
 from optap.collectors.importers.kineto.ranks import Ranks, extent_of
+from optap.collectors.importers.kineto.row_buffer import Rows
 from optap.collectors.importers.kineto.sources import Sources
-from optap.collectors.importers.kineto.spool import Rows
 from optap.collectors.importers.kineto.steps import optimizer_steps, profiler_steps
 from optap.collectors.importers.parsing.nesting import (
     NONE,
@@ -50,7 +50,9 @@ class Frames:
         self._base_ns = extent.first_ns - trace.outline.first_ns
         self._steps = profiler_steps(trace)
         self._rank = ranks.admit(extent, rank, header.world_size)
-        task_devices, memory_devices = (np.unique(spool.columns("device")[0]) for spool in (trace.tasks, trace.memory))
+        task_devices, memory_devices = (
+            np.unique(buffer.columns("device")[0]) for buffer in (trace.tasks, trace.memory)
+        )
         self._memory_devices = set(memory_devices[memory_devices >= 0].tolist())
         self._ordinals = header.ordinals(set(task_devices.tolist()), self._memory_devices)
         others = np.unique(np.concatenate([*trace.syncs.columns("device"), *_peers(trace)]))
@@ -62,10 +64,10 @@ class Frames:
     def batches(self) -> Iterator[Batch]:
         yield from self._devices()
         yield from self._ops()
-        for where, rows in self._trace.calls.pieces():
+        for where, rows in self._trace.calls.batches():
             ids, ops = np.arange(where.start, where.stop) + self._first_call, self._links.call_ops[where]
             yield records.RUNTIME_CALLS.batch(len(rows), id=ids, op=_ids(ops, self._first_op), **self._scopes(rows))
-        for _, rows in self._trace.ranges.pieces():
+        for _, rows in self._trace.ranges.batches():
             yield records.RANGES.batch(len(rows), **self._scopes(rows))
         yield from self._overheads()
         yield from self._tasks()
@@ -111,7 +113,7 @@ class Frames:
         keys = with_empty_inputs(list(self._trace.inputs))
         sources = Sources(self._trace, self._links.parents) if self._trace.frames.rows and keys else None
         (names,) = self._trace.ops.columns("name")
-        for where, rows in self._trace.ops.pieces():
+        for where, rows in self._trace.ops.batches():
             ops = np.arange(where.start, where.stop)
             used, codes = compacted(rows["inputs"])
             shapes, dtypes, values = zip(*(spell_inputs(keys[code]) for code in used), strict=True)
@@ -135,7 +137,7 @@ class Frames:
             return
         threads, starts, durations = self._trace.calls.columns("thread", "start", "duration")
         nesting = Nesting(np.zeros_like(threads), starts, durations)
-        for _, rows in self._trace.overheads.pieces():
+        for _, rows in self._trace.overheads.batches():
             used, codes = compacted(rows["name"])
             names = [self._names[code] for code in used]
             calls = nesting.enclosing(np.zeros(len(rows), np.int32), rows["start"], rows["duration"])
@@ -162,7 +164,7 @@ class Frames:
             return
         (call_names,) = self._trace.calls.columns("name")
         queries = np.flatnonzero(list(map(cupti.is_query, self._names)))
-        for _, rows in self._trace.syncs.pieces():
+        for _, rows in self._trace.syncs.batches():
             rows = rows[~np.isin(pick(call_names, self._links.calls(rows["correlation"])), queries)]
             # Kineto finds an event only in the context that waits for it.
             place = [self._device_numbers(rows["device"]), rows["context"]]
@@ -179,7 +181,7 @@ class Frames:
         groups = [entry.group for entry in self._trace.collectives]
         sizes = np.array([entry.size for entry in self._trace.collectives], np.int64)
         (op_names,) = self._trace.ops.columns("name")
-        for _, tasks in self._trace.tasks.pieces():
+        for _, tasks in self._trace.tasks.batches():
             kernels, transfers = tasks[tasks["kind"] == KERNEL], tasks[tasks["kind"] != KERNEL]
             ops, columns = self._device_work(kernels, op_names)
             codes, sequences = collectives.of(kernels, ops)
@@ -243,7 +245,7 @@ class Frames:
 
     def _memory(self) -> Iterator[Batch]:
         """An event is a block and a sample: the blocks alone would miss all that was allocated before the trace."""
-        for where, rows in self._trace.memory.pieces():
+        for where, rows in self._trace.memory.batches():
             ops = _ids(self._links.memory_ops[where], self._first_op)
             yield self._memory_rows(
                 rows,
@@ -289,7 +291,7 @@ class Frames:
 
 
 def _peers(trace: Gathered) -> Iterator[Integers]:
-    return (np.unique(rows[end]) for _, rows in trace.tasks.pieces() for end in ("source", "destination"))
+    return (np.unique(rows[end]) for _, rows in trace.tasks.batches() for end in ("source", "destination"))
 
 
 def _ids(rows: Numbers, first_id: int) -> pa.Array:

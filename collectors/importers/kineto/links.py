@@ -7,13 +7,13 @@ from collections import Counter
 import numpy as np
 
 from optap.collectors.importers.kineto.events import KERNEL, Gathered
-from optap.collectors.importers.kineto.spool import Rows
+from optap.collectors.importers.kineto.row_buffer import Rows
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick
 from optap.frameworks.communication import is_communication
 from optap.util.arrays import Flags, Integers
 
 
-class _Lookup:
+class _RowsByKey:
     """The first row with each key. Keys below 1 stand for none."""
 
     def __init__(self, keys: Integers) -> None:
@@ -28,7 +28,7 @@ class _Lookup:
 
 
 class Links:
-    """Ops and calls are known by their row in the spool, or NONE."""
+    """Ops and calls are known by their row in the buffer, or NONE."""
 
     def __init__(self, trace: Gathered) -> None:
         self._trace = trace
@@ -38,19 +38,19 @@ class Links:
         del threads, starts, durations
         self.parents, self.self_ns = nesting.parents, nesting.self_ns()
         self.call_ops = np.empty(trace.calls.rows, np.int32)
-        for where, rows in trace.calls.pieces():
+        for where, rows in trace.calls.batches():
             self.call_ops[where] = nesting.enclosing(rows["thread"], rows["start"], rows["duration"])
         self.memory_ops = np.empty(trace.memory.rows, np.int32)
-        for where, rows in trace.memory.pieces():
+        for where, rows in trace.memory.batches():
             self.memory_ops[where] = nesting.enclosing(rows["thread"], rows["start"])
         del nesting
 
-        self._by_external = _Lookup(trace.ops.columns("external")[0])
-        for where, rows in trace.calls.pieces():  # some versions number one thread in two ways
+        self._by_external = _RowsByKey(trace.ops.columns("external")[0])
+        for where, rows in trace.calls.batches():  # some versions number one thread in two ways
             elsewhere = ~np.isin(rows["thread"], threads_with_ops)
             self.call_ops[where][elsewhere] = self._named_ops(rows[elsewhere])
         correlations, self.call_threads = trace.calls.columns("correlation", "thread")
-        self._by_correlation = _Lookup(correlations)
+        self._by_correlation = _RowsByKey(correlations)
         names, used = list(trace.names), np.unique(trace.tasks.columns("name")[0])
         self._communicates = np.zeros(len(names), np.bool_)
         self._communicates[used] = [is_communication(names[code]) for code in used.tolist()]
@@ -82,10 +82,10 @@ class Collectives:
 
     def __init__(self, trace: Gathered, links: Links, issued: Counter[str]) -> None:
         self._links = links
-        launchers = [links.origins(tasks[links.communication(tasks)])[1] for _, tasks in trace.tasks.pieces()]
+        launchers = [links.origins(tasks[links.communication(tasks)])[1] for _, tasks in trace.tasks.batches()]
         launching = np.concatenate([np.empty(0, np.int32), *launchers])
         described: list[tuple[int, int, int, int]] = []
-        for where, ops in trace.ops.pieces() if len(launching) else ():
+        for where, ops in trace.ops.batches() if len(launching) else ():
             rows = np.flatnonzero(ops["collective"] != NONE)
             rows = rows[np.isin(rows + where.start, launching)]
             columns = (ops["start"][rows], rows + where.start, ops["collective"][rows], ops["sequence"][rows])
@@ -98,7 +98,7 @@ class Collectives:
             if sequence == NONE and group is not None and not table[code].is_point_to_point:
                 self._sequences[index] = issued[group]
                 issued[group] += 1
-        self._by_op = _Lookup(np.array([row + 1 for _, row, _, _ in described], np.int64))
+        self._by_op = _RowsByKey(np.array([row + 1 for _, row, _, _ in described], np.int64))
         self._codes = np.array([code for _, _, code, _ in described], np.int32)
         self._counted = np.array([*(not entry.is_point_to_point for entry in table), True])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from optap.collectors.importers.format import ImportContext
 from optap.collectors.importers.kineto.events import Gathered
-from optap.collectors.importers.kineto.spool import Rows
+from optap.collectors.importers.kineto.row_buffer import Rows
 from optap.collectors.importers.parsing.nesting import NONE, Numbers, pick
 from optap.collectors.importers.parsing.runs import Lookup
 from optap.errors import OptapError
@@ -22,18 +22,18 @@ _PARALLEL_LABEL = re.compile(r"\[TP\d[^]]*\]")
 _RANK_LABEL = re.compile(r"(?<![a-z])rank[-_=: ]*([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 
 
-class Part(NamedTuple):
+class MergedRank(NamedTuple):
     rank: int
     is_named: bool  # or else its rank is only its place in the file
     holds: Callable[[Rows], Flags]
 
 
-def parts_of(path: Path, trace: Gathered, context: ImportContext) -> list[Part]:
+def parts_of(path: Path, trace: Gathered, context: ImportContext) -> list[MergedRank]:
     """Empty for one process's own trace."""
     return _by_label(trace) or _by_launcher(path, trace, context)
 
 
-def _by_label(trace: Gathered) -> list[Part]:
+def _by_label(trace: Gathered) -> list[MergedRank]:
     pids = [str(pid) for pid in trace.processes]
     places = {code: _place(found[0]) for code, pid in enumerate(pids) if (found := _PARALLEL_LABEL.match(pid))}
     numbers = _numbered(set(places.values()))
@@ -47,7 +47,7 @@ def _by_label(trace: Gathered) -> list[Part]:
             return []
     by_process = np.array([ranks.get(code, NONE) for code in range(len(pids))], np.int64)
     # A track with no label, such as the profiler's own, belongs to no rank in particular. One with work must.
-    if any((by_process[spool.columns("process")[0]] == NONE).any() for spool in trace.spools):
+    if any((by_process[buffer.columns("process")[0]] == NONE).any() for buffer in trace.buffers):
         return []
     return _parts(set(ranks.values()), lambda rows: by_process[rows["process"]], are_named=True)
 
@@ -64,7 +64,7 @@ def _numbered(places: set[tuple[int, int, int]]) -> dict[tuple[int, int, int], i
     return {(dp, pp, tp): (dp * has_replicas * stages + pp) * width + tp for dp, pp, tp in places}
 
 
-def _by_launcher(path: Path, trace: Gathered, context: ImportContext) -> list[Part]:
+def _by_launcher(path: Path, trace: Gathered, context: ImportContext) -> list[MergedRank]:
     """With no labels, each process that calls a device's runtime is a rank, and has the tasks that it launched."""
     (callers,) = trace.calls.columns("process")
     # Old traces spell one pid both as a number and as a string.
@@ -94,8 +94,8 @@ def _by_launcher(path: Path, trace: Gathered, context: ImportContext) -> list[Pa
     return _parts(set(range(len(launchers))), ranks_of, are_named=False)
 
 
-def _parts(ranks: set[int], ranks_of: Callable[[Rows], Numbers], are_named: bool) -> list[Part]:
-    def part(rank: int) -> Part:
-        return Part(rank, are_named, lambda rows: np.equal(ranks_of(rows), rank))
+def _parts(ranks: set[int], ranks_of: Callable[[Rows], Numbers], are_named: bool) -> list[MergedRank]:
+    def part(rank: int) -> MergedRank:
+        return MergedRank(rank, are_named, lambda rows: np.equal(ranks_of(rows), rank))
 
     return [part(rank) for rank in sorted(ranks)]

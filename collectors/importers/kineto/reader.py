@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
+from optap.collectors.importers.kineto.detection import EXPORTED
 from optap.collectors.importers.kineto.events import Gathered, KinetoEvent
 from optap.collectors.importers.kineto.exported import read_exported
 from optap.collectors.importers.kineto.frames import Frames
 from optap.collectors.importers.kineto.header import Header
-from optap.collectors.importers.kineto.importer import EXPORTED
-from optap.collectors.importers.kineto.merged import Part, parts_of
+from optap.collectors.importers.kineto.merged import MergedRank, parts_of
 from optap.collectors.importers.kineto.ranks import Ranks, extent_of, rank_in_name
 from optap.collectors.importers.parsing.runs import unset_times
 from optap.collectors.importers.parsing.trace_events import TraceEvents, head_text
@@ -27,7 +27,7 @@ _ONNX_RUNTIME = re.compile(r'"cat"\s*:\s*"(Session|Node)"')
 _LIKELY_SECONDARY = re.compile(r"merged|\.async_llm\b")
 
 
-class Reader:
+class KinetoReader:
     """What a merged or host-only file is depends on the others, so it is read after them."""
 
     def __init__(self, files: Sequence[TraceFile], context: ImportContext) -> None:
@@ -81,7 +81,7 @@ class Reader:
                 context.invalid += trace.invalid
                 yield from Frames(path, trace, header, header.rank, self._ranks, context).batches()
 
-    def _read_parts(self, path: Path, trace: Gathered, header: Header, parts: list[Part]) -> Iterator[Batch]:
+    def _read_parts(self, path: Path, trace: Gathered, header: Header, parts: list[MergedRank]) -> Iterator[Batch]:
         copies = 0
         for part in parts:
             with closing(trace.only(part.holds)) as own:
@@ -111,8 +111,8 @@ class Reader:
 def _drop_unset_times(trace: Gathered) -> None:
     """An event that could not be timed, on the host or on the device, is written at time 0."""
     extremes, has_zeros = [np.empty(0, np.int64)], False
-    for spool in trace.all_spools.values():
-        for _, rows in spool.pieces():
+    for buffer in trace.all_buffers.values():
+        for _, rows in buffer.batches():
             timed = rows["start"][rows["start"] > 0]
             has_zeros |= len(timed) < len(rows)
             extremes.append(np.array([timed.min(), timed.max()]) if len(timed) else timed)

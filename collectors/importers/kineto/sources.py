@@ -4,31 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from optap.collectors.importers.kineto.events import Gathered
+from optap.collectors.importers.kineto.python_frames import FUNCTION, MODULE
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, compacted, op_names_and_stacks, pick
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role
 from optap.util.arrays import Flags, int_array, text_array
-
-if TYPE_CHECKING:
-    from optap.collectors.importers.kineto.events import Gathered
-
-_MODULE = "nn.Module: "
-_FUNCTION = re.compile(r"(?P<file>.+)\((?P<line>[0-9]{1,9})\): [^()]*", re.DOTALL)
-# The profiler writes a file's path from its entry in sys.path on.
-_FOREIGN = re.compile(r"(^|/)(torch|torchinductor_[^/]*)/|^<(frozen |eval_with_key>)")
-
-
-def is_source(frame_name: str) -> bool:
-    """Whether a Python frame is a module's call, or a function of the user's."""
-    if not (function := _FUNCTION.fullmatch(frame_name)):
-        return frame_name.startswith(_MODULE)
-    package = function["file"].partition("/")[0].removesuffix(".py")
-    return package not in sys.stdlib_module_names and not _FOREIGN.search(function["file"])
 
 
 class Sources:
@@ -37,7 +22,7 @@ class Sources:
         codes, threads, starts, durations = trace.frames.columns("name", "thread", "start", "duration")
         threads = np.array([trace.threads.get(thread, NONE) for thread in trace.frame_threads], np.int32)[threads]
         ops = trace.ops.columns("thread", "start", "duration")
-        is_module = np.array([name.startswith(_MODULE) for name in names], np.bool_)[codes]
+        is_module = np.array([name.startswith(MODULE) for name in names], np.bool_)[codes]
         functions, modules = (Nesting(threads[own], starts[own], durations[own]) for own in (~is_module, is_module))
         origins = _origins(trace, parents)
         self._functions = pick(codes[~is_module], functions.enclosing(*ops))[origins]
@@ -46,10 +31,10 @@ class Sources:
 
     def columns(self, ops: slice) -> dict[str, Any]:
         used, codes = compacted(self._functions[ops])
-        functions = [None if code == NONE else _FUNCTION.fullmatch(self._names[code]) for code in used]
+        functions = [None if code == NONE else FUNCTION.fullmatch(self._names[code]) for code in used]
         lines = np.array([int(function["line"]) if function else 0 for function in functions], np.int64)[codes]
         _, stacks = op_names_and_stacks(self._modules[ops], self._module_parents, self._module_codes, self._names)
-        calls = [[name.removeprefix(_MODULE) for name in json.loads(stack)] for stack in stacks.dictionary.to_pylist()]
+        calls = [[name.removeprefix(MODULE) for name in json.loads(stack)] for stack in stacks.dictionary.to_pylist()]
         modules = stacks.indices.fill_null(-1).to_numpy() + 1
         return {
             "file": text_array(codes, [function["file"] if function else None for function in functions]),

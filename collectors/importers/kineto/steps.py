@@ -11,7 +11,7 @@ import numpy as np
 
 from optap.collectors.importers.kineto.events import Gathered
 from optap.collectors.importers.kineto.inputs import SEPARATOR
-from optap.collectors.ring.steps import SOURCES, Event, Kind, Loop, Work
+from optap.collectors.ring.steps import SOURCES, Loop, LoopEvent, LoopEventKind, Work
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, step_number
 
@@ -50,7 +50,7 @@ def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:
     steps = []
     for pid, turns in by_process.items():
         loop = Loop(trace.outline.first_ns)
-        events = [Event(Kind.FETCH, start) for owner, start, _, _ in fetches if owner == pid]
+        events = [LoopEvent(LoopEventKind.FETCH, start) for owner, start, _, _ in fetches if owner == pid]
         for event in sorted([*_stepped(trace, pid, turns), *events], key=lambda event: event.time_ns):
             loop.note(event)
         found = loop.finish()
@@ -59,7 +59,7 @@ def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:
     return steps
 
 
-def _stepped(trace: Gathered, pid: int, turns: list[_Turn]) -> Iterator[Event]:
+def _stepped(trace: Gathered, pid: int, turns: list[_Turn]) -> Iterator[LoopEvent]:
     """Which optimizer took each turn. A trace names only their classes.
 
     Two of one class are told apart if both step after one backward pass, or if they take turns at different work.
@@ -73,7 +73,9 @@ def _stepped(trace: Gathered, pid: int, turns: list[_Turn]) -> Iterator[Event]:
             since_backward.clear()
         optimizer = known.setdefault((turn.name, since_backward[turn.name], kinds[at % len(kinds)]), len(known))
         since_backward[turn.name] += 1
-        yield Event(Kind.STEPPED, turn.end, optimizer, Work.BACKWARD if follows_backward[at] else Work.NONE)
+        yield LoopEvent(
+            LoopEventKind.STEPPED, turn.end, optimizer, Work.BACKWARD if follows_backward[at] else Work.NONE
+        )
 
 
 def _survey(trace: Gathered, pid: int, turns: list[_Turn]) -> tuple[list[bool], list[int]]:
@@ -83,8 +85,8 @@ def _survey(trace: Gathered, pid: int, turns: list[_Turn]) -> tuple[list[bool], 
     backward = [code for name, code in trace.names.items() if has_role(name, Role.BACKWARD)]
     checksums = np.array([1 + zlib.crc32(key.split(SEPARATOR)[0]) for key in trace.inputs], np.int64)
     follows_backward, work = np.zeros(len(turns), np.bool_), np.zeros(len(turns), np.int64)
-    for _, piece in trace.ops.pieces():
-        ops = piece[np.isin(piece["thread"], threads) & (piece["start"] < ends[-1])]
+    for _, batch in trace.ops.batches():
+        ops = batch[np.isin(batch["thread"], threads) & (batch["start"] < ends[-1])]
         turn = np.searchsorted(ends, ops["start"], "right")
         follows_backward[turn[np.isin(ops["name"], backward)]] = True
         inside = ops["start"] >= starts[turn]
@@ -105,8 +107,8 @@ def _scopes(trace: Gathered, names: list[int]) -> list[tuple[int, int, int, int]
     pids = [pid for pid, _ in trace.threads]
     found = [
         (pids[thread], start, start + duration, name)
-        for spool in ((trace.ranges, trace.ops) if names else ())
-        for _, rows in spool.pieces()
+        for buffer in ((trace.ranges, trace.ops) if names else ())
+        for _, rows in buffer.batches()
         for thread, start, duration, name in rows[np.isin(rows["name"], names)][
             ["thread", "start", "duration", "name"]
         ].tolist()

@@ -31,7 +31,7 @@ _OPEN = 1  # a device runs one launch at a time
 _FIRST_IMPLIED_GROUP = 1 << 31  # far from the numbers that a file would give
 
 
-class Reader:
+class MstxReader:
     def __init__(self, path: Path, rank: int, context: ImportContext) -> None:
         self._path, self._rank, self._context = path, rank, context
         self._own_name = text.valid(str(path.absolute()))

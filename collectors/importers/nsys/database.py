@@ -30,7 +30,7 @@ _MAX_PARAMETERS = 999  # the limit of older SQLite builds
 _CHUNK_BYTES = 16 << 20
 
 
-class Chunk:
+class TableRows:
     """Some rows of a table. A column that the table lacks has no values."""
 
     def __init__(self, where: str, columns: Mapping[str, Sequence[Any]]) -> None:
@@ -51,8 +51,8 @@ class Chunk:
     def pids(self) -> Integers:
         return process_ids(self.integers("globalPid", 0))
 
-    def only(self, kept: Flags) -> Chunk:
-        return Chunk(self._where, {name: list(compress(values, kept)) for name, values in self._columns.items()})
+    def only(self, kept: Flags) -> TableRows:
+        return TableRows(self._where, {name: list(compress(values, kept)) for name, values in self._columns.items()})
 
 
 def process_ids(global_ids: Integers) -> Integers:
@@ -73,7 +73,7 @@ class Export:
         found = self._connection.execute(f"PRAGMA table_info({table})") if table in self.tables else ()
         return {row[1] for row in found}
 
-    def chunks(self, table: str, required: str, optional: str = "") -> Iterator[Chunk]:
+    def chunks(self, table: str, required: str, optional: str = "") -> Iterator[TableRows]:
         """Column names are separated by spaces. A table that is absent has no rows."""
         if not (present := self.columns(table)):
             return
@@ -85,7 +85,7 @@ class Export:
         while chunk := self._next_chunk(rows):
             # SQLite does not tell how much it has read. A cell takes some 8 bytes.
             self.report_progress(8 * len(chunk) * len(names))
-            yield Chunk(f"{self.path}, table {table}", dict(zip(names, zip(*chunk, strict=True), strict=True)))
+            yield TableRows(f"{self.path}, table {table}", dict(zip(names, zip(*chunk, strict=True), strict=True)))
 
     def strings(self, ids: Integers) -> dict[int, str]:
         """Looked up as needed, since with NVTX the table can hold millions."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optap.collectors.importers.nsys.database import Chunk, Export
+from optap.collectors.importers.nsys.database import Export, TableRows
 from optap.collectors.importers.parsing.runs import ABSENT
 from optap.util.arrays import Integers
 
@@ -22,7 +22,7 @@ class RecordedEvents:
         order = np.argsort(all_keys := np.concatenate(keys))
         self._keys, self._facts = all_keys[order], np.concatenate(facts, axis=1)[:, order]
 
-    def awaited_by(self, syncs: Chunk) -> list[Integers]:
+    def awaited_by(self, syncs: TableRows) -> list[Integers]:
         """The correlation, device, context and stream of each one's event, or ABSENT."""
         keys = _keys(syncs)
         places = np.searchsorted(self._keys, keys) - 1
@@ -31,7 +31,7 @@ class RecordedEvents:
         return list(self._facts[:, places * is_its_own])
 
 
-def _keys(chunk: Chunk) -> np.ndarray[tuple[int], np.dtype[np.void]]:
+def _keys(chunk: TableRows) -> np.ndarray[tuple[int], np.dtype[np.void]]:
     keys = np.empty(len(chunk.values("rowid")), _KEY)
     keys["pid"], keys["event"] = chunk.pids(), chunk.integers("eventId")
     keys["correlation"] = chunk.integers("correlationId")

@@ -24,7 +24,7 @@ class NsightSystems:
 
     def read(self, files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
         from optap.collectors.importers.nsys.database import open_export, stated_rank
-        from optap.collectors.importers.nsys.reader import Reader
+        from optap.collectors.importers.nsys.reader import NsysReader
 
         exports = [file.path for file in files if file.head.startswith(_SQLITE)]
         for file in files:
@@ -36,7 +36,7 @@ class NsightSystems:
         ranks = assign_ranks(exports, list(map(stated_rank, exports)), context)
         for path, rank in zip(exports, ranks, strict=True):
             with open_export(path, context) as export:
-                yield from Reader(export, Run(context, "cuda", rank)).read()
+                yield from NsysReader(export, Run(context, "cuda", rank)).read()
 
 
 FORMAT = NsightSystems()

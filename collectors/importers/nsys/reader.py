@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from optap.collectors.importers import cupti
 from optap.collectors.importers.limits import Codes
-from optap.collectors.importers.nsys.database import UNNAMED, Chunk, Export, process_ids
+from optap.collectors.importers.nsys.database import UNNAMED, Export, TableRows, process_ids
 from optap.collectors.importers.nsys.events import RecordedEvents
 from optap.collectors.importers.nsys.hardware import Hardware
-from optap.collectors.importers.parsing.host_ops import HostOps, Intervals, profiler_steps
+from optap.collectors.importers.parsing.host_ops import HostEvents, HostOps, profiler_steps
 from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional, possible
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, step_number
@@ -45,7 +45,7 @@ _SHAPES = re.compile(r", sizes = (\[[][\d, -]*\])")
 _API_VERSION = re.compile(r"_v\d{4,}$")
 
 
-class Reader:
+class NsysReader:
     def __init__(self, export: Export, run: Run) -> None:
         self._export, self._run = export, run
         self._call_ids, self._call_ops, self._queries = Lookup(), Lookup(), Lookup()
@@ -72,7 +72,7 @@ class Reader:
 
     def _ranges_and_ops(self) -> Iterator[Batch]:
         codes: Codes[str] = self._run.context.codes("op names and shapes")
-        parts = [np.empty((len(Intervals._fields) + 2, 0), np.int64)]
+        parts = [np.empty((len(HostEvents._fields) + 2, 0), np.int64)]
         for chunk in self._export.chunks("NVTX_EVENTS", "start end", "eventType text textId globalTid"):
             text_ids, kinds, ends = chunk.integers("textId"), chunk.integers("eventType"), chunk.integers("end")
             rows = np.flatnonzero(np.isin(kinds, _RANGE_EVENTS) | ((kinds == ABSENT) & (ends != ABSENT)))
@@ -91,7 +91,7 @@ class Reader:
             parts.append(np.stack([ops[:, 0], pids, tids, starts, durations, *ops[:, 1:].T])[:, keep])
         *columns, sequences, shapes = np.concatenate(parts, axis=1)
         del parts
-        intervals, texts_by_code = Intervals(*columns), list(codes)
+        intervals, texts_by_code = HostEvents(*columns), list(codes)
         is_op = ~np.array([has_role(name, Role.ANNOTATION) for name in texts_by_code], np.bool_)[intervals.names]
         yield from profiler_steps(self._run, texts_by_code, intervals.take(~is_op))
         self._ops = HostOps(self._run, texts_by_code, intervals.take(is_op))
@@ -145,7 +145,7 @@ class Reader:
         found = self._context_devices.get(pids << 32 | contexts & 0xFFFFFFFF)
         return np.where(found == ABSENT, stated, found)
 
-    def _callers(self, chunk: Chunk, pids: Integers) -> dict[str, pa.Array]:
+    def _callers(self, chunk: TableRows, pids: Integers) -> dict[str, pa.Array]:
         launches = _launches(chunk, pids)
         return {"call": optional(self._call_ids.get(launches)), "op": self._ops.ids(self._call_ops.get(launches))}
 
@@ -198,7 +198,7 @@ class Reader:
             graphs, rows = np.unique(chunk.integers("graphId", 0), return_inverse=True)
             yield from self._kernel_rows(chunk, text_array(rows, [f"CUDA graph {graph}" for graph in graphs]), {})
 
-    def _kernel_rows(self, chunk: Chunk, names: pa.Array, sizes: dict[str, pa.Array]) -> Iterator[Batch]:
+    def _kernel_rows(self, chunk: TableRows, names: pa.Array, sizes: dict[str, pa.Array]) -> Iterator[Batch]:
         columns = {"name": names, "engine": "gpu", "communication": communicates(names), **sizes}
         return self._run.rows(KERNELS, *self._times(chunk), **columns, **self._device_work(chunk))
 
@@ -217,7 +217,7 @@ class Reader:
                     **self._device_work(chunk),
                 )
 
-    def _peers(self, chunk: Chunk, column: str) -> pa.Array:
+    def _peers(self, chunk: TableRows, column: str) -> pa.Array:
         ends = chunk.integers(column).copy()
         is_known = np.isin(chunk.integers("copyKind"), _PEER_COPIES) & (ends >= 0)
         ends[is_known] = self._run.devices(chunk.pids()[is_known], ends[is_known])
@@ -241,10 +241,10 @@ class Reader:
                 pid=pids[rows],
             )
 
-    def _work(self, table: str, *columns: str) -> Iterator[Chunk]:
+    def _work(self, table: str, *columns: str) -> Iterator[TableRows]:
         return self._export.chunks(table, _WORK[0], _WORK[1] + " ".join(columns))
 
-    def _device_work(self, chunk: Chunk) -> dict[str, Any]:
+    def _device_work(self, chunk: TableRows) -> dict[str, Any]:
         pids = chunk.pids()
         launches = _launches(chunk, pids)
         contexts, devices = chunk.integers("contextId"), chunk.integers("deviceId", 0)
@@ -261,7 +261,7 @@ class Reader:
             "pid": pids,
         }
 
-    def _times(self, chunk: Chunk) -> tuple[Integers, Integers]:
+    def _times(self, chunk: TableRows) -> tuple[Integers, Integers]:
         """A time that is missing, or zero at both ends, was never collected and makes the row impossible."""
         starts, ends = chunk.integers("start"), chunk.integers("end")
         missing = (starts == ABSENT) | (ends == ABSENT) | ((starts == 0) & (ends == 0))
@@ -279,11 +279,11 @@ def _torch_op(name: str, codes: Codes[str]) -> tuple[int, int, int]:
     return codes[name] if step_number(name) is not None else ABSENT, ABSENT, ABSENT
 
 
-def _thread(chunk: Chunk) -> tuple[Integers, Integers]:
+def _thread(chunk: TableRows) -> tuple[Integers, Integers]:
     global_ids = chunk.integers("globalTid", 0)
     return process_ids(global_ids), global_ids & 0xFFFFFF
 
 
-def _launches(chunk: Chunk, pids: Integers) -> Integers:
+def _launches(chunk: TableRows, pids: Integers) -> Integers:
     """Each process counts its correlation ids from one."""
     return pids << 32 | chunk.integers("correlationId", 0) & 0xFFFFFFFF

@@ -18,21 +18,21 @@ from optap.util.arrays import Integers, bool_array
 BATCH_ROWS = 1 << 15
 
 
-class Intervals(NamedTuple):
+class HostEvents(NamedTuple):
     names: Integers  # codes into a list of texts
     pids: Integers
     tids: Integers
     starts: Integers
     durations: Integers
 
-    def take(self, rows: Any) -> Intervals:
-        return Intervals(*(column[rows] for column in self))
+    def take(self, rows: Any) -> HostEvents:
+        return HostEvents(*(column[rows] for column in self))
 
 
 class HostOps:
     """An op is known by its index among the intervals, and NONE is no op."""
 
-    def __init__(self, run: Run, texts: Sequence[str], intervals: Intervals) -> None:
+    def __init__(self, run: Run, texts: Sequence[str], intervals: HostEvents) -> None:
         self._run, self._texts, self._ops = run, texts, intervals
         self._first_id = run.context.reserve_ids(len(intervals.starts))
         self._nesting = Nesting(_threads(intervals.pids, intervals.tids), intervals.starts, intervals.durations)
@@ -72,7 +72,7 @@ class HostOps:
         return {"op": self.ids(ops), "op_name": names, "op_stack": stacks}
 
 
-def profiler_steps(run: Run, texts: Sequence[str], ranges: Intervals) -> Iterator[Batch]:
+def profiler_steps(run: Run, texts: Sequence[str], ranges: HostEvents) -> Iterator[Batch]:
     names = np.unique(ranges.names)
     numbers = {code: number for code in names if (number := step_number(texts[code])) is not None}
     steps = ranges.take(np.isin(ranges.names, list(numbers)))

@@ -297,8 +297,8 @@ class TraceEvents(Generic[E]):
         if found := re.fullmatch(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)", cause):
             cause, offset = f"invalid JSON: {found[1]}", int(found[2])
         elif found := re.fullmatch(r"(.*) - at `\$\[(\d+)\]\.?(.*)`", cause):
-            subject = f'"{found[3]}" of an event' if found[3] else "an event"
-            cause, offset = f"{subject} is wrong: {found[1].lower()}", _event_offset(text, int(found[2]))
+            what = f'"{found[3]}" of an event' if found[3] else "an event"
+            cause, offset = f"{what} is wrong: {found[1].lower()}", _event_offset(text, int(found[2]))
         return self._error(text, offset, cause)
 
     def _error(self, text: bytes, offset: int, cause: str) -> OptapError:

@@ -48,7 +48,7 @@ class Rocprof:
         return find_table(file, _SIGNATURES) is not None
 
     def read(self, files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
-        from optap.collectors.importers.rocprof.reader import Reader
+        from optap.collectors.importers.rocprof.reader import RocprofReader
 
         tables = [table for file in files if (table := find_table(file, _SIGNATURES))]
         if all(table.kind in _NO_EVENTS for table in tables):
@@ -62,7 +62,7 @@ class Rocprof:
             # Unless told otherwise, rocprofv3 names its files after the process.
             prefix = _name(run[0]).prefix
             pid = int(prefix) if re.fullmatch("[0-9]{1,9}", prefix) else 0
-            yield from Reader(Run(context, "hip", rank), pid).read(run)
+            yield from RocprofReader(Run(context, "hip", rank), pid).read(run)
 
 
 def _runs(tables: list[Table]) -> list[list[Table]]:

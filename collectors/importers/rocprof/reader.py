@@ -31,7 +31,7 @@ _STARTS, _ENDS = ("starttimestamp", "beginns"), ("endtimestamp", "endns")
 _DIRECTION = re.compile("(host|device)_to_(host|device)")
 
 
-class Reader:
+class RocprofReader:
     def __init__(self, run: Run, pid: int) -> None:
         self._run, self._pid = run, pid
         self._calls = Lookup()

@@ -1,6 +1,6 @@
 """The work of a PyTorch op's kernel, from its recorded inputs.
 
-Axes, windows and output sizes are not recorded. So a reduction's output is taken to be small, a softmax or norm to run
+Axes, pool and output sizes are not recorded. So a reduction's output is taken to be small, a softmax or norm to run
 along the last axis, and pooling and upsampling to halve and double each spatial axis.
 """
 

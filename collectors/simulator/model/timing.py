@@ -23,7 +23,7 @@ _TILED_LOADS = 0.8  # of the streaming bandwidth; weights are seldom in the cach
 _FULL_TILE = 128  # smaller tiles of the output load more per FLOP than a core can
 _TILE_ROWS, _TILE_COLUMNS, _SPLITS = np.meshgrid(*[[16, 32, 64, 128, 256]] * 2, [1, 2, 4, 8, 16, 32, 64])
 _FILLING_DEPTH = 48  # filling and draining a tile's pipeline takes as long as this much more of the inner axis
-_VECTOR_BYTES = 16  # rows that are not a multiple of this are loaded in narrower pieces
+_VECTOR_BYTES = 16  # rows that are not a multiple of this are loaded with narrower loads
 _CUDNN_THIN = 5  # its fast 16-bit kernels need whole loads of channels, and the others are so much slower
 _MIOPEN_PHASES = 2  # it clears and casts its outputs besides changing their layout, each with a kernel of its own
 

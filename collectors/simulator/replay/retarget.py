@@ -63,10 +63,10 @@ def retarget(query: Query, device: DeviceModel) -> Iterator[Harvest]:
     info = query.info
     harvest.warnings = [*info.all_warnings, *harvest.warnings]
     harvest.dropped, harvest.invalid, harvest.interrupted = info.dropped, info.invalid, not info.finished
-    return _in_pieces(query, harvest)
+    return _in_batches(query, harvest)
 
 
-def _in_pieces(query: Query, made: Harvest) -> Iterator[Harvest]:
+def _in_batches(query: Query, made: Harvest) -> Iterator[Harvest]:
     """Devices first, since other rows refer to them, and warnings last."""
     yield replace(made, batches=[batch for batch in made.batches if batch.frame is DEVICES], warnings=[])
     for frame in _HOST_FRAMES:

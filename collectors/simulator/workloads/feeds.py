@@ -28,7 +28,7 @@ class SimulatedSource:
         return harvest
 
 
-class PacedFeed(SimulatedSource):
+class RealTimeFeed(SimulatedSource):
     """Holds each row back until its end has passed, and calls `on_end` after the last. Unfinished ops are stuck."""
 
     def __init__(

@@ -49,26 +49,26 @@ class WorkloadBlock(_WorkloadTable, frozen=True):
     repeat: Size = 1
 
 
-class _Fault(_WorkloadTable, frozen=True, tag_field="kind"):
+class _InjectedFault(_WorkloadTable, frozen=True, tag_field="kind"):
     rank: _Index = 0
 
 
-class SlowRank(_Fault, frozen=True, tag="slow_rank"):
+class SlowRank(_InjectedFault, frozen=True, tag="slow_rank"):
     factor: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 1.5
     step: _Index = 0
 
 
-class HungCollective(_Fault, frozen=True, tag="hung_collective"):
+class HungCollective(_InjectedFault, frozen=True, tag="hung_collective"):
     step: _Index = 3
     seconds: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 60
 
 
-class ClockDrift(_Fault, frozen=True, tag="clock_drift"):
+class ClockDrift(_InjectedFault, frozen=True, tag="clock_drift"):
     ppm: Annotated[float, msgspec.Meta(ge=-(10**5), le=10**5)] = 100
     offset_ms: Annotated[float, msgspec.Meta(ge=-(10**9), le=10**9)] = 0
 
 
-class Leak(_Fault, frozen=True, tag="leak"):
+class Leak(_InjectedFault, frozen=True, tag="leak"):
     mib_per_step: Annotated[float, msgspec.Meta(ge=0.001, le=10**6)] = 64
     op: str | None = None
     step: _Index = 0

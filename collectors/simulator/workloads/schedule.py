@@ -47,7 +47,7 @@ def engine_of(kernel: Kernel) -> str:
 
 
 def schedule(program: StepProgram, random: np.random.Generator, slowness: npt.NDArray[np.float64]) -> StepSchedule:
-    """`slowness` stretches each step's and rank's kernels."""
+    """`slowness` multiplies the durations of each step's and rank's kernels."""
     lanes = slowness.shape
 
     def varied(usual_ns: npt.ArrayLike, count: int, noise: float) -> npt.NDArray[np.float64]:

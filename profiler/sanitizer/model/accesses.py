@@ -20,7 +20,7 @@ from optap.util.arrays import Flags, Integers
 READ, WRITE, ATOMIC = 0, 1, 2
 
 _TYPES = ("i8", "i1", "i1", "i1", "i4", "i8", "i8", "i8", "u4", "i8")
-_MOST_PIECES_AT_ONCE = 2_000_000
+_MOST_SEGMENTS_AT_ONCE = 2_000_000
 
 
 @dataclass
@@ -91,25 +91,27 @@ class AccessReader:
     def _accesses(self, operand: Operand, column: Callable[[str], Integers], rows: Integers) -> Accesses:
         patterns = number_distinct(*map(column, operand.columns))
         firsts = first_of_each(patterns)
-        pieces: list[tuple[int, ...]] = []
+        segments: list[tuple[int, ...]] = []
         counts: list[int] = []
         bad: dict[str, list[int]] = {}
         for values in zip(*(column(name)[firsts].view(np.uint64).tolist() for name in operand.columns), strict=True):
-            before = len(pieces)
+            before = len(segments)
             try:
                 touch = operand.touch(*values)
-                for at, shape in touch.pieces:
-                    pieces.append((*touch[:3], self.shapes.number(shape), min(at, FARTHEST), min(shape.end, FARTHEST)))
+                for at, shape in touch.segments:
+                    segments.append(
+                        (*touch[:3], self.shapes.number(shape), min(at, FARTHEST), min(shape.end, FARTHEST))
+                    )
             except BadInstruction as error:
                 bad.setdefault(str(error), []).append(len(counts))
-            counts.append(len(pieces) - before)
+            counts.append(len(segments) - before)
         self.bad += [(rows[np.isin(patterns, which)], reason) for reason, which in bad.items()]
         each = np.array(counts)[patterns]
-        if each.sum() > max(len(rows), _MOST_PIECES_AT_ONCE):
+        if each.sum() > max(len(rows), _MOST_SEGMENTS_AT_ONCE):
             raise TooTangled(int(rows[each.argmax()]), "too many collectives are strided by both rank and repeat")
         records = np.repeat(np.arange(len(rows)), each)
         places = (np.cumsum(counts) - counts)[patterns][records] + places_in_runs(each)
-        space, pipe, alignment, shapes, offset, extent = np.array(pieces, np.int64).reshape(-1, 6).T[:, places]
+        space, pipe, alignment, shapes, offset, extent = np.array(segments, np.int64).reshape(-1, 6).T[:, places]
         address = column(f"{operand.prefix}address")[records]
         start = np.minimum(clamped(address) + offset, FARTHEST)
         tensor_end = np.full(len(records), FARTHEST)

@@ -84,7 +84,7 @@ class Memories:
         columns = (rows, program["kind"][rows], program.process[rows], starts, starts + clamped(program["bytes"][rows]))
         events = zip(*(column.tolist() for column in columns), strict=True)
         allocations, followed = iter(range(len(self.rows))), 0
-        for before, process, chosen in self._stretches(rows):
+        for before, process, chosen in self._groups(rows):
             for _, (row, kind, owner, start, end) in zip(range(before - followed), events, strict=False):
                 heap = heaps[owner]
                 if kind == mstx.FREE.id:
@@ -104,7 +104,7 @@ class Memories:
             followed = before
             self.allocation[chosen] = heaps[process].holding(program.accesses.start[chosen].tolist())
 
-    def _stretches(self, host_rows: Integers) -> Iterator[tuple[int, int, Integers]]:
+    def _groups(self, host_rows: Integers) -> Iterator[tuple[int, int, Integers]]:
         """The global accesses of one process that follow the same number of host records, and then the end."""
         program = self._program
         chosen = np.flatnonzero(program.accesses.space == GM)
@@ -112,8 +112,8 @@ class Memories:
         keys = np.searchsorted(host_rows, program.begin_by_launch)[program.launch[rows]] << 32 | program.process[rows]
         order = np.argsort(keys, kind="stable")
         firsts = np.flatnonzero(starts_of_runs(keys[order]))
-        for key, stretch in zip(keys[order[firsts]].tolist(), np.split(chosen[order], firsts[1:]), strict=False):
-            yield key >> 32, key & 0xFFFFFFFF, stretch
+        for key, group in zip(keys[order[firsts]].tolist(), np.split(chosen[order], firsts[1:]), strict=False):
+            yield key >> 32, key & 0xFFFFFFFF, group
         yield len(host_rows), 0, chosen[:0]
 
     def describe(self, allocation: int) -> str:

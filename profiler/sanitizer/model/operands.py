@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from optap.sanitizer import interfaces as mstx
 from optap.sanitizer.interfaces import ALIGNMENTS, BLOCK_BYTES, COLLECTIVES, PIPES, SPACES
-from optap.sanitizer.model.shapes import BadInstruction, Piece, pieces, vector_pieces
+from optap.sanitizer.model.shapes import BadInstruction, Segment, segments, vector_segments
 from optap.sanitizer.model.strides import Strided, strided
 
 PRIVATE, GM, UB = (SPACES.index(name) for name in ("PRIVATE", "GM", "UB"))
@@ -29,7 +29,7 @@ class Touch(NamedTuple):
     space: int
     pipe: int
     alignment: int
-    pieces: list[Piece]
+    segments: list[Segment]
 
 
 class Operand(NamedTuple):
@@ -49,7 +49,7 @@ def _copied(writes: bool, src: int, dst: int, shape: Strided | None) -> Touch:
     if route not in COPY_PIPES:
         raise BadInstruction(f"copies from {route[0]} to {route[1]}, which no pipe does")
     return Touch(
-        dst if writes else src, PIPES.index(COPY_PIPES[route]), ALIGNMENTS.get(route[writes], 1), pieces(shape)
+        dst if writes else src, PIPES.index(COPY_PIPES[route]), ALIGNMENTS.get(route[writes], 1), segments(shape)
     )
 
 
@@ -70,7 +70,7 @@ def _padded_copy(
 
 
 def _vector(*pattern: int) -> Touch:
-    return Touch(UB, V, BLOCK_BYTES, vector_pieces(*pattern))
+    return Touch(UB, V, BLOCK_BYTES, vector_segments(*pattern))
 
 
 def _collective(
@@ -80,20 +80,20 @@ def _collective(
         raise BadInstruction("is an unknown collective")
     by_rank = COLLECTIVES[collective] in ("AllToAll", "AllGather" if writes else "ReduceScatter")
     ranks = min(ranks, _MOST_RANKS) if by_rank else 1
-    piece = strided(count * width, repeat_stride * count * width, repeats)
-    if piece and piece.runs > 1:
-        return Touch(GM, S, 1, [(rank * stride * width, piece) for rank in range(ranks)])
-    return Touch(GM, S, 1, pieces(piece and strided(piece.length, stride * width, ranks)))
+    segment = strided(count * width, repeat_stride * count * width, repeats)
+    if segment and segment.runs > 1:
+        return Touch(GM, S, 1, [(rank * stride * width, segment) for rank in range(ranks)])
+    return Touch(GM, S, 1, segments(segment and strided(segment.length, stride * width, ranks)))
 
 
 def _ranks_share(_writes: bool, size: int, repeats: int) -> Touch:
-    return Touch(GM, S, 1, pieces(strided(size * repeats)))
+    return Touch(GM, S, 1, segments(strided(size * repeats)))
 
 
 def _scalar(space: int, size: int) -> Touch:
     if space >= len(SPACES):
         raise BadInstruction("is in an unknown space")
-    return Touch(space, S, max(size, 1), [] if space == PRIVATE else pieces(strided(size)))
+    return Touch(space, S, max(size, 1), [] if space == PRIVATE else segments(strided(size)))
 
 
 def _both_sides(is_tensor: bool, columns: str, touch: Callable[..., Touch]) -> list[Operand]:

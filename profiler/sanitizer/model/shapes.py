@@ -46,16 +46,16 @@ class Scattered(NamedTuple):
 
 
 Shape = Strided | Scattered
-Piece = tuple[int, Shape]  # with its distance from the operand's address
+Segment = tuple[int, Shape]  # with its distance from the operand's address
 
 
-def pieces(shape: Strided | None) -> list[Piece]:
+def segments(shape: Strided | None) -> list[Segment]:
     return [(0, shape)] if shape else []
 
 
-def vector_pieces(
+def vector_segments(
     element_bits: int, mode: int, mask0: int, mask1: int, blocks: int, block_stride: int, repeats: int, stride: int
-) -> list[Piece]:
+) -> list[Segment]:
     if element_bits not in _ELEMENT_BITS:
         raise BadInstruction(f"has elements of {element_bits} bits")
     if mode >= len(MASK_MODES):

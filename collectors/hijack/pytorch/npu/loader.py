@@ -25,12 +25,12 @@ def follow_torch_npu(torch: ModuleType, torch_npu: ModuleType) -> Undo:
         leave_message("framework", SIMULATED_NPU)
 
     def attempt(loss: str, part: Callable[[], object]) -> None:
-        subject = f"{torch_npu.__file__}: {loss}"
-        if not (failure := recall(subject)):  # or every loader worker would wait for the same failure
+        key = f"{torch_npu.__file__}: {loss}"
+        if not (failure := recall(key)):  # or every loader worker would wait for the same failure
             try:
                 part()
             except Exception as error:
-                remember(subject, failure := f"{loss}: {error}")
+                remember(key, failure := f"{loss}: {error}")
         if failure:
             leave_message("warning", failure)
 
