@@ -145,7 +145,7 @@ typedef bool optap_handover_finder(struct optap_handover *handover);
 OPTAP_EXPORT void optap_find_handovers_with(optap_handover_finder *finder);
 OPTAP_EXPORT bool optap_works_for_op(void);
 
-/* For a framework whose ranges are recorded before it passes them on to mstx: this thread's, and those it hands over. */
+/* For ranges that are recorded before they reach mstx. Holds for this thread, and the work that it hands over. */
 OPTAP_EXPORT void optap_mute_mstx(bool muted);
 OPTAP_EXPORT bool optap_mstx_muted(void);
 

@@ -71,6 +71,8 @@ CASES = [
     train(torch.optim.SGD, momentum=0.9, weight_decay=0.1),
     train(torch.optim.Adam),
 ]
+if "950" in torch.npu.get_device_name():  # on the others, torch_npu does not pass the approximation on
+    CASES.append(lambda a, b: F.gelu(a - b, approximate="tanh"))
 
 
 def outcome(case, inputs, device):

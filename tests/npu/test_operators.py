@@ -11,14 +11,15 @@ from support import ROOT, compile_native, execute
 pytestmark = pytest.mark.slow
 
 
-def simulated(*arguments, **more):
+def simulated(*arguments, chip=CHIP, **more):
     environment = with_wheel(**more)
-    replace_runtime(environment, CHIP)
+    replace_runtime(environment, chip)
     return execute([sys.executable, *arguments], env=environment)
 
 
-def test_results_and_gradients_are_the_cpus():
-    done = simulated(ROOT / "tests/npu/compares_operators.py")
+@pytest.mark.parametrize("chip", [CHIP, "Ascend950PR_9599"])
+def test_results_and_gradients_are_the_cpus(chip):
+    done = simulated(ROOT / "tests/npu/compares_operators.py", chip=chip)
     assert done.stdout.endswith("all agree\n"), done.stdout[-20:] + done.stderr
 
 

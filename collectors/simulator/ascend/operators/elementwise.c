@@ -66,20 +66,24 @@ COMPARISON(Ne, !=)
 COMPARISON(Lt, <)
 COMPARISON(Gt, >)
 
-/* ---- The same over lists, for optimizers. torch_npu does the others a tensor at a time. ---- */
+/* ---- The same over lists, for optimizers. ---- */
 
 #define FOREACH(Name, Formula, lists, ...)                                                                   \
-    OPERATOR(Foreach##Name##V2, (SPREAD lists, Scalar s, List out), apply, .in_lists = {__VA_ARGS__}, .out_list = out, \
+    OPERATOR(Foreach##Name, (SPREAD lists, Scalar s, List out), apply, .in_lists = {__VA_ARGS__}, .out_list = out,     \
              .number = {s->value}, .formula = Formula)
 
-FOREACH(AddScalar, Adds, (List a), a)
-FOREACH(SubScalar, Subs, (List a), a)
-FOREACH(MulScalar, Muls, (List a), a)
-FOREACH(DivScalar, Divs, (List a), a)
-FOREACH(AddList, Add, (List a, List b), a, b)
-FOREACH(SubList, Sub, (List a, List b), a, b)
-FOREACH(AddcmulScalar, Addcmul, (List a, List b, List c), a, b, c)
-FOREACH(AddcdivScalar, Addcdiv, (List a, List b, List c), a, b, c)
+FOREACH(AddScalarV2, Adds, (List a), a)
+FOREACH(SubScalarV2, Subs, (List a), a)
+FOREACH(MulScalarV2, Muls, (List a), a)
+FOREACH(DivScalarV2, Divs, (List a), a)
+FOREACH(AddListV2, Add, (List a, List b), a, b)
+FOREACH(SubListV2, Sub, (List a, List b), a, b)
+FOREACH(AddcmulScalarV2, Addcmul, (List a, List b, List c), a, b, c)
+FOREACH(AddcdivScalarV2, Addcdiv, (List a, List b, List c), a, b, c)
+FOREACH(LerpScalar, Lerps, (List a, List b), a, b)
+OPERATOR(ForeachSqrt, (List a, List out), apply, .in_lists = {a}, .out_list = out, .formula = Sqrt)
+OPERATOR(ForeachDivScalarList, (List a, const aclScalarList *s, List out), apply, .in_lists = {a}, .out_list = out,
+         .number_list = s, .formula = Divs)
 
 /* ---- Activations. A gradient's first input is that of the output. ---- */
 
@@ -98,6 +102,16 @@ ELEMENTWISE(Silu, (Tensor a, Tensor out), x[0] * sigmoid(x[0]), .in = {a}, .out 
 GRADIENT(SiluBackward, x[0] * sigmoid(x[1]) * (1 + x[1] * sigmoid(-x[1])))
 ELEMENTWISE(Gelu, (Tensor a, Tensor out), x[0] * normal_below(x[0]), .in = {a}, .out = {out})
 GRADIENT(GeluBackward, x[0] * (normal_below(x[1]) + x[1] * normal_density(x[1])))
+
+/* The 950 family's GELU, which may be approximated through tanh. */
+static double gelu_tanh(double x) { return tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)); }
+static double gelu_tanh_slope(double x) { return (1 - pow(gelu_tanh(x), 2)) * sqrt(2 / M_PI) * (1 + 0.134145 * x * x); }
+
+ELEMENTWISE(GeluV2, (Tensor a, int64_t by_tanh, Tensor out), n[0] ? x[0] * (1 + gelu_tanh(x[0])) / 2 : Gelu(x, n),
+            .in = {a}, .out = {out}, .number = {by_tanh})
+ELEMENTWISE(GeluBackwardV2, (Tensor a, Tensor b, const char *approximation, Tensor out),
+            n[0] ? x[0] * (1 + gelu_tanh(x[1]) + x[1] * gelu_tanh_slope(x[1])) / 2 : GeluBackward(x, n), .in = {a, b},
+            .out = {out}, .number = {strcmp(approximation, "tanh") == 0})
 
 /* ---- Fills and copies ---- */
 

@@ -11,7 +11,8 @@ static const char *forward(const struct plan *plan) {
     Tensor table = plan->in[0], indices = plan->in[1], out = plan->out[0];
     if (!all_within(indices, table)) return "an index is out of range";
     int64_t width = lines_along(table, -1).length;
-    for (int64_t i = 0; i < out->count; i++) put(out, i, get(table, (int64_t)get(indices, i / width) * width + i % width));
+    for (int64_t i = 0; i < out->count; i++)
+        put(out, i, get(table, (int64_t)get(indices, i / width) * width + i % width));
     return NULL;
 }
 
@@ -30,5 +31,6 @@ static const char *backward(const struct plan *plan) {
 }
 
 OPERATOR(Embedding, (Tensor table, Tensor indices, Tensor out), forward, .in = {table, indices}, .out = {out})
-OPERATOR(EmbeddingDenseBackward, (Tensor gradient, Tensor indices, int64_t rows, int64_t padding, bool scaled, Tensor out),
+OPERATOR(EmbeddingDenseBackward,
+         (Tensor gradient, Tensor indices, int64_t rows, int64_t padding, bool scaled, Tensor out),
          backward, .in = {gradient, indices}, .out = {out}, .number = {padding, scaled})

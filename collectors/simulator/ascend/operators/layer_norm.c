@@ -68,5 +68,6 @@ OPERATOR(LayerNormBackward,
          (Tensor gradient, Tensor x, const aclIntArray *shape, Tensor mean, Tensor scale, Tensor weight, Tensor bias,
           const aclBoolArray *wanted, Tensor of_x, Tensor of_weight, Tensor of_bias),
          backward, .in = {x, weight, gradient, mean, scale},
-         .out = {wanted->values[0] ? of_x : NULL, wanted->values[1] ? of_weight : NULL, wanted->values[2] ? of_bias : NULL},
+         .out = {wanted->values[0] ? of_x : NULL, wanted->values[1] ? of_weight : NULL,
+                 wanted->values[2] ? of_bias : NULL},
          .number = {product_of(shape)})

@@ -65,7 +65,8 @@ static const char *likelihood_backward(const struct plan *plan) {
     return NULL;
 }
 
-OPERATOR(NLLLoss, (Tensor x, Tensor labels, Tensor weights, int64_t reduction, int64_t ignored, Tensor out, Tensor total),
+OPERATOR(NLLLoss,
+         (Tensor x, Tensor labels, Tensor weights, int64_t reduction, int64_t ignored, Tensor out, Tensor total),
          likelihood, .in = {x, labels, weights}, .out = {out, total}, .number = {reduction, ignored})
 OPERATOR(NLLLossBackward,
          (Tensor gradient, Tensor x, Tensor labels, Tensor weights, int64_t reduction, int64_t ignored, Tensor total,

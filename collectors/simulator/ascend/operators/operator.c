@@ -26,6 +26,7 @@ static uint64_t count_parts(const struct plan *plan) { return plan->out_list ? p
 static struct plan part_of(const struct plan *plan, uint64_t place) {
     struct plan part = *plan;
     if (plan->out_list) part.out[0] = plan->out_list->tensors[place];
+    if (plan->number_list) part.number[0] = plan->number_list->scalars[place]->value;
     for (int i = 0; i < MOST_INPUTS && plan->in_lists[i]; i++) part.in[i] = plan->in_lists[i]->tensors[place];
     return part;
 }

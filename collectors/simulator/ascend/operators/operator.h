@@ -17,6 +17,7 @@ struct plan {
     const char *(*compute)(const struct plan *plan); /* returns NULL, or what is wrong with the data */
     Tensor in[MOST_INPUTS], out[MOST_OUTPUTS];
     List in_lists[MOST_INPUTS], out_list; /* instead, to compute once for each place in them */
+    const aclScalarList *number_list;     /* gives number[0] for each place */
     double number[3];
     const aclIntArray *axes;
     double (*formula)(const double *inputs, const double *numbers); /* of an elementwise operator */

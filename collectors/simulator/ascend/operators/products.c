@@ -41,8 +41,9 @@ static const char *multiply(const struct plan *plan) {
 }
 
 #define FLOPS .flops = 2.0 * (double)out->count * (double)depth_of(a)
-#define PRODUCT(Name) \
-    OPERATOR(Name, (Tensor a, Tensor b, Tensor out, int8_t mode), multiply, .in = {a, b}, .out = {out}, .number = {1}, FLOPS)
+#define PRODUCT(Name)                                                                                      \
+    OPERATOR(Name, (Tensor a, Tensor b, Tensor out, int8_t mode), multiply, .in = {a, b}, .out = {out}, \
+             .number = {1}, FLOPS)
 
 PRODUCT(Mm)
 PRODUCT(Matmul)

@@ -35,8 +35,8 @@ static const char *add_up(const struct plan *plan) {
 }
 
 #define SUM(Name, is_mean)                                                                                          \
-    OPERATOR(Name, (Tensor a, const aclIntArray *axes, bool keep, int dtype, Tensor out), add_up, .in = {a}, .out = {out}, \
-             .number = {is_mean}, .axes = axes)
+    OPERATOR(Name, (Tensor a, const aclIntArray *axes, bool keep, int dtype, Tensor out), add_up, .in = {a},    \
+             .out = {out}, .number = {is_mean}, .axes = axes)
 
 SUM(ReduceSum, false)
 SUM(Mean, true)
@@ -53,4 +53,5 @@ static const char *find_maximum(const struct plan *plan) {
     return NULL;
 }
 
-OPERATOR(ArgMax, (Tensor a, int64_t axis, bool keep, Tensor out), find_maximum, .in = {a}, .out = {out}, .number = {axis})
+OPERATOR(ArgMax, (Tensor a, int64_t axis, bool keep, Tensor out), find_maximum, .in = {a}, .out = {out},
+         .number = {axis})

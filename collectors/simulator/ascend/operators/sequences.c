@@ -4,7 +4,8 @@
 #include "operator.h"
 
 static const char *count_up(const struct plan *plan) {
-    for (int64_t i = 0; i < plan->out[0]->count; i++) put(plan->out[0], i, plan->number[0] + (double)i * plan->number[1]);
+    for (int64_t i = 0; i < plan->out[0]->count; i++)
+        put(plan->out[0], i, plan->number[0] + (double)i * plan->number[1]);
     return NULL;
 }
 

@@ -111,20 +111,22 @@ OPTAP_EXPORT aclBoolArray *aclCreateBoolArray(const void *values, uint64_t count
     return create_array(BOOL, values, count);
 }
 
-/* A list owns its tensors. */
-OPTAP_EXPORT aclTensorList *aclCreateTensorList(const aclTensor *const *tensors, uint64_t count) {
-    aclTensorList *list = malloc(sizeof *list + count * sizeof *tensors);
-    if (!list) return NULL;
-    list->count = count;
-    for (uint64_t i = 0; i < count; i++) list->tensors[i] = tensors[i];
-    return list;
-}
+/* A list owns its items. */
+#define LIST(Item, items)                                                                              \
+    OPTAP_EXPORT acl##Item##List *aclCreate##Item##List(const acl##Item *const *items, uint64_t count) { \
+        acl##Item##List *list = malloc(sizeof *list + count * sizeof *items);                          \
+        if (list) list->count = count;                                                                 \
+        for (uint64_t i = 0; list && i < count; i++) list->items[i] = items[i];                        \
+        return list;                                                                                   \
+    }                                                                                                  \
+    OPTAP_EXPORT int aclDestroy##Item##List(acl##Item##List *list) {                                   \
+        for (uint64_t i = 0; list && i < list->count; i++) free((void *)list->items[i]);               \
+        free(list);                                                                                    \
+        return 0;                                                                                      \
+    }
 
-OPTAP_EXPORT int aclDestroyTensorList(aclTensorList *list) {
-    for (uint64_t i = 0; list && i < list->count; i++) free((void *)list->tensors[i]);
-    free(list);
-    return 0;
-}
+LIST(Tensor, tensors)
+LIST(Scalar, scalars)
 
 #define DESTROYER(type)                              \
     OPTAP_EXPORT int aclDestroy##type(void *object) { \

@@ -28,6 +28,11 @@ typedef struct {
     const aclTensor *tensors[];
 } aclTensorList;
 
+typedef struct {
+    uint64_t count;
+    const aclScalar *scalars[];
+} aclScalarList;
+
 int element_bytes(int dtype); /* zero for a type that is not simulated */
 double load(int dtype, const void *element);
 
