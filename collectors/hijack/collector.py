@@ -84,9 +84,9 @@ class HijackCollector:
         return self._drain.collect(final)
 
     @property
-    def loader_workers(self) -> set[int]:
-        """The data loaders' processes in the last harvest."""
-        return self._drain.workers
+    def host_only(self) -> set[int]:
+        """The processes in the last harvest whose ops on the CPU would launch nothing on a device."""
+        return self._drain.host_only
 
     def can_wait(self) -> bool:
         return self._drain.can_wait()

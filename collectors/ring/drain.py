@@ -49,11 +49,11 @@ class Drain:
         self._has_warned = self._closing = False
         # Those in the last harvest whose ops on the CPU get no simulated kernels: loaders' workers, and any that
         # have torch_npu to launch their own.
-        self.workers: set[int] = set()
+        self.host_only: set[int] = set()
 
     def collect(self, final: bool) -> Harvest:
         harvest = Harvest(checks=self._checks)
-        self.workers.clear()
+        self.host_only.clear()
         if final:
             self._folder.control.recording = 0  # processes left in the background stand down
             if self._switch:
@@ -132,7 +132,7 @@ class Drain:
         harvest.dropped += torn
         decoder.set_rank(ring.header.rank)
         if ring.header.worker or SIMULATED_NPU in self._frameworks:
-            self.workers.add(ring.pid)
+            self.host_only.add(ring.pid)
         if len(slots):
             decoder.decode(slots, harvest)
             decoder.texts.forget_old(ring.texts_in_use)

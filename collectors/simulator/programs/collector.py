@@ -37,7 +37,7 @@ class SimulatingCollector(HijackCollector):
 
     def collect(self, final: bool) -> Harvest:
         harvest = super().collect(final)
-        self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self.loader_workers)
+        self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self.host_only)
         return harvest
 
     @cached_property
