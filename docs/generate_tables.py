@@ -1,8 +1,10 @@
-"""Rewrites the docs' tables of reports from their declarations: python docs/generate_tables.py"""
+"""Rewrites the docs' tables of frames and reports from their declarations: python docs/generate_tables.py"""
 
 import re
+import textwrap
 from pathlib import Path
 
+from optap.records import FRAMES
 from optap.reports.catalog import DECLARED, REPORTS
 from optap.reports.comparison import DIFF
 
@@ -39,7 +41,19 @@ def columns():
     return "\n\n".join([*parts, f"## diff\n\n`diff(other)`, and `optap diff`.\n\n{columns_of(DIFF)}"])
 
 
-BLOCKS = {"analyses.md": index, "report.md": html_tables, "report-columns.md": columns}
+def frames():
+    def section(frame):
+        names = {}  # by meaning
+        for column in frame.columns + frame.derived:
+            meaning = f"[Derived](#derived-columns). {column.meaning}" if column in frame.derived else column.meaning
+            names.setdefault(meaning, []).append(f"`{column.name}`{'?' * column.nullable}")
+        rows = table(["Column", "Meaning"], [(", ".join(each), meaning) for meaning, each in names.items()])
+        return f"## {frame.name}\n\n{textwrap.fill(frame.about, 120, break_on_hyphens=False)}\n\n{rows}"
+
+    return "\n\n".join(map(section, FRAMES.values()))
+
+
+BLOCKS = {"frames.md": frames, "analyses.md": index, "report.md": html_tables, "report-columns.md": columns}
 
 
 def generated(page):

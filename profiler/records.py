@@ -1,62 +1,366 @@
-"""The one schema: every frame and its columns. Packets, Parquet files and docs/frames.md follow it."""
+"""Every frame, with what each column means. After a change, run docs/generate_tables.py to update docs/frames.md."""
 
 from __future__ import annotations
-
-import functools
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 # Collectors may import these from here, with the frames that they fill.
+from optap.schema import FRAMES as FRAMES
+from optap.schema import MAX_ID as MAX_ID
+from optap.schema import MAX_TIME as MAX_TIME
+from optap.schema import Batch as Batch
+from optap.schema import Column as Column
+from optap.schema import Frame as Frame
+from optap.schema import OwnTrack, declare, flags, ids, ints, texts
 from optap.util.arrays import ARROW_TYPES as ARROW_TYPES
 from optap.util.arrays import Flags as Flags
 from optap.util.arrays import Integers as Integers
 from optap.util.arrays import Type as Type
 from optap.util.arrays import int_array as int_array
-from optap.util.arrays import null_array
 from optap.util.arrays import text_array as text_array
 
-MAX_ID = 2**53  # ids and device numbers are below it, so that a float holds them
-MAX_TIME = 2**62  # as times are below this, so that a start and a duration add up in int64
+_START = ints("start_ns", "When it began", climbs=True)
+_TIMES = [*_START, *ints("duration_ns", "How long it took")]
+_PROCESS = ints("rank_id pid", "Its process")
+_THREAD = [*_PROCESS, *ints("tid", "Its thread")]
+_DEVICE = ints("device", "Its row in `devices`", refers_to="device")
+_FINISHED = flags("finished", "False if it never ended")
+_ID = ids("id", "Unique among the session's ops and runtime calls")
+_PLACE = [*_TIMES, *_DEVICE, *ints("stream", "-1 where it is unknown")]
+_CONTEXT = ints("context?", "The runtime's number for the context. A `stream` is unique only within one")
+_TIMING = texts(
+    "timing", "`device`: measured on it. `event`: between two events. `enqueue`: only the host's call. `simulated`"
+)
+_LAUNCH = [
+    *ids("op?", "The innermost op that launched it. Rows with no op are normal"),
+    *texts("op_name?", "That op's name. In a [graph replay](#graph-replays), that of the op that captured it"),
+    *texts("op_stack?", "JSON: the names of all ops around the launch, outermost first"),
+    *ids("call?", "The runtime call that launched it"),
+]
+_OF_CAPTURE = "With `--stacks`: that op's `module`, `module_classes`, `file` and `line`"
+_GRAPH = [
+    *ints("graph? graph_node?", "In a graph replay: the runtime's numbers for the executable graph and the node"),
+    *ids("capture_op?", "The op that put the node into its graph"),
+    *texts("capture_module? capture_module_classes? capture_file?", _OF_CAPTURE),
+    *ints("capture_line?", _OF_CAPTURE),
+]
+_OF_TASK = [
+    *ints("id", "Unique in this frame, and the same however the session is loaded"),
+    *ints("step?", "The step in which it was launched"),
+    *texts("phase", "The [phase](#phases) of its launch or, in a graph replay, of its capture"),
+]
 
+DEVICES = declare(
+    "devices",
+    "An accelerator has a row for each process that uses it, and `uuid` tells which rows are the same hardware. "
+    "The CPU has one row per rank.",
+    *ints("device", "The number that other frames refer to", refers_to="device"),
+    *ints("ordinal", "The program's own number for it. Tables, pages and timelines show this one, as in `GPU 0`"),
+    *texts("host", "Where it was seen"),
+    *texts("vendor name arch family db_id", "See [device identity](commands.md#optap-devices)"),
+    *flags("simulated", "True when no hardware was behind it"),
+    *texts("runtime", "`host`, `cuda`, `hip`, `ascend`, `opencl`, `other` or `simulator`"),
+    *texts("uuid?", "As the runtime reports them"),
+    *ints("cores? memory_bytes?", "As the runtime reports them"),
+    *_PROCESS,
+    packet_kind="device_summary",
+)
 
-@dataclass(frozen=True)
-class Column:
-    name: str
-    type: Type = "int"
-    nullable: bool = False
-    climbs: bool = False  # neighbouring rows are close, so their differences are what gets stored
-    refers_to: Literal["id", "device", None] = None
+_CALLER = "With `--stacks`: the Python line and the path of the `nn.Module` that called it"
+OPS = declare(
+    "ops",
+    "One row per call of a framework's operator.",
+    *_ID,
+    *ids("parent?", "The op around it on the same thread. Ranges are never parents"),
+    *texts("name", "As the framework names it"),
+    *_TIMES,
+    *ints("self_ns", "The duration less that of its child ops"),
+    *texts("input_shapes?", "JSON, an item per input: `[[2, 3], []]`. A list of tensors is a list of shapes"),
+    *texts(
+        "input_dtypes?",
+        "JSON, an item per input: a dtype such as `bfloat16`, or `Scalar`, `ScalarList`, `TensorList[float32]`, "
+        "a [special tensor](pytorch.md#ops) such as `Meta[float32]`, or empty",
+    ),
+    *texts(
+        "input_values?", "JSON, for convolutions and attention only: each integer, boolean or list of them, else null"
+    ),
+    *ints("autograd_sequence?", "Shared by a forward op and its backward op", climbs=True),
+    *texts("file?", _CALLER),
+    *ints("line?", _CALLER),
+    *texts("module?", _CALLER),
+    *texts(
+        "module_classes?",
+        "The classes of that module and those around it, outermost first: `GPT.ModuleList.Block.Linear`",
+    ),
+    *flags(
+        "repeated?",
+        "Inside another op of its name, and so no call of its own. Where the files have a null, reading fills it in",
+    ),
+    *flags(
+        "after_python?",
+        "An outermost op after a pause of 1 ms or more in which its thread kept running, and did not sleep or wait. "
+        "Null in imported traces",
+    ),
+    *_FINISHED,
+    *_THREAD,
+    derived=[*ints("step?", "The step in which it started"), *texts("phase", "Its [phase](#phases)")],
+)
 
+RUNTIME_CALLS = declare(
+    "runtime_calls",
+    "One row per call into a device's runtime or driver.",
+    *_ID,
+    *texts("name", "The function called"),
+    *_TIMES,
+    *ids("op?", "The innermost op around it"),
+    *ints("status?", "The runtime's own result code"),
+    *_FINISHED,
+    *_THREAD,
+)
 
-@dataclass(frozen=True)
-class Frame:
-    name: str
-    packet_kind: str
-    columns: tuple[Column, ...]
+_OF_OP = "Those of the op that launched it or, in a graph replay, captured it"
+KERNELS = declare(
+    "kernels",
+    "One row per device task, collectives included.",
+    *texts("name", "As the runtime names it"),
+    *texts("op_type?", "The vendor's or the simulator's class of operator"),
+    *_PLACE,
+    *_LAUNCH,
+    *texts("engine", "`gpu`, `cpu`, `ai_core`, `ai_vector`, `mixed`, `ai_cpu`, `dsa`, `link` or `unknown`"),
+    *_TIMING,
+    *flags(
+        "communication",
+        "True for [collectives and expert exchanges](analyses.md#what-counts-as-communication), and for gloo's work",
+    ),
+    *texts("group?", "Of a collective: see [PyTorch](pytorch.md#collectives)"),
+    *ints("sequence? bytes?", "Of a collective: see [PyTorch](pytorch.md#collectives)"),
+    *ints("grid_x? grid_y? grid_z?", "In blocks"),
+    *ints("block_x? block_y? block_z?", "In threads"),
+    *ints("block_dim? mix_block_dim?", "Ascend's core counts"),
+    *texts(
+        "input_shapes? input_dtypes? output_shapes? output_dtypes?",
+        "JSON, where an imported file gives them per kernel",
+    ),
+    *texts(
+        "counters?", "JSON: an imported file's hardware counters. `Session.kernels` spreads them into float columns"
+    ),
+    *texts(
+        "distribution? random_dtype?",
+        "Of a `dsa` task: `bitmask`, `uniform`, `normal` or `truncated_normal`, and the type of its parameters",
+    ),
+    *ints(
+        "seed? random_count?", "Of a `dsa` task, and null when passed by address. A seed from 2^63 up reads as negative"
+    ),
+    *ints(
+        "registers? shared_memory_bytes?", "Registers for each thread; static and dynamic shared memory for each block"
+    ),
+    *_CONTEXT,
+    *_GRAPH,
+    *_PROCESS,
+    derived=[
+        *_OF_TASK,
+        *texts("file?", _OF_OP),
+        *ints("line?", _OF_OP),
+        *texts("module?", _OF_OP),
+        *texts("short_name", "The name without namespaces, template arguments and parameters"),
+    ],
+)
 
-    @functools.cached_property
-    def schema(self) -> pa.Schema:
-        return pa.schema([pa.field(column.name, ARROW_TYPES[column.type], column.nullable) for column in self.columns])
+TRANSFERS = declare(
+    "transfers",
+    "One row per copy or fill that a device ran.",
+    *texts(
+        "direction",
+        "`host_to_device`, `device_to_host`, `device_to_device`, `peer_to_peer`, `host_to_host`, `fill` or `unknown`",
+    ),
+    *ints("bytes?", "How much was copied or filled"),
+    *texts(
+        "host_memory?",
+        "`pageable` or `pinned`, for a copy to or from the host, where CUDA or an imported file says which",
+    ),
+    *_PLACE,
+    *_LAUNCH,
+    *_TIMING,
+    *ints(
+        "source_device? destination_device?",
+        "The two ends of a `peer_to_peer` copy. `device` is the one whose stream ran it",
+        refers_to="device",
+    ),
+    *_CONTEXT,
+    *_GRAPH,
+    *_PROCESS,
+    derived=_OF_TASK,
+)
 
-    def table(self, rows: int, /, **values: Any) -> pa.Table:
-        """Builds rows from arrays, lists, or one value for all. A nullable column may be left out."""
-        arrays = [_as_array(column, values.pop(column.name, None), rows) for column in self.columns]
-        if values:
-            raise ValueError(f"{self.name} has no column {', '.join(values)}")
-        return pa.Table.from_arrays(arrays, schema=self.schema)
+_WAITS = "The stream that waits. Where the host waits, `stream` is null and the others say where it asked"
+_AWAITED = "What is waited for. The kind `device` has no stream. All are null for an event whose recording was not seen"
+SYNCS = declare(
+    "syncs",
+    "What waited for what: a row for each call that makes the host or a stream wait, from CUDA and from imported "
+    "PyTorch and Nsight Systems traces. The wait ends with the work that the awaited stream had been given when "
+    "`awaited_call` began or, in the kinds `device` and `stream`, when `call` began. The times are the host's, so a "
+    "`stream_wait` is short, however long its stream then waits. A query does not wait and has no row. Nor has a "
+    "blocking copy, which waits for its own transfer.",
+    *texts(
+        "kind",
+        "The host waits for a whole `device`, a `stream` or an `event`. "
+        "In `stream_wait`, a stream's later work waits for an event",
+    ),
+    *_TIMES,
+    *ints("device", _WAITS, refers_to="device"),
+    *ints("context? stream?", _WAITS),
+    *ints("awaited_device?", _AWAITED, refers_to="device"),
+    *ints("awaited_context? awaited_stream?", _AWAITED),
+    *ids("awaited_call?", "The runtime call that recorded the event"),
+    *ids("op? call?", "The op around the runtime call that waits, and that call"),
+    *_PROCESS,
+    track=OwnTrack("waits", category="sync", label="kind"),
+)
 
-    def batch(self, rows: int, /, **values: Any) -> Batch:
-        return Batch(self, self.table(rows, **values))
+OVERHEADS = declare(
+    "overheads",
+    "Time that a runtime, or its profiling interface, says that it spent on the host for itself.",
+    *texts("name", "The vendor's, such as `Lazy Function Loading` or `Command Buffer Full`"),
+    *texts(
+        "cause",
+        "`compile`: compiling or loading kernels. `launch`: a launch waited for room in a full queue. "
+        "`profiler`: the cost of recording. Or `other`",
+    ),
+    *_TIMES,
+    *ids("op? call?", "The op around the runtime call that it held up, and that call"),
+    *_PROCESS,
+    track=OwnTrack("overheads", category="overhead", label="name"),
+)
 
+MEMORY = declare(
+    "memory",
+    "Allocations, frees and samples. A memory event in an imported PyTorch trace gives two rows: one for the block, "
+    "and a sample of the allocator's totals.",
+    *texts("event", "`alloc` or `free` in a runtime, or `sample` of an allocator"),
+    *ints("address?", "Null in a sample"),
+    *ints("bytes?", "The block's size. In a sample, all that is allocated"),
+    *ints("reserved_bytes?", "In a sample, all that the allocator holds"),
+    *texts(
+        "allocator?",
+        "[`pytorch` or `malloc`](pytorch.md#memory), or else the kind of memory, such as `device` or `pinned`",
+    ),
+    *_START,
+    *ints("duration_ns", "Always 0"),
+    *_DEVICE,
+    *ids("op?", "The innermost op around it"),
+    *_PROCESS,
+)
 
-class Batch(NamedTuple):
-    """Some rows of one frame."""
+_ADDRESS = "Where the call takes the address to be: `device`, `host` or `any`. For an OpenCL `object` it is the handle"
+_LINE = "The program's line. With no line, `file` is a module and an offset"
+MEMORY_CALLS = declare(
+    "memory_calls",
+    "The evidence for the host-memory checks, recorded only with `--sanitize`. One call can give several rows.",
+    *texts(
+        "action",
+        "`allocate`, `retain`, `free`, `read`, `write` or `use`. `adopt`: unchecked memory appears here. "
+        "`pass`: a word of a launch's arguments. `bind`, `launch`: an OpenCL kernel's arguments are set, or used. "
+        "`return` ends a call, and `exit` a process",
+    ),
+    *texts("name runtime", "Of the call"),
+    *texts("space", _ADDRESS),
+    *ints("address", _ADDRESS),
+    *ints(
+        "offset bytes?",
+        "The offset is in an object. For `bind` it is the argument's index, and for `launch` their number",
+    ),
+    *ints("owner?", "A sub-buffer's parent, or the kernel"),
+    *ints("status?", "For `return`"),
+    *texts("file?", _LINE),
+    *ints("line?", _LINE),
+    *texts("library?", "The module or Python file that called the runtime itself"),
+    *_START,
+    *ints("process", "Tells apart processes that have the same `pid`"),
+    *_THREAD,
+)
 
-    frame: Frame
-    table: pa.Table
+RANGES = declare(
+    "ranges",
+    "From `record_function`, `optap.range`, NVTX and mstx. They may overlap without nesting.",
+    *texts("name", "As the program named it"),
+    *_TIMES,
+    *_FINISHED,
+    *_THREAD,
+)
+
+STEPS = declare(
+    "steps",
+    "One row per step and process. Validation and the wait between requests lie between steps, and the steps of "
+    "different threads may overlap.",
+    *ints("step", "Counts from 0 in each process of a live run", climbs=True),
+    *_TIMES,
+    *texts(
+        "source",
+        "What ended it: `optimizer`, `decoding`, `loader` or `explicit` (see [PyTorch](pytorch.md#steps)), "
+        "`profiler` in an imported trace, or `simulated`",
+    ),
+    *_PROCESS,
+    *ints("tid?", "For `decoding`, the thread. Its rows belong only to its own steps"),
+)
+
+WINDOWS = declare(
+    "windows",
+    "When a job under `--paused` or `--duty` was recording: a row per window and rank. Empty if it never paused.",
+    *_START,
+    *ints("duration_ns", "A window that is still open lasts until the latest record"),
+    *ints("rank_id pid", "The rank, and its first process"),
+)
+
+_KERNEL, _SITE = "Null on the host. `launch` counts from 1 in each process", "Where it was reported"
+_VECTOR, _COPY, _COLLECTIVE = "A vector op's pattern", "A copy's pattern", "A collective's pattern"
+_MASK = "A vector op's mask, taken from the core's registers if the report said so"
+_ACCESS, _SIGNAL = "Of an allocation, host write, scalar access or signal", "Of a flag, barrier or signal"
+_WRITTEN, _READ = "The tensor written", "The tensors read"
+MSTX = declare(
+    "mstx",
+    "What kernels reported to the [sanitizer](sanitizer.md), in the order reported. A column is null in the kinds that "
+    "lack it; [Kernel records](kernel-records.md#kinds) says which those are, and gives the units. An unsigned number "
+    "of 2^63 or more, such as a full mask, is stored as the negative number with the same bits.",
+    *texts("kind", "What was reported"),
+    *flags(
+        "error",
+        "True for a report that could not be read. "
+        "Then `name` says why, `value` is its interface id and `bytes` its length",
+    ),
+    *texts("kernel?", _KERNEL),
+    *ints("launch?", _KERNEL),
+    *_DEVICE,
+    *ints("block?", _KERNEL),
+    *texts("file?", _SITE),
+    *ints("line? pc", _SITE),
+    *texts("name?", "Of the instruction, kernel or allocation"),
+    *texts("dst_space?", _WRITTEN),
+    *texts("src_space? src1_space?", _READ),
+    *texts("mask_mode?", _MASK),
+    *(
+        column
+        for side, tensor in (("dst", _WRITTEN), ("src", _READ), ("src1", _READ))
+        for column in ints(f"{side}_address? {side}_size? {side}_bits?", tensor)
+        + ints(f"{side}_block_stride? {side}_repeat_stride?", _VECTOR)
+    ),
+    *ints("block_count? repeats?", _VECTOR),
+    *ints("mask0? mask1?", _MASK),
+    *ints("burst_length? bursts? left_pad? right_pad? dst_gap?", _COPY),
+    *ints("dst_stride? dst_type_bytes?", _COLLECTIVE),
+    *ints("src_gap?", _COPY),
+    *ints("src_stride? src_type_bytes?", _COLLECTIVE),
+    *texts("collective?", _COLLECTIVE),
+    *texts("space?", _ACCESS),
+    *texts("on_pipe? to_pipe? comparison?", _SIGNAL),
+    *ints("ranks?", _COLLECTIVE),
+    *ints("address? bytes?", _ACCESS),
+    *ints("flag? peer? value?", _SIGNAL),
+    *ints("cores? cube_cores? devices? group?", "Of a launch or barrier"),
+    *flags("polls? merges? drains? vector_only?", _SIGNAL),
+    *_START,
+    *_PROCESS,
+)
 
 
 def timings_in(table: pa.Table) -> set[str]:
@@ -64,244 +368,6 @@ def timings_in(table: pa.Table) -> set[str]:
     if "timing" in table.column_names:
         return set(table["timing"].unique().to_pylist())
     return {"simulated"} if "simulated" in table.column_names and any(table["simulated"].to_pylist()) else set()
-
-
-def _as_array(column: Column, value: Any, rows: int) -> pa.Array:
-    if isinstance(value, pa.Array | pa.ChunkedArray):
-        array = value
-    elif value is None:
-        array = null_array(column.type, rows)
-    elif isinstance(value, str):
-        array = text_array(np.zeros(rows, np.int32), [value])
-    elif isinstance(value, int) and column.type == "int":
-        array = int_array(np.full(rows, value, np.int64))
-    elif isinstance(value, int):
-        array = pa.repeat(pa.scalar(value, ARROW_TYPES[column.type]), rows)
-    elif isinstance(value, np.ndarray) and column.type == "int":
-        array = int_array(value)
-    else:
-        array = pa.array(value, ARROW_TYPES[column.type])
-    if array.null_count and not column.nullable:
-        raise ValueError(f"column {column.name} needs a value in every row")
-    return array
-
-
-def _text(name: str, nullable: bool = False) -> Column:
-    return Column(name, "text", nullable)
-
-
-def _optional(name: str) -> Column:
-    return Column(name, nullable=True)
-
-
-def _reference(name: str) -> Column:
-    return Column(name, nullable=True, climbs=True, refers_to="id")
-
-
-def _other_device(name: str) -> Column:
-    return Column(name, nullable=True, refers_to="device")
-
-
-_ID = Column("id", climbs=True, refers_to="id")
-_NAME = _text("name")
-_TIMES = (Column("start_ns", climbs=True), Column("duration_ns"))
-_PROCESS = (Column("rank_id"), Column("pid"))
-_THREAD = (*_PROCESS, Column("tid"))
-_DEVICE = Column("device", refers_to="device")
-_FINISHED = Column("finished", "bool")
-_ORIGIN = (_reference("op"), _text("op_name", True), _text("op_stack", True), _reference("call"))
-_GRAPH = (
-    _optional("graph"),
-    _optional("graph_node"),
-    _reference("capture_op"),
-    _text("capture_module", True),
-    _text("capture_file", True),
-    _optional("capture_line"),
-)
-
-DEVICES = Frame(
-    "devices",
-    "device_summary",
-    (
-        _DEVICE,
-        Column("ordinal"),
-        _text("host"),
-        _text("vendor"),
-        _NAME,
-        _text("arch"),
-        _text("family"),
-        _text("db_id"),
-        Column("simulated", "bool"),
-        _text("runtime"),
-        _text("uuid", True),
-        _optional("cores"),
-        _optional("memory_bytes"),
-        *_PROCESS,
-    ),
-)
-OPS = Frame(
-    "ops",
-    "ops",
-    (
-        _ID,
-        _reference("parent"),
-        _NAME,
-        *_TIMES,
-        Column("self_ns"),
-        _text("input_shapes", True),
-        _text("input_dtypes", True),
-        _text("input_values", True),
-        Column("autograd_sequence", nullable=True, climbs=True),
-        _text("file", True),
-        _optional("line"),
-        _text("module", True),
-        _text("module_classes", True),
-        Column("repeated", "bool", True),
-        Column("after_python", "bool", True),
-        _FINISHED,
-        *_THREAD,
-    ),
-)
-RUNTIME_CALLS = Frame(
-    "runtime_calls",
-    "runtime_calls",
-    (_ID, _NAME, *_TIMES, _reference("op"), _optional("status"), _FINISHED, *_THREAD),
-)
-KERNELS = Frame(
-    "kernels",
-    "kernels",
-    (
-        _NAME,
-        _text("op_type", True),
-        *_TIMES,
-        _DEVICE,
-        Column("stream"),
-        *_ORIGIN,
-        _text("engine"),
-        _text("timing"),
-        Column("communication", "bool"),
-        _text("group", True),
-        _optional("sequence"),
-        _optional("bytes"),
-        *(_optional(f"{part}_{axis}") for part in ("grid", "block") for axis in "xyz"),
-        _optional("block_dim"),
-        _optional("mix_block_dim"),
-        *(_text(f"{side}_{what}", True) for side in ("input", "output") for what in ("shapes", "dtypes")),
-        _text("counters", True),
-        _text("distribution", True),
-        _text("random_dtype", True),
-        _optional("seed"),
-        _optional("random_count"),
-        *map(_optional, ("registers", "shared_memory_bytes", "context")),
-        *_GRAPH,
-        *_PROCESS,
-    ),
-)
-TRANSFERS = Frame(
-    "transfers",
-    "transfers",
-    (
-        _text("direction"),
-        _optional("bytes"),
-        _text("host_memory", True),
-        *_TIMES,
-        _DEVICE,
-        Column("stream"),
-        *_ORIGIN,
-        _text("timing"),
-        *map(_other_device, ("source_device", "destination_device")),
-        _optional("context"),
-        *_GRAPH,
-        *_PROCESS,
-    ),
-)
-SYNCS = Frame(
-    "syncs",
-    "syncs",
-    (
-        _text("kind"),
-        *_TIMES,
-        _DEVICE,
-        *map(_optional, ("context", "stream")),
-        _other_device("awaited_device"),
-        *map(_optional, ("awaited_context", "awaited_stream")),
-        *map(_reference, ("awaited_call", "op", "call")),
-        *_PROCESS,
-    ),
-)
-OVERHEADS = Frame(
-    "overheads", "overheads", (_NAME, _text("cause"), *_TIMES, _reference("op"), _reference("call"), *_PROCESS)
-)
-MEMORY = Frame(
-    "memory",
-    "memory",
-    (
-        _text("event"),
-        _optional("address"),
-        _optional("bytes"),
-        _optional("reserved_bytes"),
-        _text("allocator", True),
-        *_TIMES,
-        _DEVICE,
-        _reference("op"),
-        *_PROCESS,
-    ),
-)
-MEMORY_CALLS = Frame(
-    "memory_calls",
-    "memory_calls",
-    (
-        *map(_text, ("action", "name", "runtime", "space")),
-        *map(Column, ("address", "offset")),
-        *map(_optional, ("bytes", "owner", "status")),
-        _text("file", True),
-        _optional("line"),
-        _text("library", True),
-        _TIMES[0],
-        Column("process"),
-        *_THREAD,
-    ),
-)
-RANGES = Frame("ranges", "ranges", (_NAME, *_TIMES, _FINISHED, *_THREAD))
-WINDOWS = Frame("windows", "windows", (*_TIMES, *_PROCESS))
-STEPS = Frame("steps", "steps", (Column("step", climbs=True), *_TIMES, _text("source"), *_PROCESS, _optional("tid")))
-_OPERAND = ("address", "size", "bits", "block_stride", "repeat_stride")
-MSTX = Frame(
-    "mstx",
-    "mstx",
-    (
-        _text("kind"),
-        Column("error", "bool"),
-        _text("kernel", True),
-        _optional("launch"),
-        _DEVICE,
-        _optional("block"),
-        _text("file", True),
-        _optional("line"),
-        Column("pc"),
-        *(_text(name, True) for name in ("name", "dst_space", "src_space", "src1_space", "mask_mode")),
-        *(_optional(f"{operand}_{part}") for operand in ("dst", "src", "src1") for part in _OPERAND),
-        *map(
-            _optional, ("block_count", "repeats", "mask0", "mask1", "burst_length", "bursts", "left_pad", "right_pad")
-        ),
-        *(_optional(f"{operand}_{part}") for operand in ("dst", "src") for part in ("gap", "stride", "type_bytes")),
-        *(_text(name, True) for name in ("collective", "space", "on_pipe", "to_pipe", "comparison")),
-        *map(
-            _optional, ("ranks", "address", "bytes", "flag", "peer", "value", "cores", "cube_cores", "devices", "group")
-        ),
-        *(Column(name, "bool", True) for name in ("polls", "merges", "drains", "vector_only")),
-        _TIMES[0],
-        *_PROCESS,
-    ),
-)
-
-FRAMES = {
-    frame.name: frame
-    for frame in (
-        *(DEVICES, OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, SYNCS, OVERHEADS),
-        *(MEMORY, MEMORY_CALLS, RANGES, STEPS, WINDOWS, MSTX),
-    )
-}
 
 
 def step_priorities(sources: pa.Array | pa.ChunkedArray) -> Integers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -87,57 +87,9 @@ class Session:
     def path(self) -> Path:
         return self.query.directory
 
-    @cached_property
-    def devices(self) -> pd.DataFrame:
-        return self._frame(records.DEVICES)
+    if TYPE_CHECKING:  # the frames, which `_add_frames` makes into properties
 
-    @cached_property
-    def ops(self) -> pd.DataFrame:
-        return self._frame(records.OPS)
-
-    @cached_property
-    def runtime_calls(self) -> pd.DataFrame:
-        return self._frame(records.RUNTIME_CALLS)
-
-    @cached_property
-    def kernels(self) -> pd.DataFrame:
-        return spread_counters(self._frame(records.KERNELS))
-
-    @cached_property
-    def transfers(self) -> pd.DataFrame:
-        return self._frame(records.TRANSFERS)
-
-    @cached_property
-    def syncs(self) -> pd.DataFrame:
-        return self._frame(records.SYNCS)
-
-    @cached_property
-    def overheads(self) -> pd.DataFrame:
-        return self._frame(records.OVERHEADS)
-
-    @cached_property
-    def memory(self) -> pd.DataFrame:
-        return self._frame(records.MEMORY)
-
-    @cached_property
-    def memory_calls(self) -> pd.DataFrame:
-        return self._frame(records.MEMORY_CALLS)
-
-    @cached_property
-    def ranges(self) -> pd.DataFrame:
-        return self._frame(records.RANGES)
-
-    @cached_property
-    def steps(self) -> pd.DataFrame:
-        return self._frame(records.STEPS)
-
-    @cached_property
-    def windows(self) -> pd.DataFrame:
-        return to_pandas(self.query.windows())
-
-    @cached_property
-    def mstx(self) -> pd.DataFrame:
-        return self._frame(records.MSTX)
+        def __getattr__(self, frame: str) -> pd.DataFrame: ...
 
     @cached_property
     def integrity(self) -> Integrity:
@@ -251,9 +203,20 @@ class Session:
         return WithDerivedColumns(self.query)
 
     def _frame(self, frame: Frame) -> pd.DataFrame:
-        rows = to_pandas(self._with_derived.table(frame))
+        rows = to_pandas(self.query.windows() if frame is records.WINDOWS else self._with_derived.table(frame))
         rows.attrs["simulated"] = bool((rows if frame is records.DEVICES else self.devices)["simulated"].any())
-        return rows
+        return spread_counters(rows) if frame is records.KERNELS else rows
+
+
+def _add_frames() -> None:
+    for name, frame in records.FRAMES.items():
+        rows = cached_property(partial(Session._frame, frame=frame))
+        rows.__doc__ = frame.about
+        rows.__set_name__(Session, name)
+        setattr(Session, name, rows)
+
+
+_add_frames()
 
 
 def load(

@@ -24,6 +24,7 @@ _UNKNOWN = bytes(DETAIL.itemsize)
 class _CaptureSite(NamedTuple):
     stack: tuple[str, ...] = ()
     module: str | None = None
+    module_classes: str | None = None
     file: str | None = None
     line: int | None = None
 
@@ -79,6 +80,7 @@ class Details:
             "op_name": text_array(codes, [name for name, _ in named]),
             "op_stack": text_array(codes, [stack for _, stack in named]),
             "capture_module": text_array(op_codes, [capture.module for capture in captures]),
+            "capture_module_classes": text_array(op_codes, [capture.module_classes for capture in captures]),
             "capture_file": text_array(op_codes, [capture.file for capture in captures]),
             "capture_line": pa.array([capture.line for capture in captures], pa.int64()).take(op_codes),
         }

@@ -112,11 +112,10 @@ def _totals(keys: list[str], time_slice: TimeSlice) -> Totals:
 
 def _replayed(keys: list[str], rows: Scannable) -> Totals:
     """A graph's tasks count where they were captured, which may be long before the chosen steps."""
-    names = {f"capture_{key}": key for key in keys if key != "module_classes"} | {"op_name": "name"}
+    names = {f"capture_{key}": key for key in keys} | {"op_name": "name"}
     totals = Totals([*keys, "name"], _SUMS)
     for frame in (KERNELS, TRANSFERS):
         tasks = read(rows, frame, *names, "capture_op", "duration_ns", only="capture_op").rename(columns=names)
-        tasks["module_classes"] = categorical([None] * len(tasks))
         totals.add_sums(totals.codes(_line_as_text(tasks)), self_device_ns=tasks["duration_ns"])
     return totals
 

@@ -51,9 +51,9 @@ def _apart(batch: Batch, place: int) -> Batch:
 
 def _possible(batch: Batch) -> Batch:
     frame, table = batch
-    for name in frame.schema.names:
-        if name.endswith("_ns"):
-            possible = pc.and_(pc.greater_equal(table[name], 0), pc.less(table[name], MAX_TIME))
+    for name in (column.name for column in frame.columns if column.limit == MAX_TIME):
+        if table[name].null_count < len(table):
+            possible = pc.and_(pc.greater_equal(table[name], 0), pc.less(table[name], MAX_TIME)).fill_null(True)
             table = table if pc.all(possible).as_py() else table.filter(possible)
     return Batch(frame, table)
 

@@ -20,31 +20,18 @@ from optap.query.grouping import locate, pick, pick_text
 from optap.query.phases import PHASES, Phases
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
-from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Frame
-from optap.util.arrays import ARROW_TYPES, int_array, map_texts, text_array
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, Frame
+from optap.util.arrays import Integers, int_array, map_texts, text_array
 
 _SOURCE = ("file", "line", "module")
-_STEP_AND_PHASE = [pa.field("step", pa.int64()), pa.field("phase", ARROW_TYPES["text"], nullable=False)]
-_FIELDS = {
-    OPS.name: _STEP_AND_PHASE,
-    TRANSFERS.name: _STEP_AND_PHASE,
-    KERNELS.name: [
-        *_STEP_AND_PHASE,
-        *map(OPS.schema.field, _SOURCE),
-        pa.field("short_name", ARROW_TYPES["text"], nullable=False),
-    ],
-}
+_LAUNCHERS = ("op", "call", "capture_op")
+_OTHER = PHASES.index("other")
 _BATCHES_PER_PARTITION = 4
-
-
-def full_schema(frame: Frame) -> pa.Schema:
-    """The stored columns, then the derived ones."""
-    return pa.schema([*frame.schema, *_FIELDS.get(frame.name, [])])
 
 
 def with_unknown_columns(frame: Frame, table: pa.Table) -> pa.Table:
     """For rows seen as they are recorded, whose derived columns depend on records that are yet to come."""
-    for field in _FIELDS.get(frame.name, []):
+    for field in (frame.full_schema.field(column.name) for column in frame.derived):
         values = (
             map_texts(table["name"], short_name) if field.name == "short_name" else pa.nulls(len(table), field.type)
         )
@@ -59,22 +46,23 @@ class WithDerivedColumns:
         self._query, self._whole = query, query.unfiltered()
 
     def table(self, frame: Frame) -> pa.Table:
-        return pa.concat_tables([full_schema(frame).empty_table(), *self.scan(frame)])
+        return pa.concat_tables([frame.full_schema.empty_table(), *self.scan(frame)])
 
     def scan(self, frame: Frame, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        schema = full_schema(frame)
+        schema = frame.full_schema
         columns = columns or schema.names
-        stored = [name for name in columns if name in frame.schema.names]
+        stored = [name for name in columns if name in frame.schema.names or name == "id"]  # a snapshot numbers rows
         if len(stored) == len(columns):
             yield from self._query.scan(frame, columns)
             return
-        inputs = ["start_ns", *(THREAD if frame is OPS else [*PROCESS, "op", "call"])]
+        inputs = ["start_ns", *(THREAD if frame is OPS else [*PROCESS, *_LAUNCHERS])]
+        inputs += [f"capture_{name}" for name in _SOURCE if name in columns and name not in stored]
         inputs += ["name"] if "short_name" in columns else []
         for table in _batches(self._query.scan(frame, list(dict.fromkeys([*stored, *inputs])))):
             yield self._completed(frame, table, [schema.field(name) for name in columns])
 
     def _completed(self, frame: Frame, table: pa.Table, fields: list[pa.Field]) -> pa.Table:
-        wanted = {field.name for field in fields} - {*frame.schema.names}
+        wanted = {field.name for field in fields} - {*table.column_names}
         arrays = {name: table[name] for name in table.column_names}
         if "short_name" in wanted:
             arrays["short_name"] = map_texts(
@@ -89,10 +77,15 @@ class WithDerivedColumns:
         return {name: find(ops) for name, find in (("step", self._step), ("phase", self._phase)) if name in wanted}
 
     def _of_tasks(self, table: pa.Table, wanted: set[str]) -> dict[str, pa.Array]:
-        tasks = to_frame(table.select(["start_ns", *PROCESS, "op", "call"])).assign(tid=MISSING)
+        tasks = to_frame(table.select(["start_ns", *PROCESS, *_LAUNCHERS])).assign(tid=MISSING)
         source = [name for name in _SOURCE if name in wanted]
         ops = self._launchers(OPS, tasks["op"], source)
         arrays = {name: _as_arrow(ops[name]) for name in source}
+        is_replayed = (tasks["capture_op"] != MISSING).to_numpy()
+        if is_replayed.any():  # from the task's own columns, since an op that ran during a pause is not stored
+            picks = np.arange(len(tasks)) + len(tasks) * is_replayed
+            for name in source:
+                arrays[name] = pa.chunked_array([arrays[name], *table[f"capture_{name}"].chunks]).take(picks)
         if wanted.isdisjoint(["step", "phase"]):
             return arrays
         calls = self._launchers(RUNTIME_CALLS, tasks["call"], [])
@@ -102,10 +95,19 @@ class WithDerivedColumns:
             # The op comes first, since torch_npu makes an op's calls later, on another thread.
             launches = _launched(tasks, ops, calls)
             known = (ops["found"] | calls["found"]).to_numpy()
-            codes = np.full(len(tasks), PHASES.index("other"))
+            codes = np.full(len(tasks), _OTHER)
             codes[known] = self._phases.at(launches[known])
+            if is_replayed.any():
+                codes = self._phases_at_capture(tasks, codes)
             arrays["phase"] = text_array(codes, PHASES)
         return arrays
+
+    def _phases_at_capture(self, tasks: pd.DataFrame, at_launch: Integers) -> Integers:
+        """One graph may hold a whole step. Where a capture shows no phase, that of the replay stands."""
+        captures = self._launchers(OPS, tasks["capture_op"], [])
+        found, codes = captures["found"].to_numpy(), np.full(len(tasks), _OTHER)
+        codes[found] = self._phases.at(_launched(tasks, captures, captures)[found])
+        return np.where(codes == _OTHER, at_launch, codes)
 
     def _launchers(self, frame: Frame, ids: pd.Series[int], more: Sequence[str]) -> pd.DataFrame:
         """For each id, whether its row was `found`, and if so its thread, its start and some more columns."""

@@ -36,11 +36,9 @@ from optap.records import (
     FRAMES,
     KERNELS,
     OPS,
-    OVERHEADS,
     RANGES,
     RUNTIME_CALLS,
     STEPS,
-    SYNCS,
     TRANSFERS,
     WINDOWS,
     Frame,
@@ -56,7 +54,6 @@ from optap.util.arrays import Flags, Integers, trimmed
 Columns = Sequence[str] | None
 
 _FILTER_COLUMNS = {*THREAD, "device", "start_ns", "op", "call"}
-_PLACED_BY_LAUNCH = (KERNELS, TRANSFERS, SYNCS, OVERHEADS)
 
 
 class Query:
@@ -98,7 +95,7 @@ class Query:
             return part.first_ns is None
 
         for frame in FRAMES.values():
-            for rows in self.snapshot.scan(frame, ["start_ns"], is_unlisted) if frame is not DEVICES else []:
+            for rows in self.snapshot.scan(frame, ["start_ns"], is_unlisted) if frame.is_timed else []:
                 firsts += [pc.min(rows["start_ns"]).as_py()] if rows.num_rows else []
         return min(firsts, default=0)
 
@@ -206,8 +203,8 @@ class Query:
         if not self.is_filtered:
             yield from self.snapshot.scan(frame, columns, wanted, row_range)
             return
-        needed = [name for name in frame.schema.names if name in columns or name in _FILTER_COLUMNS]
-        bounds = shared_bounds([] if frame in (DEVICES, *_PLACED_BY_LAUNCH) else [it.bounds for it in self._periods])
+        needed = list(dict.fromkeys([*columns, *(name for name in frame.schema.names if name in _FILTER_COLUMNS)]))
+        bounds = shared_bounds([it.bounds for it in self._periods] if frame.is_timed and not frame.is_launched else [])
         asked = range(self.snapshot.rows(frame)) if row_range is None else row_range
         for known in self._row_ranges.get(frame.name, [asked]):
             both = range(max(asked.start, known.start), min(asked.stop, known.stop))
@@ -216,8 +213,8 @@ class Query:
 
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
         keep = self.row_filter.keeps(table)
-        if frame is not DEVICES and self._periods:
-            keep &= self._launched_inside(table) if frame in _PLACED_BY_LAUNCH else self._in_periods(table)
+        if frame.is_timed and self._periods:
+            keep &= self._launched_inside(table) if frame.is_launched else self._in_periods(table)
         return keep
 
     def _in_periods(self, table: pa.Table) -> Flags:

@@ -16,7 +16,7 @@ import pyarrow.dataset
 
 from optap.errors import OptapError
 from optap.query.counters import counter_columns, counter_values, counters_in
-from optap.query.derived import WithDerivedColumns, full_schema
+from optap.query.derived import WithDerivedColumns
 from optap.query.query import Query
 from optap.records import FRAMES, KERNELS, WINDOWS, Frame
 from optap.util.text import printable
@@ -84,11 +84,11 @@ class _FrameDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
         self._counters: dict[str, str] = {}
         if frame is KERNELS:
             found = {name: None for table in query.scan(frame, ["counters"]) for name in counters_in(table["counters"])}
-            self._counters = counter_columns(found, full_schema(frame).names)
+            self._counters = counter_columns(found, frame.full_schema.names)
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([*full_schema(self._frame), *((name, pa.float64()) for name in self._counters)])
+        return pa.schema([*self._frame.full_schema, *((name, pa.float64()) for name in self._counters)])
 
     def scanner(self, columns: Sequence[str] | None = None, filter: Any = None) -> _Scanner:
         schema = self.schema

@@ -113,4 +113,5 @@ class Producer:
         self.status.health, self.status.stuck = self._tracker.health(), {}
         for frame, table in (batch for harvest in harvests for batch in harvest.stuck):
             rows = self.status.stuck.setdefault(frame.name, [])
-            rows += table[: max(0, _MAX_STUCK - len(rows))].to_pylist()
+            sent = [column.name for column in frame.columns if column.type != "float"]  # a status has no floats
+            rows += table[: max(0, _MAX_STUCK - len(rows))].select(sent).to_pylist()

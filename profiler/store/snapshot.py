@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from optap.errors import OptapError, describe
@@ -12,6 +13,7 @@ from optap.records import DEVICES, WINDOWS, Frame
 from optap.store.manifest import Part, read_manifest
 from optap.store.part_file import open_part, read_part, verify
 from optap.store.scratch import ScratchFolder
+from optap.util.arrays import int_array
 
 
 class Snapshot:
@@ -38,8 +40,12 @@ class Snapshot:
         wanted: Callable[[Part], bool] = lambda _part: True,
         row_range: range | None = None,
     ) -> Iterator[pa.Table]:
-        """Yields the rows, or a range of them, in tables of bounded size, from the parts that are wanted."""
-        schema = frame.schema if columns is None else pa.schema([frame.schema.field(name) for name in columns])
+        """Yields the rows, or a range of them, in tables of bounded size, from the parts that are wanted.
+
+        Where a frame's `id` is derived, it is the row's position, which nothing changes.
+        """
+        schema = frame.schema if columns is None else pa.schema([frame.full_schema.field(name) for name in columns])
+        is_numbered = "id" in schema.names and "id" not in frame.schema.names
         position, end = (0, self.rows(frame)) if row_range is None else (row_range.start, row_range.stop)
         if position < end:
             self._refresh_parts()
@@ -53,7 +59,8 @@ class Snapshot:
                         if (frame.name, part) not in self._verified:
                             verify(file, part)
                             self._verified.add((frame.name, part))
-                        yield from read_part(file, part, schema, range(offset, offset + count))
+                        tables = read_part(file, part, schema, range(offset, offset + count))
+                        yield from _numbered(tables, position) if is_numbered else tables
                 position += count
             except FileNotFoundError:
                 self._refresh_parts()
@@ -98,3 +105,10 @@ class Snapshot:
                 return part, position
             position -= part.rows
         raise OptapError(f"{self.directory} has lost rows since it was loaded")
+
+
+def _numbered(tables: Iterator[pa.Table], first: int) -> Iterator[pa.Table]:
+    for table in tables:
+        index = table.schema.get_field_index("id")
+        yield table.set_column(index, table.field(index), int_array(np.arange(first, first + len(table))))
+        first += len(table)

@@ -84,6 +84,8 @@ def decode_column(column: Column, encoded: EncodedColumn, rows: int, limit: int 
         numbers = spread
     if column.type == "int":
         return int_array(numbers, present)
+    if column.type == "float":
+        return int_array(numbers, present).view(pa.float64())
     if column.type == "bool":
         return bool_array(numbers != 0, present)
     return text_array(numbers, encoded.dictionary, present)

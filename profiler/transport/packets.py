@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 
 from optap.errors import OptapError, describe
-from optap.records import FRAMES, MAX_ID, MAX_TIME, Batch, Frame
+from optap.records import FRAMES, MAX_TIME, Batch, Frame
 from optap.transport.codec import MAX_ROWS as MAX_ROWS
 from optap.transport.codec import EncodedColumn, decode_column, encode_column, spells_out_more_than
 from optap.transport.health import JobHealth
@@ -243,8 +243,7 @@ def _decode_batch(frame: Frame, envelope: _Envelope) -> Batch:
         if (raw := envelope.columns.get(column.name)) is None:
             continue
         try:
-            limit = MAX_ID if column.refers_to else MAX_TIME if column.name.endswith("_ns") else None
-            array = decode_column(column, _decode(raw, EncodedColumn), envelope.rows, limit)
+            array = decode_column(column, _decode(raw, EncodedColumn), envelope.rows, column.limit)
             if column.type == "text" and spells_out_more_than(MAX_TEXT_BYTES, [array]):
                 raise ValueError(f"spells out more than {MAX_TEXT_BYTES:,} bytes")
         except ValueError as error:

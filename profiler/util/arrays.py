@@ -10,11 +10,16 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-Type = Literal["int", "bool", "text"]
+Type = Literal["int", "float", "bool", "text"]
 Integers = npt.NDArray[np.int64]
 Flags = npt.NDArray[np.bool_]
 
-ARROW_TYPES = {"int": pa.int64(), "bool": pa.bool_(), "text": pa.dictionary(pa.int32(), pa.string())}
+ARROW_TYPES = {
+    "int": pa.int64(),
+    "float": pa.float64(),
+    "bool": pa.bool_(),
+    "text": pa.dictionary(pa.int32(), pa.string()),
+}
 
 _SHARED_NULLS = 1 << 17
 _SMALL_DICTIONARY_BYTES = 1 << 16
@@ -107,7 +112,7 @@ def presence(array: pa.Array) -> Flags | None:
 
 
 def raw_values(array: pa.Array) -> npt.NDArray[Any]:
-    """Numbers, flags or a text column's codes, with anything at all in the place of a null."""
+    """Integers, the bits of floats, flags or a text column's codes, with anything at all in the place of a null."""
     if not len(array):
         return np.empty(0, np.bool_ if array.type == pa.bool_() else np.int64)
     if array.type == pa.bool_():

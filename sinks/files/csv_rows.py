@@ -9,7 +9,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.csv
 
-from optap.query.derived import WithDerivedColumns, full_schema
+from optap.query.derived import WithDerivedColumns
 from optap.query.query import Query
 from optap.records import DEVICES, FRAMES
 from optap.sinks.files.csv import csv_cell
@@ -20,7 +20,7 @@ def write_frames(query: Query, folder: Path) -> None:
     rows, simulated = WithDerivedColumns(query), True in query.values(DEVICES, "simulated")
     for frame in FRAMES.values():
         with (folder / f"{frame.name}.csv").open("xb") as file:
-            write_rows(full_schema(frame).names, rows.scan(frame), file, simulated=simulated)
+            write_rows(frame.full_schema.names, rows.scan(frame), file, simulated=simulated)
 
 
 def write_rows(columns: list[str], tables: Iterable[pa.Table], file: IO[bytes], *, simulated: bool = False) -> None:

@@ -28,6 +28,8 @@ def value(column: pa.Array | pa.ChunkedArray | Integers) -> pa.Array:
         column = pa.array(column)
     elif isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
+    if pa.types.is_floating(column.type):  # JSON has no NaN or infinity
+        column = pc.if_else(pc.is_finite(column), column, None)
     if not pa.types.is_dictionary(column.type):
         return column.cast(_TEXT)
     return pa.array(map(msgspec.json.encode, column.dictionary.to_pylist()), _TEXT).take(column.indices)

@@ -26,11 +26,9 @@ from optap.records import (
     KERNELS,
     MEMORY,
     OPS,
-    OVERHEADS,
     RANGES,
     RUNTIME_CALLS,
     STEPS,
-    SYNCS,
     TRANSFERS,
     Frame,
 )
@@ -122,10 +120,10 @@ class _TraceWriter:
             yield from self._host_work(frame, rows, where)
         for frame, rows, where in self._placed([KERNELS, TRANSFERS], ["device", "context", "stream"], tracks.streams):
             yield from self._device_work(frame, rows, where)
-        for _, rows, where in self._placed([SYNCS], PROCESS, partial(tracks.beside_threads, "waits")):
-            yield _slices(rows, '"sync"', value(rows["kind"]), where)
-        for _, rows, where in self._placed([OVERHEADS], PROCESS, partial(tracks.beside_threads, "overheads")):
-            yield _slices(rows, '"overhead"', value(rows["name"]), where)
+        for frame in FRAMES.values():
+            if track := frame.track:
+                for _, rows, where in self._placed([frame], PROCESS, partial(tracks.beside_threads, track.title)):
+                    yield _slices(rows, f'"{track.category}"', value(rows[track.label]), where)
         for _, rows, where in self._placed([MEMORY], PROCESS, partial(tracks.beside_threads, "memory")):
             yield from self._memory(rows, where)
         yield pa.array([f",\n{json.dumps(event)}" for event in tracks.metadata_events()], pa.large_string())
@@ -197,7 +195,7 @@ class _TraceWriter:
 def _origin_ns(query: Query) -> int:
     """The first moment of any rank, so that files of a rank each line up."""
     query = query.with_filter(replace(query.row_filter, ranks=None, devices=None))
-    tables = (table for frame in FRAMES.values() if frame is not DEVICES for table in query.scan(frame, ["start_ns"]))
+    tables = (table for frame in FRAMES.values() if frame.is_timed for table in query.scan(frame, ["start_ns"]))
     return min((pc.min(table["start_ns"]).as_py() for table in tables if table.num_rows), default=0)
 
 

@@ -3,7 +3,6 @@ import pytest
 
 import optap
 from analysis.building import rows
-from optap.query.derived import full_schema
 from optap.query.intervals import Intervals
 from optap.records import KERNELS
 
@@ -42,7 +41,7 @@ def test_counters_become_float_columns(build):
     for start, counters in enumerate(['{"mac_ratio": 0.5, "size": 3}', None, '{"name": 1, "mac_ratio": null}', "{"]):
         build.kernel("k", start, start + 1, counters=counters)
     with pytest.warns(optap.OptapWarning, match="malformed counters of 1 kernel"):
-        added = build.load().kernels.drop(columns=full_schema(KERNELS).names)
+        added = build.load().kernels.drop(columns=KERNELS.full_schema.names)
     assert added.dtypes.to_dict() == dict.fromkeys(["mac_ratio", "counter_size", "counter_name"], np.float64)
     assert rows(added, "mac_ratio", "counter_size", "counter_name") == [
         (0.5, 3.0, None),
@@ -54,4 +53,4 @@ def test_counters_become_float_columns(build):
 
 def test_kernels_without_counters_gain_no_columns(build):
     build.kernel("k", 0, 1)
-    assert list(build.load().kernels.columns) == full_schema(KERNELS).names
+    assert list(build.load().kernels.columns) == KERNELS.full_schema.names

@@ -7,7 +7,7 @@ from analysis.awkward import awkward
 from analysis.building import rows
 from optap.ingest.importing import import_traces
 from optap.query import partitions
-from optap.query.derived import WithDerivedColumns, full_schema, with_unknown_columns
+from optap.query.derived import WithDerivedColumns, with_unknown_columns
 from optap.records import KERNELS
 from support import cli, sample
 
@@ -138,7 +138,7 @@ def test_stored_columns_read_nothing_else(build, monkeypatch):
 
 def test_watched_kernels_have_only_their_short_name(build):
     kernels = with_unknown_columns(KERNELS, train(build, 1).load().query.table(KERNELS))
-    assert kernels.column_names == full_schema(KERNELS).names and kernels["phase"].null_count == len(kernels)
+    assert kernels.column_names == KERNELS.full_schema.names and kernels["phase"].null_count == len(kernels)
     assert kernels["short_name"].to_pylist() == ["gemm", "triton", "gemm", "orphan"]
 
 
@@ -146,3 +146,30 @@ def test_exported_csv_has_the_columns(build, tmp_path):
     cli("export", train(build).save(), "--format", "csv", "--steps", "2", "-o", tmp_path / "csv")
     kernels = pd.read_csv(tmp_path / "csv/kernels.csv")
     assert rows(kernels, "step", "phase") == [(2, "forward"), (2, "forward"), (2, "backward")]
+
+
+@pytest.mark.filterwarnings("error::optap.OptapWarning")
+def test_a_replayed_kernel_has_the_source_and_phase_of_its_capture(build):
+    train(build, steps=1).step(1, 1000, 2000)
+    forward, backward = (row["id"] for row in build.rows["ops"] if row["name"] == "aten::mm")
+    for row in build.rows["ops"]:
+        row["module_classes"] = row.get("module") and "Net.Linear"
+    build.range("forward", 1400, 1600)
+    replay = build.op("replay", 1500, 1510, file="loop.py", line=30)
+    source = {"capture_module": "head", "capture_module_classes": "Net.Linear", "capture_file": "net.py"}
+    for at, (name, op) in enumerate({"ahead": forward, "back": backward, "unstored": 999}.items()):
+        build.kernel(name, 3000 + at, 3001 + at, replay, graph=1, capture_op=op, capture_line=7, **source)
+    build.kernel("eager", 3010, 3020, replay)
+    session = build.load(steps=1)
+    assert rows(session.kernels.query("name != 'orphan'"), "name", "step", "phase", "module", "file", "line") == [
+        ("ahead", 1, "forward", "head", "net.py", 7),
+        ("back", 1, "backward", "head", "net.py", 7),
+        ("unstored", 1, "forward", "head", "net.py", 7),
+        ("eager", 1, "forward", None, "loop.py", 30),
+    ]
+    assert rows(session.sql("SELECT line, count(*) FROM kernels WHERE line > 0 GROUP BY 1 ORDER BY 1")) == [
+        (7, 3),
+        (30, 1),
+    ]
+    by_class = session.module_summary(by_class=True).dropna(subset="module_class")
+    assert sorted(rows(by_class, "module_class", "self_device_ns", "device_ns")) == [("Linear", 3, 3), ("Net", 0, 3)]

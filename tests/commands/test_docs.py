@@ -4,7 +4,6 @@ import runpy
 import pytest
 
 from optap.cli.main import optap as commands
-from optap.query.derived import full_schema
 from optap.records import FRAMES
 from support import ROOT
 
@@ -17,7 +16,7 @@ def test_the_frames_page_lists_every_column_and_which_can_be_null(frame):
     section = (ROOT / "docs/frames.md").read_text().split(f"\n## {frame.name}\n")[1].split("\n## ")[0]
     first_cells = " ".join(line.split("|")[1] for line in section.splitlines() if line.startswith("| `"))
     listed = {name: bool(mark) for name, mark in re.findall(r"`(\w+)`(\??)", first_cells)}
-    assert listed == {column.name: column.nullable for column in full_schema(frame)}
+    assert listed == {column.name: column.nullable for column in frame.full_schema}
 
 
 def test_the_commands_page_names_every_command_and_flag():

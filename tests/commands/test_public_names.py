@@ -9,7 +9,6 @@ import click
 import optap
 from optap.charts.plots import Plots
 from optap.cli.main import optap as commands
-from optap.query.derived import full_schema
 from optap.records import FRAMES
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -37,7 +36,7 @@ def of_python(name, value):
 
 def public_names():
     python = {f"optap.{name}": getattr(optap, name) for name in optap.__all__} | {"Session.plot": Plots}
-    columns = (f"{frame.name}[{column.name}]" for frame in FRAMES.values() for column in full_schema(frame))
+    columns = (f"{frame.name}[{column.name}]" for frame in FRAMES.values() for column in frame.full_schema)
     return {*of_commands(), *(line for item in python.items() for line in of_python(*item)), *columns}
 
 

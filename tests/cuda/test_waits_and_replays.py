@@ -128,3 +128,12 @@ def test_its_time_counts_for_that_op_in_the_step_of_the_replay(replays):
     by_module, by_line = last.module_summary(), last.line_summary()
     assert values(by_module.dropna(subset="module"), "self_device_ns", "top_op") == [[3010, "demo::matmul"]]
     assert sorted(by_line["self_device_ns"]) == [1500, 3010]
+
+
+@pytest.mark.filterwarnings("error::optap.OptapWarning")
+def test_a_replayed_kernel_has_the_source_and_class_of_its_capture(replays):
+    [matmul] = replays.ops.query("name == 'demo::matmul'").itertuples()
+    captured = replays.kernels.dropna(subset="capture_op")
+    assert values(captured, "module", "file", "line") == [[matmul.module, matmul.file, matmul.line]] * 4
+    by_class = replays.narrow(steps=2).module_summary(by_class=True).dropna(subset="module_class")
+    assert values(by_class, "module_class", "self_device_ns") == [["Layer", 3010]]

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import optap
-from optap.query.derived import full_schema
 from optap.records import FRAMES, STEPS
 from optap.store import compaction
 from optap.store.compaction import FAN_IN, FULL_ROWS, choose_merge
@@ -68,7 +67,7 @@ def test_empty_frames_have_the_dtypes_of_full_ones(tmp_path):
     ]
     assert empty.kernel_summary().empty
     for name, frame in FRAMES.items():
-        assert list(getattr(empty, name).columns) == full_schema(frame).names
+        assert list(getattr(empty, name).columns) == frame.full_schema.names
         assert not [column for column in frame.schema.names if hasattr(pd.DataFrame, column)]
 
 

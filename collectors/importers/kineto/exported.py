@@ -31,12 +31,11 @@ _FRAMES = {
     "kernel": records.KERNELS,
     "gpu_memcpy": records.TRANSFERS,
     "gpu_memset": records.TRANSFERS,
-    "sync": records.SYNCS,
-    "overhead": records.OVERHEADS,
     "cpu_instant_event": records.MEMORY,
     "user_annotation": records.RANGES,
     "step": records.STEPS,
     "window": records.WINDOWS,
+    **{frame.track.category: frame for frame in records.FRAMES.values() if frame.track},
 }
 
 
