@@ -23,7 +23,7 @@ from optap.frameworks.ops import has_role, matcher, phase_of
 from optap.query import partitions
 from optap.query.columns import MISSING, read
 from optap.query.filters import EARLIEST, LATEST, PROCESS, THREAD, Filter, Place, rows_by_place
-from optap.query.grouping import pick
+from optap.query.grouping import locate, pick
 from optap.query.intervals import bounds
 from optap.query.query import Query
 from optap.query.rows import Scannable, named
@@ -130,25 +130,38 @@ def _kinds(table: pa.Table, kind_of: Callable[[str], int]) -> Integers:
 
 
 def _read_events(step_ends: Mapping[Place, Integers], rows: Scannable) -> list[tuple[Place, Integers]]:
-    """For each process, a row per event that matters: its step's position, then the fields of an _Event."""
+    """For each process, a row per event that matters: its step's position, then the fields of a _PhaseEvent."""
     op_kind, range_kind = functools.cache(_op_kind), functools.cache(_range_kind)
-    # These may be around a whole step, so the ops inside them count as outermost.
-    is_wrapper = matcher(Role.STEP, Role.COMPILED)
-    wrappers = [np.empty(0, np.int64)]
-    wrappers += [ops["id"].to_numpy()[named(ops, is_wrapper)] for ops in rows.scan(OPS, ["id", "name"])]
-    outermost = np.concatenate([[MISSING], *wrappers])
+    wrappers, wrapper_ends = _wrappers(step_ends, rows)
     by_process: dict[Place, list[Integers]] = defaultdict(list)
     for frame, columns in ((OPS, [*_COLUMNS, "parent"]), (RANGES, _COLUMNS)):
         for table in rows.scan(frame, columns):
             kinds = _kinds(table, op_kind if frame is OPS else range_kind)
             kept = kinds != _IGNORED
             if frame is OPS:
-                kept &= (kinds < _OTHER) | np.isin(table["parent"].fill_null(MISSING).to_numpy(), outermost)
+                parents = table["parent"].fill_null(MISSING).to_numpy()
+                is_outermost = parents == MISSING
+                if wrappers:
+                    until = pick(wrapper_ends, locate(wrappers, parents), EARLIEST)
+                    is_outermost |= table["start_ns"].to_numpy() < until
+                kept &= (kinds < _OTHER) | is_outermost
             table = table.filter(kept)
             events = np.stack([*bounds(table), kinds[kept], table["tid"].to_numpy()])
             for process, own in rows_by_place(table, PROCESS):
                 by_process[process].append(events[:, own])
     return [(it, _thinned(np.hstack(events), step_ends.get(it, _NO_STEPS))) for it, events in by_process.items()]
+
+
+def _wrappers(step_ends: Mapping[Place, Integers], rows: Scannable) -> tuple[list[int], list[int]]:
+    """The ids of ops that may be around a whole step, and that step's end. Until then, their children are outermost."""
+    ids, ends = [], []
+    for table in rows.scan(OPS, ["id", "name", "start_ns", *PROCESS]):
+        table = table.filter(named(table, matcher(Role.STEP, Role.COMPILED)))
+        for process, own in rows_by_place(table, PROCESS):
+            cuts = step_ends.get(process, _NO_STEPS)
+            ids += table["id"].to_numpy()[own].tolist()
+            ends += cuts[np.searchsorted(cuts, table["start_ns"].to_numpy()[own], "right")].tolist()
+    return ids, ends
 
 
 def _thinned(events: Integers, step_ends: Integers) -> Integers:

@@ -92,6 +92,15 @@ def test_a_model_without_layers_is_forward_until_its_backward_pass(build):
     assert build.load().ops["phase"].tolist() == ["forward", "optimizer", "backward", "other"]
 
 
+def test_a_compiled_region_that_outlasts_its_step_does_not_reach_into_the_next(build):
+    region = build.op("Torch-Compiled Region: 0/0", 0, 150)
+    for name, start in (("aten::item", 10), ("aten::linear", 20), ("aten::item", 110), ("aten::linear", 120)):
+        build.op(name, start, start + 5, region)
+    build.step(0, 0, 100)
+    build.step(1, 100, 200)
+    assert rows(build.load(steps=1).ops, "id", "phase") == rows(build.load().ops.query("step == 1"), "id", "phase")
+
+
 @pytest.fixture(scope="module", params=["awkward", "kineto/two_ranks", "ascend/timeline"])
 def stored(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("derived") / "session"
