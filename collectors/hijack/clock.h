@@ -8,9 +8,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The tightest sample of each window is kept, for this many windows that had one. */
-#define OPTAP_CLOCK_WINDOWS 16
-#define OPTAP_CLOCK_WINDOW_NS 250000000
+/* The tightest sample of each period is kept, for this many periods that had one. */
+#define OPTAP_CLOCK_PERIODS 16
+#define OPTAP_CLOCK_PERIOD_NS 250000000
 
 #define OPTAP_CLOCK_NOISE_NS 50.0    /* the error of even a paired reading */
 #define OPTAP_CLOCK_USUAL_DRIFT 1e-4 /* close or loose samples must not suggest much more */
@@ -25,9 +25,9 @@ struct optap_clock_sample {
 };
 
 struct optap_clock {
-    struct optap_clock_sample samples[OPTAP_CLOCK_WINDOWS];
+    struct optap_clock_sample samples[OPTAP_CLOCK_PERIODS];
     uint32_t used, newest;
-    int64_t window_start_ns;
+    int64_t period_start_ns;
     double correction_ns; /* the fitted line's distance from the newest sample */
     double drift;         /* host nanoseconds per device nanosecond, less one */
 };
@@ -82,12 +82,12 @@ static inline void optap_clock_observe(struct optap_clock *clock, int64_t host_b
     if (host_after_ns < host_before_ns) return;
     int64_t slack_ns = (host_after_ns - host_before_ns) / 2;
     struct optap_clock_sample sample = {device_ns, host_before_ns + slack_ns, slack_ns};
-    if (clock->used && sample.host_ns < clock->window_start_ns) return; /* its window has closed */
+    if (clock->used && sample.host_ns < clock->period_start_ns) return; /* its period is over */
     if (clock->used && optap_clock_jumped(clock, &sample)) clock->used = 0;
-    if (!clock->used || sample.host_ns - clock->window_start_ns >= OPTAP_CLOCK_WINDOW_NS) {
-        clock->newest = clock->used ? (clock->newest + 1) % OPTAP_CLOCK_WINDOWS : 0;
-        if (clock->used < OPTAP_CLOCK_WINDOWS) clock->used++;
-        clock->window_start_ns = sample.host_ns;
+    if (!clock->used || sample.host_ns - clock->period_start_ns >= OPTAP_CLOCK_PERIOD_NS) {
+        clock->newest = clock->used ? (clock->newest + 1) % OPTAP_CLOCK_PERIODS : 0;
+        if (clock->used < OPTAP_CLOCK_PERIODS) clock->used++;
+        clock->period_start_ns = sample.host_ns;
     } else if (slack_ns >= clock->samples[clock->newest].slack_ns) {
         return;
     }

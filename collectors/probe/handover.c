@@ -1,7 +1,6 @@
 /* Work that an op hands to another thread. */
-#include "handover.h"
+#include "recorder.h"
 
-optap_handover_finder *optap_find_handover;
 static __thread bool mstx_muted;
 
 bool optap_hand_over(struct optap_handover *handover) {

@@ -15,6 +15,8 @@
 #define MESSAGES_REMEMBERED 64
 
 struct recorder *optap_active;
+uint32_t optap_followed;
+optap_handover_finder *optap_find_handover;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -32,7 +34,7 @@ static void *map_zeros(void *place, size_t bytes) {
 }
 
 static void leave_message(const char *kind, const char *message) {
-    uint64_t hash = optap_hash_bytes(message, strlen(message)), *place = &said[hash % MESSAGES_REMEMBERED];
+    uint64_t hash = hash_bytes(message, strlen(message)), *place = &said[hash % MESSAGES_REMEMBERED];
     if (*place != hash) post(address, WAITING_BRIEFLY, kind, message, -1);
     *place = hash;
 }

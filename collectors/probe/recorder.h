@@ -90,6 +90,29 @@ static inline struct recorder *recording_recorder(void) {
     return control && !is_paused(current_window(control)) ? current_recorder() : NULL;
 }
 
+/* For work that an op hands to another thread. */
+extern optap_handover_finder *optap_find_handover;
+
+static inline bool find_handover(struct optap_handover *handover) {
+    optap_handover_finder *finder = ACQUIRE(optap_find_handover);
+    return finder && live_control() && finder(handover);
+}
+
+static inline uint64_t hash_bytes(const char *bytes, size_t length) {
+    uint64_t hash = optap_hash_step(0, length), word = 0;
+    if (length < sizeof word) {
+        for (size_t i = 0; i < length; i++) word = word << 8 | (unsigned char)bytes[i];
+        return optap_hash_step(hash, word);
+    }
+    const char *last = bytes + length - sizeof word;
+    for (; bytes < last; bytes += sizeof word) {
+        memcpy(&word, bytes, sizeof word);
+        hash = optap_hash_step(hash, word);
+    }
+    memcpy(&word, last, sizeof word);
+    return optap_hash_step(hash, word);
+}
+
 static inline void count_dropped(struct recorder *recorder) { FETCH_ADD(recorder->control->dropped, 1); }
 
 /* Texts and devices may use the ring's last eighth, since other records mean nothing without them. */

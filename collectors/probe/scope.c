@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "handover.h"
+#include "recorder.h"
 
 #define IDS_PER_BLOCK 1024
 #define HOME_SLOTS 32 /* each thread starts looking for a free open slot this far from the last */

@@ -12,8 +12,6 @@
 
 #define MAX_FOLLOWERS 8
 
-uint32_t optap_followed;
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static optap_follower *followers[MAX_FOLLOWERS];
 static int follower_count;

@@ -7,21 +7,6 @@
 
 #define WAYS 4
 
-static inline uint64_t hash_bytes(const char *bytes, size_t length) {
-    uint64_t hash = optap_hash_step(0, length), word = 0;
-    if (length < sizeof word) {
-        for (size_t i = 0; i < length; i++) word = word << 8 | (unsigned char)bytes[i];
-        return optap_hash_step(hash, word);
-    }
-    const char *last = bytes + length - sizeof word;
-    for (; bytes < last; bytes += sizeof word) {
-        memcpy(&word, bytes, sizeof word);
-        hash = optap_hash_step(hash, word);
-    }
-    memcpy(&word, last, sizeof word);
-    return optap_hash_step(hash, word);
-}
-
 static inline struct text_entry *bucket_of(struct recorder *recorder, uint64_t hash) {
     return &recorder->texts[hash & (TEXT_ENTRIES - WAYS)];
 }

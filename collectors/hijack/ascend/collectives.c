@@ -35,7 +35,7 @@ OPTAP_HOOK_FAMILY(end_group, "HcclGroupEnd", 0, (), ()) {
         *task = (struct task){.kind = COLLECTIVE, .is_group = true, .work.origin = optap_call_origin(call)};
         if (call->recording) describe(&task->work.kernel, "hcom_group");
         begin_task(task, group.streams[count]);
-        by_mspti = task->timer == BY_MSPTI && mspti_has_collectives();
+        by_mspti = task->timer == BY_MSPTI && mspti_has_collectives;
     }
     if (call->recording && count == MAX_GROUP_STREAMS) optap_count_dropped(group.calls_left_out);
     group.stream_count = group.calls_left_out = 0;

@@ -4,7 +4,6 @@
 
 #include "tasks.h"
 
-#define MAX_DEVICES 64
 #define LIMIT_SIMT_WARP_STACK_SIZE 1
 #define SANITIZER_WARP_STACK_BYTES 0x8000
 
@@ -14,36 +13,6 @@ struct context {
 };
 
 static void *contexts; /* kept only above the simulated runtime, which knows every device as 0 */
-static __thread bool has_selected;
-
-/* An id that no machine has goes down as it is, for the runtime to refuse. */
-static int32_t id_for_runtime(int32_t device) {
-    return device >= 0 && device < MAX_DEVICES && runtime_is_simulated() ? 0 : device;
-}
-
-static optap_device publish(int32_t ordinal) {
-    optap_device device = OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, ordinal);
-    if (optap_device_declared(device) || !optap_attached()) return device;
-    struct soc soc = read_soc();
-    const char *name = *soc.name ? soc.name : "unknown";
-    optap_declare_device(&(struct optap_device_info){
-        .device = device,
-        .vendor = "huawei",
-        .name = name,
-        .target = name,
-        .cores = (int32_t)read_attribute(id_for_runtime(ordinal), ATTRIBUTE_AI_CORES),
-        .memory_bytes = read_attribute(id_for_runtime(ordinal), ATTRIBUTE_MEMORY_BYTES),
-        .simulated = runtime_is_simulated(),
-    });
-    return device;
-}
-
-/* A thread may have a device that no hook saw it select: a default one, or one from before the hooks came. */
-optap_device this_device(void) {
-    int32_t ordinal = optap_current_device();
-    if (!has_selected && read_device(&ordinal) != 0) ordinal = optap_current_device();
-    return publish(ordinal);
-}
 
 static void remember_context(const void *handle) {
     if (!runtime_is_simulated()) return;
@@ -75,7 +44,7 @@ static int before_selecting(int32_t device) {
 static void after_selecting(int32_t device, int limit_status) {
     has_selected = true;
     optap_set_current_device(device);
-    optap_device selected = publish(device);
+    optap_device selected = publish_device(device);
     if (runtime_is_simulated()) remember_context(read_context());
     if (runtime_is_simulated() && getenv("OPTAP_SANITIZE")) take_simulated_reports(selected);
     if (limit_status)

@@ -189,7 +189,7 @@ bool begin_events(struct task *task) {
         HOLD(lock);
         struct pool *pool = stopped ? NULL : pool_for(context, OPTAP_DEVICE(OPTAP_RUNTIME_ASCEND, ordinal));
         if (!pool || !(task->events = take_pair(pool))) return false;
-        calibration_due = !pool->oldest && optap_now() - pool->calibrated_ns > OPTAP_CLOCK_WINDOW_NS;
+        calibration_due = !pool->oldest && optap_now() - pool->calibrated_ns > OPTAP_CLOCK_PERIOD_NS;
         if (calibration_due) pool->calibrated_ns = optap_now();
     }
     if (calibration_due) calibrate(task->events, task->stream);
@@ -204,24 +204,22 @@ void mark_end(struct task *task) {
     task->events->end_recorded = record_event(task->events->end, task->stream) == 0;
 }
 
-void end_events(struct task *task, bool enqueued) {
+bool end_events(struct task *task, bool enqueued) {
     struct event_pair *pair = task->events;
     struct pool *pool = pair->pool;
-    {
-        HOLD(lock);
-        bool pool_alive = pair->pool_life == pool->life;
-        if (!enqueued || !pair->end_recorded || !pool_alive) {
-            if (enqueued) deliver_as_enqueued(task);
-            if (pool_alive) put_back(pair);
-            else free(pair); /* its events may have gone with their context */
-            return;
-        }
-        pair->task = *task;
-        pair->next = NULL;
-        *pool->newest_link = pair;
-        pool->newest_link = &pair->next;
+    HOLD(lock);
+    bool pool_alive = pair->pool_life == pool->life;
+    if (!enqueued || !pair->end_recorded || !pool_alive) {
+        if (enqueued) deliver_as_enqueued(task);
+        if (pool_alive) put_back(pair);
+        else free(pair); /* its events may have gone with their context */
+        return false;
     }
-    wake_poller();
+    pair->task = *task;
+    pair->next = NULL;
+    *pool->newest_link = pair;
+    pool->newest_link = &pair->next;
+    return true;
 }
 
 /* ---- Ending ---- */

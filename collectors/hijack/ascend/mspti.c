@@ -5,45 +5,26 @@
 
 #include <signal.h>
 
-#define SILENCE_NS 2000000000
+#define BUFFER_BYTES (4 << 20)
 #define ERROR_HAS_SUBSCRIBER 2
 #define INIT_WITHOUT_PROFILING 0xFF /* what aclInit gives MsprofInit when nothing asks for a profile */
 
-static enum { UNTRIED, RUNNING, OFF } phase;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held across each call that starts, flushes or stops */
-static void *subscriber;
-static bool reading; /* from the start until the end of stopping */
-static bool has_collectives, inherited;
+static bool inherited;
 
-bool mspti_running(void) { return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) == RUNNING; }
-bool mspti_has_collectives(void) { return has_collectives; }
+/* ---- What msPTI calls ---- */
 
-static int enable(int kind) { return OPTAP_CALL_ORIGINAL(msptiActivityEnable, (int), kind); }
-static void disable(int kind) { OPTAP_CALL_ORIGINAL(msptiActivityDisable, (int), kind); }
-static void flush(void) { OPTAP_CALL_ORIGINAL(msptiActivityFlushAll, (uint32_t), 1); }
-
-/* ---- Stopping ---- */
-
-static void unsubscribe(void) {
-    disable(KIND_KERNEL);
-    disable(KIND_COMMUNICATION);
-    disable(KIND_CORRELATION);
-    flush();
-    OPTAP_CALL_ORIGINAL(msptiUnsubscribe, (void *), subscriber);
-    __atomic_store_n(&reading, false, __ATOMIC_RELEASE);
+static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
+    *buffer = malloc(BUFFER_BYTES);
+    *bytes = *buffer ? BUFFER_BYTES : 0;
+    *most_records = 0;
 }
 
-/* With the lock held. Returns whether it was running. */
-static bool stop(bool exiting) {
-    if (__atomic_exchange_n(&phase, OFF, __ATOMIC_ACQ_REL) != RUNNING) return false;
-    unsubscribe();
-    close_launch_table(exiting);
-    return true;
-}
-
-void stop_mspti_at_exit(void) {
-    HOLD(lock);
-    stop(true);
+static void take_buffer(uint8_t *buffer, size_t bytes, size_t used) {
+    read_records(buffer, used);
+    free(buffer);
+    /* Outside our flushes this is a thread that msPTI made for one full buffer. Only a flush joins it, and a long
+     * pause would use up the process's threads. */
+    if (!mutexes_held) wake_poller();
 }
 
 /* A forked child lacks msPTI's threads, and its destructors would wait for them. */
@@ -57,58 +38,21 @@ static bool before_destructor(void) {
     return true;
 }
 
-/* ---- Collecting, with the lock held ---- */
-
-/* A flush takes only what msPTI has read. Nothing but disabling a kind makes the driver hand over the rest. */
-static void empty_driver(void) {
-    disable(KIND_KERNEL);
-    enable(KIND_KERNEL);
-    flush();
-}
-
-static void stop_if_silent(int64_t patience_ns) {
-    if (!is_silent(patience_ns)) return;
-    stop(false);
-    optap_warn("msPTI did not report Ascend kernels that had run, so they are timed by events; "
-               "OPTAP_ASCEND_TIMING=event does so from the start");
-}
-
-bool flush_mspti(void) {
-    if (!mspti_running()) return false;
-    HOLD(lock);
-    if (phase != RUNNING) return false;
-    flush();
-    if (is_silent(SILENCE_NS)) {
-        empty_driver();
-        stop_if_silent(SILENCE_NS);
-    }
-    return count_owed() || graph_kernels_may_come();
-}
-
-static uint64_t flush_and_count(const void *unused) { return flush_mspti() && mspti_running() ? count_owed() : 0; }
-
-void await_mspti(void) {
-    if (!mspti_running()) return;
-    wait_for_device(flush_and_count, NULL);
-    HOLD(lock);
-    if (phase != RUNNING || !(count_owed() || graph_kernels_may_come())) return;
-    empty_driver();
-    stop_if_silent(0);
-    deliver_finished();
-}
+static void ignore_callback(void *data, int domain, uint32_t id, const void *call) {}
 
 /* ---- Starting ---- */
 
-static void ignore_callback(void *data, int domain, uint32_t id, const void *call) {}
-
 /* Only subscribing starts the threads that read the driver. Enabling a kind succeeds without it. */
 static int subscribe(void) {
-    int status = OPTAP_CALL_ORIGINAL(msptiSubscribe, (void **, void *, void *), &subscriber, ignore_callback, NULL);
+    int status =
+        OPTAP_CALL_ORIGINAL(msptiSubscribe, (void **, void *, void *), &mspti.subscriber, ignore_callback, NULL);
     if (status) return status;
-    __atomic_store_n(&reading, true, __ATOMIC_RELEASE);
+    __atomic_store_n(&mspti.reading, true, __ATOMIC_RELEASE);
     status = OPTAP_CALL_ORIGINAL(msptiActivityRegisterCallbacks, (void *, void *), give_buffer, take_buffer);
-    if (status || (status = enable(KIND_CORRELATION)) || (status = enable(KIND_KERNEL))) unsubscribe();
-    else has_collectives = enable(KIND_COMMUNICATION) == 0;
+    if (status || (status = enable_activity(KIND_CORRELATION)) || (status = enable_activity(KIND_KERNEL)))
+        unsubscribe_mspti();
+    else
+        mspti_has_collectives = enable_activity(KIND_COMMUNICATION) == 0;
     return status;
 }
 
@@ -137,13 +81,13 @@ static bool begin(void) {
 }
 
 void start_mspti(void) {
-    if (__atomic_load_n(&phase, __ATOMIC_ACQUIRE) != UNTRIED) return;
+    if (__atomic_load_n(&mspti.phase, __ATOMIC_ACQUIRE) != UNTRIED) return;
     bool wanted = optap_attached() && timing_allowed(OPTAP_TIMING_DEVICE) && !runtime_is_simulated();
     if (wanted && runs_under_msprof()) say_who_has_it("msprof");
     /* Not under the lock: a constructor that holds the loader's may want it. */
     wanted = wanted && !runs_under_msprof() && load_mspti();
-    HOLD(lock);
-    if (phase == UNTRIED) __atomic_store_n(&phase, wanted && begin() ? RUNNING : OFF, __ATOMIC_RELEASE);
+    HOLD(mspti_lock);
+    if (mspti.phase == UNTRIED) __atomic_store_n(&mspti.phase, wanted && begin() ? RUNNING : OFF, __ATOMIC_RELEASE);
 }
 
 /* ---- Giving way ---- */
@@ -154,14 +98,14 @@ static bool leave(void) {
         doubt_later_launches();
         optap_ascend_flush();
     }
-    HOLD(lock);
-    return stop(false);
+    HOLD(mspti_lock);
+    return stop_mspti(false);
 }
 
 /* msPTI reads each device on a thread of its own, into tables that have no lock. */
 void keep_mspti_to_one_device(void) {
     static optap_device only;
-    if (!__atomic_load_n(&reading, __ATOMIC_ACQUIRE)) return;
+    if (!__atomic_load_n(&mspti.reading, __ATOMIC_ACQUIRE)) return;
     optap_device device = this_device(), first = __atomic_load_n(&only, __ATOMIC_RELAXED);
     if (!first && __atomic_compare_exchange_n(&only, &first, device, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) return;
     if (first != device && leave())
@@ -192,10 +136,10 @@ OPTAP_HOOK_FAMILY(configured_profiler, "MsprofInit", OPTAP_UNREPORTED | OPTAP_EV
 
 /* Its threads are gone, so a child uses events. */
 static void reset_in_child(void) {
-    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    inherited = subscriber != NULL;
-    reading = false;
-    if (phase == RUNNING) phase = OFF;
+    mspti_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    inherited = mspti.subscriber != NULL;
+    mspti.reading = false;
+    if (mspti.phase == RUNNING) mspti.phase = OFF;
 }
 
 __attribute__((constructor)) static void handle_fork(void) { pthread_atfork(NULL, NULL, reset_in_child); }

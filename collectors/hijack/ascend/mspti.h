@@ -1,4 +1,4 @@
-/* What the three files about msPTI, CANN's activity library, share. */
+/* What the files about msPTI, CANN's activity library, share. */
 #ifndef OPTAP_ASCEND_MSPTI_H
 #define OPTAP_ASCEND_MSPTI_H
 
@@ -14,11 +14,24 @@ bool load_mspti(void);
 /* Has `may_destroy` called before each of msPTI's static objects is destroyed, which it can forbid. */
 void guard_mspti_destructors(bool (*may_destroy)(void));
 
+/* ---- mspti_flush.c ---- */
+
+extern pthread_mutex_t mspti_lock; /* held across each call that starts, flushes or stops */
+extern struct mspti {
+    enum { UNTRIED, RUNNING, OFF } phase;
+    void *subscriber;
+    bool reading; /* from the start until the end of stopping */
+} mspti;
+
+/* With the lock held. */
+int enable_activity(int kind);
+void unsubscribe_mspti(void);
+bool stop_mspti(bool exiting); /* returns whether it was running */
+
 /* ---- mspti_records.c ---- */
 
 bool open_launch_table(void);
-void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records);
-void take_buffer(uint8_t *buffer, size_t bytes, size_t used);
+void read_records(uint8_t *buffer, size_t used);
 
 void doubt_later_launches(void);
 uint64_t count_owed(void);

@@ -5,7 +5,6 @@
 #include "background.h"
 #include "mspti.h"
 
-#define BUFFER_BYTES (4 << 20)
 #define MAX_LAUNCHES 65536 /* outstanding; an older one keeps the times it has */
 #define MAX_CORRELATIONS (4 * MAX_LAUNCHES)
 #define TURN_WAIT_NS 5000000
@@ -79,6 +78,8 @@ static bool closing, closed;
 static optap_device device;        /* the only one: see keep_mspti_to_one_device */
 static int64_t device_number = -1; /* msPTI's for it, which ASCEND_RT_VISIBLE_DEVICES does not change */
 static struct optap_clock wall_clock;
+
+bool mspti_has_collectives;
 
 bool open_launch_table(void) {
     launches = calloc(MAX_LAUNCHES, sizeof *launches);
@@ -228,12 +229,6 @@ static void take_activity(const void *activity) {
                     collective->correlation);
 }
 
-void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
-    *buffer = malloc(BUFFER_BYTES);
-    *bytes = *buffer ? BUFFER_BYTES : 0;
-    *most_records = 0;
-}
-
 static void read_wall_clock(void) {
     HOLD(lock);
     int64_t before_ns = optap_now();
@@ -241,16 +236,12 @@ static void read_wall_clock(void) {
     optap_clock_observe(&wall_clock, before_ns, (uint64_t)(wall.tv_sec * 1000000000 + wall.tv_nsec), optap_now());
 }
 
-void take_buffer(uint8_t *buffer, size_t bytes, size_t used) {
+void read_records(uint8_t *buffer, size_t used) {
     read_wall_clock();
     void *activity;
     /* Always to the end, which is what rewinds msPTI's cursor. */
     while (OPTAP_CALL_ORIGINAL(msptiActivityGetNextRecord, (uint8_t *, size_t, void **), buffer, used, &activity) == 0)
         take_activity(activity);
-    free(buffer);
-    /* Outside our flushes this is a thread that msPTI made for one full buffer. Only a flush joins it, and a long
-     * pause would use up the process's threads. */
-    if (!mutexes_held) wake_poller();
 }
 
 /* ---- Launches ---- */
@@ -301,7 +292,6 @@ bool begin_mspti(struct task *task) {
     return in_doubt;
 }
 
-/* Returns whether so many are unreported that this cannot wait for the poller. */
 static bool complete_launch(const struct task *task, bool enqueued) {
     HOLD(lock);
     forget_old_debts();
@@ -325,14 +315,13 @@ static bool complete_launch(const struct task *task, bool enqueued) {
     return silence.launches >= SILENT_LAUNCHES;
 }
 
-void end_mspti(struct task *task, bool enqueued) {
+bool end_mspti(struct task *task, bool enqueued) {
     uint64_t popped;
     if (task->has_turn)
         OPTAP_CALL_ORIGINAL(msptiActivityPopExternalCorrelationId, (int, uint64_t *), OUR_CORRELATIONS, &popped);
     bool overdue = complete_launch(task, enqueued);
     if (task->has_turn) pthread_mutex_unlock(&turn);
-    if (overdue) flush_mspti();
-    if (enqueued) wake_poller();
+    return overdue;
 }
 
 void keep_event_times(const struct task *task) {
@@ -345,7 +334,7 @@ void keep_event_times(const struct task *task) {
     if (task->kind == GRAPH) graph_seen_ns = optap_now();
     /* A graph may hold no kernel. */
     bool must_be_reported = task->kind == KERNEL || (task->kind == GRAPH && !silence.ever_reported);
-    if (closed || (task->kind == COLLECTIVE && !mspti_has_collectives())) give_up_on(launch);
+    if (closed || (task->kind == COLLECTIVE && !mspti_has_collectives)) give_up_on(launch);
     else if (must_be_reported && task->work.kernel.timing == OPTAP_TIMING_EVENT && task->mspti_id > silence.after_id)
         silence.first_finish_ns = silence.first_finish_ns ?: optap_now();
 }

@@ -5,14 +5,11 @@
 #include "background.h"
 #include "tasks.h"
 
-#define POLL_NS 2000000
 #define POLLS_PER_FLUSH 10
 #define IDLE_POLLS 250 /* the thread then ends, so that it cannot keep a finished program alive */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held during a poll */
 static bool running, woken, exiting;
-
-static void nap(void) { nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL); }
 
 static void *poll_until_idle(void *unused) {
     pthread_setname_np(pthread_self(), "optap-ascend");
@@ -30,14 +27,6 @@ static void *poll_until_idle(void *unused) {
         /* A launch that came just now has either started a thread, or left its work to this one. */
         if (!__atomic_load_n(&woken, __ATOMIC_SEQ_CST) || __atomic_exchange_n(&running, true, __ATOMIC_SEQ_CST))
             return NULL;
-    }
-}
-
-void wait_for_device(uint64_t (*count_outstanding)(const void *), const void *argument) {
-    int64_t began_ns = optap_now(), progress_ns = began_ns;
-    for (uint64_t fewest = UINT64_MAX, left; (left = count_outstanding(argument)); nap()) {
-        if (left < fewest) fewest = left, progress_ns = optap_now();
-        if (optap_now() - progress_ns > STALL_NS || optap_now() - began_ns > LONGEST_WAIT_NS) return;
     }
 }
 

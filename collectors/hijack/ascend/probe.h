@@ -14,7 +14,14 @@
  * than some of its symbols have. */
 typedef uintptr_t word;
 
-/* ---- devices.c ---- */
+/* ---- current_device.c ---- */
+
+#define MAX_DEVICES 64
+
+extern __thread bool has_selected; /* whether a hook saw this thread select a device */
+
+int32_t id_for_runtime(int32_t device);
+optap_device publish_device(int32_t ordinal);
 
 /* The device that this thread works on, with its summary published. */
 optap_device this_device(void);

@@ -1,37 +1,6 @@
 /* Chooses where each task's times come from: the simulator, else msPTI, else events, else its enqueue. */
 #include "tasks.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-bool timing_allowed(enum optap_timing timing) {
-    static int best = -1;
-    if (__atomic_load_n(&best, __ATOMIC_RELAXED) < 0) {
-        const char *asked = getenv("OPTAP_ASCEND_TIMING") ?: "";
-        int chosen = !strcmp(asked, "enqueue") ? OPTAP_TIMING_ENQUEUE
-                     : !strcmp(asked, "event") ? OPTAP_TIMING_EVENT
-                                               : OPTAP_TIMING_DEVICE;
-        if (*asked && chosen == OPTAP_TIMING_DEVICE && strcmp(asked, "device") != 0)
-            optap_warn("OPTAP_ASCEND_TIMING=%.40s is ignored: choose device, event or enqueue", asked);
-        __atomic_store_n(&best, chosen, __ATOMIC_RELAXED);
-    }
-    return (int)timing >= __atomic_load_n(&best, __ATOMIC_RELAXED);
-}
-
-int64_t enqueued_at(const struct task *task) { return OPTAP_WORK_FIELD(&task->work, start_ns); }
-
-void deliver_as_enqueued(struct task *task) {
-    if (task->generation != optap_generation()) return; /* its session has ended, and has counted it */
-    if (task->timer == BY_MSPTI) return keep_event_times(task);
-    optap_record_work(&task->work);
-    optap_await(-1);
-}
-
-void deliver_task(struct task *task, enum optap_timing timing, int64_t start_ns, int64_t duration_ns) {
-    optap_time_work(&task->work, timing, start_ns, duration_ns);
-    deliver_as_enqueued(task);
-}
-
 static int choose_timer(struct task *task) {
     if (!optap_recording()) return UNRECORDED;
     if (is_updating_graph(task->stream)) return UNRECORDED; /* and the runtime would refuse an event */
@@ -66,6 +35,9 @@ void end_task(struct task *task, struct optap_call *call) {
         if (task->timer == BY_EVENTS) optap_await(1);
         else if (task->timer != BY_MSPTI) optap_record_work(work);
     }
-    if (task->timer == BY_MSPTI) end_mspti(task, enqueued);
-    if (task->events) end_events(task, enqueued);
+    if (task->timer == BY_MSPTI) {
+        if (end_mspti(task, enqueued)) flush_mspti();
+        if (enqueued) wake_poller();
+    }
+    if (task->events && end_events(task, enqueued)) wake_poller();
 }

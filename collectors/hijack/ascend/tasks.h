@@ -5,10 +5,7 @@
 #include "probe.h"
 
 #define NO_STREAM ((void *)-1) /* the call blocks until the work is done */
-
-/* How long to wait for a device that has stopped finishing things, and at most for one that goes on. */
-#define STALL_NS 500000000
-#define LONGEST_WAIT_NS 5000000000
+#define POLL_NS 2000000
 
 struct task {
     enum { KERNEL, TRANSFER, GRAPH, RANDOM, COLLECTIVE } kind;
@@ -32,12 +29,19 @@ static inline struct task transfer_task(enum optap_direction direction, uint64_t
 void begin_task(struct task *task, void *stream);
 void end_task(struct task *task, struct optap_call *call);
 
+/* ---- timing.c ---- */
+
 /* For a task whose times come later. It is owed in between, and counted as dropped if it stays so. */
 void deliver_task(struct task *task, enum optap_timing timing, int64_t start_ns, int64_t duration_ns);
 void deliver_as_enqueued(struct task *task);
 int64_t enqueued_at(const struct task *task);
 
 bool timing_allowed(enum optap_timing timing);
+
+/* Repeats `count_outstanding` until it gives zero or has waited long enough. */
+void wait_for_device(uint64_t (*count_outstanding)(const void *), const void *argument);
+
+static inline void nap(void) { nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL); }
 
 /* ---- poller.c ---- */
 
@@ -50,9 +54,6 @@ void keep_runtime_loaded(void);
 /* Waits for outstanding work. Also for the end of an optap.profile() block. */
 OPTAP_EXPORT void optap_ascend_flush(void);
 
-/* Repeats `count_outstanding` until it gives zero or has waited long enough. */
-void wait_for_device(uint64_t (*count_outstanding)(const void *), const void *argument);
-
 /* ---- events.c ---- */
 
 struct selection {
@@ -63,7 +64,7 @@ struct selection {
 
 bool begin_events(struct task *task); /* false if there is none to spare */
 void mark_end(struct task *task);     /* straight after the enqueue, since a delay would count as device time */
-void end_events(struct task *task, bool enqueued);
+bool end_events(struct task *task, bool enqueued); /* returns whether the poller has to read them */
 bool poll_events(void); /* on the poller's thread; returns whether any are outstanding */
 void read_own_events(void);
 
@@ -86,17 +87,21 @@ bool is_updating_graph(const void *stream);
 /* ---- mspti.c ---- */
 
 void start_mspti(void);
-bool mspti_running(void);
-bool mspti_has_collectives(void);
 void keep_mspti_to_one_device(void); /* before each task, recorded or not */
+
+/* ---- mspti_flush.c ---- */
+
+bool mspti_running(void);
 bool flush_mspti(void); /* returns whether more records may come */
 void await_mspti(void); /* after the events, which tell it what has finished */
 void stop_mspti_at_exit(void);
 
 /* ---- mspti_records.c ---- */
 
+extern bool mspti_has_collectives; /* set as msPTI starts */
+
 bool begin_mspti(struct task *task); /* returns whether its record is in doubt, so that events should time it too */
-void end_mspti(struct task *task, bool enqueued);
+bool end_mspti(struct task *task, bool enqueued); /* returns whether too many are unreported to wait for the poller */
 void keep_event_times(const struct task *task);
 
 #endif

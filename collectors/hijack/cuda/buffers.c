@@ -29,6 +29,8 @@ static struct buffer {
 static int lent_count;
 static pthread_mutex_t lent_lock = PTHREAD_MUTEX_INITIALIZER;
 
+sem_t flush_now;
+
 static bool kernels_refused, shedding;
 static clockid_t cuptis_clock;
 
@@ -82,7 +84,7 @@ static void on_buffer_request(uint8_t **records, size_t *size, size_t *max_recor
         lent = buffer;
         __atomic_fetch_add(&lent_count, 1, __ATOMIC_RELAXED);
         pthread_mutex_unlock(&lent_lock);
-        if (is_over_limit) wake_flusher();
+        if (is_over_limit) sem_post(&flush_now);
     }
     errno = program_errno;
 }

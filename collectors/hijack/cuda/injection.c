@@ -5,7 +5,6 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,13 +19,11 @@
 /* Held across flushes, so that none is under way once the probe has stopped. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static __thread bool has_lock; /* which tells the probe's calls to CUPTI from another client's */
-static sem_t flush_now;
 static pid_t owner; /* a forked child has the state but not the device, and a flush there can hang */
 static bool flusher_running, listening;
 static int64_t paused_ns; /* zero while recording */
 static uint32_t started_generation;
 
-static _Atomic bool subscribed;
 static _Atomic uint32_t yielded_generation;
 static _Atomic int sharers;  /* other subscribers */
 static bool has_been_shared; /* ever, in this process */
@@ -62,13 +59,6 @@ static void finish_locked(void) {
     stop_locked();
 }
 
-/* CUPTI now finalizes itself, and any further call would start it again. */
-void note_fatal_error(const struct state_event *error) {
-    subscribed = false;
-    optap_warn_unrecorded("CUDA is not recorded from where CUPTI stopped with the fatal error %s%s%.400s",
-                          describe_result(error->result), error->message ? ": " : "", error->message ?: "");
-}
-
 static void follow_switch(bool recording) {
     lock();
     paused_ns = recording ? 0 : optap_now();
@@ -86,8 +76,6 @@ static void fall_quiet_if_due(void) {
     disable_activities();
     listening = false;
 }
-
-void wake_flusher(void) { sem_post(&flush_now); }
 
 /* CUPTI's own timer hands over only full buffers. */
 static void *flush_now_and_then(void *unused) {

@@ -11,6 +11,7 @@
 #include "probe.h"
 
 struct nvidia nvidia;
+_Atomic bool subscribed;
 
 static const char *const SONAMES[] = {"libcupti.so.13", "libcupti.so.12", "libcupti.so.11.8", "libcupti.so"};
 
@@ -160,4 +161,11 @@ bool subscribe_to_cupti(callback_function *callback, bool must_share) {
                               suitable_wheel());
     }
     return false;
+}
+
+/* CUPTI now finalizes itself, and any further call would start it again. */
+void note_fatal_error(const struct state_event *error) {
+    subscribed = false;
+    optap_warn_unrecorded("CUDA is not recorded from where CUPTI stopped with the fatal error %s%s%.400s",
+                          describe_result(error->result), error->message ? ": " : "", error->message ?: "");
 }

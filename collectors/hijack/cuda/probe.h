@@ -2,6 +2,8 @@
 #ifndef OPTAP_CUDA_PROBE_H
 #define OPTAP_CUDA_PROBE_H
 
+#include <semaphore.h>
+
 #include "../work.h"
 #include "cupti_abi.h"
 
@@ -26,15 +28,13 @@ extern struct nvidia {
     void *subscriber; /* the latest, which buffers that come back late still need */
     bool shared;      /* whether that is one of several */
 } nvidia;
+extern _Atomic bool subscribed;
 
 /* Finds a CUPTI that works with this driver and subscribes to it: alone, unless it must share. On false it has told
  * the user why. */
 bool subscribe_to_cupti(callback_function *callback, bool must_share);
 const char *describe_result(int result);
-
-/* injection.c. These two may be called from within CUPTI. */
-void wake_flusher(void);
-void note_fatal_error(const struct state_event *error);
+void note_fatal_error(const struct state_event *error); /* may be called from within CUPTI */
 
 /* calls.c */
 callback_function on_callback;
@@ -91,6 +91,7 @@ void prepare_records(void);
 void record_activity(const void *activity, int64_t offset_ns);
 
 /* buffers.c */
+extern sem_t flush_now; /* posted when too many buffers are out, to wake the flushing thread */
 int prepare_activities(void);
 void enable_activities(void);
 void disable_activities(void);

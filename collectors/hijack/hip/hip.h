@@ -47,7 +47,7 @@ optap_text hip_name_of_sdk_kernel(uint64_t kernel);
 void hip_sdk_kernel_loaded(uint64_t kernel, const char *name);
 void hip_sdk_kernel_unloaded(uint64_t kernel);
 
-/* ---- work.c ---- */
+/* ---- tasks.c ---- */
 
 /* A launch or a transfer, as the program asked for it. */
 struct hip_work {
@@ -74,18 +74,13 @@ struct hip_cause {
 
 #define HIP_UNKNOWN_CAUSE ((struct hip_cause){.origin = OPTAP_NO_ORIGIN, .stream = -1, .device = HIP_UNKNOWN_DEVICE})
 
-/* Around the original. A call that asks for several pieces of work begins the first, and ends each. */
-void hip_begin_work(struct optap_call *call, const struct hip_work *work);
-void hip_end_work(struct optap_call *call, const struct hip_work *work);
-
-/* The trailing arguments fill a struct hip_work. */
-#define HIP_WORK_HOOK(name, parameters, arguments, ...) \
-    HIP_HOOK(name, parameters, arguments) {             \
-        struct hip_work work = {__VA_ARGS__};           \
-        hip_begin_work(call, &work);                    \
-        OPTAP_FORWARD arguments;                        \
-        hip_end_work(call, &work);                      \
-    }
+/* This thread's latest launch or transfer, which work.c fills in. */
+extern __thread struct hip_current {
+    struct hip_work work;
+    struct hip_cause cause;
+    struct hip_stream stream;
+    bool in_call, claimed;
+} hip_current;
 
 /* What this thread is asking HIP for, if that is being recorded. */
 const struct hip_work *hip_current_work(void);
@@ -130,10 +125,25 @@ void hip_explain_enqueue_times(void);
 
 /* ---- tracer_sharing.c and tracer_records.c: device times without the SDK ---- */
 
-/* Before each piece of work. Does nothing on a HIP whose tracer callback is unknown. */
+/* Before each launch or transfer. Does nothing on a HIP whose tracer callback is unknown. */
 void hip_use_tracer(void);
 bool hip_tracer_is_on(void);
 void hip_tracer_call_ended(bool succeeded);
 void hip_tracer_flush(void);
+
+/* ---- work.c ---- */
+
+/* Around the original. A call that asks for several launches or transfers begins the first, and ends each. */
+void hip_begin_work(struct optap_call *call, const struct hip_work *work);
+void hip_end_work(struct optap_call *call, const struct hip_work *work);
+
+/* The trailing arguments fill a struct hip_work. */
+#define HIP_WORK_HOOK(name, parameters, arguments, ...) \
+    HIP_HOOK(name, parameters, arguments) {             \
+        struct hip_work work = {__VA_ARGS__};           \
+        hip_begin_work(call, &work);                    \
+        OPTAP_FORWARD arguments;                        \
+        hip_end_work(call, &work);                      \
+    }
 
 #endif

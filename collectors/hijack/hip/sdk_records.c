@@ -91,7 +91,7 @@ static void read_copy(const struct sdk_copy *copy) {
                                          OPTAP_DIRECTION_DEVICE_TO_DEVICE};
     struct hip_cause cause;
     if (!redeem(copy->span.ticket, &cause)) return;
-    cause.bytes = (int64_t)copy->bytes; /* a large copy from pageable memory comes in pieces */
+    cause.bytes = (int64_t)copy->bytes; /* a large copy from pageable memory is reported in several parts */
     cause.direction = directions[copy->span.operation < sizeof directions ? copy->span.operation : 0];
     if (cause.direction == OPTAP_DIRECTION_DEVICE_TO_DEVICE && copy->source_agent != copy->destination_agent)
         cause.direction = OPTAP_DIRECTION_PEER_TO_PEER;

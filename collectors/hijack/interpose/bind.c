@@ -10,7 +10,6 @@
 extern const struct optap_hook *__start_optap_hooks[] __attribute__((visibility("hidden")));
 extern const struct optap_hook *__stop_optap_hooks[] __attribute__((visibility("hidden")));
 
-struct binding optap_bindings[MAX_BINDINGS];
 static uint32_t binding_count;
 static const char *library_patterns;
 static unsigned libraries_version;

@@ -4,6 +4,8 @@
 #include "../work.h"
 #include "binding.h"
 
+struct binding optap_bindings[MAX_BINDINGS]; /* bind.c fills them in */
+
 static __thread struct {
     const struct binding *entering;
     uint32_t depth;

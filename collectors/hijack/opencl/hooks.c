@@ -3,8 +3,6 @@
 
 #include "layer.h"
 
-__thread struct call *current_call;
-
 static inline bool passed_on(const void *output) { return output && current_call && current_call->output == output; }
 
 static inline void begin_command(struct command *command, const struct call *call) {

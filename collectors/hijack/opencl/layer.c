@@ -9,19 +9,9 @@
 
 #define SLOTS 149 /* of the dispatch table, as of OpenCL 3.0 */
 
-struct functions next;
-pthread_mutex_t tables_lock = PTHREAD_MUTEX_INITIALIZER;
-
 static dispatch_entry hooks[SLOTS]; /* the loader passes an empty slot through */
 static bool installed;
 static int loaders; /* that have taken the layer and not let go of it */
-
-cl_int give_answer(const void *value, size_t size, size_t room, void *answer, size_t *answer_size) {
-    if (answer && room < size) return CL_INVALID_VALUE;
-    if (answer) memcpy(answer, value, size);
-    if (answer_size) *answer_size = size;
-    return CL_SUCCESS;
-}
 
 static void lock_tables(void) { pthread_mutex_lock(&tables_lock); }
 static void unlock_tables(void) { pthread_mutex_unlock(&tables_lock); }

@@ -11,17 +11,13 @@
 #include "memory_calls.h"
 #include "signature.h"
 
-/* ---- layer.c ---- */
+/* ---- state.c ---- */
 
 /* The next layer down, or the loader's way into the driver. */
 extern struct functions {
 #define FUNCTION(slot, type, name, parameters) type (*name)(PARAMETERS(parameters));
 #include "functions.h"
 } next;
-
-#define USED(...)
-#define FUNCTION(slot, type, name, parameters) type hook_##name(PARAMETERS(parameters));
-#include "functions.h"
 
 /* Guards the layer's tables. A driver may run the program's callbacks, and so the hooks, under locks of
  * its own: never call the driver or the probe core while holding this. */
@@ -39,8 +35,6 @@ cl_int give_answer(const void *value, size_t size, size_t room, void *answer, si
         __VA_ARGS__;               \
         errno = program_errno;     \
     } while (0)
-
-/* ---- hooks.c ---- */
 
 /* A call inside another comes from a driver that is built on its own API, or from a callback of the
  * program. It gets no row. Its work is still recorded, unless it is the outer call's work passed on. */
@@ -75,6 +69,12 @@ static inline void end_call_at(struct call *call, cl_int status, int64_t end_ns)
 #define BEGIN_CALL(name, output) \
     struct call call;            \
     begin_call(&call, #name, optap_recording(), output)
+
+/* ---- hooks.c, queues.c and memory.c ---- */
+
+#define USED(...)
+#define FUNCTION(slot, type, name, parameters) type hook_##name(PARAMETERS(parameters));
+#include "functions.h"
 
 /* ---- watch.c ---- */
 
@@ -123,12 +123,6 @@ void as_unmap(struct optap_work *work, cl_mem object, const void *pointer);
 void as_migration(struct optap_work *work, cl_bitfield flags, int64_t bytes);
 void as_svm_copy(struct optap_work *work, const void *target, const void *source, int64_t bytes);
 
-/* Sizes are -1 when unknown. */
-int64_t volume(const size_t region[3]);
-int64_t image_bytes(cl_mem image, const size_t region[3]);
-int64_t objects_bytes(cl_uint count, const cl_mem *objects);
-int64_t svm_ranges_bytes(cl_uint count, const void **pointers, const size_t *sizes);
-
 void record_work(struct optap_work *work, const struct stream *stream, enum optap_timing timing, int64_t start_ns,
                  int64_t duration_ns);
 
@@ -136,7 +130,13 @@ void record_work(struct optap_work *work, const struct stream *stream, enum opta
 
 void track_object(cl_context context, cl_mem object);
 void forget_svm(cl_uint count, void **pointers);
-int64_t svm_bytes(const void *pointer); /* of the whole allocation around it, or -1 if there is none */
+
+/* Sizes are -1 when unknown. */
+int64_t volume(const size_t region[3]);
+int64_t image_bytes(cl_mem image, const size_t region[3]);
+int64_t objects_bytes(cl_uint count, const cl_mem *objects);
+int64_t svm_ranges_bytes(cl_uint count, const void **pointers, const size_t *sizes);
+int64_t svm_bytes(const void *pointer); /* of the whole allocation around it */
 
 /* ---- pending.c ---- */
 

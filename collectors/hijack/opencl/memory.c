@@ -1,4 +1,4 @@
-/* Memory rows for buffers, images, pipes and shared virtual memory (SVM). */
+/* Buffers, images, pipes and shared virtual memory (SVM): their sizes and their memory rows. */
 #include "../spans.h"
 #include "layer.h"
 
@@ -9,6 +9,20 @@ struct allocation {
 };
 
 static void *svm_allocations;
+
+int64_t volume(const size_t region[3]) { return (int64_t)(region[0] * region[1] * region[2]); }
+
+int64_t image_bytes(cl_mem image, const size_t region[3]) {
+    size_t pixel;
+    return ASK(clGetImageInfo, image, CL_IMAGE_ELEMENT_SIZE, pixel) ? volume(region) * (int64_t)pixel : -1;
+}
+
+int64_t objects_bytes(cl_uint count, const cl_mem *objects) {
+    size_t total = 0, size;
+    for (cl_uint i = 0; i < count; i++, total += size)
+        if (!ASK(clGetMemObjectInfo, objects[i], CL_MEM_SIZE, size)) return -1;
+    return (int64_t)total;
+}
 
 static void record_event(const struct allocation *allocation, enum optap_memory_event event) {
     /* A session that did not see the allocation must not see its end. */
@@ -63,6 +77,14 @@ int64_t svm_bytes(const void *pointer) {
     int64_t bytes = span ? (int64_t)span->bytes : -1;
     pthread_mutex_unlock(&tables_lock);
     return bytes;
+}
+
+/* A missing or zero size stands for the whole allocation. */
+int64_t svm_ranges_bytes(cl_uint count, const void **pointers, const size_t *sizes) {
+    int64_t total = 0, size;
+    for (cl_uint i = 0; i < count; i++, total += size)
+        if ((size = sizes && sizes[i] ? (int64_t)sizes[i] : svm_bytes(pointers[i])) < 0) return -1;
+    return total;
 }
 
 static bool end_svm_within(const void *pointer, size_t bytes) {

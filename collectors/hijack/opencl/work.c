@@ -78,28 +78,6 @@ void as_svm_copy(struct optap_work *work, const void *target, const void *source
     as_transfer(work, optap_direction_between(svm_bytes(source) >= 0, svm_bytes(target) >= 0), bytes);
 }
 
-int64_t volume(const size_t region[3]) { return (int64_t)(region[0] * region[1] * region[2]); }
-
-int64_t image_bytes(cl_mem image, const size_t region[3]) {
-    size_t pixel;
-    return ASK(clGetImageInfo, image, CL_IMAGE_ELEMENT_SIZE, pixel) ? volume(region) * (int64_t)pixel : -1;
-}
-
-int64_t objects_bytes(cl_uint count, const cl_mem *objects) {
-    size_t total = 0, size;
-    for (cl_uint i = 0; i < count; i++, total += size)
-        if (!ASK(clGetMemObjectInfo, objects[i], CL_MEM_SIZE, size)) return -1;
-    return (int64_t)total;
-}
-
-/* A missing or zero size stands for the whole allocation. */
-int64_t svm_ranges_bytes(cl_uint count, const void **pointers, const size_t *sizes) {
-    int64_t total = 0, size;
-    for (cl_uint i = 0; i < count; i++, total += size)
-        if ((size = sizes && sizes[i] ? (int64_t)sizes[i] : svm_bytes(pointers[i])) < 0) return -1;
-    return total;
-}
-
 void record_work(struct optap_work *work, const struct stream *stream, enum optap_timing timing, int64_t start_ns,
                  int64_t duration_ns) {
     optap_time_work(work, timing, start_ns, duration_ns);

@@ -6,9 +6,6 @@
 
 static struct context *primary; /* the context that setting the device selects */
 static unsigned primary_users;
-static __thread struct context *selected;
-
-struct context *current_context(void) { return find_handle(CONTEXT, selected); }
 
 static rtError_t check_device(int32_t device) {
     if (!*model()->name) return ACL_ERROR_RT_NO_DEVICE;
@@ -29,7 +26,7 @@ static int64_t destroy_context(struct context *context) {
         next = stream->next;
         destroy_handle(stream);
     }
-    if (selected == context) selected = NULL;
+    if (selected_context == context) selected_context = NULL;
     destroy_handle(context);
     return idle_at_ns;
 }
@@ -69,7 +66,7 @@ static rtError_t set_device(int32_t device) {
     LOCKED;
     if (!primary && !(primary = create_context())) return ACL_ERROR_RT_MEMORY_ALLOCATION;
     primary_users++;
-    selected = primary;
+    selected_context = primary;
     return RT_ERROR_NONE;
 }
 
@@ -114,7 +111,7 @@ static rtError_t synchronize_device(int32_t timeout_ms) {
     {
         LOCKED;
         if (!current_context()) return ACL_ERROR_RT_CONTEXT_NULL;
-        idle_at_ns = context_idle_at(selected);
+        idle_at_ns = context_idle_at(selected_context);
     }
     return wait_until(idle_at_ns, timeout_ms) ? RT_ERROR_NONE : ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
 }
@@ -129,7 +126,7 @@ rtError_t rtCtxCreateEx(rtContext_t *handle, uint32_t flags, int32_t device) {
     LOCKED;
     struct context *context = create_context();
     if (!context) return ACL_ERROR_RT_MEMORY_ALLOCATION;
-    *handle = selected = context;
+    *handle = selected_context = context;
     return RT_ERROR_NONE;
 }
 
@@ -151,7 +148,7 @@ rtError_t rtCtxDestroy(rtContext_t handle) __attribute__((alias("rtCtxDestroyEx"
 rtError_t rtCtxSetCurrent(rtContext_t handle) {
     LOCKED;
     if (!find_handle(CONTEXT, handle)) return ACL_ERROR_RT_CONTEXT_NULL;
-    selected = handle;
+    selected_context = handle;
     return RT_ERROR_NONE;
 }
 

@@ -44,18 +44,17 @@ struct context {
     struct stream *streams, *default_stream;
 };
 
-/* The sanitizer holds kernels to the size that was asked for. */
-rtError_t allocate_on_device(void **memory, uint64_t asked_bytes, uint64_t padded_bytes);
+/* ---- scheduler.c ---- */
+
+extern __thread struct context *selected_context; /* which another thread may have destroyed since */
+
+static inline int64_t later(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* These need the lock. */
 struct context *current_context(void);
 struct stream *create_stream(struct context *context);
 rtError_t find_stream(rtStream_t handle, struct stream **stream);
 int64_t context_idle_at(const struct context *context);
-uint64_t bytes_from(uintptr_t address); /* to the end of its allocation; zero if it is not device memory */
-
-/* For a kernel of unknown work, which may have written any of those bytes. */
-uint64_t touch_bytes_behind_pointers(const void *args, size_t args_bytes);
 
 /* Puts a task after the stream's others, or with no stream starts it now. Returns its end. Needs the lock. */
 int64_t schedule(struct stream *stream, double work_ns);
@@ -64,6 +63,17 @@ int64_t schedule(struct stream *stream, double work_ns);
 bool wait_until(int64_t moment_ns, int32_t timeout_ms);
 
 rtError_t copy_stream(rtStream_t handle, struct stream *copy); /* takes the lock */
+
+/* ---- memory.c ---- */
+
+/* The sanitizer holds kernels to the size that was asked for. */
+rtError_t allocate_on_device(void **memory, uint64_t asked_bytes, uint64_t padded_bytes);
+
+/* These two need the lock. */
+uint64_t bytes_from(uintptr_t address); /* to the end of its allocation; zero if it is not device memory */
+
+/* For a kernel of unknown work, which may have written any of those bytes. */
+uint64_t touch_bytes_behind_pointers(const void *args, size_t args_bytes);
 
 /* ---- stream_control.c. These take the lock. ---- */
 
