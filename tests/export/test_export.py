@@ -35,6 +35,8 @@ def events_of(path):
 def assert_same_frames(left, right):
     for name in FRAMES:
         ordered = [getattr(session, name) for session in (left, right)]
+        if name in ("kernels", "transfers"):  # an import is another session, which numbers them anew
+            ordered = [frame.drop(columns="id") for frame in ordered]
         ordered = [frame.sort_values(list(frame.columns), ignore_index=True) for frame in ordered]
         pd.testing.assert_frame_equal(*ordered, check_exact=True, obj=name)
 
