@@ -28,13 +28,24 @@ def test_the_commands_page_names_every_command_and_flag():
             assert any(spelling in page for spelling in option.opts), option.opts
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+def test_the_index_links_to_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs/README.md").read_text()))
+    assert linked == {page.name for page in PAGES} - {"README.md"}
+
+
+def test_the_source_files_that_pages_name_exist():
+    folders = "benchmarks|cli|collectors|configs|docs|examples|profiler|sinks|tests"
+    named = {path for page in PAGES for path in re.findall(rf"[` ]((?:{folders})/[\w./*-]*[\w*])", page.read_text())}
+    assert named and not [path for path in named if not any(ROOT.glob(path))]
 
 
 @pytest.mark.parametrize("page", TABLES["BLOCKS"])

@@ -23,6 +23,13 @@ make() {{ command make --dry-run -C {shlex.quote(str(ROOT))} "$@" >/dev/null; }}
 pip() {{ :; }}
 """
 
+# What a task page tells its reader to look for. The page must quote it, and its commands must still print it.
+SHOWN = {
+    "slow-step.md": ["[data_wait]", "614,640", "examples/slow_step.py:26"],
+    "compare-runs.md": ["aten::linalg_vector_norm", "4,096", "above 10%"],
+    "debug-a-hang.md": ["ranks 0, 2 waited for rank 1", "outside any op within next batch", "in step 20"],
+}
+
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
@@ -71,6 +78,8 @@ def test_the_commands_of_a_page_run_in_order(page, recorded, tmp_path):
     }
     done = execute([need_program("bash"), "-c", PRELUDE + script], cwd=tmp_path, env=env)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr[-3000:]
+    for text in SHOWN.get(page.name, []):
+        assert text in "".join(blocks(page, "text")) and text in done.stdout + done.stderr
 
 
 @having("console")
