@@ -73,7 +73,7 @@ class _TrackedDevice:
     def __init__(self, summary: dict[str, Any]) -> None:
         self.summary = summary
         self.busy: _BusyTime | None = None
-        self.sampled_bytes: int | None = None
+        self.sampled_bytes: dict[str, int] = {}  # the latest of each allocator
         self.allocated_bytes: int | None = None
 
     def health(self, now: int) -> DeviceHealth:
@@ -87,7 +87,7 @@ class _TrackedDevice:
             busy_ns=self.busy.total_ns if self.busy else None,
             busy_share=self.busy.share(now) if self.busy else None,
             # A framework's allocator hands out what it took from the runtime, so the two are not added.
-            used_bytes=self.allocated_bytes if self.sampled_bytes is None else self.sampled_bytes,
+            used_bytes=max(self.sampled_bytes.values(), default=self.allocated_bytes),
             memory_bytes=max(0, summary["memory_bytes"] or 0) or None,
         )
 
@@ -144,12 +144,13 @@ class DeviceTracker:
     def _add_memory(self, rows: pa.RecordBatch) -> None:
         sizes = np.maximum(rows["bytes"].fill_null(0).to_numpy(), 0)
         samples, frees = equals(rows["event"], "sample"), equals(rows["event"], "free")
-        changes = np.where(frees, -sizes, sizes)
+        changes, allocators = np.where(frees, -sizes, sizes), rows["allocator"].indices.to_numpy()
         for number, places in groups(rows["device"].to_numpy()):
             if device := self._devices.get(number):
                 sampled = samples[places]
-                if sampled.any():
-                    device.sampled_bytes = int(sizes[places][sampled][-1])
+                for code, own in groups(allocators[places][sampled]) if sampled.any() else ():
+                    name = rows["allocator"].dictionary[code].as_py()
+                    device.sampled_bytes[name] = int(sizes[places][sampled][own][-1])
                 if not sampled.all():
                     change = int(changes[places][~sampled].sum())
                     device.allocated_bytes = min(max(0, (device.allocated_bytes or 0) + change), 2**62)

@@ -73,6 +73,12 @@ def test_memory_follows_allocations_until_an_allocator_is_sampled(host):
     assert device_of(host).used_bytes == 120
 
 
+def test_memory_does_not_flip_between_the_heap_and_the_tensors_in_it(host):
+    for allocator, size in (("malloc", 9000), ("pytorch", 80), ("malloc", 7000), ("pytorch", 90)):
+        host.record(MEMORY, 0, 0, event="sample", allocator=allocator, bytes=size, device=0)
+    assert device_of(host).used_bytes == 7000
+
+
 def test_only_explicit_steps_count_once_there_are_any(host):
     host.step(0, 7 * MS)
     host.step(0, 20 * MS, "explicit")
