@@ -109,7 +109,13 @@ def waits(sessions):
     ours, theirs = optap.load(done.session), optap.load(trace)
 
     def spelled(session, frame, columns):
-        return launched_while_measured(session, getattr(session, frame))[columns].astype(str).values.tolist()
+        rows = launched_while_measured(session, getattr(session, frame)).sort_values("start_ns")
+        # A stream's id depends on how many were made before it, which a profiler can change.
+        streams = launched_while_measured(session, session.kernels).sort_values("start_ns")["stream"].unique()
+        order = {stream: place for place, stream in enumerate(streams)}
+        for name in {"stream", "awaited_stream"} & set(columns):
+            rows[name] = [order.get(stream) for stream in rows[name]]
+        return rows[columns].astype(str).values.tolist()
 
     for frame, columns in (
         ("syncs", ["kind", "context", "stream", "awaited_stream"]),

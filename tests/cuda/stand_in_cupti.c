@@ -37,6 +37,9 @@ static bool failed;
 /* While set, no work ends, so only a forced flush gives buffers back. */
 int device_is_busy;
 
+/* Runs once, before the next subscription. */
+void (*before_subscribing)(void);
+
 int buffers_held(void) { return (int)__atomic_load_n(&plain->buffer_count, __ATOMIC_RELAXED); }
 
 #define USES(family) \
@@ -111,6 +114,8 @@ __attribute__((constructor)) static void attach(void) {
 /* ---- Subscribers ---- */
 
 static CUptiResult subscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, bool shares) {
+    void (*interlude)(void) = __atomic_exchange_n(&before_subscribing, NULL, __ATOMIC_RELAXED);
+    if (interlude) interlude();
     if (getenv("CUPTI_HELD_BY")) return REFUSED;
     EACH(each, subscribers) if (each->callback && !(shares && each->shares)) return REFUSED;
     *(*handle = &subscribers[subscribers->callback != NULL]) = (struct CUpti_Subscriber_st){callback, .shares = shares};

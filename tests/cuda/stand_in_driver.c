@@ -1,5 +1,5 @@
 /* Stands in for the driver and the runtime, built on NVIDIA's real headers. It acts as they do: nested driver calls,
- * graph nodes made during capture, and clones of those in the executable graph. */
+ * graph nodes made during capture, clones of those in the executable graph, and no waiting for a context that captures. */
 #include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
@@ -14,7 +14,7 @@ static struct CUctx_st contexts[] = {{1, 1}, {2, 0}, {3, 1}};
 static __thread CUcontext context = contexts;
 static struct CUgraphNode_st captured[1000], executable[1000];
 static int node_count;
-static bool started, capturing;
+static bool started, capturing, capture_is_invalid;
 static uint32_t last_correlation, last_graph;
 
 /* ---- What a test steers it by ---- */
@@ -55,6 +55,10 @@ static void overhead(CUpti_ActivityOverheadKind kind, uint32_t id, uint64_t now,
 static void run_kernel(const char *name, uint32_t id, uint64_t now, uint64_t node) {
     if (!strcmp(name, "unfinished")) now = 0;
     if (!strcmp(name, "first use")) overhead(CUPTI_ACTIVITY_OVERHEAD_LAZY_FUNCTION_LOADING, id, now, NULL);
+    if (!strcmp(name, "new buffer")) { /* for this thread, and for one that makes no calls, such as one that flushes */
+        overhead(CUPTI_ACTIVITY_OVERHEAD_ACTIVITY_BUFFER_REQUEST, id, now, NULL);
+        overhead(CUPTI_ACTIVITY_OVERHEAD_ACTIVITY_BUFFER_REQUEST, 0, now, NULL);
+    }
     if (!strcmp(name, "full queue"))
         overhead(CUPTI_ACTIVITY_OVERHEAD_COMMAND_BUFFER_FULL, id, now, malloc(sizeof(CUpti_ActivityOverheadCommandBufferFullData)));
     if (!strcmp(name, "fatal")) tool->fail();
@@ -111,8 +115,9 @@ int cuda_call(const char *name, const char *kernel) {
     if (strstr(name, "LaunchKernel") && !kernel) status = cudaErrorInvalidConfiguration;
     if ((strstr(name, "LaunchKernel") && kernel) || IS("cudaMemcpy")) launch(kernel, id, now, 0);
     if (IS("cudaLaunchKernel")) notify("cuLaunchKernel", CUPTI_API_EXIT, id, NULL, status);
-    if (IS("cudaStreamBeginCapture")) capturing = true, node_count = 0, last_graph++;
-    if (IS("cudaStreamEndCapture")) capturing = false;
+    if (IS("cudaStreamBeginCapture")) capturing = true, capture_is_invalid = false, node_count = 0, last_graph++;
+    if (IS("cuCtxSynchronize") && capturing) capture_is_invalid = true, status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    if (IS("cudaStreamEndCapture")) capturing = false, status = capture_is_invalid ? cudaErrorStreamCaptureInvalidated : 0;
     if (IS("cudaGraphInstantiateWithFlags")) instantiate();
     for (int i = 0; IS("cudaGraphLaunch") && i < node_count; i++) launch(executable[i].kernel, id, now + i, executable[i].id);
     if (IS("cudaMemcpyPeer"))

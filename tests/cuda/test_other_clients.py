@@ -65,6 +65,28 @@ def test_it_shares_with_a_client_that_does(tmp_path, env, cuda_is_first):
     assert (session.kernels["start_ns"] - session.runtime_calls["start_ns"]).abs().max() < 10**9  # on one clock
 
 
+@pytest.mark.parametrize("launches_meanwhile", [True, False])
+def test_it_says_when_another_thread_may_have_launched_as_it_began_to_share(tmp_path, env, launches_meanwhile):
+    source = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import get_native_id
+        client, other = ctypes.CDLL("libclient.so"), ThreadPoolExecutor(1)
+        driver.cuInit(0); other.submit(launch, "before").result()
+        if {launches_meanwhile}:
+            interlude = ctypes.CFUNCTYPE(None)(lambda: other.submit(launch, "missed").result())
+            ctypes.c_void_p.in_dll(client, "before_subscribing").value = ctypes.cast(interlude, ctypes.c_void_p).value
+        else:
+            task = f"/proc/self/task/{{other.submit(get_native_id).result()}}"
+            other.shutdown()
+            while os.path.exists(task): time.sleep(0.01)
+        launch("own"); client.start_monitor(True); launch("after")
+    """
+    session = profile(tmp_path, program(tmp_path, source), env=env).session
+    assert list(session.kernels["name"]) == ["before", "own", "after"]
+    assert session.integrity.finished != launches_meanwhile
+    assert ("other threads" in "".join(session.integrity.warnings)) == launches_meanwhile
+
+
 def test_a_block_joins_a_client_that_shares_and_leaves_it_running(tmp_path, env):
     source = """
         import optap

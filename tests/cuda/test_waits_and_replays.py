@@ -5,7 +5,7 @@ import pytest
 import optap
 from cuda.nvidia import program
 from importers.test_waits_and_graphs import ordinals, values
-from support import profile
+from support import execute, profile
 
 WAITS = """
     import threading
@@ -87,6 +87,25 @@ def test_overheads_name_the_call_that_they_held_up(waits):
         ["Command Buffer Full", "launch", 40, second],
     ]
     assert waits.integrity.finished and not (waits.integrity.dropped or waits.integrity.warnings)
+
+
+def test_buffers_for_the_probes_own_flushes_are_no_overhead(tmp_path, stand_in):
+    session = profile(tmp_path, program(tmp_path, "driver.cuInit(0); launch('new buffer')"), env=stand_in).session
+    assert values(session.overheads, "name", "call") == [["Activity Buffer Request", *session.kernels["call"]]]
+
+
+@pytest.mark.parametrize(("before", "inside"), [("begin()", "pass"), ("pass", "begin()")])
+def test_a_block_that_ends_during_a_capture_leaves_it_valid(tmp_path, stand_in, before, inside):
+    source = f"""
+        import optap
+        begin = lambda: call("cudaStreamBeginCapture")
+        driver.cuInit(0); {before}
+        with optap.profile():
+            {inside}; launch("captured")
+        print(call("cudaStreamEndCapture"))
+    """
+    done = execute(program(tmp_path, source), env=stand_in)
+    assert done.stdout == "0\n", done.stderr
 
 
 def test_contexts_resources_and_both_ends_of_a_peer_copy(waits):

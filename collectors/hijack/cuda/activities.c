@@ -121,8 +121,10 @@ static void record_overhead(const struct overhead_activity *activity, int64_t of
     bool is_extended = nvidia.version >= VERSION_12_4;
     /* CUPTI does not say whether each of several subscribers gets a copy. */
     if (is_extended && !nvidia.shared) free(activity->details);
-    /* Flushes are on the probe's own thread, and each would leave a record for the next to fetch. */
-    if (activity->overhead_kind == OVERHEAD_FLUSH || !activity->start) return;
+    /* Each of the probe's own flushes leaves a record, and a request for a buffer to hold it, even in an idle program. */
+    bool is_own = activity->overhead_kind == OVERHEAD_FLUSH ||
+                  (activity->overhead_kind == OVERHEAD_BUFFER_REQUEST && !activity->correlation);
+    if (is_own || !activity->start) return;
     const struct overhead *overhead = OVERHEADS;
     while (overhead->kind && overhead->kind != activity->overhead_kind) overhead++;
     struct optap_origin origin = find_origin(is_extended ? activity->correlation : 0);

@@ -96,6 +96,7 @@ static void catch_up(void) {
 }
 
 void wait_for_devices(void) {
+    if (is_capturing()) return; /* waiting would invalidate the program's capture */
     catch_up();
     outermost.depth++; /* these calls are ours, not the program's */
     synchronize_contexts();
@@ -119,6 +120,7 @@ static void enter(const struct api_call *call, enum role role) {
     if (outermost.awaited && debt) claim_origin(outermost.correlation);
     if (!outermost.awaited || debt) outermost.correlation = call->correlation;
     outermost.awaited |= debt != OWES_NOTHING;
+    if (debt) note_launching_thread();
     remember_origin(call->correlation, &origin, debt);
 }
 
@@ -134,6 +136,7 @@ static void leave_outermost(int domain, uint32_t id, const struct api_call *call
     if (!status) follow_context(call->context);
     note_sync_exit(domain, id, call, outermost.scope, end_ns);
     if (!outermost.recorded) return;
+    if (outermost.captured && roles[domain - 1][id] == LAUNCHES_KERNEL) note_captured_launch();
     /* A launch that failed, or only added a node to a graph, owes nothing. */
     if (outermost.awaited && (status || outermost.captured)) claim_origin(outermost.correlation);
     end_call(status, end_ns);

@@ -85,13 +85,17 @@ void note_context(void *context) {
 
 void forget_context(void *context) { replace_context(context, NULL); }
 
+void forget_contexts(void) {
+    pthread_mutex_lock(&lock);
+    memset(contexts, 0, sizeof contexts);
+    pthread_mutex_unlock(&lock);
+}
+
 void synchronize_contexts(void) {
     void *known[MAX_CONTEXTS], *popped;
     copy_contexts(known);
     for (int i = 0; i < MAX_CONTEXTS; i++) {
-        if (!known[i]) continue;
-        forget_context(known[i]); /* its end will go unseen */
-        if (nvidia.cuCtxPushCurrent_v2(known[i]) != RESULT_SUCCESS) continue;
+        if (!known[i] || nvidia.cuCtxPushCurrent_v2(known[i]) != RESULT_SUCCESS) continue;
         nvidia.cuCtxSynchronize();
         nvidia.cuCtxPopCurrent_v2(&popped);
     }

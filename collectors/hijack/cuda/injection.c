@@ -29,6 +29,7 @@ static _Atomic int sharers;  /* other subscribers */
 static bool has_been_shared; /* ever, in this process */
 static bool left_sole_state; /* CUPTI was last used by the probe, alone */
 static __thread bool admitting, starts_afterwards;
+static __thread int64_t others_cpu_ns; /* as the probe stopped recording in order to share; otherwise zero */
 
 static void lock(void) {
     pthread_mutex_lock(&mutex);
@@ -117,6 +118,7 @@ static void start_locked(void) {
     left_sole_state = !nvidia.shared;
     listening = false;
     if (owner) forget_origins();
+    forget_contexts(); /* they may have been destroyed unseen */
     if (started_generation != optap_generation()) forget_graphs();
     started_generation = optap_generation();
     if (!owner) sem_init(&flush_now, 0, 0);
@@ -187,7 +189,9 @@ void optap_cuda_before_subscriber(bool shares) {
         yield_locked();
     } else if (subscribed && !nvidia.shared) {
         starts_afterwards = true;
-        finish_locked();
+        wait_for_devices();
+        others_cpu_ns = optap_recording() ? other_launchers_cpu_ns() : 0;
+        stop_locked();
         restore_default_clock();
     }
     /* CUPTI serves the functions for sharing only once it has forgotten that the others were used. */
@@ -205,6 +209,10 @@ void optap_cuda_after_subscriber(bool is_sharing) {
     bool starts = starts_afterwards;
     admitting = starts_afterwards = false;
     if (starts) InitializeInjection();
+    if (others_cpu_ns && others_cpu_ns != other_launchers_cpu_ns())
+        optap_warn_unrecorded("CUDA work that other threads launched may be missing from the moment in which optap "
+                              "began to share CUPTI with another profiler");
+    others_cpu_ns = 0;
 }
 
 void optap_cuda_subscriber_left(void) {

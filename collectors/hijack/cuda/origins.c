@@ -75,7 +75,7 @@ bool kernels_are_owed(void) {
 
 void forget_origins(void) {
     pthread_mutex_lock(&lock);
-    owed_kernels = 0;
+    possible_debts = owed_kernels = 0;
     memset(buckets, 0, sizeof buckets);
     pthread_mutex_unlock(&lock);
 }

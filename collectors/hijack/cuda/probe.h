@@ -47,6 +47,7 @@ void wait_for_devices(void);
 /* contexts.c */
 void note_context(void *context);
 void forget_context(void *context);
+void forget_contexts(void);
 void synchronize_contexts(void);
 /* Declares it if need be, without calling the driver. */
 optap_device gpu(uint32_t ordinal);
@@ -59,6 +60,13 @@ void learn_sync_function(int domain, uint32_t id, const char *name);
 void note_sync_entry(int domain, uint32_t id, const struct api_call *call);
 void note_sync_exit(int domain, uint32_t id, const struct api_call *call, const optap_scope *scope, int64_t end_ns);
 void forget_events(void);
+/* For a capture that began before the callbacks were on. */
+void note_captured_launch(void);
+bool is_capturing(void);
+
+/* launchers.c */
+void note_launching_thread(void);
+int64_t other_launchers_cpu_ns(void);
 
 /* graphs.c */
 void note_captured_node(void *node);

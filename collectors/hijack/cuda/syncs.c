@@ -45,7 +45,7 @@ struct event {
 };
 
 static struct recent events = RECENT_TABLE(1 << 11, struct event);
-static int open_captures;
+static _Atomic int open_captures;
 static __thread struct event awaited; /* as it was when the wait began */
 
 void learn_sync_function(int domain, uint32_t id, const char *name) {
@@ -59,7 +59,13 @@ void learn_sync_function(int domain, uint32_t id, const char *name) {
 
 void forget_events(void) {
     forget_recent(&events);
-    __atomic_store_n(&open_captures, 0, __ATOMIC_RELAXED);
+    open_captures = 0;
+}
+
+bool is_capturing(void) { return open_captures > 0; }
+
+void note_captured_launch(void) {
+    if (!is_capturing()) open_captures = 1;
 }
 
 void note_sync_entry(int domain, uint32_t id, const struct api_call *call) {
@@ -96,10 +102,10 @@ void note_sync_exit(int domain, uint32_t id, const struct api_call *call, const 
     struct callback callback = callbacks[domain - 1][id];
     if (!callback.function) return;
     const struct function *function = &FUNCTIONS[callback.function - 1];
-    bool capturing = __atomic_load_n(&open_captures, __ATOMIC_RELAXED) > 0;
-    if (function->action == ENDS_CAPTURE && capturing) __atomic_fetch_sub(&open_captures, 1, __ATOMIC_RELAXED);
+    bool capturing = is_capturing();
+    if (function->action == ENDS_CAPTURE && capturing) open_captures--;
     if (status_of(call)) return;
-    if (function->action == BEGINS_CAPTURE) __atomic_fetch_add(&open_captures, 1, __ATOMIC_RELAXED);
+    if (function->action == BEGINS_CAPTURE) open_captures++;
     struct event event = {word_at(call->parameters, function->event), 0, UNKNOWN_QUEUE, false};
     if (function->action == RECORDS_EVENT)
         event = (struct event){event.handle, optap_current_origin(scope).call, queue_of(callback, call), capturing};
