@@ -115,7 +115,7 @@ def waits(sessions):
         order = {stream: place for place, stream in enumerate(streams)}
         for name in {"stream", "awaited_stream"} & set(columns):
             rows[name] = [order.get(stream) for stream in rows[name]]
-        return rows[columns].astype(str).values.tolist()
+        return rows[columns].astype(str).fillna("").values.tolist()
 
     for frame, columns in (
         ("syncs", ["kind", "context", "stream", "awaited_stream"]),
