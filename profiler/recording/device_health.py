@@ -144,12 +144,12 @@ class DeviceTracker:
     def _add_memory(self, rows: pa.RecordBatch) -> None:
         sizes = np.maximum(rows["bytes"].fill_null(0).to_numpy(), 0)
         samples, frees = equals(rows["event"], "sample"), equals(rows["event"], "free")
-        changes, allocators = np.where(frees, -sizes, sizes), rows["allocator"].indices.to_numpy()
+        changes, allocators = np.where(frees, -sizes, sizes), rows["allocator"].indices.fill_null(-1).to_numpy()
         for number, places in groups(rows["device"].to_numpy()):
             if device := self._devices.get(number):
                 sampled = samples[places]
                 for code, own in groups(allocators[places][sampled]) if sampled.any() else ():
-                    name = rows["allocator"].dictionary[code].as_py()
+                    name = rows["allocator"].dictionary[code].as_py() if code >= 0 else ""
                     device.sampled_bytes[name] = int(sizes[places][sampled][own][-1])
                 if not sampled.all():
                     change = int(changes[places][~sampled].sum())
