@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,11 +28,15 @@ class FilterOptions(NamedTuple):
     time: tuple[float | None, float | None] | None
     ranges: tuple[str, ...] | None
 
-    def load(self, path: Path) -> Session:
-        """Refuses an option that matches nothing, since an empty result would look like an answer."""
-        from optap.analysis.selection import ambiguous_device, device_numbers, require_matches
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[Session]:
+        """After the block's own output, says what its analyses left out and what else a reader must know.
+
+        Refuses an option that matches nothing, since an empty result would look like an answer.
+        """
+        from optap.query.selection import ambiguous_device, device_numbers, require_matches
         from optap.session import load
-        from optap.sinks.terminal.caveats import saying_warnings
+        from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
         whole, chosen = load(path), self._asdict()
         if self.devices:
@@ -40,7 +45,10 @@ class FilterOptions(NamedTuple):
             chosen["devices"] = device_numbers(whole.query, self.devices)
         require_matches(whole.query, chosen)
         with saying_warnings():
-            return whole.narrow(**chosen)
+            session = whole.narrow(**chosen)
+        with saying_warnings():
+            yield session
+        say_caveats(session.query)
 
 
 def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from optap.query.engines import DaskCluster, Threads
 from optap.query.filters import Filter, Names, Numbers, Seconds
 from optap.query.frames import to_pandas
 from optap.query.query import Query
-from optap.query.range_names import warn_of_unknown_ranges
+from optap.query.selection import warn_of_unknown_ranges
 from optap.records import Frame
 from optap.reports.catalog import REPORTS
 from optap.reports.comparison import compare

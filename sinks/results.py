@@ -8,9 +8,8 @@ from typing import IO
 import pandas as pd
 
 from optap.reports.columns import ReportTable
-from optap.sinks.files.csv import write_csv
-from optap.sinks.files.json import write_json
 from optap.sinks.files.output import write_out
+from optap.sinks.files.tables import write_csv, write_json
 from optap.sinks.terminal.table import write_table
 
 _WRITERS = {"csv": write_csv, "json": write_json}

@@ -30,15 +30,12 @@ def advise(session: Path, top: int | None, chosen: FilterOptions, format: str, o
     """
     from optap.sinks.results import emit
     from optap.sinks.terminal.advice import write_advice
-    from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
     check_output(output, session)
-    loaded = chosen.load(session)
-    with saying_warnings():
+    with chosen.reading(session) as loaded:
         advice = loaded.advice()
         if format == "table":
             write_out(lambda file: write_advice(advice, file, limit=top), output)
         else:
             emit(advice, format, output, limit=top)
             say(advice.attrs["scope"])
-    say_caveats(loaded.query)

@@ -32,13 +32,11 @@ def export(session: Path, format: str, output: Path, chosen: FilterOptions) -> N
     """
     from optap.sinks.files.csv_rows import write_frames
     from optap.sinks.perfetto.timeline import write_timeline
-    from optap.sinks.terminal.caveats import say_caveats
 
     check_output(output, session)
-    with new_folder(output) if format == "csv" else new_file(output) as target:
-        query = chosen.load(session).query
+    destination = new_folder(output) if format == "csv" else new_file(output)
+    with destination as target, chosen.reading(session) as loaded:
         if isinstance(target, Path):
-            write_frames(query, target)
+            write_frames(loaded.query, target)
         else:
-            write_timeline(query, target)
-    say_caveats(query)
+            write_timeline(loaded.query, target)

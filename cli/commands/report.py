@@ -69,19 +69,16 @@ def report(
     optap report run1 --format html -o run1.html
     """
     from optap.sinks.report import emit_report
-    from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
     if depth and (by not in ("module", "class") or format == "html"):
         raise click.UsageError("--depth needs --by module or --by class, and a format other than html")
     check_destination(format, output)
     check_output(output, session)
-    query = chosen.load(session).query
-    with saying_warnings():
+    with chosen.reading(session) as loaded:
         if format == "html":
             from optap.sinks.html.report import report_page
 
-            page = report_page(query, titles(session)[0], top)
+            page = report_page(loaded.query, titles(session)[0], top)
             write_out(lambda file: file.write(page), output, as_utf8=True)
         else:
-            emit_report(query, by, format, output, top, **({"depth": depth} if depth else {}))
-    say_caveats(query)
+            emit_report(loaded.query, by, format, output, top, **({"depth": depth} if depth else {}))

@@ -30,10 +30,7 @@ def sql(session: Path, query: str, top: int | None, format: str, output: Path | 
     optap sql run1 "FROM kernels" --steps 10 --format csv -o kernels.csv
     """
     from optap.sinks.sql_results import emit_sql_result
-    from optap.sinks.terminal.caveats import say_caveats, saying_warnings
 
     check_output(output, session)
-    loaded = chosen.load(session)
-    with saying_warnings():
+    with chosen.reading(session) as loaded:
         emit_sql_result(loaded.sql(query), format, output, top)
-    say_caveats(loaded.query)

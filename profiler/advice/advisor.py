@@ -19,6 +19,7 @@ from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import missing_ranks
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
+from optap.query.totals import categorical
 from optap.util.text import plural, sentence
 
 _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
@@ -163,24 +164,21 @@ def _overlap(one: _Claim, other: _Claim) -> bool:
 
 
 def _frame(claims: list[_Claim]) -> pd.DataFrame:
-    def texts(values: list[str | None]) -> pd.Categorical:
-        return pd.Categorical(values, pd.Index(sorted({*filter(None, values)}), dtype=str))
-
     findings = [claim.finding for claim in claims]
     overlaps = [dict.fromkeys(other.finding.rule for other in claims if _overlap(claim, other)) for claim in claims]
     return pd.DataFrame(
         {
-            "rule": texts([finding.rule for finding in findings]),
-            "message": texts([finding.message for finding in findings]),
+            "rule": categorical([finding.rule for finding in findings]),
+            "message": categorical([finding.message for finding in findings]),
             "saving_ns": np.array([claim.saving_ns for claim in claims], np.int64),
             "saving_share": np.array([claim.saving_ns / max(claim.length_ns, 1) for claim in claims], np.float64),
-            "evidence": texts([finding.evidence for finding in findings]),
-            "remedy": texts([finding.remedy for finding in findings]),
-            "file": texts([finding.source.file for finding in findings]),
+            "evidence": categorical([finding.evidence for finding in findings]),
+            "remedy": categorical([finding.remedy for finding in findings]),
+            "file": categorical([finding.source.file or None for finding in findings]),
             "line": optional([finding.source.line or MISSING for finding in findings]),
-            "module": texts([finding.source.module or None for finding in findings]),
+            "module": categorical([finding.source.module or None for finding in findings]),
             "rank_id": np.array([claim.rank for claim in claims], np.int64),
-            "overlaps": texts([", ".join(rules) or None for rules in overlaps]),
+            "overlaps": categorical([", ".join(rules) or None for rules in overlaps]),
             "simulated": np.array([claim.simulated for claim in claims], np.bool_),
         }
     )

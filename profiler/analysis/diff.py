@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.estimates import AMOUNTS, KEYS, Calls, estimate, paired_variance, read_calls
-from optap.analysis.host_noise import blamed_on_scheduler, host_drift
+from optap.analysis.noise import Change, blamed_on_scheduler, compare, host_drift
 from optap.analysis.ranks import rank_list, ranks_in
 from optap.analysis.step_diff import LEADING, Row, outside_row, outside_steps_rows, range_rows, step_row
-from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import ComparedRun, comparable_runs
 from optap.analysis.summaries import KERNEL_NAMES, OP_NAMES, UNATTRIBUTED
 from optap.analysis.windows import Windows

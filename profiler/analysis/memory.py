@@ -66,10 +66,6 @@ def memory_summary(query: Query) -> pd.DataFrame:
     return summary_and_holders(query)[0]
 
 
-def memory_holders(query: Query) -> pd.DataFrame:
-    return summary_and_holders(query)[1]
-
-
 def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks, holders = _peaks_and_holders(query)
     top = holders.drop_duplicates("peak")

@@ -153,9 +153,9 @@ def _with_costs(rows: pd.DataFrame, inputs: list[str], formula: Callable[..., Co
     distinct = Groups(rows, inputs)
     costs: list[Cost] = []
     positions, malformed = np.full(len(distinct), -1), np.zeros(len(distinct), np.bool_)
-    for code, texts in enumerate(distinct.keys.astype(object).itertuples(index=False)):
+    for code, texts in enumerate(distinct.tuples()):
         try:
-            cost = formula(*(text if isinstance(text, str) else None for text in texts))
+            cost = formula(*texts)
         except MalformedInputs:
             cost, malformed[code] = None, True
         if cost:

@@ -39,8 +39,7 @@ def module_summary(query: Query, by_class: bool = False, depth: int | None = Non
     key, stored = ("module_class", ["module", "module_classes"]) if by_class else ("module", ["module"])
     by_op = _by_op(query, stored, "module")
     sources = Groups(by_op, stored)
-    texts = sources.keys.astype(object).where(sources.keys.notna(), None).itertuples(index=False)
-    chains = [(_classes_around if by_class else _paths_around)(depth, *source) for source in texts]
+    chains = [(_classes_around if by_class else _paths_around)(depth, *source) for source in sources.tuples()]
     if by_class and any(chain[0][0] == _UNKNOWN_CLASS for chain in chains):
         warn("the classes of some modules are unknown, because an older optap recorded them")
     own = _summed(by_op.assign(**{key: categorical([chain[0][0] for chain in chains])[sources.codes]}), [key])

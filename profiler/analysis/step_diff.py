@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from optap.analysis.host_noise import preemption_ns
+from optap.analysis.noise import Change, compare, preemption_ns
 from optap.analysis.ranges import range_summary
-from optap.analysis.step_noise import Change, compare
 from optap.analysis.step_times import ComparedRun
 from optap.analysis.windows import Windows
 from optap.query.columns import warn

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.frameworks.kernel_names import short_name, with_short_names
+from optap.ingest.totals import RowCounts
 from optap.query.grouping import largest_first
 from optap.query.limits import Keys, Limit, limited
 from optap.query.query import Query, Rewritten
@@ -32,6 +33,7 @@ KERNEL_NAMES: Keys = {KERNELS: ["name"]}
 
 _DEVICE_COLUMNS = ["duration_ns", "op_name", "op_stack"]
 _STACKS_AT_ONCE = 1 << 15
+_MAX_LIVE_NAMES = 10_000
 
 
 class OpSummary:
@@ -40,12 +42,6 @@ class OpSummary:
         KERNELS: _DEVICE_COLUMNS,
         TRANSFERS: _DEVICE_COLUMNS,
     }
-
-    @staticmethod
-    def within_limits(query: Query) -> Query:
-        limit = Limit([query], OP_NAMES, "op names")
-        stacks = {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}
-        return Rewritten(limit.applied(query), stacks, partial(_limited_stacks, limit)) if limit.is_reached else query
 
     def __init__(self, max_names: int | None = None) -> None:
         self._totals = Totals(["name"], ["self_ns", "device_ns", "self_device_ns"], max_names)
@@ -91,10 +87,6 @@ class OpSummary:
 class KernelSummary:
     reads: ClassVar[dict[Frame, list[str]]] = {KERNELS: ["name", "duration_ns", "engine"]}
 
-    @staticmethod
-    def within_limits(query: Query) -> Query:
-        return limited(query, KERNEL_NAMES, "kernel names")
-
     def __init__(self, max_names: int | None = None) -> None:
         self._totals, self._max_names = Totals(["name"], max_keys=max_names), max_names
         self._engines: dict[str, frozenset[str]] = {}
@@ -120,43 +112,65 @@ class KernelSummary:
         return merged
 
     def frame(self) -> pd.DataFrame:
-        summary = self._totals.frame()
-        summary["mean_ns"] = summary["total_ns"] // summary["calls"]
+        summary = _durations(self._totals)
         engines = [", ".join(sorted(self._engines.get(name, ["unknown"]))) for name in summary["name"]]
-        summary["engine"] = categorical(engines)
-        columns = ["name", "calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns", "engine"]
-        return with_short_names(largest_first(summary[columns], summary["total_ns"]))
+        return with_short_names(summary.assign(engine=categorical(engines)))
 
 
-class KernelTypeSummary(KernelSummary):
+class RunningTotals(RowCounts):
+    """Kept while a program runs, so that the tables at its end cost the same however long it was."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops, self.kernels = OpSummary(_MAX_LIVE_NAMES), KernelSummary(_MAX_LIVE_NAMES)
+
+    def add_batch(self, batch: Batch) -> None:
+        super().add_batch(batch)
+        self.ops.add(batch)
+        self.kernels.add(batch)
+
+
+def op_summary(query: Query) -> pd.DataFrame:
+    if (limit := Limit([query], OP_NAMES, "op names")).is_reached:
+        stacks = {KERNELS: ["op_stack"], TRANSFERS: ["op_stack"]}
+        query = Rewritten(limit.applied(query), stacks, partial(_limited_stacks, limit))
+    return _summarize(OpSummary, query)
+
+
+def kernel_summary(query: Query) -> pd.DataFrame:
+    return _summarize(KernelSummary, limited(query, KERNEL_NAMES, "kernel names"))
+
+
+def kernel_type_summary(query: Query) -> pd.DataFrame:
     """Kernels of one `op_type` together. Those without one go by their short name."""
-
-    @staticmethod
-    def within_limits(query: Query) -> Query:
-        by_type = Rewritten(query, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"])
-        return limited(by_type, KERNEL_NAMES, "kernel types")
+    by_type = Rewritten(query, {KERNELS: ["name", "op_type"]}, _named_by_type, ["name"])
+    return _summarize(KernelSummary, limited(by_type, KERNEL_NAMES, "kernel types"))
 
 
-class CallSummary(KernelSummary):
+def call_summary(query: Query) -> pd.DataFrame:
     """Runtime calls that returned."""
-
-    reads: ClassVar[dict[Frame, list[str]]] = {RUNTIME_CALLS: ["name", "duration_ns", "finished"]}
-
-    @staticmethod
-    def within_limits(query: Query) -> Query:
-        return limited(query, {RUNTIME_CALLS: ["name"]}, "names of runtime calls")
-
-    def add(self, batch: Batch) -> None:
-        for rows in batch.table.filter(batch.table["finished"]).combine_chunks().to_batches():
-            self._totals.add_durations(self._totals.name_codes(rows["name"]), raw_values(rows["duration_ns"]))
-
-    def frame(self) -> pd.DataFrame:
-        return super().frame().drop(columns=["engine", "short_name"])
+    query = limited(query, {RUNTIME_CALLS: ["name"]}, "names of runtime calls")
+    return _durations(query.map_partitions([RUNTIME_CALLS], _call_totals, operator.add))
 
 
-def summarize(kind: type[OpSummary | KernelSummary], query: Query) -> pd.DataFrame:
+def _call_totals(rows: Scannable) -> Totals:
+    totals = Totals(["name"])
+    for table in rows.scan(RUNTIME_CALLS, ["name", "duration_ns", "finished"]):
+        for calls in table.filter(table["finished"]).combine_chunks().to_batches():
+            totals.add_durations(totals.name_codes(calls["name"]), raw_values(calls["duration_ns"]))
+    return totals
+
+
+def _durations(totals: Totals) -> pd.DataFrame:
+    summary = totals.frame()
+    summary["mean_ns"] = summary["total_ns"] // summary["calls"]
+    columns = ["name", "calls", "total_ns", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns"]
+    return largest_first(summary[columns], summary["total_ns"])
+
+
+def _summarize(kind: type[OpSummary | KernelSummary], query: Query) -> pd.DataFrame:
     work = partial(_summary_of, kind)
-    summary: OpSummary | KernelSummary = kind.within_limits(query).map_partitions(list(kind.reads), work, operator.add)
+    summary: OpSummary | KernelSummary = query.map_partitions(list(kind.reads), work, operator.add)
     return summary.frame()
 
 
@@ -201,22 +215,6 @@ def _names_in(stack: str | None) -> list[str]:
     except (msgspec.DecodeError, RecursionError):
         return []
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
-
-
-def op_summary(query: Query) -> pd.DataFrame:
-    return summarize(OpSummary, query)
-
-
-def kernel_summary(query: Query) -> pd.DataFrame:
-    return summarize(KernelSummary, query)
-
-
-def kernel_type_summary(query: Query) -> pd.DataFrame:
-    return summarize(KernelTypeSummary, query)
-
-
-def call_summary(query: Query) -> pd.DataFrame:
-    return summarize(CallSummary, query)
 
 
 def has_ops(summary: pd.DataFrame) -> bool:

@@ -9,8 +9,7 @@ import numpy.typing as npt
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.charts.chart import Chart
-from optap.charts.pauses import shade_pauses
+from optap.charts.chart import Chart, shade_pauses
 from optap.charts.style import BLUE, NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
 from optap.query.filters import Place
 from optap.query.intervals import Intervals

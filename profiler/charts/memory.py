@@ -10,8 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.memory import memory_timeline_by_slice
-from optap.charts.chart import Chart
-from optap.charts.pauses import shade_pauses
+from optap.charts.chart import Chart, shade_pauses
 from optap.charts.style import SERIES, NothingToShow, Unit, band, new_figure, plain, time_unit
 from optap.query.grouping import stack
 from optap.records import MEMORY

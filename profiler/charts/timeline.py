@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from optap.charts.chart import Chart
-from optap.charts.pauses import shade_pauses
+from optap.charts.chart import Chart, shade_pauses
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import GRID, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.frameworks.kernel_names import short_name

@@ -1,4 +1,4 @@
-"""Every metric that optap exports, declared once."""
+"""Every metric that optap exports, declared once, and the span that it exports for a step."""
 
 from __future__ import annotations
 
@@ -70,6 +70,16 @@ class Point(NamedTuple):
             key: str(each).lower() if type(each) is bool else printable(str(each)) for key, each in labels.items()
         }
         return cls(family, spelled, int(value) if isinstance(value, bool) else value, since_ns)
+
+
+class StepSpan(NamedTuple):
+    session: str
+    step: int
+    start_ns: int
+    duration_ns: int
+    source: str
+    rank_id: int
+    pid: int
 
 
 def by_family(points: Iterable[Point]) -> Iterator[tuple[str, Family, list[Point]]]:

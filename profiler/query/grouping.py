@@ -27,6 +27,10 @@ class Groups:
     def __len__(self) -> int:
         return len(self.keys)
 
+    def tuples(self) -> list[tuple[Any, ...]]:
+        """The keys, with None for a null."""
+        return list(self.keys.astype(object).where(self.keys.notna(), None).itertuples(index=False, name=None))
+
     def sum(self, values: npt.ArrayLike) -> Integers:
         return sum_by(self.codes, values, len(self))
 

@@ -42,9 +42,7 @@ class Totals:
     def codes(self, rows: pd.DataFrame) -> Integers:
         """One for each row."""
         groups = Groups(rows, self._keys)
-        distinct = groups.keys.astype(object).itertuples(index=False)
-        keys = (tuple(text if isinstance(text, str) else None for text in key) for key in distinct)
-        return self.codes_of(keys)[groups.codes]
+        return self.codes_of(groups.tuples())[groups.codes]
 
     def name_codes(self, names: pa.DictionaryArray) -> Integers:
         """The same for a key of one column with no nulls, at the speed that a live run needs."""

@@ -12,7 +12,7 @@ import pyarrow.csv
 from optap.query.derived import WithDerivedColumns
 from optap.query.query import Query
 from optap.records import DEVICES, FRAMES
-from optap.sinks.files.csv import csv_cell
+from optap.sinks.files.tables import csv_cell
 from optap.util.arrays import bounded_slices
 
 

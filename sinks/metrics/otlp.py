@@ -11,11 +11,10 @@ from urllib.parse import urlsplit
 
 from optap.daemon.health import Health, health_points
 from optap.errors import OptapError, describe
-from optap.monitor.families import Point
+from optap.monitor.families import Point, StepSpan
 from optap.monitor.hangs import HANG_AFTER_S
 from optap.monitor.metrics import SessionMetrics
 from optap.records import STEPS, Batch
-from optap.sinks.metrics.step_span import StepSpan
 from optap.store.metadata import SessionInfo
 from optap.util.text import plural, printable
 

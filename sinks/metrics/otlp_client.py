@@ -22,8 +22,7 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from optap.monitor.families import STEP_BOUNDS_S, Distribution, Family, Point, by_family
-from optap.sinks.metrics.step_span import StepSpan
+from optap.monitor.families import STEP_BOUNDS_S, Distribution, Family, Point, StepSpan, by_family
 
 _TIMEOUT_S = 5
 _SPANS_PER_REQUEST, _POINTS_PER_REQUEST = 2000, 4000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from optap.analysis.running_totals import RunningTotals
+from optap.analysis.summaries import RunningTotals
 from optap.monitor.hangs import diagnose
 from optap.query.query import Query
 from optap.recording.pipeline import Outcome

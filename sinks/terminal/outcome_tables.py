@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from optap.advice.advisor import AT_EXIT, advise
-from optap.analysis.running_totals import RunningTotals
-from optap.analysis.summaries import has_ops
+from optap.analysis.summaries import RunningTotals, has_ops
 from optap.query.query import Query
 from optap.reports.kernels import KERNEL
 from optap.reports.ops import OP

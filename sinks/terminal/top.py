@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from optap.monitor.job_sources import JobSource
-from optap.sinks.files.json import write_json
+from optap.sinks.files.tables import write_json
 from optap.sinks.terminal.messages import say
 from optap.sinks.terminal.top_screen import Screen
 

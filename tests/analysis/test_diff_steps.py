@@ -9,7 +9,7 @@ import pytest
 import optap
 from analysis.building import Build, rows
 from optap.analysis.gate import regressions
-from optap.analysis.step_noise import compare
+from optap.analysis.noise import compare
 from support import cli, sample
 
 US, MS = 1000, 1_000_000

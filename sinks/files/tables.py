@@ -1,8 +1,9 @@
-"""Tables as CSV that a spreadsheet opens as text and a terminal shows as text."""
+"""Tables as CSV and JSON that a spreadsheet opens as text and a terminal shows as text."""
 
 from __future__ import annotations
 
 import csv
+import json
 from typing import IO, Any
 
 import pandas as pd
@@ -23,3 +24,11 @@ def csv_cell(value: Any) -> Any:
         return "" if pd.isna(value) else value
     cell = printable(value, keep="\n\t")
     return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+
+
+def write_json(frame: pd.DataFrame, file: IO[str]) -> None:
+    """A list of row objects, with exact integers and only ASCII."""
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    # DEL is the one control character that json leaves as it is.
+    lines = [json.dumps(row).replace("\x7f", "\\u007f") for row in rows]
+    file.write("[\n" + ",\n".join(lines) + "\n]\n" if lines else "[]\n")

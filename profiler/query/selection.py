@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import difflib
+import heapq
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from optap.errors import OptapError
 from optap.frameworks.ops import unnumbered
 from optap.hardware.device_names import device_name, device_names
+from optap.query.columns import warn
 from optap.query.excerpts import event_stats
 from optap.query.query import Query
-from optap.query.range_names import nearest
 from optap.records import DEVICES, RANGES, STEPS
 from optap.util.text import format_duration
 
 _NAMES_SHOWN = 8
+_MOST_COMPARED, _CHARACTERS = 2000, 100
 
 
 def device_numbers(query: Query, wanted: Sequence[int | str]) -> tuple[int, ...]:
@@ -60,5 +63,28 @@ def _instead(query: Query, option: str, wanted: Any) -> str | None:
     if names:
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         listed = ", ".join(repr(name[:60]) for name in names[:_NAMES_SHOWN])
-        return f"it has {listed}{more}; the nearest to {wanted[0][:60]!r} is {nearest(wanted[0], names)!r}"
+        return f"it has {listed}{more}; the nearest to {wanted[0][:60]!r} is {_nearest(wanted[0], names)!r}"
     return f"its {option} run from {min(known)} to {max(known)}" if known else f"it has no {option}"
+
+
+def warn_of_unknown_ranges(query: Query, asked: Iterable[str]) -> None:
+    known = query.unfiltered().values(RANGES, "name")
+    names = {*map(unnumbered, known)}
+    for name in dict.fromkeys(asked):
+        if name not in known and name not in names:
+            instead = f"the nearest is {_nearest(name, names)!r}" if names else "it has no ranges"
+            warn(f"the session has no range named {name[:_CHARACTERS]!r}: {instead}")
+
+
+def _nearest(name: str, names: Collection[str]) -> str:
+    """One that holds the name comes first, as `## backward ##` does for `backward`."""
+    wanted = name[:_CHARACTERS].casefold()
+    matcher = difflib.SequenceMatcher(b=wanted)
+
+    def likeness(other: str) -> float:
+        matcher.set_seq1(other[:_CHARACTERS].casefold())
+        return matcher.ratio()
+
+    candidates = [other for other in names if wanted in other.casefold()] or names
+    alike_in_length = heapq.nsmallest(_MOST_COMPARED, candidates, key=lambda it: (abs(len(it) - len(name)), it))
+    return max(alike_in_length, key=likeness)[:_CHARACTERS]
