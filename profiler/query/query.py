@@ -191,11 +191,14 @@ class Query:
         columns = list(columns or frame.schema.names)
         if frame is STEPS:
             yield self._chosen_steps.select(columns)
-        elif "repeated" in columns and (repeats := unmarked_repeats(self.snapshot)) is not None:
+        elif "repeated" in columns and (repeats := unmarked_repeats(self.snapshot, self._op_slices)) is not None:
             for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), row_range):
                 yield marked(table, repeats).select(columns)
         else:
             yield from self._scan(frame, columns, row_range)
+
+    def _op_slices(self) -> list[TimeSlice]:
+        return Query(self.snapshot).time_slices([OPS], weight=4)
 
     def _scan(
         self, frame: Frame, columns: list[str], row_range: range | None, wanted: Callable[[Part], bool] = lambda _: True
