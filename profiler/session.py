@@ -203,7 +203,7 @@ class Session:
         return WithDerivedColumns(self.query)
 
     def _frame(self, frame: Frame) -> pd.DataFrame:
-        rows = to_pandas(self.query.windows() if frame is records.WINDOWS else self._with_derived.table(frame))
+        rows = to_pandas(self._with_derived.table(frame))
         rows.attrs["simulated"] = bool((rows if frame is records.DEVICES else self.devices)["simulated"].any())
         return spread_counters(rows) if frame is records.KERNELS else rows
 

@@ -20,7 +20,7 @@ from optap.query.grouping import locate, pick, pick_text
 from optap.query.phases import PHASES, Phases
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
-from optap.records import KERNELS, OPS, RUNTIME_CALLS, Frame
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, WINDOWS, Frame
 from optap.util.arrays import Integers, int_array, map_texts, text_array
 
 _SOURCE = ("file", "line", "module")
@@ -52,6 +52,9 @@ class WithDerivedColumns:
         schema = frame.full_schema
         columns = columns or schema.names
         stored = [name for name in columns if name in frame.schema.names or name == "id"]  # a snapshot numbers rows
+        if frame is WINDOWS:
+            yield self._query.windows().select(columns)
+            return
         if len(stored) == len(columns):
             yield from self._query.scan(frame, columns)
             return

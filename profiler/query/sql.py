@@ -18,7 +18,7 @@ from optap.errors import OptapError
 from optap.query.counters import counter_columns, counter_values, counters_in
 from optap.query.derived import WithDerivedColumns
 from optap.query.query import Query
-from optap.records import FRAMES, KERNELS, WINDOWS, Frame
+from optap.records import FRAMES, KERNELS, Frame
 from optap.util.text import printable
 
 # In this order: nothing can be set after the last.
@@ -80,7 +80,7 @@ class _FrameDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
     """DuckDB tells a Dataset, and no other kind of Arrow source, which columns it needs. It uses only these members."""
 
     def __init__(self, query: Query, rows: WithDerivedColumns, frame: Frame, failures: list[Exception]) -> None:
-        self._query, self._rows, self._frame, self._failures = query, rows, frame, failures
+        self._rows, self._frame, self._failures = rows, frame, failures
         self._counters: dict[str, str] = {}
         if frame is KERNELS:
             found = {name: None for table in query.scan(frame, ["counters"]) for name in counters_in(table["counters"])}
@@ -111,7 +111,7 @@ class _FrameDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
         stored = [name for name in columns if name not in counters]
         if counters and "counters" not in stored:
             stored.append("counters")
-        for table in [self._query.windows()] if self._frame is WINDOWS else self._rows.scan(self._frame, stored):
+        for table in self._rows.scan(self._frame, stored):
             values = counter_values(table["counters"], list(counters.values())) if counters else []
             yield pa.table([*table.columns, *values], names=[*table.column_names, *counters])
 

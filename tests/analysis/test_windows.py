@@ -39,7 +39,7 @@ def test_device_work_belongs_to_the_window_that_launched_it(paused):
     assert rows(paused.load().windows, "start_ns", "duration_ns") == [(EPOCH, 100), (EPOCH + 1000, 100)]
 
 
-def test_a_window_that_is_still_open_counts(paused):
+def test_a_window_that_is_still_open_counts(paused, tmp_path):
     paused.rows["windows"].pop()
     manifest = read_manifest(paused.save())
     [producer] = manifest.session.producers.values()
@@ -48,6 +48,10 @@ def test_a_window_that_is_still_open_counts(paused):
     write_manifest(paused.directory, manifest)
     assert_pause_left_out(paused.load())
     assert list(paused.load().windows["duration_ns"]) == [100, 70]
+    assert list(paused.load().sql("FROM windows")["duration_ns"]) == [100, 70]
+    done = CliRunner().invoke(export, [str(paused.directory), "--format", "csv", "-o", str(tmp_path / "rows")])
+    assert done.exit_code == 0, done.output
+    assert list(pd.read_csv(tmp_path / "rows" / "windows.csv")["duration_ns"]) == [100, 70]
 
 
 def test_a_timeline_keeps_the_windows(paused, tmp_path):
