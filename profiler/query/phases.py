@@ -10,6 +10,7 @@ import functools
 import itertools
 import operator
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, get_args
@@ -49,6 +50,7 @@ _KIND_OF_ROLE = {
 _PHASE_RANGE = re.compile(r"\W*(?:(data(?:.?load(?:er|ing)?)?)|(forward)|(backward)|(optimizer(?:.?step)?))\W*", re.I)
 _COLUMNS = ["name", "start_ns", "duration_ns", *THREAD]
 _NO_STEPS = np.array([LATEST])
+_SLICES_AT_ONCE = 4
 
 
 class _PhaseEvent(NamedTuple):
@@ -69,6 +71,10 @@ class Phases:
         steps = steps[steps["source"] != "decoding"]  # those are a thread's, and all forward
         ends = bounds(steps)[1]
         self._step_ends = {it: np.r_[np.sort(ends[rows]), LATEST] for it, rows in rows_by_place(steps, PROCESS)}
+        self._lock = threading.Lock()  # a SQL join scans its tables at the same time
+        self._known: _Timelines = {}  # of the steps that had ended by `_known_until`
+        self._known_until = EARLIEST
+        self._waiting: list[tuple[Place, Integers]] = []  # the events so far of the steps that had not
 
     def at(self, rows: pd.DataFrame) -> Integers:
         """The position in PHASES for each row's thread at its `start_ns`."""
@@ -92,24 +98,41 @@ class Phases:
         return {process for table in batches for process, _ in rows_by_place(table, PROCESS)}
 
     def _timelines_for(self, threads: Mapping[Place, Integers], moments: Integers) -> _Timelines:
-        """Reads only the steps around these moments, if they are few."""
-        if not self._is_filtered or "_all_timelines" in vars(self):
-            return self._all_timelines
+        """Reads only the steps around these moments if they are few, and otherwise all up to them."""
         first, last = LATEST, EARLIEST
         for thread, own in threads.items():
             cuts = np.r_[EARLIEST, self._step_ends.get(thread[:2], _NO_STEPS)]
             earliest, latest = np.searchsorted(cuts, [moments[own].min(), moments[own].max()], "right")
             first, last = min(first, int(cuts[earliest - 1])), max(last, int(cuts[latest]))
-        near = self._whole.with_filter(Filter(span=(first, last)))
-        counts = itertools.accumulate(table.num_rows for table in near.scan(OPS, ["start_ns"]))
-        if any(count > partitions.PARTITION_ROWS for count in counts):
-            return self._all_timelines
-        return _timelines(self._step_ends, _read_events(self._step_ends, near))
+        if self._is_filtered and not self._known:
+            near = self._whole.with_filter(Filter(span=(first, last)))
+            counts = itertools.accumulate(table.num_rows for table in near.scan(OPS, ["start_ns"]))
+            if all(count <= partitions.PARTITION_ROWS for count in counts):
+                return _timelines(self._step_ends, _read_events(self._step_ends, near))
+        with self._lock:
+            while self._known_until < last:
+                self._read_further()
+            return self._known
+
+    def _read_further(self) -> None:
+        """Of a step that has ended, only the changes of phase are kept, which take far less memory than its events."""
+        slices = [it for it in self._slices if it.end > self._known_until][:_SLICES_AT_ONCE]
+        events = self._whole.engine.fold(functools.partial(_read_events, self._step_ends), slices, operator.add)
+        until, ended, waiting = slices[-1].end, [], []
+        for process, rows in self._waiting + events:
+            step_ends = self._step_ends.get(process, _NO_STEPS)[rows[:, 0]]
+            ended.append((process, rows[(step_ends > self._known_until) & (step_ends <= until)]))
+            waiting.append((process, rows[step_ends > until]))
+        known = dict(self._known)
+        for place, (changes, codes) in _timelines(self._step_ends, [it for it in ended if len(it[1])]).items():
+            if place in known:  # each timeline begins at EARLIEST
+                changes, codes = np.r_[known[place][0], changes[1:]], np.r_[known[place][1], codes[1:]]
+            known[place] = changes, codes
+        self._known, self._known_until, self._waiting = known, until, [it for it in waiting if len(it[1])]
 
     @functools.cached_property
-    def _all_timelines(self) -> _Timelines:
-        work = functools.partial(_read_events, self._step_ends)
-        return _timelines(self._step_ends, self._whole.map_time_slices([OPS, RANGES], work, operator.add))
+    def _slices(self) -> list[partitions.TimeSlice]:
+        return self._whole.time_slices([OPS, RANGES], weight=_SLICES_AT_ONCE)
 
 
 def _op_kind(name: str) -> int:

@@ -6,9 +6,11 @@ import optap
 from analysis.awkward import awkward
 from analysis.building import rows
 from optap.ingest.importing import import_traces
-from optap.query import partitions
+from optap.query import partitions, phases
+from optap.query.columns import read as read_columns
 from optap.query.derived import WithDerivedColumns, with_unknown_columns
-from optap.records import KERNELS
+from optap.query.filters import THREAD
+from optap.records import KERNELS, OPS
 from support import cli, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
@@ -182,3 +184,16 @@ def test_a_replayed_kernel_has_the_source_and_phase_of_its_capture(build):
     ]
     by_class = session.module_summary(by_class=True).dropna(subset="module_class")
     assert sorted(rows(by_class, "module_class", "self_device_ns", "device_ns")) == [("Linear", 3, 3), ("Net", 0, 3)]
+
+
+def test_the_first_phases_of_a_long_session_need_only_its_first_steps(build, monkeypatch):
+    session, read = train(build, 60).load(), []
+    ops = read_columns(session.query, OPS, "start_ns", *THREAD).sort_values("start_ns", kind="stable")
+    expected, read_events = phases.Phases(session.query).at(ops), phases._read_events
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 100)
+    monkeypatch.setattr(phases, "_read_events", lambda ends, rows: read.append(rows.begin) or read_events(ends, rows))
+    in_slices = phases.Phases(session.query)
+    assert in_slices.at(ops[:20]).tolist() == expected[:20].tolist()
+    assert max(read) < session.steps["start_ns"][10]
+    assert in_slices.at(ops).tolist() == expected.tolist()
+    assert len(read) == len(set(read)) > 20
