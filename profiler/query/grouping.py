@@ -85,6 +85,8 @@ def pick_text(texts: pd.Series[Any], positions: npt.ArrayLike) -> pd.Series[Any]
 def locate(ids: npt.ArrayLike, wanted: npt.ArrayLike) -> Integers:
     """The position of each wanted id, or -1."""
     index = pd.Index(np.asarray(ids))
+    if index.is_unique:  # as ids are, unless the session is damaged
+        return np.asarray(index.get_indexer(pd.Index(np.asarray(wanted))), np.int64)
     firsts = np.flatnonzero(~index.duplicated())
     return pick(firsts, index[firsts].get_indexer(pd.Index(np.asarray(wanted))))
 

@@ -132,7 +132,7 @@ class Phases:
 
     @functools.cached_property
     def _slices(self) -> list[partitions.TimeSlice]:
-        return self._whole.time_slices([OPS, RANGES], weight=_SLICES_AT_ONCE)
+        return self._whole.time_slices([OPS, RANGES], weight=16)
 
 
 def _op_kind(name: str) -> int:
@@ -225,6 +225,8 @@ def _timelines(step_ends: Mapping[Place, Integers], thinned: Iterable[tuple[Plac
 
 def _timelines_of_process(events: Integers, step_ends: Integers) -> Iterator[tuple[int, tuple[Integers, Integers]]]:
     events = events[np.lexsort((events[:, 3], -events[:, 2], events[:, 1]))]  # the outer one of two comes first
+    first = max(0, events[0, 0] - 1)  # earlier and later steps' ends would only take time to sort
+    step_ends, events[:, 0] = step_ends[first : events[-1, 0] + 1], events[:, 0] - first
     # Only the order of a step's events matters. With times replaced by their ranks, most steps are equal.
     times, ranks = np.unique(np.r_[EARLIEST, step_ends, events[:, 1:3].ravel()], return_inverse=True)
     cuts, steps = ranks[: len(step_ends) + 1], events[:, 0]
