@@ -33,8 +33,15 @@ settings.load_profile("steady")
 
 @pytest.fixture(scope="session")
 def emit(tmp_path_factory):
-    """A C program that records what its arguments say: see core/emit.c."""
+    """A C program that records what its arguments say: see probe/emit.c."""
     from optap.collectors.probe.compiler import CORE_FOLDER, build_core
 
     program = tmp_path_factory.mktemp("emit") / "emit"
-    return compile_native(program, f"-I{CORE_FOLDER}", ROOT / "tests/core/emit.c", build_core())
+    return compile_native(program, f"-I{CORE_FOLDER}", ROOT / "tests/probe/emit.c", build_core())
+
+
+@pytest.fixture
+def build(tmp_path):
+    from analysis.building import Build
+
+    return Build(tmp_path / "session")

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import optap
 from optap.records import FRAMES
-from pipeline.sessions import store
+from store.sessions import store
 
 EPOCH = 1_700_000_000_000_000_001  # odd and above 2^53, so a detour through float64 shows
 

@@ -23,8 +23,8 @@ from optap.store.manifest import create_session
 from optap.transport.address import BrokerAddress
 from optap.transport.broker import embedded_broker
 from optap.transport.client import stay_connected
-from pipeline.brokers import Mosquitto
 from support import TIMEOUT_S, assert_one_clear_line, cli, wait_until
+from transport.brokers import Mosquitto
 
 
 class Switch:

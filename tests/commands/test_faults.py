@@ -11,7 +11,6 @@ import pytest
 
 import optap
 from commands.running import running, wait_for_ops
-from pipeline.brokers import Mosquitto, free_port
 from support import (
     OPTAP,
     assert_one_clear_line,
@@ -23,6 +22,7 @@ from support import (
     python_script,
     wait_until,
 )
+from transport.brokers import Mosquitto, free_port
 
 
 def assert_accounted_for(session, produced, stderr):

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from optap.cli.main import optap as command
 from optap.errors import OptapError
-from pipeline.sessions import ops, store
+from store.sessions import ops, store
 from support import OPTAP, ROOT, assert_one_clear_line, cli, execute
 
 TRACE = json.dumps(

@@ -11,7 +11,7 @@ from optap.cli.main import optap as commands
 from optap.records import KERNELS
 from optap.sinks.terminal.table import write_table
 from optap.util.text import format_duration
-from pipeline.sessions import store
+from store.sessions import store
 from support import cli, profile
 
 LONG = "长" * 8000

@@ -15,7 +15,7 @@ from optap.recording.plan import Ending, Plan
 from optap.records import OPS
 from optap.store.snapshot import Snapshot
 from optap.transport.address import BrokerAddress
-from pipeline.sessions import device, ops
+from store.sessions import device, ops
 
 PACKET_OPS = 500
 

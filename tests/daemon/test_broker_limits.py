@@ -21,9 +21,9 @@ from optap.transport.fragments import Reassembler, fragments
 from optap.transport.packets import decode_from_producer, encode_packet
 from optap.transport.spool_file import LENGTH, MAGIC
 from optap.transport.status import Status
-from pipeline.brokers import Mosquitto
-from pipeline.sessions import ops
+from store.sessions import ops
 from support import missing
+from transport.brokers import Mosquitto
 
 pytestmark = pytest.mark.usefixtures("impatient")
 

@@ -20,8 +20,8 @@ from daemon.jobs import Job, assert_whole, stored_ops, until_stored
 from optap.ingest.forward import forward
 from optap.ingest.replay import replay
 from optap.transport.address import BrokerAddress
-from pipeline.brokers import Mosquitto
 from support import ROOT, TIMEOUT_S
+from transport.brokers import Mosquitto
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("impatient")]
 

@@ -12,7 +12,7 @@ from daemon.daemons import DaemonProcess
 from optap.cli.session_argument import find_session
 from optap.daemon import finding
 from optap.daemon.settings import Listen, Settings, Store, default_store
-from pipeline.sessions import ops, store
+from store.sessions import ops, store
 from support import OPTAP, TIMEOUT_S, assert_one_clear_line, cli, environment, wait_until
 
 

@@ -18,7 +18,7 @@ from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.address import BrokerAddress
 from optap.transport.packets import Ping, encode_packet
 from optap.transport.status import Status
-from pipeline.sessions import ops
+from store.sessions import ops
 
 pytestmark = pytest.mark.usefixtures("impatient")
 

@@ -23,7 +23,7 @@ from optap.transport.address import BrokerAddress
 from optap.transport.packets import decode_from_producer, encode_packet
 from optap.transport.spool_file import LENGTH, MAGIC
 from optap.transport.status import Status
-from pipeline.sessions import ops
+from store.sessions import ops
 from support import ROOT, cli
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -104,13 +104,13 @@ async def test_an_older_spool_is_masked_when_it_is_imported_or_sent_on(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "view", ["report {0}/old --format html", "sessions {0} --format csv", "top {0}/old --format json"]
+    "command", ["report {0}/old --format html", "sessions {0} --format csv", "top {0}/old --format json"]
 )
-def test_an_older_session_is_shown_masked(tmp_path, query):
+def test_an_older_session_is_shown_masked(tmp_path, command):
     path = shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "old") / "session.json"
     manifest = json.loads(path.read_text())
     for producer in manifest["session"]["producers"].values():
         producer["status"]["command"] = COMMAND
     path.write_text(json.dumps(manifest))
-    shown = cli(*query.format(tmp_path).split()).stdout
+    shown = cli(*command.format(tmp_path).split()).stdout
     assert "HF_TOKEN=***" in shown and "hunter2" not in shown

@@ -22,9 +22,9 @@ from optap.transport import relay
 from optap.transport.address import BrokerAddress, Topics
 from optap.transport.broker import embedded_broker
 from optap.transport.packets import encode_packet
-from pipeline.brokers import Mosquitto
-from pipeline.sessions import ops, store
+from store.sessions import ops, store
 from support import ROOT, execute, need_program
+from transport.brokers import Mosquitto
 
 pytestmark = pytest.mark.usefixtures("impatient")
 USERS = ("job", "daemon", "viewer", "operator")

@@ -18,9 +18,9 @@ from optap.daemon.settings import Broker, Settings, Share, Store
 from optap.ingest import side_sinks
 from optap.store.snapshot import Snapshot
 from optap.transport import publisher
-from pipeline.brokers import Mosquitto
-from pipeline.sessions import Disk, noisy_ops, ops
+from store.sessions import Disk, noisy_ops, ops
 from support import assert_one_clear_line, cli, execute
+from transport.brokers import Mosquitto
 
 pytestmark = pytest.mark.usefixtures("impatient")
 

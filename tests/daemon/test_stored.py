@@ -17,7 +17,7 @@ from optap.daemon.store import TakenError, claim_session
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter
 from optap.transport.status import Status
-from pipeline.sessions import ops, store
+from store.sessions import ops, store
 
 DAY_S = 86400
 ALWAYS_S = 1e9

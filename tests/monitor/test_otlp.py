@@ -23,7 +23,7 @@ from optap.records import STEPS
 from optap.sinks.metrics import otlp
 from optap.sinks.metrics.otlp import OtlpExporter
 from optap.transport.status import Status
-from pipeline.sessions import ops
+from store.sessions import ops
 from support import cli, wait_until
 
 

@@ -19,7 +19,7 @@ from optap.monitor.families import FAMILIES
 from optap.records import KERNELS, STEPS
 from optap.sinks.metrics.prometheus import PrometheusExporter
 from optap.transport.status import Status
-from pipeline.sessions import ops
+from store.sessions import ops
 from support import ROOT, cli, execute, need_program, wait_until
 
 RULES = ROOT / "configs/deploy/alerts.yml"

@@ -13,7 +13,7 @@ from optap.monitor.job_sources import FolderJobs
 from optap.monitor.jobs import LiveJob
 from optap.records import KERNELS, MEMORY, OPS
 from optap.sinks.terminal.top_screen import Screen
-from pipeline.sessions import open_sink, ops
+from store.sessions import open_sink, ops
 from support import OPTAP, assert_one_clear_line, cli, execute, need_program, wait_until
 
 HOSTILE = "\x1b]0;owned\x07[red]x[/]\r\n\u202e:smile: 名前"

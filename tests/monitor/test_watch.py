@@ -13,7 +13,7 @@ from optap.monitor.listener import BusListener
 from optap.records import OPS, STEPS
 from optap.transport.address import BrokerAddress
 from optap.transport.status import Status
-from pipeline.sessions import open_sink, ops
+from store.sessions import open_sink, ops
 
 watching = importlib.import_module("optap.monitor.watch")
 

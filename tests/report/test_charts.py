@@ -13,8 +13,8 @@ from optap.charts.style import Unit
 from optap.query import partitions
 from optap.records import MEMORY
 from optap.reports import data
-from pipeline.sessions import store
 from report.made_up import HOSTILE, US, many_ops, training
+from store.sessions import store
 
 CHARTS = [name for name in vars(Plots) if not name.startswith("_") and name != "diff"]
 

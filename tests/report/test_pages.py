@@ -14,9 +14,9 @@ from optap.sinks.html import page
 from optap.sinks.html.report import report_page
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.status import Status
-from pipeline import sessions
-from pipeline.sessions import open_sink, ops, store
 from report.made_up import HOSTILE, training
+from store import sessions
+from store.sessions import open_sink, ops, store
 from support import sample
 
 

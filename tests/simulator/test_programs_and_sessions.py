@@ -15,8 +15,8 @@ from optap.errors import OptapError
 from optap.hardware.catalog import find_device
 from optap.plugins import Harvest
 from optap.records import FRAMES, KERNELS, OPS, Batch
-from pipeline.sessions import store
 from simulator.simulating import ends, inputs, keep, simulate
+from store.sessions import store
 from support import assert_one_clear_line, cli, profile, python_script, sample
 
 SQUARE = [2048, 2048]

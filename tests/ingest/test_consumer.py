@@ -8,7 +8,7 @@ from optap.records import KERNELS
 from optap.store.manifest import create_session
 from optap.transport.packets import encode_packet
 from optap.transport.status import Status
-from pipeline.sessions import ops
+from store.sessions import ops
 
 
 @pytest.fixture

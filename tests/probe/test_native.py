@@ -15,7 +15,7 @@ CORE_SOURCES = sorted(CORE_FOLDER.glob("*.c"))
 @pytest.mark.parametrize(("slots", "pool"), [(1024, 0), (1 << 16, 1 << 14)], ids=["whole", "growing, then wrapping"])
 def test_writers_are_clean_under_thread_sanitizer(tmp_path, slots, pool):
     stress = compile_native(
-        tmp_path / "stress", "-fsanitize=thread", f"-I{CORE_FOLDER}", ROOT / "tests/core/stress.c", *CORE_SOURCES
+        tmp_path / "stress", "-fsanitize=thread", f"-I{CORE_FOLDER}", ROOT / "tests/probe/stress.c", *CORE_SOURCES
     )
     folder = RingFolder()
     folder.control.ring_slots, folder.control.patience_ns = slots, 200_000_000

@@ -18,7 +18,7 @@ from optap.store.compaction import FAN_IN
 from optap.store.manifest import create_session
 from optap.transport.packets import encode_packet
 from optap.transport.status import Status
-from pipeline.sessions import Disk, device, noisy_ops, ops
+from store.sessions import Disk, device, noisy_ops, ops
 from support import OPTAP, in_a_mount_namespace
 
 MIB = 2**20

@@ -10,7 +10,7 @@ from analysis.building import EPOCH, rows
 from optap.cli.main import optap as commands
 from optap.records import FRAMES
 from optap.store.snapshot import Snapshot
-from pipeline.sessions import FINISHED, device, open_sink, ops, store
+from store.sessions import FINISHED, device, open_sink, ops, store
 from support import assert_one_clear_line, cli, execute, python_script, sample
 
 HOSTILE = "=cmd()\x1b[2J [bold]"

@@ -14,7 +14,7 @@ from optap.store import writer
 from optap.store.compaction import FAN_IN
 from optap.store.snapshot import Snapshot
 from optap.store.writer import SessionWriter
-from pipeline.sessions import FINISHED, open_sink, ops, store
+from store.sessions import FINISHED, open_sink, ops, store
 from support import ROOT
 
 

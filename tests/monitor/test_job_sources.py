@@ -17,9 +17,9 @@ from optap.sinks.terminal.top_screen import Screen
 from optap.transport.address import BrokerAddress
 from optap.transport.packets import Ping, encode_message
 from optap.transport.status import Status
-from pipeline.brokers import Mosquitto
-from pipeline.sessions import open_sink, ops
+from store.sessions import open_sink, ops
 from support import wait_until
+from transport.brokers import Mosquitto
 
 
 class Unplugged(BusJobs):

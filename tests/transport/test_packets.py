@@ -10,7 +10,7 @@ from optap.records import FRAMES, OPS, Batch
 from optap.transport import packets
 from optap.transport.packets import MAX_ROWS, PacketError, decode_from_producer, encode_packet
 from optap.transport.status import Status
-from pipeline.sessions import ops
+from store.sessions import ops
 
 
 def values_of(column):

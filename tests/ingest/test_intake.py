@@ -6,7 +6,7 @@ from optap.ingest import consumer, intake
 from optap.store.manifest import create_session
 from optap.transport.address import Topics
 from optap.transport.packets import encode_packet
-from pipeline.sessions import ops
+from store.sessions import ops
 
 
 @pytest.mark.parametrize("busy", ["writers", "reader"])

@@ -16,7 +16,7 @@ from optap.schema import declare, floats, ints
 from optap.store.manifest import create_session
 from optap.transport.codec import decode_column, encode_column
 from optap.transport.packets import encode_packet
-from pipeline.sessions import FINISHED, open_sink, ops
+from store.sessions import FINISHED, open_sink, ops
 from support import execute, python_script
 
 # In a process of its own, since a declaration is for good.

@@ -16,8 +16,8 @@ from optap.store.manifest import create_session
 from optap.store.writer import SessionWriter
 from optap.transport import publisher, spool_room
 from optap.transport.address import BrokerAddress, Topics
-from pipeline.brokers import Mosquitto
-from pipeline.sessions import ops
+from store.sessions import ops
+from transport.brokers import Mosquitto
 
 
 class Rounds:

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.probe_library import attached_probe
 from optap.collectors.ring.shared import OPEN_SCOPES, SLOT_BYTES, TEXT_LIFETIME, RingHeader
+from probe.probe_library import attached_probe
 from support import wait_until
 
 # An op with a name of this length, which takes one to eight slots to define, or None to collect.

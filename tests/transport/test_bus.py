@@ -17,8 +17,8 @@ from optap.transport.address import BrokerAddress, Topics
 from optap.transport.broker import embedded_broker
 from optap.transport.packets import Outgoing, encode_packet
 from optap.transport.publisher import Publisher
-from pipeline.brokers import Mosquitto
-from pipeline.sessions import ops
+from store.sessions import ops
+from transport.brokers import Mosquitto
 
 TOPICS = Topics("self", "s")
 MQTT_CONNECT = b"\x10\x0d\x00\x04MQTT\x04\x02\x00\x3c\x00\x01x"

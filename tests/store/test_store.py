@@ -10,7 +10,7 @@ from optap.records import FRAMES, STEPS
 from optap.store import compaction
 from optap.store.compaction import FAN_IN, FULL_ROWS, choose_merge
 from optap.store.manifest import Part
-from pipeline.sessions import FINISHED, open_sink, ops, store
+from store.sessions import FINISHED, open_sink, ops, store
 from support import assert_one_clear_line, cli
 
 

@@ -6,7 +6,7 @@ import pytest
 import optap
 from analysis.building import Build, rows
 from optap.records import OPS
-from pipeline.sessions import store
+from store.sessions import store
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pandas as pd
 
 from optap.analysis.summaries import OpSummary
 from optap.util.arrays import text_array
-from pipeline.sessions import ops
+from store.sessions import ops
 
 
 def random_ops(seed, count=20_000):

@@ -1,1 +1,0 @@
-from analysis.conftest import build  # noqa: F401

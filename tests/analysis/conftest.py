@@ -1,8 +1,0 @@
-import pytest
-
-from analysis.building import Build
-
-
-@pytest.fixture
-def build(tmp_path):
-    return Build(tmp_path / "session")
