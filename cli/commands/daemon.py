@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,8 +19,6 @@ from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.daemon.service import Daemon
-
-_M_ARENA_MAX = -8
 
 
 @click.command()
@@ -52,8 +49,6 @@ def daemon(config: Path | None, store: Path | None, broker: str | None, metrics:
     for number in (signal.SIGTERM, signal.SIGINT):  # until the event loop takes them over, there is nothing to save
         signal.signal(number, lambda *_: os._exit(0))
     tune_own_process()
-    with suppress(AttributeError):  # with a heap each, the threads would each keep their own peak
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     import asyncio
 
     from optap.daemon.service import Daemon

@@ -13,8 +13,7 @@ from optap.advice import arithmetic, communication, copies, cores, fallback, loa
 from optap.advice.costed_calls import CostedCalls
 from optap.advice.findings import Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
-from optap.advice.processes import choose_processes, find_processes
-from optap.advice.scope import Scope, choose_scope, last_stored, outside_steps_ns
+from optap.advice.scope import Scope, choose_processes, choose_scope, find_processes, last_stored, outside_steps_ns
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import missing_ranks
 from optap.query.columns import MISSING, optional

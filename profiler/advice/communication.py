@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, kernel_label, largest, listed, percent, sentences, took
-from optap.advice.processes import ExaminedProcess
+from optap.advice.scope import ExaminedProcess
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import rank_summary
 from optap.errors import OptapWarning

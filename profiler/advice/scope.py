@@ -1,22 +1,30 @@
-"""Chooses the part of a session to examine, and holds it in memory. Its size is bounded, however long the run."""
+"""Chooses the steps and processes to examine, and holds their rows in memory, of which there is a bounded number."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.steps import between_steps
 from optap.analysis.windows import Windows
-from optap.query.columns import read
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
+from optap.query.columns import read, read_tasks
 from optap.query.excerpts import event_stats, last_excerpt
-from optap.query.filters import EARLIEST, Filter
+from optap.query.filters import EARLIEST, PROCESS, Filter
+from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
-from optap.records import DEVICES, OPS, STEPS, Frame
+from optap.records import DEVICES, OPS, RANGES, STEPS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
+
+_DEVICE_COLUMNS = ("device", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id")
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,3 +108,36 @@ def _end_of_warm_up(query: Query) -> int:
     steps = read(query, STEPS, "step", "start_ns", "duration_ns", "source")
     first = steps[(steps["step"] == 0) & steps["source"].isin(["optimizer", "decoding", "loader", "explicit"])]
     return int(bounds(first)[1].min()) if 0 < len(first) < len(steps) else EARLIEST
+
+
+class ExaminedProcess(NamedTuple):
+    rank: int
+    pid: int
+    device: pd.Series[Any] | None  # its accelerator's row in the devices frame, or None if it runs on the CPU
+
+
+def find_processes(scope: Scope) -> list[ExaminedProcess]:
+    """Leaves out processes that only serve another of their rank, as a loader's do."""
+    query = scope.query
+    devices = read(query, DEVICES, *_DEVICE_COLUMNS)
+    accelerators = devices[devices["runtime"] != "host"].drop_duplicates("device").set_index("device", drop=False)
+    tasks = read_tasks(query, *PROCESS, "device", "timing")
+    tasks = tasks[tasks["device"].isin(accelerators.index) & (tasks["timing"] != "enqueue")].drop_duplicates("device")
+    ranges = read(query, RANGES, *PROCESS, "name")
+    loading = ranges[matches(ranges["name"], matcher(Role.FETCH_FROM_WORKERS))]
+    users = tasks[[*PROCESS, "device"]].to_numpy().tolist()
+    processes = [ExaminedProcess(rank, pid, accelerators.loc[device]) for rank, pid, device in users]
+    for rows in (read(query, STEPS, *PROCESS), loading, read(query, OPS, *PROCESS)):
+        if scope.asked.devices is not None:
+            rows = rows[rows["rank_id"].isin(devices.loc[devices["runtime"] == "host", "rank_id"])]
+        rows = rows[~rows["rank_id"].isin([process.rank for process in processes])]
+        processes += [ExaminedProcess(rank, pid, None) for rank, pid in rows[PROCESS].value_counts().index]
+    return sorted(processes, key=lambda process: process.rank)
+
+
+def choose_processes(processes: list[ExaminedProcess], ranks: pd.DataFrame, most: int) -> list[ExaminedProcess]:
+    """The stragglers first, since they decide the job's speed, then others spread evenly over the ranks."""
+    late = set(ranks.loc[ranks["straggler"].astype(bool), "rank_id"])
+    evenly = np.linspace(0, len(processes) - 1, min(most, len(processes))).round().astype(int).tolist()
+    order = dict.fromkeys([*(at for at, process in enumerate(processes) if process.rank in late), *evenly])
+    return [processes[at] for at in list(order)[:most]]

@@ -11,8 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from optap.advice.findings import NO_SOURCE, SourceLine
-from optap.advice.processes import ExaminedProcess
-from optap.advice.scope import Scope
+from optap.advice.scope import ExaminedProcess, Scope
 from optap.analysis.idle import read_syncs
 from optap.analysis.launches import with_launches
 from optap.analysis.op_tree import OpTree

@@ -16,7 +16,7 @@ from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role
 from optap.query.columns import read, read_tasks, warn
 from optap.query.filters import EARLIEST, LATEST, PROCESS
-from optap.query.grouping import Groups, matches, stack, sum_by
+from optap.query.grouping import Groups, matches, stack
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
@@ -186,7 +186,7 @@ def _whole_run(query: Query) -> pd.DataFrame:
     """From each rank's first record to its last, under the process that has most records."""
     rows = stack(*(read(query, frame, *_TIMES) for frame in (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, RANGES)))
     (starts, ends), ranks, processes = bounds(rows), Groups(rows, ["rank_id"]), Groups(rows, PROCESS)
-    records = sum_by(processes.codes, 1, len(processes))[processes.codes]
+    records = processes.sum(1)[processes.codes]
     length_ns = ranks.max(ends) - ranks.min(starts)
     pids = rows["pid"].to_numpy()[ranks.last_by(records)]
     return ranks.keys.assign(step=0, pid=pids, start_ns=ranks.min(starts), duration_ns=length_ns, time_ns=length_ns)

@@ -127,7 +127,7 @@ def integrity(data: ReportData) -> Markup:
         "Stored": [count_rows(data.stats.rows) or "none"],
         "Dropped": [f"{'' if info.finished else 'at least '}{info.dropped:,}"],
         "Impossible times": [f"{info.invalid:,}"],
-        "Hang": [*explain(diagnosis)] if diagnosis.hung or diagnosis.with_role("victim") else [],
+        "Hang": [*explain(diagnosis)] if diagnosis.was_held_up else [],
         "Never ended": never_ended(data.query),
         "Warnings": info.all_warnings,
     }
