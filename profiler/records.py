@@ -312,6 +312,49 @@ WINDOWS = declare(
     *ints("rank_id pid", "The rank, and its first process"),
 )
 
+_OWN_LINE = "The innermost frame in the program's own code. Null if the stack has none"
+_LIBRARY_LINE = "The innermost frame of all, where that is in a library"
+SAMPLES = declare(
+    "samples",
+    "Stack samples of every Python thread. Equal samples of a thread that follow each other share a row.",
+    *_START,
+    *ints("duration_ns", "The time that these samples stand for"),
+    *ints("count", "How many samples"),
+    *texts(
+        "state",
+        "`running`: on a core, or ready for one. `gil`: waiting for the GIL. `blocked`: waiting for anything else",
+    ),
+    *flags("holds_gil", "A thread that runs without it is in native code"),
+    *texts("blocked_in?", "`sleep`, `lock`, `file`, `pipe`, `socket`, `poll`, `child`, or the system call's name"),
+    *texts("file?", _OWN_LINE),
+    *ints("line?", _OWN_LINE),
+    *texts("function?", _OWN_LINE),
+    *texts("library_file?", _LIBRARY_LINE),
+    *ints("library_line?", _LIBRARY_LINE),
+    *texts("library_function?", _LIBRARY_LINE),
+    *texts("stack", "JSON: `[file, line, function]` for each frame, outermost first"),
+    *_THREAD,
+)
+
+OFF_CPU = declare(
+    "off_cpu",
+    "When a thread of a Python process was on no core, by the kernel's scheduler.",
+    *texts("state", "`preempted`: it was ready, and waited for a core. `blocked`: it slept, or waited for something"),
+    *_TIMES,
+    *ints("off_cpu_ns", "How much of the duration was spent so. Less than all of it where a row sums several waits"),
+    *texts("source", "`switch`: context-switch records. `schedstat`: the kernel's totals, read at intervals"),
+    *_THREAD,
+)
+
+GARBAGE_COLLECTIONS = declare(
+    "garbage_collections",
+    "One row per run of Python's garbage collector, which stops every Python thread of its process.",
+    *ints("generation", "The oldest that was examined"),
+    *ints("collected", "How many objects were freed"),
+    *_TIMES,
+    *_THREAD,
+)
+
 _KERNEL, _SITE = "Null on the host. `launch` counts from 1 in each process", "Where it was reported"
 _VECTOR, _COPY, _COLLECTIVE = "A vector op's pattern", "A copy's pattern", "A collective's pattern"
 _MASK = "A vector op's mask, taken from the core's registers if the report said so"
