@@ -13,9 +13,9 @@ from optap.advice import arithmetic, communication, copies, cores, fallback, loa
 from optap.advice.costed_calls import CostedCalls
 from optap.advice.findings import Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
-from optap.advice.scope import Scope, choose_processes, choose_scope, find_processes, last_stored, outside_steps_ns
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import missing_ranks
+from optap.analysis.scope import Scope, choose_processes, choose_scope, find_processes, last_stored, outside_steps_ns
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
 from optap.query.totals import categorical

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, kernel_label, largest, listed, percent, sentences, took
-from optap.advice.scope import ExaminedProcess
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.ranks import rank_summary
+from optap.analysis.scope import ExaminedProcess
 from optap.errors import OptapWarning
 from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import without_serials

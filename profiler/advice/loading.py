@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.advice.findings import Finding, kernel_label, largest, listed, sentences, took
-from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
+from optap.advice.timeline import ProcessTimeline
+from optap.analysis.activity import LONG_GAP_NS
 from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.util.text import plural

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import Finding, commonest, kernel_label, largest, listed, percent, sentences, took
-from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
+from optap.advice.timeline import ProcessTimeline
+from optap.analysis.activity import LONG_GAP_NS
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.query.grouping import first_known, matches

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
-from optap.advice.timeline import LONG_GAP_NS, ProcessTimeline
+from optap.advice.timeline import ProcessTimeline
+from optap.analysis.activity import LONG_GAP_NS
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, matcher, unnumbered
 from optap.query.grouping import matches, pick
