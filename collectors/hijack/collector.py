@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optap.collectors.hijack.descendants import Descendants
+from optap.collectors.hijack.python.processes import PythonProcesses, announced
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
 from optap.collectors.probe.cache import CACHE_VARIABLE
@@ -43,6 +44,7 @@ class HijackCollector:
         self._options = options
         self._checks = choose_checks(options.checks) if options.sanitize else ()
         self._folder = RingFolder(lossless=options.sanitize)
+        self._pythons = PythonProcesses(self._folder.inbox)
         self._core: Path | None = None
         self._descendants: Descendants | None = None
 
@@ -75,13 +77,18 @@ class HijackCollector:
                 stack.callback(core.optap_detach)
                 for tap in all_taps():
                     stack.enter_context(tap.attach(options))
+                stack.enter_context(announced())
                 core.optap_recording()  # makes the ring now, so the first step starts with the block
             yield
 
     def collect(self, final: bool) -> Harvest:
         if final and self._descendants:
             self._descendants.finish()
-        return self._drain.collect(final)
+        harvest = self._drain.collect(final)
+        for process in harvest.processes:
+            self._pythons.set_rank(process.pid, process.rank_id)
+        self._pythons.remove_ended()
+        return harvest
 
     @property
     def host_only(self) -> set[int]:

@@ -13,18 +13,27 @@
 #include <stddef.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #define OPTAP_COMMAND_BYTES 1024
+#define OPTAP_MOST_FILES 2 /* with one message */
+
+#define CLOSE_ON_EXEC 1 /* MFD_CLOEXEC, which older C libraries lack */
+#if !defined(SYS_memfd_create) && defined(__x86_64__) /* their headers may be older than the kernel */
+#define SYS_memfd_create 319
+#endif
 
 enum waiting { WITHOUT_WAITING = SOCK_NONBLOCK, WAITING_BRIEFLY = 0 };
 
 union passed_file {
     struct cmsghdr header;
-    char space[CMSG_SPACE(sizeof(int))];
+    char space[CMSG_SPACE(OPTAP_MOST_FILES * sizeof(int))];
 };
+
+static inline int create_memory_file(const char *name) { return (int)syscall(SYS_memfd_create, name, CLOSE_ON_EXEC); }
 
 static inline const char *last_part(const char *path, const char *end) {
     while (end > path && end[-1] != '/') end--;
@@ -75,24 +84,30 @@ static inline size_t read_own_command(char command[OPTAP_COMMAND_BYTES]) {
     return length > 0 ? (size_t)length : 0;
 }
 
-/* `file` goes with the message unless it is -1. */
-static inline bool send_message(int line, const char *address, const char *kind, const char *text, int file) {
+static inline bool send_files(int line, const char *address, const char *kind, const char *text, const int *files,
+                              size_t count) {
     const char *token = last_part(address, address + strlen(address));
     char command[OPTAP_COMMAND_BYTES];
     struct iovec parts[] = {
         {(void *)token, strlen(token) + 1},
         {(void *)kind, strlen(kind) + 1},
         {(void *)text, strlen(text) + 1},
-        {command, !strcmp(kind, "ring") || !strcmp(kind, "unrecorded") ? read_own_command(command) : 0},
+        {command, count || !strcmp(kind, "unrecorded") ? read_own_command(command) : 0},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = sizeof parts / sizeof *parts};
-    union passed_file passed = {{.cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
-    if (file >= 0) {
-        memcpy(CMSG_DATA(&passed.header), &file, sizeof file);
+    size_t bytes = count * sizeof *files;
+    union passed_file passed = {{.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    if (count) {
+        memcpy(CMSG_DATA(&passed.header), files, bytes);
         message.msg_control = &passed;
         message.msg_controllen = sizeof passed;
     }
     return sendmsg(line, &message, MSG_NOSIGNAL) >= 0;
+}
+
+/* `file` goes with the message unless it is -1. */
+static inline bool send_message(int line, const char *address, const char *kind, const char *text, int file) {
+    return send_files(line, address, kind, text, &file, file >= 0);
 }
 
 static inline bool post(const char *address, enum waiting waiting, const char *kind, const char *text, int file) {

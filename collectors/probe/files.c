@@ -5,15 +5,10 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
 #include "channel.h"
 #include "recorder.h"
 
-#define CLOSE_ON_EXEC 1 /* MFD_CLOEXEC, which older C libraries lack */
-#if !defined(SYS_memfd_create) && defined(__x86_64__) /* their headers may be older than the kernel */
-#define SYS_memfd_create 319
-#endif
 #define ANSWER_WAIT_MS 5000
 
 OPTAP_EXPORT bool optap_watch_ending(uint32_t *word) __attribute__((weak)); /* the watcher's */
@@ -82,7 +77,7 @@ static struct optap_ring *map_new_ring(int file, uint32_t slots) {
 }
 
 struct optap_ring *optap_create_ring(const char *address, uint32_t slots, int32_t rank, bool worker) {
-    int file = (int)syscall(SYS_memfd_create, "optap-ring", CLOSE_ON_EXEC);
+    int file = create_memory_file("optap-ring");
     if (file < 0) return NULL;
     struct optap_ring *ring = map_new_ring(file, slots);
     if (ring) {

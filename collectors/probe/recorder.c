@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 
 #include "channel.h"
+#include "rank.h"
 
 #define TEXT_TABLE_BYTES ((TEXT_ENTRIES + RECENT_TEXTS) * sizeof(struct text_entry))
 #define MESSAGES_REMEMBERED 64
@@ -37,19 +38,6 @@ static void leave_message(const char *kind, const char *message) {
     uint64_t hash = hash_bytes(message, strlen(message)), *place = &said[hash % MESSAGES_REMEMBERED];
     if (*place != hash) post(address, WAITING_BRIEFLY, kind, message, -1);
     *place = hash;
-}
-
-static int32_t rank_from_environment(void) {
-    static const char *const variables[] = {"RANK",     "OPTAP_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK",
-                                            "PMI_RANK", "PMIX_RANK",  "SLURM_PROCID"};
-    for (size_t i = 0; i < sizeof variables / sizeof *variables; i++) {
-        const char *text = getenv(variables[i]);
-        if (!text || !*text) continue;
-        char *end;
-        long rank = strtol(text, &end, 10);
-        if (!*end && rank >= 0 && rank <= INT32_MAX) return (int32_t)rank;
-    }
-    return 0;
 }
 
 static struct optap_control *map_control(void) {

@@ -11,6 +11,7 @@ import socket
 import struct
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -18,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 from optap.util import text
 
 _MESSAGE_BYTES = 8192
+_MOST_FILES = 2
 _QUEUE_LENGTH = 65535  # the kernel lowers it to its own limit
 _SPARE_DESCRIPTORS = 64  # for the rest of the pipeline
 _MOST_STRANGERS = 64
@@ -43,6 +45,8 @@ class Inbox:
 
     def __init__(self, address: Path, control: int) -> None:
         self._token, self._control = address.name.encode(), control
+        # Called at once for each Python process, with descriptors that are closed afterwards.
+        self.on_python: Callable[[Message, list[int]], None] = lambda _announcement, _files: None
         self._rings: list[RingFile] = []
         self._messages: list[Message] = []
         self._senders: deque[int] = deque(maxlen=_MOST_WAITING_MESSAGES)
@@ -144,7 +148,7 @@ class Inbox:
     def _read(self, line: socket.socket) -> None:
         self._poller.unregister(line)
         with self._sockets.pop(line.fileno()):
-            data, files, _, _ = socket.recv_fds(line, _MESSAGE_BYTES, 1)
+            data, files, _, _ = socket.recv_fds(line, _MESSAGE_BYTES, _MOST_FILES)
             try:
                 token, kind, words, *command = data.split(b"\0")
                 if secrets.compare_digest(token, self._token):
@@ -156,6 +160,10 @@ class Inbox:
                     os.close(file)
 
     def _handle(self, message: Message, files: list[int], line: socket.socket) -> None:
+        if message.kind == "python":  # which says nothing about a probe
+            with suppress(IndexError, struct.error):
+                self.on_python(message, files)
+            return
         if message.kind != "killed":  # which the watcher says, in any shell
             self._senders.append(message.pid)
         try:

@@ -78,6 +78,7 @@ static int recognise_object(loaded_object *object, size_t size, void *state) {
     (void)size;
     struct search *search = state;
     if (search->older_objects-- > 0) return 0;
+    recognise_python(object);
     search->needs_settings |= is_library(object, search->readers) || is_library(object, "liboptap-core-*");
     for (int i = 0; i < runtime_count; i++)
         search->needs_settings |= search->arrived[i] |= is_library(object, runtimes[i].libraries);

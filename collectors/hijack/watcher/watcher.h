@@ -28,6 +28,12 @@ bool is_preloaded(void);
 /* Whether the process may vanish now without having been killed. */
 void expect_end(bool expected);
 
+/* ---- python.c ---- */
+
+/* If this program or library is CPython, has it announce itself when it starts. */
+struct dl_phdr_info;
+void recognise_python(const struct dl_phdr_info *library);
+
 /* ---- settings.c: optap's variables, which the program can neither trip over nor lose ---- */
 
 /* Takes the loader's entries out of the environment. Only the first call does anything. */

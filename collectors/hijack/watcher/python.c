@@ -1,0 +1,145 @@
+/* Makes each CPython process known to the collector, which then watches it from outside. */
+#define _GNU_SOURCE
+#include "python.h"
+
+#include <limits.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include "../interpose/tables.h"
+#include "channel.h"
+#include "rank.h"
+
+#define MOST_COLLECTIONS (1u << 16)
+
+/* glibc's pthread_atfork is a static wrapper around this. */
+extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
+extern int Py_IsInitialized(void) __attribute__((weak));
+
+struct python python;
+struct python_file *python_file;
+
+static char address[PATH_MAX];
+static module_maker *make_posix;
+
+/* ---- Announcing ---- */
+
+static size_t file_bytes(uint32_t capacity) { return sizeof(struct python_file) + capacity * sizeof(struct collection); }
+
+static struct python_file *map_new_file(int file) {
+    struct rlimit file_size; /* passing it would raise SIGXFSZ */
+    if (file < 0 || flock(file, LOCK_EX) != 0 || getrlimit(RLIMIT_FSIZE, &file_size) != 0) return NULL;
+    uint32_t capacity = MOST_COLLECTIONS;
+    while (capacity && file_bytes(capacity) > file_size.rlim_cur) capacity /= 2;
+    if (!capacity || ftruncate(file, (off_t)file_bytes(capacity)) != 0) return NULL;
+    struct python_file *mapped = mmap(NULL, file_bytes(capacity), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (mapped == MAP_FAILED) return NULL;
+    *mapped = (struct python_file){.pid = getpid(), .rank = rank_from_environment(), .capacity = capacity,
+                                   .runtime_address = (uintptr_t)python._PyRuntime};
+    memcpy(mapped->version, python.version, sizeof python.version);
+    return mapped;
+}
+
+static void withdraw(void) {
+    struct python_file *mapped = python_file;
+    python_file = NULL;
+    if (mapped) munmap(mapped, file_bytes(mapped->capacity));
+}
+
+/* A process may always open its own memory, where Yama or a change of user would keep the collector out. */
+static void announce(void) {
+    int program_errno = errno;
+    withdraw();
+    int line = dial(address, WITHOUT_WAITING);
+    if (line >= 0) {
+        int files[] = {create_memory_file("optap-python"), open("/proc/self/mem", O_RDONLY | O_CLOEXEC)};
+        python_file = map_new_file(files[0]);
+        if (python_file && !send_files(line, address, "python", "", files, files[1] < 0 ? 1 : 2)) withdraw();
+        for (int i = 0; i < 2; i++)
+            if (files[i] >= 0) close(files[i]);
+        close(line);
+    }
+    errno = program_errno;
+}
+
+static void announce_child(void) {
+    if (python_file) announce();
+}
+
+static void read_version(void) {
+    const char *text = python.Py_GetVersion();
+    for (size_t part = 0; part < sizeof python.version; part++, text += *text == '.')
+        for (python.version[part] = 0; *text >= '0' && *text <= '9'; text++)
+            python.version[part] = (uint8_t)(10 * python.version[part] + *text - '0');
+}
+
+static void join(const char *collector) {
+    static bool follows_forks;
+    if (!collector || strlen(collector) >= sizeof address || !__register_atfork) return;
+    if (!follows_forks && !(follows_forks = __register_atfork(NULL, NULL, announce_child, NULL) == 0)) return;
+    strcpy(address, collector);
+    read_version();
+    if (!python_file) announce();
+    if (python_file) time_collections();
+}
+
+/* For optap.profile(), which calls these with the GIL. */
+EXPORT void optap_join_python(const char *collector) {
+    withdraw();
+    if (python._PyRuntime) join(collector);
+}
+
+EXPORT void optap_leave_python(void) {
+    const char *warning = "the program emptied gc.callbacks, so later garbage collections are missing: use `optap run`";
+    if (!stop_timing_collections()) post(address, WAITING_BRIEFLY, "warning", warning, -1);
+    withdraw();
+}
+
+/* ---- Getting in ---- */
+
+struct builtin_module *builtin_module(const char *name) {
+    for (struct builtin_module *each = *python.PyImport_Inittab; each->name; each++)
+        if (strcmp(each->name, name) == 0) return each;
+    return NULL;
+}
+
+/* Every interpreter makes this module as it starts, with the GIL, whatever its options. An audit hook would come as
+ * early, but cannot be removed, and slows down `id` and `sys._getframe`. */
+static py_object *join_and_make_posix(void) {
+    if (python.PyInterpreterState_Get() == python.PyInterpreterState_Main()) join(setting("OPTAP_RINGS"));
+    return make_posix();
+}
+
+static bool look_up(const loaded_object *library, struct python *found) {
+#define AS_PLACE(type, name, ...) {#name, &found->name},
+    const struct {
+        const char *name;
+        void *place;
+    } wanted[] = {AS_PLACE(, PyErr_FormatUnraisable, ) PYTHON_FUNCTIONS(AS_PLACE) PYTHON_VARIABLES(AS_PLACE)};
+    size_t count = sizeof wanted / sizeof *wanted, missing = count - 1; /* the first may be */
+    struct symbols symbols = optap_symbols_of(library);
+    for (const Elf64_Sym *symbol = symbols.begin; symbol < symbols.end; symbol++) {
+        const char *name = symbols.names + symbol->st_name;
+        if (symbol->st_shndx == SHN_UNDEF || name[*name == '_'] != 'P') continue;
+        for (size_t i = 0; i < count; i++) {
+            if (name[2] != wanted[i].name[2] || strcmp(name, wanted[i].name) != 0) continue;
+            memcpy(wanted[i].place, &(uintptr_t){library->dlpi_addr + symbol->st_value}, sizeof(uintptr_t));
+            missing -= i > 0;
+        }
+    }
+    return !missing;
+}
+
+void recognise_python(const loaded_object *library) {
+    bool is_program = !library->dlpi_name || !*library->dlpi_name;
+    if (python._PyRuntime || !(is_program ? Py_IsInitialized != NULL : is_library(library, "libpython3*"))) return;
+    struct python found = {0};
+    if (!look_up(library, &found)) return;
+    python = found;
+    struct builtin_module *posix = builtin_module("posix");
+    if (!posix || !is_preloaded()) return;
+    make_posix = posix->make;
+    posix->make = join_and_make_posix;
+    prepare_to_hide_callback();
+}
