@@ -118,9 +118,11 @@ def host_drift(rows: pd.DataFrame) -> float:
     # The many brief ops and the few costly ones must agree: a change in only one of the two is the code's.
     of_costly = factors.iloc[np.searchsorted(ops["time_a"][factors.index].cumsum(), ops["time_a"].sum() / 2)]
     drift = float(np.median([1, factors.median(), of_costly]))
+    noise = float(np.clip(drift, 1 / _MOST_DRIFT, _MOST_DRIFT))
     if max(drift, 1 / drift) > _NOTABLE_DRIFT:
-        warn(f"most ops' host times changed by {drift - 1:+.0%}; up to {_MOST_DRIFT}x of that counts as machine noise")
-    return float(np.clip(drift, 1 / _MOST_DRIFT, _MOST_DRIFT))
+        part = "that" if noise == drift else f"{noise - 1:+.0%} of that"
+        warn(f"most ops' host times changed by {drift - 1:+.0%}, and {part} counts as machine noise")
+    return noise
 
 
 def blamed_on_scheduler(rows: pd.DataFrame) -> pd.Series[bool]:

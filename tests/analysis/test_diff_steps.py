@@ -178,7 +178,7 @@ def test_a_slower_machine_excuses_a_little_and_a_faster_one_hides_nothing(tmp_pa
 
     with pytest.warns(optap.OptapWarning, match="change counts as machine noise"):
         assert not failing(on_machine(1), on_machine(1.08))
-    with pytest.warns(optap.OptapWarning, match="of that counts as machine noise"):
+    with pytest.warns(optap.OptapWarning, match="that counts as machine noise"):
         assert step_of(on_machine(1), on_machine(1.3))[0] == "unclear"
         assert failing(on_machine(1), on_machine(1.1))[0] == "(step)"  # a slower build of PyTorch looks the same
     assert failing(on_machine(1), on_machine(0.92, python_ms=3.5)) == ["(outside ops)"]
