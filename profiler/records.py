@@ -289,6 +289,7 @@ RANGES = declare(
     *_THREAD,
 )
 
+SERVING_SOURCES = ("decoding", "label")  # between such steps, a server waits for requests
 STEPS = declare(
     "steps",
     "One row per step and process. Validation and the wait between requests lie between steps, and the steps of "
@@ -297,11 +298,14 @@ STEPS = declare(
     *_TIMES,
     *texts(
         "source",
-        "What ended it: `optimizer`, `decoding`, `loader` or `explicit` (see [PyTorch](pytorch.md#steps)), "
+        "What ended it: `optimizer`, `decoding`, `label`, `loader` or `explicit` (see [PyTorch](pytorch.md#steps)), "
         "`profiler` in an imported trace, or `simulated`",
     ),
     *_PROCESS,
     *ints("tid?", "For `decoding`, the thread. Its rows belong only to its own steps"),
+    *texts("stage?", "In [serving](serving.md): `prefill` reads prompts, `decode` adds tokens, `mixed` does both"),
+    *ints("batch_size?", "How many requests or prompts it served"),
+    *ints("prompt_tokens? new_tokens?", "Over its whole batch: the tokens of prompts that it read, and those decoded"),
 )
 
 WINDOWS = declare(
@@ -416,4 +420,4 @@ def timings_in(table: pa.Table) -> set[str]:
 def step_priorities(sources: pa.Array | pa.ChunkedArray) -> Integers:
     """Only a process's steps of the highest priority count: its own, the optimizer's, tokens, and last batches."""
     names = np.asarray(sources.cast(pa.string()))
-    return np.select([names == "explicit", names == "decoding", names == "loader"], [3, 1, 0], 2)
+    return np.select([names == "explicit", np.isin(names, SERVING_SOURCES), names == "loader"], [3, 1, 0], 2)

@@ -139,6 +139,7 @@ class Session:
     call_summary = _report("call")
     transfer_summary = _report("transfer")
     step_summary = _report("step")
+    request_summary = _report("request")
     range_summary = _report("range")
     breakdown = _report("device")
     idle_summary = _report("idle")

@@ -17,10 +17,11 @@ enum optap_loop_event {
     OPTAP_LOOP_LOADER_EXHAUSTED, /* it had none */
     OPTAP_LOOP_LOADER_GONE,
     OPTAP_LOOP_REQUEST, /* this thread begins to generate a sequence */
-    OPTAP_LOOP_TOKEN,
+    OPTAP_LOOP_TOKEN,   /* its object_id is the sequence's length now */
     OPTAP_LOOP_OPTIMIZER_MADE,
     OPTAP_LOOP_FETCH_BY_CALL, /* by the program's next(), and not by its for loop */
     OPTAP_LOOP_ONE_LOOP,      /* each optimizer steps at one place in the same loop, so a repeat is a new iteration */
+    OPTAP_LOOP_PROMPT,        /* its object_id: batch size << 48 | the prompt's length << 24 | the sequence's length */
 };
 
 /* The most that the program has done since the last event. */

@@ -19,9 +19,10 @@ from optap.collectors.ring.memory_calls import MemoryCalls
 from optap.collectors.ring.mstx import KernelReports
 from optap.collectors.ring.random_tasks import random_columns
 from optap.collectors.ring.reader import Records, gather
-from optap.collectors.ring.steps import SOURCES, Loop, is_loop_event
+from optap.collectors.ring.steps import SOURCES, STAGES, Loop, is_loop_event
 from optap.collectors.ring.texts import Texts
 from optap.frameworks.communication import is_communication
+from optap.frameworks.serving import LabelledRange, LabelledSteps, step_label
 from optap.plugins import Harvest
 from optap.records import Batch, Frame
 from optap.util.arrays import Flags, bool_array, factorize, int_array, text_array
@@ -42,7 +43,7 @@ class Decoder:
         self.reports = KernelReports(self.texts, self._devices, epoch_offset_ns)
         self._memory_calls = MemoryCalls(self.texts, epoch_offset_ns)
         self._details = Details(self.texts, self._devices)
-        self._loop = Loop()
+        self._loop, self._labelled = Loop(), LabelledSteps()
         self._process = {"rank_id": rank, "pid": pid}
         self._earliest_ns = max(1, earliest_ns - _CLOCK_SLACK_NS)
         self._epoch_offset_ns = epoch_offset_ns
@@ -78,6 +79,8 @@ class Decoder:
                     harvest.batches += self._steps(rows["scope"])
                 else:
                     harvest.batches.append(self._scopes(kind, rows, finished))
+                if kind == Kind.RANGE and finished:
+                    harvest.batches += self._labelled_steps(_labelled_ranges(harvest.batches[-1].table))
             else:
                 fields, build = _FROM_DEVICES[kind]
                 rows = gather(slots, firsts, fields)
@@ -86,7 +89,7 @@ class Decoder:
 
     def finish(self, harvest: Harvest) -> None:
         """A process that is killed, or leaves by os._exit, does not say that its last step was complete."""
-        harvest.batches += self._inferred_steps(self._loop.finish())
+        harvest.batches += self._inferred_steps(self._loop.finish()) + self._labelled_steps([], final=True)
 
     def _possible(self, rows: Records, latest_ns: int) -> Flags:
         fields = rows.dtype.names or ()
@@ -118,7 +121,13 @@ class Decoder:
         if not len(steps):
             return []
         columns = {"step": steps["step"], "source": _choice(steps["source"], SOURCES), "tid": _id(steps["tid"])}
-        return [records.STEPS.batch(len(steps), **columns, **self._timed(steps))]
+        sizes = {name: _amount(steps[name]) for name in ("batch_size", "prompt_tokens", "new_tokens")}
+        stage = _choice(steps["stage"], STAGES)
+        return [records.STEPS.batch(len(steps), **columns, **sizes, stage=stage, **self._timed(steps))]
+
+    def _labelled_steps(self, ranges: list[LabelledRange], *, final: bool = False) -> list[Batch]:
+        steps = self._labelled.follow(ranges, final=final)
+        return [records.STEPS.batch(len(steps["step"]), **steps, **self._process)] if steps["step"] else []
 
     def _scopes(self, kind: int, slots: Records, finished: bool) -> Batch:
         rows = slots["scope"]
@@ -252,6 +261,17 @@ _FROM_DEVICES = {
     Kind.SYNC: (layout.SYNC, Decoder._syncs),
     Kind.OVERHEAD: (layout.OVERHEAD, Decoder._overheads),
 }
+
+
+def _labelled_ranges(ranges: pa.Table) -> list[LabelledRange]:
+    names = ranges["name"].combine_chunks()
+    labels = [*map(step_label, names.dictionary.to_pylist())]
+    if not any(labels):
+        return []
+    rows = zip(
+        *(column.to_pylist() for column in (ranges["start_ns"], ranges["duration_ns"], names.indices)), strict=True
+    )
+    return [LabelledRange(start, duration, label) for start, duration, code in rows if (label := labels[code])]
 
 
 def _take_slots(slots: Records, indices: npt.NDArray[np.intp]) -> Records:

@@ -19,7 +19,12 @@ from optap.util.arrays import Flags
 
 SOURCES = ("optimizer", "decoding", "loader")  # in order of priority
 
-_STEP = np.dtype([(name, "i8") for name in ("step", "start_ns", "duration_ns", "source", "tid")])
+STAGES = (None, "prefill", "decode")
+
+_FIELDS = ("step", "start_ns", "duration_ns", "source", "tid", "stage", "batch_size", "prompt_tokens", "new_tokens")
+_STEP = np.dtype([(name, "i8") for name in _FIELDS])
+_NO_TOKENS = (0, -1, -1, -1)
+_LENGTHS = 1 << 24
 _MOST_REMEMBERED = 1 << 16  # optimizers in a round, loaders, and threads
 _MOST_HELD = 64  # turns
 _MOST_IN_A_ROW = 16  # so many turns of one optimizer are a loop of their own
@@ -37,6 +42,7 @@ class LoopEventKind(IntEnum):
     OPTIMIZER_MADE = 24
     FETCH_BY_CALL = 25
     ONE_LOOP = 26
+    PROMPT = 27
 
 
 class Work(IntEnum):
@@ -57,6 +63,24 @@ class LoopEvent(NamedTuple):
     window: int = 0  # changes with a pause or a lost event, and is odd during a pause
 
 
+@dataclass
+class _Sequence:
+    """What a thread is generating. A size is zero if it is unknown."""
+
+    latest: LoopEvent  # where its next step begins
+    batch_size: int = 0
+    prompt_length: int = 0
+    length: int = 0
+
+    def advance(self, token: LoopEvent) -> tuple[int, int, int, int]:
+        """The stage, batch size, prompt tokens and new tokens of the step that this token ends."""
+        is_first, grown = self.latest.kind == LoopEventKind.REQUEST, token.object_id - self.length
+        self.latest, self.length = token, token.object_id
+        prompt_tokens = (self.batch_size * self.prompt_length or -1) if is_first else 0
+        stage = STAGES.index("prefill" if is_first else "decode")
+        return stage, self.batch_size or -1, prompt_tokens, self.batch_size * max(grown, 0) or -1
+
+
 _STEPPED = (LoopEventKind.STEPPED, LoopEventKind.STEPPED_ALONE)
 _LOADER_ENDED = (LoopEventKind.LOADER_EXHAUSTED, LoopEventKind.LOADER_GONE)
 
@@ -74,7 +98,7 @@ class Loop:
         self._round: dict[int, LoopEvent] = {}  # the optimizers that have stepped since, in order
         self._turns = _Turns(self._take_turns)
         self._validation = _Validation()
-        self._sequences: dict[int, LoopEvent] = {}  # where each thread's next token begins
+        self._sequences: dict[int, _Sequence] = {}  # by thread
         self._batch: LoopEvent | None = None  # the fetch that began the open loader step
         self._fetched: set[int] = set()  # the loaders that have given it a batch
         self._is_first_batch = True
@@ -145,14 +169,17 @@ class Loop:
             self._start = last
 
     def _follow_decoding(self, event: LoopEvent) -> None:
-        if event.kind not in (LoopEventKind.REQUEST, LoopEventKind.TOKEN):
+        if event.kind not in (LoopEventKind.REQUEST, LoopEventKind.PROMPT, LoopEventKind.TOKEN):
             return
-        start = self._sequences.pop(event.tid, self._start)
-        self._sequences[event.tid] = event
+        sequence = self._sequences.pop(event.tid, None) or _Sequence(self._start or event)
+        self._sequences[event.tid] = _Sequence(event) if event.kind == LoopEventKind.REQUEST else sequence
         if len(self._sequences) > _MOST_REMEMBERED:
             del self._sequences[next(iter(self._sequences))]
-        if event.kind == LoopEventKind.TOKEN and start:
-            self._add("decoding", start, event, event.tid)
+        if event.kind == LoopEventKind.PROMPT:
+            prompts, sequence.length = divmod(event.object_id, _LENGTHS)
+            sequence.batch_size, sequence.prompt_length = divmod(prompts, _LENGTHS)
+        elif event.kind == LoopEventKind.TOKEN:
+            self._add("decoding", sequence.latest, event, event.tid, sequence.advance(event))
 
     def _follow_loaders(self, event: LoopEvent) -> None:
         """A step lasts from asking for a batch until one of its loaders is asked again, or is dropped."""
@@ -172,14 +199,16 @@ class Loop:
             self._batch = self._batch or event
             self._fetched.add(event.object_id)
 
-    def _add(self, source: str, start: LoopEvent, end: LoopEvent, tid: int = 0) -> None:
+    def _add(
+        self, source: str, start: LoopEvent, end: LoopEvent, tid: int = 0, tokens: tuple[int, ...] = _NO_TOKENS
+    ) -> None:
         priority = SOURCES.index(source)
         if priority > self._priority:
             return
         self._priority = priority
         if start.window == end.window and end.window % 2 == 0:
             duration_ns = max(0, end.time_ns - start.time_ns)
-            self._steps.append((self._numbers[source], start.time_ns, duration_ns, priority, tid))
+            self._steps.append((self._numbers[source], start.time_ns, duration_ns, priority, tid, *tokens))
         self._numbers[source] += 1
 
 

@@ -20,7 +20,7 @@ from optap.query.filters import EARLIEST, PROCESS, Filter
 from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
-from optap.records import DEVICES, OPS, RANGES, STEPS, Frame
+from optap.records import DEVICES, OPS, RANGES, SERVING_SOURCES, STEPS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
 
@@ -93,7 +93,7 @@ def choose_scope(query: Query, most_events: int) -> Scope:
 def outside_steps_ns(query: Query, scope: Scope, rank: int, pid: int) -> int:
     """A process's time between the scope's steps, and from those to its last op. A server's waits do not count."""
     steps = read(scope.query, STEPS, "step", "start_ns", "duration_ns", "source", "rank_id", "pid")
-    steps = steps[(steps["rank_id"] == rank) & (steps["pid"] == pid) & (steps["source"] != "decoding")]
+    steps = steps[(steps["rank_id"] == rank) & (steps["pid"] == pid) & ~steps["source"].isin(SERVING_SOURCES)]
     if not scope.steps or steps.empty or scope.asked.ranges:
         return 0
     until_ns = EARLIEST

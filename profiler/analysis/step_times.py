@@ -21,7 +21,7 @@ from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
 from optap.query.totals import OTHER_NAMES
-from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, SERVING_SOURCES, STEPS, TRANSFERS
 from optap.util.arrays import Integers
 
 _TIMES = ["start_ns", "duration_ns", *PROCESS]
@@ -96,7 +96,7 @@ class ComparedRun:
     def _gaps(self, all_steps: pd.DataFrame, work: pd.DataFrame) -> Iterator[pd.DataFrame]:
         """Between each process's steps, and until its last work. A server's are its waits for requests."""
         sources = read(self.whole, STEPS, "source", *PROCESS)
-        servers = sources[sources["source"] == "decoding"].groupby(PROCESS).indices
+        servers = sources[sources["source"].isin(SERVING_SOURCES)].groupby(PROCESS).indices
         last_steps = all_steps.groupby(PROCESS)["step"].max().to_dict()
         ends = work.assign(end_ns=bounds(work)[1]).groupby(PROCESS)["end_ns"].max().to_dict()
         for process, own in self.steps.groupby(PROCESS):
@@ -137,7 +137,7 @@ def _longest_rank_ns(rows: pd.DataFrame) -> int:
 
 def _includes_warm_up(run: ComparedRun) -> bool:
     """Another profiler's steps are recorded after a warm-up."""
-    return bool(run.slowest["step"].iloc[0] == 0) and run.whole.values(STEPS, "source") != {"profiler"}
+    return bool(run.slowest["step"].iloc[0] == 0) and not run.whole.values(STEPS, "source") <= {"profiler", "label"}
 
 
 def _most_to_skip(run: ComparedRun) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.launches import with_launches
-from optap.query.columns import read, read_tasks
+from optap.query.columns import optional, read, read_tasks
 from optap.query.filters import PROCESS, THREAD
 from optap.query.grouping import Groups, locate_rows, sum_by
 from optap.query.intervals import Intervals, bounds
@@ -14,6 +14,8 @@ from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
 from optap.records import OPS
 from optap.util.arrays import Integers
+
+_SIZES = ("batch_size", "prompt_tokens", "new_tokens")
 
 
 def step_summary(query: Query) -> pd.DataFrame:
@@ -40,6 +42,8 @@ def step_summary(query: Query) -> pd.DataFrame:
         communication_ns=communication_ns,
         overlap_ns=compute_ns + communication_ns - union_ns(kernels),
     )
+    served = read_steps(query.at_any_time(), "stage", *_SIZES)
+    summary = summary.assign(stage=served["stage"], **{name: optional(served[name]) for name in _SIZES})
     return summary[locate_rows(read_steps(query), steps) >= 0].reset_index(drop=True)
 
 

@@ -28,6 +28,7 @@ from optap.query.filters import (
     places_in,
     shared_bounds,
 )
+from optap.query.grouping import stack
 from optap.query.partitions import Links, TimeSlice, split_by_position, split_by_time
 from optap.query.repeats import marked, unmarked_repeats
 from optap.query.rows import Scannable, named
@@ -326,7 +327,7 @@ class Rewritten(Query):
 
 
 def _stacked(*parts: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat(parts)
+    return stack(*parts)
 
 
 def _join(frame: Frame, tables: Iterable[pa.Table]) -> pa.Table:

@@ -17,8 +17,8 @@ from optap.records import STEPS
 from optap.util.arrays import Integers
 
 
-def read_steps(query: Query) -> pd.DataFrame:
-    steps = read(query, STEPS, "step", *THREAD, "start_ns", "duration_ns")
+def read_steps(query: Query, *more: str) -> pd.DataFrame:
+    steps = read(query, STEPS, "step", *THREAD, "start_ns", "duration_ns", *more)
     return steps.sort_values(["step", *PROCESS, "start_ns"], ignore_index=True)
 
 

@@ -1,10 +1,11 @@
-"""Reports of steps and ranges."""
+"""Reports of steps, requests and ranges."""
 
 from __future__ import annotations
 
 from optap.analysis.ranges import range_summary
+from optap.analysis.requests import describe_requests, request_summary
 from optap.analysis.steps import step_summary
-from optap.records import RANGES
+from optap.records import RANGES, STEPS
 from optap.reports import columns as shared
 from optap.reports.columns import ReportColumn
 from optap.reports.data import TIMED_FRAMES
@@ -29,15 +30,53 @@ STEP = Report(
         shared.COMPUTE,
         shared.COMMUNICATION,
         shared.OVERLAP,
+        ReportColumn("stage", "text", "stage", "In serving: `prefill`, `decode` or `mixed`."),
+        ReportColumn("batch_size", "count", "batch", "The requests or prompts that it served."),
+        ReportColumn("prompt_tokens", "count", "prompt tokens", "The tokens of prompts that it read."),
+        ReportColumn("new_tokens", "count", "new tokens", "The tokens that it decoded."),
     ],
     prepare=lambda rows: rows if rows.duplicated(["step", "rank_id"]).any() else rows.drop(columns="pid"),
-    shown="step rank_id* pid duration_ns busy_ns? compute_ns? communication_ns? overlap_ns? kernels? op_ns? ops?",
+    shown="step rank_id* pid stage? duration_ns busy_ns? batch_size? prompt_tokens? new_tokens? "
+    "compute_ns? communication_ns? overlap_ns? kernels? op_ns? ops?",
     bars="duration_ns",
     misleading_on_cpu=["busy_ns"],
     needs="steps",
     lists_ranks=True,
     rows_shown=200,
     section="Steps",
+)
+
+REQUEST = Report(
+    name="request",
+    title="Requests",
+    about="Time to the first token, and between tokens, of each call of Transformers' `generate`.",
+    method="request_summary()",
+    analysis=request_summary,
+    columns=[
+        ReportColumn("request", "id", "request", "Counts from 0 in each process."),
+        shared.RANK,
+        shared.PID,
+        ReportColumn("tid", "id", "thread", "The thread that called."),
+        ReportColumn("step", "id", "step", "Its first step."),
+        ReportColumn("start_ns", "ns", "", "When the call began."),
+        ReportColumn("batch_size", "count", "batch", "Its prompts. Beams do not count."),
+        ReportColumn("prompt_tokens", "count", "prompt", "The tokens in each prompt, with padding."),
+        ReportColumn("new_tokens", "count", "new tokens", "The tokens added to its longest sequence."),
+        ReportColumn("duration_ns", "ns", "duration", "From the call to its last token."),
+        ReportColumn("first_token_ns", "ns", "first token", "From the call to its first token."),
+        ReportColumn("between_tokens_ns", "ns", "between tokens", "The mean time for each later token."),
+        ReportColumn("gap_p99_ns", "ns", "p99 gap", "The 99th percentile of the waits for later tokens."),
+        ReportColumn("longest_gap_ns", "ns", "longest gap", "The longest of those waits."),
+    ],
+    shown="request rank_id* first_token_ns between_tokens_ns batch_size? prompt_tokens? new_tokens duration_ns "
+    "longest_gap_ns pid* tid* step gap_p99_ns",
+    bars="first_token_ns between_tokens_ns",
+    needs="calls of Transformers' generate, in a process that has no other steps. For vLLM and SGLang, try --by step",
+    remarks=lambda rows, _: [describe_requests(rows)] * (len(rows) > 1),
+    rows_shown=200,
+    section="Steps",
+    inputs={STEPS: ["tid"]},
+    excerpt_of=(),
 )
 
 RANGE = Report(

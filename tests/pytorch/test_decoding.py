@@ -1,5 +1,7 @@
 """Transformers' `generate`, on a tiny model with random weights."""
 
+import json
+
 import pytest
 
 import optap
@@ -94,3 +96,59 @@ def test_concurrent_requests_have_their_own_steps_and_ops(server):
     for tid, own in concurrent:
         assert own["start_ns"].tolist()[1:] == (own["start_ns"] + own["duration_ns"]).tolist()[:-1]
         assert set(optap.load(server.path, steps=own["step"].iloc[1]).ops["tid"]) == {tid}
+
+
+STREAMED = """
+    import json, threading, time, torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.set_num_threads(1)
+    config = GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1, bos_token_id=None, eos_token_id=None)
+    model, assistant = GPT2LMHeadModel(config).eval(), GPT2LMHeadModel(config).eval()
+    assistant.load_state_dict(model.state_dict())  # so that its drafts are accepted
+    assistant.generation_config.update(num_assistant_tokens=2, assistant_confidence_threshold=0)
+
+    class Clock(list):
+        def put(self, tokens):
+            self.append(time.time_ns())
+
+        def end(self):
+            pass
+
+    def generate(batch, length, tokens, **how):
+        model.generate(torch.ones(batch, length, dtype=int), max_new_tokens=tokens, pad_token_id=0, **how)
+
+    generate(3, 5, 4, streamer=(clock := Clock()))
+    generate(2, 4, 3, num_beams=3)
+    generate(1, 6, 7, assistant_model=assistant)
+    print(json.dumps(clock))
+"""
+
+
+def test_requests_agree_with_a_streamer_and_count_neither_beams_nor_drafts(tmp_path):
+    done = profile(tmp_path, python_script(tmp_path, STREAMED))
+    requests = done.session.request_summary()
+    sizes = requests[["batch_size", "prompt_tokens", "new_tokens"]].values.tolist()
+    assert sizes == [[3, 5, 4], [2, 4, 3], [1, 6, 7]]
+    assert done.session.step_summary()["stage"].tolist()[:5] == ["prefill", "decode", "decode", "decode", "prefill"]
+    # The streamer gets the prompt, and then each token just before or after its step ends, by the version.
+    prompt_ns, *tokens_ns = json.loads(done.stdout)
+    first = requests.iloc[0]
+    assert first["start_ns"] < prompt_ns < first["start_ns"] + first["first_token_ns"] < tokens_ns[1]
+    assert tokens_ns[-2] < first["start_ns"] + first["duration_ns"] < requests["start_ns"][1]
+
+
+def test_concurrent_requests_have_their_own_latencies(server):
+    assert server.request_summary()["new_tokens"].tolist() == [4] * 7
+
+
+def test_a_running_server_has_the_steps_that_it_labels(tmp_path):
+    program = """
+        import torch
+        for label in ["step[EXTEND bs=2 toks=40]", "step[DECODE bs=2]", "step[DECODE bs=1]"]:
+            with torch.profiler.record_function(label):
+                torch.ones(1)
+    """
+    steps = profile(tmp_path, python_script(tmp_path, program)).session.step_summary()
+    assert steps[["stage", "batch_size"]].values.tolist() == [["prefill", 2], ["decode", 2], ["decode", 1]]
+    assert steps["ops"].all()

@@ -21,7 +21,7 @@ LONG = "void space::" + "long_" * 30 + "kernel<float>(float*)"
 
 
 def add_ops(build):
-    build.step(0, 0, 5000)
+    build.step(0, 0, 5000, source="decoding", stage="prefill")
     build.range("\x1b[31m[bold]forward", 0, 4000)
     source = {"file": "train.py", "line": 7, "module": "head", "module_classes": "Net.Linear"}
     return build.op("aten::mm", 0, 3000, shapes=[[4096, 8192], [8192, 2048]], dtypes=["float32"] * 2, **source)
@@ -70,7 +70,7 @@ def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessio
     full = results["full"]
     assert len(full) and results["empty"].empty
     assert not set(full.columns) & set(dir(pd.DataFrame))
-    assert all(full[name].dtype == "int64" for name in full.columns if name.endswith("_ns"))
+    assert all(full[name].dtype in ("int64", "Int64") for name in full.columns if name.endswith("_ns"))
     for name, result in results.items():
         assert list(result.dtypes.astype(str).items()) == list(full.dtypes.astype(str).items())
         assert result.attrs["simulated"] == (name == "full")

@@ -16,7 +16,7 @@ from .patching import Undo, wrap
 
 # enum optap_loop_event
 _OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE = range(18, 22)
-REQUEST, TOKEN, _OPTIMIZER_MADE, _FETCH_BY_CALL, _ONE_LOOP = range(22, 27)
+REQUEST, TOKEN, _OPTIMIZER_MADE, _FETCH_BY_CALL, _ONE_LOOP, PROMPT = range(22, 28)
 
 probe: ctypes.CDLL | None = None  # while it is on
 step_hook_code: CodeType | None = None

@@ -31,17 +31,17 @@ def _hook_compiler(callback: ModuleType) -> Undo:
     return mark_compilations(callback)
 
 
-def _hook_generate(stopping_criteria: ModuleType) -> Undo:
+def _hook_generate(generation: ModuleType) -> Undo:
     from .decoding import end_steps_at_tokens
 
-    return end_steps_at_tokens(stopping_criteria)
+    return end_steps_at_tokens(generation)
 
 
 _HOOKS = {
     "torch": _hook_torch,
     "torch_npu": _hook_npu,
     "torch._dynamo.callback": _hook_compiler,
-    "transformers.generation.stopping_criteria": _hook_generate,
+    "transformers.generation.utils": _hook_generate,
 }
 
 

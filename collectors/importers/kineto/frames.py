@@ -20,7 +20,7 @@ from optap.collectors.importers.kineto.links import Collectives, Links
 from optap.collectors.importers.kineto.ranks import Ranks, extent_of
 from optap.collectors.importers.kineto.row_buffer import Rows
 from optap.collectors.importers.kineto.sources import Sources
-from optap.collectors.importers.kineto.steps import optimizer_steps, profiler_steps
+from optap.collectors.importers.kineto.steps import labelled_ranges, optimizer_steps, profiler_steps
 from optap.collectors.importers.parsing.nesting import (
     NONE,
     Nesting,
@@ -30,6 +30,7 @@ from optap.collectors.importers.parsing.nesting import (
     pick,
     pick_texts,
 )
+from optap.frameworks.serving import LabelledSteps
 from optap.query.repeats import outermost_alike
 from optap.records import Batch
 from optap.util.arrays import Integers, bool_array, int_array, text_array
@@ -73,7 +74,7 @@ class Frames:
         yield from self._tasks()
         yield from self._syncs()
         yield from self._memory()
-        yield self._step_rows()
+        yield from self._step_rows()
 
     def _devices(self) -> Iterator[Batch]:
         for ordinal in [NONE, *sorted({*self._ordinals.values(), *self._memory_devices})]:
@@ -275,11 +276,19 @@ class Frames:
             **columns,
         )
 
-    def _step_rows(self) -> Batch:
-        steps = self._steps or optimizer_steps(self._trace, self._rank.optimizer_steps)
+    def _step_rows(self) -> Iterator[Batch]:
+        first_number, labelled = self._rank.optimizer_steps, labelled_ranges(self._trace, self._base_ns)
+        inferred = optimizer_steps(self._trace, first_number) if labelled or not self._steps else []
+        if labelled and not inferred:
+            for pid, ranges in labelled.items():
+                columns = LabelledSteps(first_number).follow(ranges, final=True)
+                self._rank.optimizer_steps = max(self._rank.optimizer_steps, columns["step"][-1] + 1)
+                yield records.STEPS.batch(len(columns["step"]), **columns, rank_id=self._rank.number, pid=pid)
+            return
+        steps = self._steps or inferred
         numbers, starts, durations, pids = np.array(steps, np.int64).reshape(-1, 4).T
         self._rank.optimizer_steps = int(numbers.max(initial=self._rank.optimizer_steps - 1)) + 1
-        return records.STEPS.batch(
+        yield records.STEPS.batch(
             len(steps),
             step=numbers,
             start_ns=starts + self._base_ns,

@@ -1,4 +1,4 @@
-"""A trace's steps: the profiler's own, or else those that its optimizers end, as in a live run."""
+"""A trace's steps: the profiler's own, and those that its optimizers end or a server labels, as in a live run."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from optap.collectors.importers.kineto.inputs import SEPARATOR
 from optap.collectors.ring.steps import SOURCES, Loop, LoopEvent, LoopEventKind, Work
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, step_number
+from optap.frameworks.serving import LabelledRange, step_label
 
 _MOST_IN_TURN = 16
 
@@ -36,6 +37,15 @@ class _Turn(NamedTuple):
 def profiler_steps(trace: Gathered) -> list[Step]:
     numbers = {code: number for name, code in trace.names.items() if (number := step_number(name)) is not None}
     return [Step(numbers[name], start, end - start, pid) for pid, start, end, name in _scopes(trace, list(numbers))]
+
+
+def labelled_ranges(trace: Gathered, base_ns: int) -> dict[int, list[LabelledRange]]:
+    """By process."""
+    labels = {code: label for name, code in trace.names.items() if (label := step_label(name))}
+    by_process: dict[int, list[LabelledRange]] = {}
+    for pid, start, end, name in _scopes(trace, list(labels)):
+        by_process.setdefault(pid, []).append(LabelledRange(base_ns + start, end - start, labels[name]))
+    return by_process
 
 
 def optimizer_steps(trace: Gathered, first_number: int) -> list[Step]:

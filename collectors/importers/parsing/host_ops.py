@@ -11,6 +11,7 @@ import pyarrow as pa
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, op_names_and_stacks, pick_texts
 from optap.collectors.importers.parsing.runs import ABSENT, Run, optional
 from optap.frameworks.ops import step_number
+from optap.frameworks.serving import LabelledRange, LabelledSteps, StepLabel, step_label
 from optap.query.repeats import outermost_alike
 from optap.records import OPS, STEPS, Batch
 from optap.util.arrays import Integers, bool_array
@@ -75,9 +76,22 @@ class HostOps:
 def profiler_steps(run: Run, texts: Sequence[str], ranges: HostEvents) -> Iterator[Batch]:
     names = np.unique(ranges.names)
     numbers = {code: number for code in names if (number := step_number(texts[code])) is not None}
+    labels = {code: label for code in names if (label := step_label(texts[code]))}
+    if labels and not numbers:
+        yield from _labelled_steps(run, ranges.take(np.isin(ranges.names, list(labels))), labels)
     steps = ranges.take(np.isin(ranges.names, list(numbers)))
     step = [numbers[code] for code in steps.names]
     yield from run.rows(STEPS, steps.starts, steps.durations, step=step, source="profiler", pid=steps.pids)
+
+
+def _labelled_steps(run: Run, ranges: HostEvents, labels: dict[int, StepLabel]) -> Iterator[Batch]:
+    for pid in np.unique(ranges.pids).tolist():
+        own = ranges.take(ranges.pids == pid)
+        found = map(LabelledRange, own.starts.tolist(), own.durations.tolist(), map(labels.__getitem__, own.names))
+        steps = LabelledSteps().follow(found, final=True)
+        yield from run.rows(
+            STEPS, np.array(steps.pop("start_ns")), np.array(steps.pop("duration_ns")), pid=pid, **steps
+        )
 
 
 def slices(count: int) -> Iterator[slice]:
