@@ -20,8 +20,10 @@ test-lowest:
 	$(PYTHON) .ci/lowest.py > build/lowest.txt
 	$(MAKE) test VENV=build/lowest PIP_ARGS='--constraint build/lowest.txt'
 
+PYTHONS := $(foreach version,3.9 3.10 3.11 3.12 3.13 3.14 3.14t,build/python$(version)/.done)
+
 # Other makers' builds that some tests use for real. Needs micromamba, and x86-64.
-vendor-files: build/conda-torch/.done build/conda-hip/.done build/triton/.done build/torch-npu/.done
+vendor-files: build/conda-torch/.done build/conda-hip/.done build/triton/.done build/torch-npu/.done $(PYTHONS)
 
 build/conda-torch/.done:
 	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge 'pytorch=2.13.0=cpu_generic_py311*'
@@ -29,6 +31,10 @@ build/conda-torch/.done:
 
 build/conda-hip/.done:
 	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge hip-runtime-amd=6.3.3
+	touch $@
+
+build/python%/.done:
+	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge python=$(*:t=) $(if $(filter %t,$*),python-freethreading)
 	touch $@
 
 # Only for the ROCm headers in it. Installed, it would change what PyTorch does.

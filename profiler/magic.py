@@ -13,19 +13,21 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
 from optap.errors import OptapError
+from optap.plugins import Options
 
 
 def load_ipython_extension(shell: Any) -> None:
     def optap(line: str, cell: str) -> object:
         """Record a cell, and show a summary of its session.
 
-        %%optap [NAME] [-o DIR] [--no-shapes] [--stacks] [--quiet]
+        %%optap [NAME] [-o DIR] [--no-shapes] [--stacks] [--sample-rate HZ] [--quiet]
 
-        NAME         The variable that gets the session, even if the cell fails. By default, `session`.
-        -o DIR       Keep the session in this new or empty folder.
-        --no-shapes  Do not record the ops' inputs.
-        --stacks     Record the Python line and module that called each op.
-        --quiet      Show no summary.
+        NAME              The variable that gets the session, even if the cell fails. By default, `session`.
+        -o DIR            Keep the session in this new or empty folder.
+        --no-shapes       Do not record the ops' inputs.
+        --stacks          Record the Python line and module that called each op.
+        --sample-rate HZ  Python stack samples a second: 100 unless given, 0 for none.
+        --quiet           Show no summary.
         """
         return _record(shell, _parse(line), _compiled(shell, cell))
 
@@ -36,6 +38,7 @@ def _parse(line: str) -> Any:
     parser = MagicArgumentParser("%%optap")
     parser.add_argument("name", nargs="?", default="session")
     parser.add_argument("-o", "--output")
+    parser.add_argument("--sample-rate", type=float, default=Options.sample_rate)
     for flag in ("--no-shapes", "--stacks", "--quiet"):
         parser.add_argument(flag, action="store_true")
     try:
@@ -67,8 +70,9 @@ def _record(shell: Any, arguments: Any, run: Callable[[], object]) -> object:
     from optap.profiling import profile
 
     session = None
+    options = {"shapes": not arguments.no_shapes, "stacks": arguments.stacks, "sample_rate": arguments.sample_rate}
     try:
-        with profile(arguments.output, shapes=not arguments.no_shapes, stacks=arguments.stacks) as session:
+        with profile(arguments.output, **options) as session:
             value = run()
     except OptapError as error:
         if session is None:  # not the cell's own error

@@ -41,7 +41,12 @@ _scratch_folders: weakref.WeakValueDictionary[str, ScratchFolder] = weakref.Weak
 
 @contextmanager
 def profile(
-    output: str | os.PathLike[str] | None = None, *, shapes: bool = True, stacks: bool = False, sanitize: bool = False
+    output: str | os.PathLike[str] | None = None,
+    *,
+    shapes: bool = True,
+    stacks: bool = False,
+    sample_rate: float = Options.sample_rate,
+    sanitize: bool = False,
 ) -> Iterator[Session]:
     """Records the block, and any process started in it. The session is readable after the block.
 
@@ -74,7 +79,7 @@ def profile(
         _scratch_folders[str(directory)] = location
     older_children = sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else []
     with ExitStack() as stack:
-        options = Options(shapes=shapes, stacks=stacks, sanitize=sanitize, parent=os.getpid())
+        options = Options(shapes=shapes, stacks=stacks, sample_rate=sample_rate, sanitize=sanitize, parent=os.getpid())
         environment = stack.enter_context(_helper(directory, options))
         stack.callback(opener.append, lambda: Query.open(location))
         stack.enter_context(_exported(environment))

@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 @recording_options
 @click.option("--no-shapes", is_flag=True, help="Leave out shapes, dtypes and collectives' details, which costs less.")
 @click.option("--stacks", is_flag=True, help="Give each op the Python file, line and module that called it.")
+@click.option(
+    "--sample-rate",
+    type=float,
+    default=100,
+    metavar="HZ",
+    help="Python stack samples a second: 100 unless given, 0 for none.",
+)
 @click.option("--paused", is_flag=True, help="Record only when `optap capture` asks, at almost no cost until then.")
 @click.option("--duty", metavar="N/M", help="Like --paused, and also record for N seconds in every M.")
 @click.option("--simulate", metavar="DEVICE", help="Run on the CPU, and add the kernels that DEVICE would run.")
@@ -36,6 +43,7 @@ def run(
     drain_timeout: float,
     no_shapes: bool,
     stacks: bool,
+    sample_rate: float,
     paused: bool,
     duty: str | None,
     simulate: str | None,
@@ -64,6 +72,7 @@ def run(
     options = plugins.Options(
         shapes=not no_shapes,
         stacks=stacks,
+        sample_rate=sample_rate,
         paused=paused or duty is not None,
         duty=None if duty is None else Duty.parse(duty),
         simulate=simulate,

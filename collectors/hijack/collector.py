@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from optap.collectors.hijack.descendants import Descendants
 from optap.collectors.hijack.python.processes import PythonProcesses, announced
+from optap.collectors.hijack.python.sampler import Sampler, build_sampler, check_rate
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
 from optap.collectors.probe.cache import CACHE_VARIABLE
@@ -38,6 +39,7 @@ class HijackCollector:
     def __init__(self, options: Options) -> None:
         if options.paused and options.sanitize:
             raise OptapError("--sanitize needs every record, so it does not go with --paused or --duty")
+        check_rate(options.sample_rate)
         load_own_patterns()  # a fault in the user's file must not wait for the first kernel
         self.can_pause = options.paused
         self._switch: Switch | None = None
@@ -45,6 +47,7 @@ class HijackCollector:
         self._checks = choose_checks(options.checks) if options.sanitize else ()
         self._folder = RingFolder(lossless=options.sanitize)
         self._pythons = PythonProcesses(self._folder.inbox)
+        self._sampler: Sampler | None = None
         self._core: Path | None = None
         self._descendants: Descendants | None = None
 
@@ -62,6 +65,8 @@ class HijackCollector:
         else:
             self._core = core
             environment.update(written)
+        if self._core and self._options.sample_rate:
+            self._prepare_sampler()
         if self._core and self.can_pause:
             self._switch = Switch(self._folder, self._core, self._options.duty)
         cache = self._core.parent if self._core else None
@@ -87,6 +92,8 @@ class HijackCollector:
         harvest = self._drain.collect(final)
         for process in harvest.processes:
             self._pythons.set_rank(process.pid, process.rank_id)
+        if self._sampler:
+            self._sampler.collect(harvest, final)
         self._pythons.remove_ended()
         return harvest
 
@@ -117,7 +124,17 @@ class HijackCollector:
             self._descendants.stop()
         if self._switch:
             self._switch.stop()
+        if self._sampler:
+            self._sampler.close()
         self._folder.remove()
+
+    def _prepare_sampler(self) -> None:
+        try:
+            self._sampler = Sampler(self._folder, self._options.sample_rate)
+        except BuildError as error:
+            self.warn(f"there are no stack samples: {error}")
+        else:
+            self._pythons.on_arrival = self._sampler.add
 
     def _put_probes_in(self, environment: MutableMapping[str, str]) -> Path:
         first_use: list[bool] = []
@@ -145,6 +162,7 @@ class HijackCollector:
             print("optap: building the probes; this takes a few seconds, once", file=sys.stderr)
         with ThreadPoolExecutor() as pool:
             pool.submit(build_watcher)
+            pool.submit(build_sampler)
             for tap in all_taps():
                 pool.submit(tap.prepare, dict(environment), core, self._options)
 

@@ -27,7 +27,7 @@ def run_trial(command: list[str]) -> Trial:
     from optap.collectors.hijack.collector import HijackCollector  # which imports every tap
 
     trial, environment = Trial(), dict(os.environ)
-    with closing(HijackCollector(Options())) as collector:
+    with closing(HijackCollector(Options(sample_rate=0))) as collector:
         collector.prepare(environment)
         try:
             done = subprocess.run(

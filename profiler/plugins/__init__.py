@@ -25,6 +25,7 @@ class Options:
 
     shapes: bool = True
     stacks: bool = False
+    sample_rate: float = 100  # of Python stacks, per second; zero for none
     paused: bool = False  # record only for captures, and for the duty cycle if there is one
     duty: Duty | None = None
     simulate: str | None = None  # the device to put in place of the real ones

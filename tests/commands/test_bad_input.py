@@ -42,7 +42,7 @@ def test_without_a_compiler_the_program_still_runs(tmp_path):
 
 
 def test_a_run_that_recorded_nothing_says_why(tmp_path):
-    done = profile(tmp_path, [sys.executable, "-c", "pass"])
+    done = profile(tmp_path, ["true"])
     assert "nothing was recorded: the program did not import torch" in done.stderr
     assert "did not import torch" in cli("report", done.session.path).stderr
     assert len(done.session.devices) == 1

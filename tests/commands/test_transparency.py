@@ -155,7 +155,7 @@ def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
     os.write(terminal, b"\x03")
     read_until(b"SIGINT")
     os.kill(pid, signal.SIGUSR1)
-    read_until(b"nothing was recorded")
+    read_until(b"optap: ")
     assert os.waitpid(pid, 0)[1] == 0
     assert screen.count(b"SIGINT") == 1
     os.close(terminal)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from optap.collectors.hijack.python.sampler import build_sampler
 from optap.collectors.hijack.pytorch import stacks
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher
@@ -30,8 +31,9 @@ def test_every_c_probe_builds_with_gcc_7_3_and_records(old_gcc, monkeypatch, tmp
     replace_runtime({}, "Ascend910B3")
     build_watcher()
     stacks._build()
+    build_sampler()
     built = {library.name.split("-")[1]: library for library in (tmp_path / "cache").rglob("liboptap-*.so")}
-    assert built.keys() >= {"core", "watcher", "ascend", "cuda", "hip", "opencl", "pytorch", "frames"}
+    assert built.keys() >= {"core", "watcher", "ascend", "cuda", "hip", "opencl", "pytorch", "frames", "sampler"}
     assert all(b") 7.3.0" in library.read_bytes() for library in built.values())
 
     line = f"{old_gcc} -std=gnu11 -pthread {ROOT}/tests/ascend/random_tasks.c -I$CPATH -L$LIBRARY_PATH"

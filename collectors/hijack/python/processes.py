@@ -8,7 +8,7 @@ import resource
 import struct
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from optap.collectors.hijack.watcher.carrying import build_watcher
@@ -52,6 +52,7 @@ class PythonProcesses:
         self._lock = threading.Lock()
         self._processes: list[PythonProcess] = []
         self.turned_away = 0  # for want of descriptors
+        self.on_arrival: Callable[[PythonProcess], None] = lambda _process: None  # called under the inbox's lock
         inbox.on_python = self._add
 
     def live(self) -> list[PythonProcess]:
@@ -74,6 +75,7 @@ class PythonProcesses:
         with self._lock:
             if len(self._processes) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_EACH:
                 self._processes = [*self._processes, PythonProcess(announcement, files)]
+                self.on_arrival(self._processes[-1])
             else:
                 self.turned_away += 1
 

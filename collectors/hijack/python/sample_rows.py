@@ -1,0 +1,136 @@
+"""Turns the sampler's records, which sampler.h declares, into rows of the `samples` frame."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from optap.collectors.hijack.python.own_code import OwnCode, Site
+from optap.records import SAMPLES, Batch
+from optap.util import text
+from optap.util.arrays import int_array, text_array
+
+_SITE, _NEW_ROW, _SAME_ROW, _LAST_ROW, _PROCESS_ENDED = range(5)
+_HEAD = struct.Struct("II")
+_SITE_RECORD = struct.Struct("8xIIiHHI")
+_ROW_RECORD = struct.Struct("8xIiqI4xB?22s")
+_STATES = ("running", "gil", "blocked")
+_CHARACTERS = {1: "B", 2: "H", 4: "I"}
+_LEFT_OUT = Site("", 0, "(frames left out)")
+_TRAMPOLINE = "__init__"  # the file of a frame that 3.13 puts around a constructor, and hides from tracebacks
+_Place = tuple[str | None, int | None, str | None]
+_NOWHERE = (None, None, None)
+_TEXTS = ("state", "blocked_in", "file", "function", "library_file", "library_function", "stack")
+
+
+class Identified(Protocol):
+    pid: int
+    rank: int
+
+
+class _Sample(NamedTuple):
+    state: str
+    holds_gil: bool
+    blocked_in: str | None
+    file: str | None
+    line: int | None
+    function: str | None
+    library_file: str | None
+    library_line: int | None
+    library_function: str | None
+    stack: str
+
+
+class SampleDecoder:
+    def __init__(self, epoch_offset_ns: int) -> None:
+        self._epoch_offset_ns = epoch_offset_ns
+        self._own_code = OwnCode()
+        self._sites: dict[int, tuple[Site, str]] = {0: (_LEFT_OUT, _as_json(_LEFT_OUT))}
+        self._open: dict[tuple[int, int], tuple[int, _Sample]] = {}  # by process and thread, with its start
+
+    def decode(self, records: bytes, processes: Mapping[int, Identified]) -> tuple[Batch | None, list[int]]:
+        """Returns the rows that have ended, and the keys of the processes that have."""
+        rows: list[tuple[int, int, int, int, int, int]] = []
+        samples: list[_Sample] = []
+        ended, position = [], 0
+        known: dict[bytes, _Sample] = {}
+        forgotten = []  # last, since a stack that was being read may still name one
+        while position < len(records):
+            kind, size = _HEAD.unpack_from(records, position)
+            record, position = records[position : position + size], position + size
+            if kind == _SITE:
+                forgotten.append(self._define(record))
+                continue
+            key, tid, at_ns, count, *_ = _ROW_RECORD.unpack_from(record)
+            if kind == _PROCESS_ENDED:
+                ended.append(key)
+                continue
+            if count:
+                start_ns, sample = self._open.pop((key, tid))
+                process = processes[key]
+                rows.append((start_ns + self._epoch_offset_ns, at_ns - start_ns, count, process.rank, process.pid, tid))
+                samples.append(sample)
+            if kind == _NEW_ROW:
+                contents = record[_ROW_RECORD.size - 24 :]
+                sample = known.get(contents) or known.setdefault(contents, self._describe(record))
+            if kind != _LAST_ROW:
+                self._open[key, tid] = at_ns, sample
+        for number in filter(None, forgotten):
+            del self._sites[number]
+        return _batch(rows, samples) if rows else None, ended
+
+    def _define(self, record: bytes) -> int:
+        """Returns the number of the site that this one replaces."""
+        number, replaced, line, file_width, name_width, file_bytes = _SITE_RECORD.unpack_from(record)
+        names = record[_SITE_RECORD.size :]
+        site = Site(_text(names[:file_bytes], file_width), line, _text(names[file_bytes:], name_width))
+        self._sites[number] = site, _as_json(site)
+        return int(replaced)
+
+    def _describe(self, record: bytes) -> _Sample:
+        *_, state, holds_gil, blocked_in = _ROW_RECORD.unpack_from(record)
+        frames = [self._sites[number] for number in memoryview(record)[_ROW_RECORD.size :].cast("I")[::-1]]
+        stack, texts = zip(*([frame for frame in frames if frame[0].file != _TRAMPOLINE] or frames), strict=True)
+        own = self._own_code.innermost(stack)
+        own_site: _Place = _NOWHERE if own is None else stack[own]
+        library_site: _Place = _NOWHERE if own == len(stack) - 1 else stack[-1]
+        return _Sample(
+            _STATES[state],
+            holds_gil,
+            blocked_in.rstrip(b"\0").decode() or None,
+            *own_site,
+            *library_site,
+            f"[{','.join(texts)}]",
+        )
+
+
+def _text(characters: bytes, width: int) -> str:
+    if width == 1:
+        return characters.decode("latin-1")
+    points = memoryview(characters).cast(_CHARACTERS[width])  # type: ignore[call-overload]
+    return text.valid("".join(chr(min(point, 0x10FFFF)) for point in points))
+
+
+def _as_json(site: Site) -> str:
+    return json.dumps(site, ensure_ascii=False, separators=(",", ":"))
+
+
+def _batch(rows: list[tuple[int, int, int, int, int, int]], samples: list[_Sample]) -> Batch:
+    numbers = np.array(rows, np.int64)
+    order = np.argsort(numbers[:, 0], kind="stable")
+    columns: dict[str, Any] = dict(
+        zip(("start_ns", "duration_ns", "count", "rank_id", "pid", "tid"), numbers[order].T.copy(), strict=True)
+    )
+    for name, values in zip(_Sample._fields, zip(*samples, strict=True), strict=True):
+        if name in _TEXTS:
+            columns[name] = text_array(order, values)
+        elif name == "holds_gil":
+            columns[name] = np.array(values)[order]
+        else:
+            lines = np.array([-1 if line is None else line for line in values], np.int64)[order]
+            columns[name] = int_array(lines, lines >= 0)
+    return SAMPLES.batch(len(rows), **columns)
