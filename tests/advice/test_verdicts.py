@@ -13,7 +13,7 @@ VERDICTS = {
     # It is in float32 too, but the host is the limit.
     "kineto/a100_nccl.json.gz": ["launch_bound", "host_stall", "host_stall", "small_copies", "small_copies"],
     "kineto/v100_training.json.gz": ["float32_matmul"],
-    "kineto/b200_eager.json.gz": ["launch_bound"],
+    "kineto/b200_eager.json.gz": ["launch_bound", "host_stall"],
     "kineto/h100_bert_small.json.gz": ["launch_bound"],
     "kineto/mi300_bert_small.json.gz": ["launch_bound"],
     "kineto/two_ranks": ["host_stall", "exposed_communication", "straggler", "host_stall"],
