@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import resource
@@ -54,16 +55,14 @@ _SECTIONS = {
 }
 
 
-def _spare_address_space() -> None:
-    """Allocators reserve a gigabyte that they never use, which counts under `ulimit -v`.
-
-    Not for a command that starts a program, which would inherit these variables.
-    """
+def _tune_for_reading() -> None:
+    """Not for a command that starts a program, which would inherit these variables."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it would start a spinning thread per core
+    # Allocators reserve a gigabyte that they never use, which counts under `ulimit -v`.
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         import ctypes
 
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         with suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
@@ -78,7 +77,7 @@ class _Commands(click.Group):
         if name not in self.list_commands(context):
             return None
         if name in _SECTIONS["Read one"] or name == "import":
-            _spare_address_space()
+            _tune_for_reading()
         identifier = "import_" if name == "import" else name
         command: click.Command = getattr(import_module(f"optap.cli.commands.{identifier}"), identifier)
         return command
@@ -151,6 +150,7 @@ def main() -> None:
         traceback.clear_frames(error.__traceback__)  # even saying so takes memory
         say(_NO_MEMORY)
         status = BAD_INPUT
+    gc.freeze()  # on its way out, Python would look through all of pandas for garbage, several times
     sys.exit(status)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -16,6 +17,8 @@ os.environ["OPTAP_CACHE"] = str(ROOT / "build/probes")
 os.environ["OPTAP_WERROR"] = "1"
 # On a busy machine the collector may be seconds behind, and only the tests of dropping want records dropped.
 os.environ["OPTAP_RING_WAIT_MS"] = "60000"
+# Or each import of numpy starts a thread per core, which spins for a tenth of a second.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # A background job or nohup ignores some signals, and every program that a test starts would inherit that.
 # A handler that does nothing protects pytest as well, and is not inherited.
@@ -29,6 +32,10 @@ settings.register_profile(
     "steady", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("steady")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection looks through all that was imported
 
 
 @pytest.fixture(scope="session")

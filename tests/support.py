@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import fork_server
 import optap
 
 ROOT = Path(__file__).parent.parent
@@ -50,8 +51,14 @@ def execute(command, *, env=None, **options):
     return subprocess.run([*map(str, command)], env=environment(env), **options)
 
 
-def cli(*arguments, **options):
-    return execute([*OPTAP, *arguments], **options)
+def cli(*arguments, fresh=False, env=None, cwd=".", check=False, **options):
+    """In a fork that has optap imported, unless `fresh` or an option asks for the installed command from its start."""
+    command = [*OPTAP, *map(str, arguments)]
+    if fresh or options or not fork_server.can_run(environment(env)):
+        return execute(command, env=env, cwd=cwd, check=check, **options)
+    done = fork_server.run(command, environment(env), cwd, TIMEOUT_S)
+    assert not (check and done.returncode), done.stderr
+    return done
 
 
 def profile(folder, command, *, flags=(), status=0, **options):

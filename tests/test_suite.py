@@ -14,7 +14,7 @@ SIGNALS = [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGPIPE]
 def run_pytest(folder, source, **options):
     """With this suite's set-up, in a checkout that has no ../shared."""
     (tests := folder / "checkout/tests").mkdir(parents=True)
-    for name in ("conftest.py", "support.py"):
+    for name in ("conftest.py", "fork_server.py", "support.py"):
         shutil.copy(ROOT / "tests" / name, tests)
     (tests / "test_it.py").write_text(f"import pytest\nfrom support import *\n{source}")
     return execute([sys.executable, "-m", "pytest", "-q", tests], cwd=tests, **options).stdout

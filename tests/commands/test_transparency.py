@@ -31,7 +31,8 @@ def test_streams_arguments_and_exit_status_pass_through(tmp_path):
     assert done.session.integrity.finished
 
 
-def test_the_program_inherits_what_it_would_have(tmp_path):
+def test_the_program_inherits_what_it_would_have(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS")
     # Signal masks and dispositions, open descriptors, the scheduler, and variables that optap sets for itself.
     probe = "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; grep -s policy /proc/self/sched; env | grep -E '^(LC_|OPENBLAS_NUM|ARROW)'; true"  # noqa: E501
     shell = ["sh", "-c", 'trap "" HUP; exec 7</dev/null; exec env -u LC_ALL -u LC_CTYPE LANG=C "$@"', "sh"]
@@ -43,7 +44,7 @@ def test_the_program_inherits_what_it_would_have(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGSEGV])
 def test_optap_dies_of_the_signal_that_killed_the_program(tmp_path, number):
-    done = profile(tmp_path, ["sh", "-c", f"ulimit -c 0; kill -{number.value} $$"], status=-number)
+    done = profile(tmp_path, ["sh", "-c", f"ulimit -c 0; kill -{number.value} $$"], status=-number, fresh=True)
     assert not done.session.integrity.finished
 
 
