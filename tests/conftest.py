@@ -34,6 +34,11 @@ settings.register_profile(
 settings.load_profile("steady")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return len(os.sched_getaffinity(0)) + 1  # many tests wait for a commit or a status
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection looks through all that was imported
 

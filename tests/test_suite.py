@@ -17,7 +17,8 @@ def run_pytest(folder, source, **options):
     for name in ("conftest.py", "fork_server.py", "support.py"):
         shutil.copy(ROOT / "tests" / name, tests)
     (tests / "test_it.py").write_text(f"import pytest\nfrom support import *\n{source}")
-    return execute([sys.executable, "-m", "pytest", "-q", tests], cwd=tests, **options).stdout
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", tests]
+    return execute(command, cwd=tests, **options).stdout
 
 
 def test_programs_inherit_no_ignored_or_blocked_signal(tmp_path):

@@ -12,11 +12,14 @@ from support import ROOT, compile_native, execute, need_program
 CORE_SOURCES = sorted(CORE_FOLDER.glob("*.c"))
 
 
+@pytest.fixture(scope="module")
+def stress(tmp_path_factory):
+    sources = [ROOT / "tests/probe/stress.c", *CORE_SOURCES]
+    return compile_native(tmp_path_factory.mktemp("tsan") / "stress", "-fsanitize=thread", f"-I{CORE_FOLDER}", *sources)
+
+
 @pytest.mark.parametrize(("slots", "pool"), [(1024, 0), (1 << 16, 1 << 14)], ids=["whole", "growing, then wrapping"])
-def test_writers_are_clean_under_thread_sanitizer(tmp_path, slots, pool):
-    stress = compile_native(
-        tmp_path / "stress", "-fsanitize=thread", f"-I{CORE_FOLDER}", ROOT / "tests/probe/stress.c", *CORE_SOURCES
-    )
+def test_writers_are_clean_under_thread_sanitizer(stress, slots, pool):
     folder = RingFolder()
     folder.control.ring_slots, folder.control.patience_ns = slots, 200_000_000
     folder.control.pool_slots = folder.control.spare_slots = pool

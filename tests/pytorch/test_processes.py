@@ -120,7 +120,7 @@ def test_an_optimizer_that_outlives_the_modules_goes_quietly(tmp_path):
         leaked = [sys.modules.copy(), sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))  # as a C extension might
     """
-    assert "Exception ignored" not in profile(tmp_path, python_script(tmp_path, source)).stderr
+    assert "Exception ignored" not in profile(tmp_path, python_script(tmp_path, source, quick_exit=False)).stderr
 
 
 @pytest.mark.parametrize(

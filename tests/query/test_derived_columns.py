@@ -124,14 +124,17 @@ def test_partitions_and_filters_change_no_value(stored, monkeypatch):
     frames = {name: getattr(whole, name).astype(object) for name in FRAMES}
     middle = (int(whole.ops["start_ns"].median()) - whole.query.origin_ns) / 1e9
     step, name = whole.steps["step"].iloc[-1], whole.ranges["name"].iloc[-1]
-    for narrowing in ({"steps": step}, {"time": (middle, middle * 1.1)}, {"ranges": name}):
-        for frame, all_rows in frames.items():
-            part = getattr(whole.narrow(**narrowing), frame).astype(object)
-            assert set(rows(part, *all_rows.columns.intersection(part.columns))) <= set(rows(all_rows))
+    narrowed = [whole.narrow(steps=step), whole.narrow(time=(middle, middle * 1.1)), whole.narrow(ranges=name)]
+    for frame, all_rows in frames.items():
+        known = set(rows(all_rows))
+        for session in narrowed:
+            part = getattr(session, frame).astype(object)
+            assert set(rows(part, *all_rows.columns.intersection(part.columns))) <= known
     monkeypatch.setattr(partitions, "PARTITION_ROWS", len(whole.ops) // 7)
     monkeypatch.setattr(partitions, "_ID_PAGE_BITS", 3)
+    partitioned = optap.load(stored)
     for frame, all_rows in frames.items():
-        assert_frame_equal(getattr(optap.load(stored), frame).astype(object), all_rows)
+        assert_frame_equal(getattr(partitioned, frame).astype(object), all_rows)
 
 
 def test_a_real_traces_backward_kernels_are_those_under_autograd():
