@@ -1,0 +1,102 @@
+"""Gathers the garbage collections of a session's Python processes, and their threads' time off the CPU."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from optap.collectors.hijack.python import garbage, scheduler
+from optap.collectors.hijack.python.processes import PythonProcess, PythonProcesses
+from optap.collectors.ring.folder import RingFolder
+from optap.plugins import Harvest
+from optap.util.text import plural
+
+_INTERVAL_S = 0.05
+_SHARE_OF_A_CORE = 0.01  # for the scheduler; beyond it, totals are read less often
+_MOST_WAITING = 1 << 17  # of each kind, while the pipeline is behind
+_MOST_WAITING_COLLECTIONS = 8 * _MOST_WAITING
+
+
+class Observer:
+    """It has a thread of its own, since the kernel's totals must be read on time, however busy the pipeline is."""
+
+    def __init__(self, pythons: PythonProcesses, folder: RingFolder) -> None:
+        self._pythons, self._folder = pythons, folder
+        self._readers: dict[PythonProcess, garbage.CollectionReader] = {}
+        self._scheduler = scheduler.Scheduler() if scheduler.is_supported() else None
+        self._scheduler_due = 0.0
+        self._collections: list[tuple[PythonProcess, bytes]] = []
+        self._waits: list[scheduler.Wait] = []
+        self._collection_count = self._dropped = 0
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_looking, name="optap-python", daemon=True)
+        self._thread.start()
+
+    def collect(self, harvest: Harvest, *, final: bool) -> None:
+        if final and not self._stopped.is_set():
+            self.stop()
+            self._explain_gaps(harvest)
+        with self._lock:
+            collections, waits, harvest.dropped = self._collections, self._waits, harvest.dropped + self._dropped
+            self._collections, self._waits, self._collection_count, self._dropped = [], [], 0, 0
+        if collections:
+            harvest.batches.append(garbage.collection_rows(collections, self._folder.epoch_offset_ns))
+        if waits:
+            harvest.batches.append(scheduler.off_cpu_rows(waits, self._folder.epoch_offset_ns))
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._pythons.has_any.set()
+        self._thread.join()
+
+    def _keep_looking(self) -> None:
+        while self._pythons.has_any.wait() and not self._stopped.is_set():
+            self._look(final=False)
+            self._stopped.wait(_INTERVAL_S)
+        self._look(final=True)
+
+    def _look(self, *, final: bool) -> None:
+        ended = self._pythons.remove_ended()  # first, so that nothing can follow what is read of these
+        live = self._pythons.live()
+        for process in (*ended, *live):
+            self._read_collections(process)
+        for process in ended:
+            del self._readers[process]
+        followed = [] if final or self._folder.control.switches & 1 else live
+        if self._scheduler and (not followed or time.monotonic() >= self._scheduler_due):
+            began_s = time.thread_time()
+            self._keep_waits(self._scheduler.look(followed))
+            self._scheduler_due = time.monotonic() + (time.thread_time() - began_s) / _SHARE_OF_A_CORE
+
+    def _read_collections(self, process: PythonProcess) -> None:
+        if process not in self._readers:
+            self._readers[process] = garbage.CollectionReader(process)
+        records, dropped = self._readers[process].take()
+        if (control := self._folder.control).switches:
+            records = garbage.within(records, control.opened_ns, control.closed_ns)
+            dropped *= bool(records)
+        count = len(records) // garbage.RECORD_BYTES
+        with self._lock:
+            self._dropped += dropped
+            if self._collection_count + count > _MOST_WAITING_COLLECTIONS:
+                self._dropped += count
+            elif count:
+                self._collection_count += count
+                self._collections.append((process, records))
+
+    def _keep_waits(self, waits: list[scheduler.Wait]) -> None:
+        if (control := self._folder.control).switches & 1:
+            waits = list(scheduler.until(waits, control.closed_ns))
+        with self._lock:
+            room = _MOST_WAITING - len(self._waits)
+            self._waits += waits[:room]
+            self._dropped += len(waits[room:])
+
+    def _explain_gaps(self, harvest: Harvest) -> None:
+        if count := self._pythons.turned_away:
+            harvest.warnings.append(
+                f"{plural(count, 'Python process')} had no stack samples, garbage collections or time off the CPU "
+                "recorded: raise the limit on open files (`ulimit -Hn`)"
+            )
+        if not self._scheduler and self._pythons.has_had_any:
+            harvest.notices.append("time off the CPU is not recorded: this kernel has no /proc/PID/schedstat")

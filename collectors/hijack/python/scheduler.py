@@ -1,0 +1,212 @@
+"""Follows every thread of some processes through the kernel's scheduler, from outside."""
+
+from __future__ import annotations
+
+import os
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from optap.collectors.hijack import processes
+from optap.collectors.hijack.python.processes import PythonProcess
+from optap.collectors.hijack.python.switches import SwitchRecords
+from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
+
+if TYPE_CHECKING:
+    from optap.records import Batch
+
+_MOST_SWITCHES_PER_S = 4000  # recorded in one process, whose threads pay for each
+_MOST_BUFFERS = 128  # they are locked memory, of which the program may need its share
+_RETRY_NS = 10**9
+_IDLE_NS, _IDLE_INTERVAL_NS = 2 * 10**9, 500_000_000
+_DESCRIPTORS_SHARE = 8  # one in so many of optap's may be kept open
+
+
+class Wait(NamedTuple):
+    process: PythonProcess
+    tid: int
+    source: str
+    span: Span
+
+
+def is_supported() -> bool:
+    """gVisor has no schedstat, and some kernels show only zeros."""
+    with suppress(OSError):
+        return Path("/proc/self/schedstat").read_bytes().split() != [b"0"] * 3
+    return False
+
+
+class _Thread:
+    def __init__(self, process: PythonProcess, outer_tid: int, *, keeps_file: bool) -> None:
+        self._process, self._outer_tid = process, outer_tid
+        self._path = f"/proc/{process.outer_pid}/task/{outer_tid}/schedstat"
+        self._tid = outer_tid if process.pid == process.outer_pid else _inner_tid(outer_tid)
+        self._file: int | None = None
+        self._totals = self._read()
+        self._file = os.open(self._path, os.O_RDONLY) if keeps_file else None
+        self._waits: WaitsFromSwitches | WaitsFromTotals = WaitsFromTotals()
+        self._ran_ns, self._retry_ns = self._totals.time_ns, 0
+        self.is_main = outer_tid == process.outer_pid
+        self.records: SwitchRecords | None = None
+        self.switches_per_s = 0.0
+        self.is_active = self.is_main
+
+    def look(self, found: list[Wait]) -> None:
+        """Raises OSError once it has ended."""
+        before, now_ns = self._totals, time.monotonic_ns()
+        if not self.records and now_ns - self._ran_ns > _IDLE_NS and now_ns - before.time_ns < _IDLE_INTERVAL_NS:
+            return
+        now = self._read()
+        turns = now.turns - before.turns
+        self.switches_per_s = turns * 1e9 / (now.time_ns - before.time_ns)
+        if now.running_ns != before.running_ns:
+            self._ran_ns, self.is_active = now.time_ns, True
+        elif now.time_ns - self._ran_ns > _IDLE_NS:
+            self.is_active = self.is_main
+        if self.records and isinstance(self._waits, WaitsFromSwitches):
+            switches = self.records.take(now.time_ns)
+            # The records also stop, without a sign, when a process changes its user.
+            if switches is not None and (switches or turns < 2):
+                self._note(self._waits.add(switches, now.ready_ns - before.ready_ns), found)
+            else:
+                self.stop_records(found)
+        if isinstance(self._waits, WaitsFromTotals):
+            self._note(self._waits.add(before, now), found)
+        self._totals = now
+
+    def start_records(self, found: list[Wait]) -> None:
+        if time.monotonic_ns() < self._retry_ns:
+            return
+        try:
+            records = SwitchRecords(self._outer_tid)
+        except OSError:
+            self._retry_ns = time.monotonic_ns() + 10 * _RETRY_NS
+            return
+        self._ran_ns = time.monotonic_ns()
+        with suppress(OSError):
+            self.look(found)  # opening may have taken a while
+        self._note(self._waits.finish(self._totals.time_ns), found)
+        self.records, self._waits = records, WaitsFromSwitches(self._totals.time_ns)
+
+    def stop_records(self, found: list[Wait]) -> None:
+        if self.records:
+            self.records.close()
+            self._note(self._waits.finish(self._totals.time_ns), found)
+            self.records, self._waits = None, WaitsFromTotals()
+            self._retry_ns = time.monotonic_ns() + _RETRY_NS
+
+    def finish(self, found: list[Wait]) -> None:
+        try:
+            self._ran_ns = time.monotonic_ns()
+            self.look(found)
+        except OSError:  # its totals have gone with it, and only the preemptions are certain
+            if self.records and isinstance(self._waits, WaitsFromSwitches):
+                self._note(self._waits.add(self.records.take(time.monotonic_ns()) or [], 0), found)
+        self.stop_records(found)
+        self._note(self._waits.finish(self._totals.time_ns), found)
+        if self._file is not None:
+            os.close(self._file)
+
+    def _read(self) -> Totals:
+        file = os.open(self._path, os.O_RDONLY) if self._file is None else self._file
+        try:
+            return Totals(time.monotonic_ns(), *map(int, os.pread(file, 80, 0).split()))
+        finally:
+            if self._file is None:
+                os.close(file)
+
+    def _note(self, spans: list[Span], found: list[Wait]) -> None:
+        found += (Wait(self._process, self._tid, self._waits.source, span) for span in spans)
+
+
+class Scheduler:
+    """Totals are read for every thread. Switches are recorded too for as many as can be afforded."""
+
+    def __init__(self) -> None:
+        self._threads: dict[PythonProcess, dict[int, _Thread]] = {}
+
+    def look(self, live: list[PythonProcess]) -> list[Wait]:
+        """Lets go of any process that is not among these."""
+        found: list[Wait] = []
+        for process in self._threads.keys() - set(live):
+            for thread in self._threads.pop(process).values():
+                thread.finish(found)
+        known = [thread for threads in self._threads.values() for thread in threads.values()]
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_SHARE - len(known)
+        buffers = _MOST_BUFFERS - sum(thread.records is not None for thread in known)
+        for process in live:
+            threads = self._threads.setdefault(process, {})
+            for tid, thread in list(threads.items()):
+                try:
+                    thread.look(found)
+                except OSError:
+                    threads.pop(tid).finish(found)
+            for tid in sorted(_tids(process) - threads.keys(), key=lambda tid: tid != process.outer_pid):
+                with suppress(OSError):
+                    threads[tid] = _Thread(process, tid, keeps_file=(files := files - 1) > 0)
+            buffers = _share_out_records(list(threads.values()), buffers, found)
+        return found
+
+
+def _share_out_records(threads: list[_Thread], buffers: int, found: list[Wait]) -> int:
+    """Returns how many buffers are left. Half are kept for main threads."""
+    allowance = float(_MOST_SWITCHES_PER_S)
+    for thread in threads:
+        if thread.records and (not thread.is_active or thread.switches_per_s > allowance):
+            thread.stop_records(found)
+        elif not thread.records and thread.is_active and thread.switches_per_s < allowance / 2:
+            if buffers > (0 if thread.is_main else _MOST_BUFFERS // 2):
+                thread.start_records(found)
+                buffers -= thread.records is not None
+        if thread.records:
+            allowance -= thread.switches_per_s
+    return buffers
+
+
+def _tids(process: PythonProcess) -> set[int]:
+    with suppress(OSError):
+        return set(map(int, os.listdir(f"/proc/{process.outer_pid}/task")))  # noqa: PTH208
+    return set()
+
+
+def _inner_tid(outer_tid: int) -> int:
+    ids = processes.read(outer_tid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+    return int(ids[-1]) if ids else outer_tid
+
+
+def until(waits: list[Wait], closed_ns: int) -> Iterator[Wait]:
+    """Cuts them off where a window closed."""
+    for wait in waits:
+        span = wait.span
+        if span.start_ns < closed_ns < span.end_ns:
+            kept_ns, whole_ns = closed_ns - span.start_ns, span.duration_ns
+            amounts = (amount * kept_ns // whole_ns for amount in (span.preempted_ns, span.blocked_ns))
+            yield wait._replace(span=Span(span.start_ns, closed_ns, *amounts))
+        elif span.start_ns < closed_ns:
+            yield wait
+
+
+def off_cpu_rows(waits: list[Wait], epoch_offset_ns: int) -> Batch:
+    import numpy as np
+
+    from optap.records import OFF_CPU
+    from optap.util.arrays import text_array
+
+    states, sources = ("preempted", "blocked"), (WaitsFromSwitches.source, WaitsFromTotals.source)
+    rows = [
+        (state, sources.index(source), span.start_ns, span.duration_ns, amount, process.rank, process.pid, tid)
+        for process, tid, source, span in waits
+        for state, amount in enumerate((span.preempted_ns, span.blocked_ns))
+        if amount
+    ]
+    state_codes, source_codes, start_ns, *others = np.array(rows, np.int64).reshape(-1, 8).T.copy()
+    return OFF_CPU.batch(
+        len(rows),
+        state=text_array(state_codes, states),
+        source=text_array(source_codes, sources),
+        start_ns=start_ns + epoch_offset_ns,
+        **dict(zip(("duration_ns", "off_cpu_ns", "rank_id", "pid", "tid"), others, strict=True)),
+    )
