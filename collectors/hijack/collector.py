@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optap.collectors.hijack.descendants import Descendants
+from optap.collectors.hijack.python.observer import Observer
 from optap.collectors.hijack.python.processes import PythonProcesses, announced
 from optap.collectors.hijack.python.sampler import Sampler, build_sampler, check_rate
 from optap.collectors.hijack.taps import all_taps
@@ -48,6 +49,7 @@ class HijackCollector:
         self._folder = RingFolder(lossless=options.sanitize)
         self._pythons = PythonProcesses(self._folder.inbox)
         self._sampler: Sampler | None = None
+        self._observer = Observer(self._pythons, self._folder)
         self._core: Path | None = None
         self._descendants: Descendants | None = None
 
@@ -94,7 +96,7 @@ class HijackCollector:
             self._pythons.set_rank(process.pid, process.rank_id)
         if self._sampler:
             self._sampler.collect(harvest, final)
-        self._pythons.remove_ended()
+        self._observer.collect(harvest, final=final)
         return harvest
 
     @property
@@ -120,6 +122,7 @@ class HijackCollector:
         self._folder.inbox.put(Message("warning", message))
 
     def close(self) -> None:
+        self._observer.stop()
         if self._descendants:
             self._descendants.stop()
         if self._switch:

@@ -52,7 +52,8 @@ class Observer:
     def _keep_looking(self) -> None:
         while self._pythons.has_any.wait() and not self._stopped.is_set():
             self._look(final=False)
-            self._stopped.wait(_INTERVAL_S)
+            if self._stopped.wait(_INTERVAL_S):
+                break
         self._look(final=True)
 
     def _look(self, *, final: bool) -> None:

@@ -51,6 +51,7 @@ class PythonProcesses:
     def __init__(self, inbox: Inbox) -> None:
         self._lock = threading.Lock()
         self._processes: list[PythonProcess] = []
+        self.has_any, self.has_had_any = threading.Event(), False
         self.turned_away = 0  # for want of descriptors
         self.on_arrival: Callable[[PythonProcess], None] = lambda _process: None  # called under the inbox's lock
         inbox.on_python = self._add
@@ -59,10 +60,12 @@ class PythonProcesses:
         """With any that have ended since `remove_ended`."""
         return self._processes
 
-    def remove_ended(self) -> list[PythonProcess]:
+    def remove_ended(self) -> set[PythonProcess]:
+        ended = {process for process in self._processes if not process.is_alive()}
         with self._lock:
-            ended = [process for process in self._processes if not process.is_alive()]
             self._processes = [process for process in self._processes if process not in ended]
+            if not self._processes:
+                self.has_any.clear()
         return ended
 
     def set_rank(self, pid: int, rank: int) -> None:
@@ -76,6 +79,8 @@ class PythonProcesses:
             if len(self._processes) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_EACH:
                 self._processes = [*self._processes, PythonProcess(announcement, files)]
                 self.on_arrival(self._processes[-1])
+                self.has_had_any = True
+                self.has_any.set()
             else:
                 self.turned_away += 1
 

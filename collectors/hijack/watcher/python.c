@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include "../interpose/tables.h"
@@ -47,12 +48,21 @@ static void withdraw(void) {
     if (mapped) munmap(mapped, file_bytes(mapped->capacity));
 }
 
+/* Yama also guards the file that says which system call a thread is in. A process can name only one that may look, so
+ * this is done only before the program has had a chance to. */
+static void let_look(int line) {
+    struct ucred peer;
+    if (getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 && peer.pid > 0)
+        prctl(PR_SET_PTRACER, peer.pid, 0, 0, 0);
+}
+
 /* A process may always open its own memory, where Yama or a change of user would keep the collector out. */
-static void announce(void) {
+static void announce(bool is_new) {
     int program_errno = errno;
     withdraw();
     int line = dial(address, WITHOUT_WAITING);
     if (line >= 0) {
+        if (is_new) let_look(line);
         int files[] = {create_memory_file("optap-python"), open("/proc/self/mem", O_RDONLY | O_CLOEXEC)};
         python_file = map_new_file(files[0]);
         if (python_file && !send_files(line, address, "python", "", files, files[1] < 0 ? 1 : 2)) withdraw();
@@ -64,7 +74,7 @@ static void announce(void) {
 }
 
 static void announce_child(void) {
-    if (python_file) announce();
+    if (python_file) announce(true);
 }
 
 static void read_version(void) {
@@ -74,20 +84,20 @@ static void read_version(void) {
             python.version[part] = (uint8_t)(10 * python.version[part] + *text - '0');
 }
 
-static void join(const char *collector) {
+static void join(const char *collector, bool is_new) {
     static bool follows_forks;
     if (!collector || strlen(collector) >= sizeof address || !__register_atfork) return;
     if (!follows_forks && !(follows_forks = __register_atfork(NULL, NULL, announce_child, NULL) == 0)) return;
     strcpy(address, collector);
     read_version();
-    if (!python_file) announce();
+    if (!python_file) announce(is_new);
     if (python_file) time_collections();
 }
 
 /* For optap.profile(), which calls these with the GIL. */
 EXPORT void optap_join_python(const char *collector) {
     withdraw();
-    if (python._PyRuntime) join(collector);
+    if (python._PyRuntime) join(collector, false);
 }
 
 EXPORT void optap_leave_python(void) {
@@ -107,7 +117,7 @@ struct builtin_module *builtin_module(const char *name) {
 /* Every interpreter makes this module as it starts, with the GIL, whatever its options. An audit hook would come as
  * early, but cannot be removed, and slows down `id` and `sys._getframe`. */
 static py_object *join_and_make_posix(void) {
-    if (python.PyInterpreterState_Get() == python.PyInterpreterState_Main()) join(setting("OPTAP_RINGS"));
+    if (python.PyInterpreterState_Get() == python.PyInterpreterState_Main()) join(setting("OPTAP_RINGS"), true);
     return make_posix();
 }
 
