@@ -18,7 +18,7 @@ from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches
 if TYPE_CHECKING:
     from optap.records import Batch
 
-_MOST_SWITCHES_PER_S = 4000  # recorded in one process, whose threads pay for each
+MOST_SWITCHES_PER_S = 2000  # recorded in one process, whose threads pay for each
 _MOST_BUFFERS = 128  # they are locked memory, of which the program may need its share
 _RETRY_NS = 10**9
 _IDLE_NS, _IDLE_INTERVAL_NS = 2 * 10**9, 500_000_000
@@ -62,7 +62,7 @@ class _Thread:
         now = self._read()
         turns = now.turns - before.turns
         self.switches_per_s = turns * 1e9 / (now.time_ns - before.time_ns)
-        if now.running_ns != before.running_ns:
+        if has_run := now.running_ns != before.running_ns:
             self._ran_ns, self.is_active = now.time_ns, True
         elif now.time_ns - self._ran_ns > _IDLE_NS:
             self.is_active = self.is_main
@@ -70,7 +70,7 @@ class _Thread:
             switches = self.records.take(now.time_ns)
             # The records also stop, without a sign, when a process changes its user.
             if switches is not None and (switches or turns < 2):
-                self._note(self._waits.add(switches, now.ready_ns - before.ready_ns), found)
+                self._note(self._waits.add(switches, now.ready_ns - before.ready_ns, has_run=has_run), found)
             else:
                 self.stop_records(found)
         if isinstance(self._waits, WaitsFromTotals):
@@ -153,14 +153,14 @@ class Scheduler:
 
 def _share_out_records(threads: list[_Thread], buffers: int, found: list[Wait]) -> int:
     """Returns how many buffers are left. Half are kept for main threads."""
-    allowance = float(_MOST_SWITCHES_PER_S)
+    allowance = float(MOST_SWITCHES_PER_S)
     for thread in threads:
+        kept_back = 0 if thread.is_main else _MOST_BUFFERS // 2
         if thread.records and (not thread.is_active or thread.switches_per_s > allowance):
             thread.stop_records(found)
-        elif not thread.records and thread.is_active and thread.switches_per_s < allowance / 2:
-            if buffers > (0 if thread.is_main else _MOST_BUFFERS // 2):
-                thread.start_records(found)
-                buffers -= thread.records is not None
+        elif not thread.records and thread.is_active and thread.switches_per_s < allowance / 2 and buffers > kept_back:
+            thread.start_records(found)
+            buffers -= thread.records is not None
         if thread.records:
             allowance -= thread.switches_per_s
     return buffers

@@ -52,10 +52,11 @@ class WaitsFromSwitches:
     def __init__(self, since_ns: int) -> None:
         self._since_ns = since_ns
         self._out: Switch | None = None
-        self._has_switched = False
+        self._has_switched = self._has_run = False
         self._after_waking_ns = 0
 
-    def add(self, switches: Sequence[Switch], ready_ns: int) -> list[Span]:
+    def add(self, switches: Sequence[Switch], ready_ns: int, *, has_run: bool = True) -> list[Span]:
+        self._has_run |= has_run
         waits = list(self._pair(switches))
         self._after_waking_ns += ready_ns - sum(wait.preempted_ns for wait in waits)
         blocked = sorted((wait for wait in waits if wait.blocked_ns), key=lambda wait: wait.blocked_ns)
@@ -68,7 +69,9 @@ class WaitsFromSwitches:
         return _sum_short(waits)
 
     def finish(self, now_ns: int) -> list[Span]:
-        return _sum_short([_wait(self._out, now_ns)] if self._out else [])
+        if self._out:
+            return _sum_short([_wait(self._out, now_ns)])
+        return [] if self._has_run else _sum_short([_blocked(self._since_ns, now_ns)])
 
     def _pair(self, switches: Sequence[Switch]) -> Iterator[Span]:
         for switch in switches:
