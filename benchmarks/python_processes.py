@@ -15,11 +15,15 @@ from optap.collectors.hijack.python.scheduler import MOST_SWITCHES_PER_S
 from optap.collectors.hijack.python.switches import SwitchRecords
 from optap.plugins import Options
 
-# Each prints the seconds that its work takes once.
-TIMED = "\nimport timeit; print(min(timeit.repeat(work, number={0}, repeat={1})) / {0})"
+# Each prints the CPU seconds that its work takes once.
+TIMED = """
+import resource, time, timeit
+def cpu_time(): return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+print(min(timeit.repeat(work, timer=cpu_time, number={0}, repeat={1})) / {0})
+"""
 COLLECTION = "import gc\ndef work(): gc.collect(0)" + TIMED.format(2000, 20)
-FORK = "import os\ndef work(): os.fork() or os._exit(0); os.wait()" + TIMED.format(20, 10)
-START = "import subprocess, sys\ndef work(): subprocess.run([sys.executable, '-Sc', ''])" + TIMED.format(10, 5)
+FORK = "import os\ndef work(): os.fork() or os._exit(0); os.wait()" + TIMED.format(10, 8)
+START = "import subprocess, sys\ndef work(): subprocess.run([sys.executable, '-Sc', ''])" + TIMED.format(3, 8)
 PING_PONG = """
 import os, threading, time
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -29,7 +33,7 @@ def answer():
     while ping.acquire(): pong.release()
 threading.Thread(target=answer, daemon=True).start()
 def work(): ping.release(); pong.acquire()
-""" + TIMED.format(5000, 40)
+""" + TIMED.format(5000, 15)
 SLEEPERS = """
 import threading, time
 def nap():
@@ -65,7 +69,7 @@ def seconds_of(source, environment):
 
 def recorded(source):
     """Also returns the share of a core that optap's thread for these records took."""
-    with closing(HijackCollector(Options())) as collector:
+    with closing(HijackCollector(Options(sample_rate=0))) as collector:
         collector.prepare(environment := dict(os.environ))
         [thread] = (each for each in threading.enumerate() if each.name == "optap-python")
         began, seconds = time.monotonic(), seconds_of(source, environment)

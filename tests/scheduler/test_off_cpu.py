@@ -10,7 +10,7 @@ import pytest
 
 from optap.collectors.hijack.python.switches import Switch, SwitchRecords
 from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
-from python.crowding import measure
+from scheduler.crowding import measure
 from support import ROOT, execute
 
 MS = 10**6
@@ -100,6 +100,6 @@ def test_switches_agree_with_the_kernels_totals(own_switches):
 @pytest.mark.slow
 @pytest.mark.parametrize("action", [0x50000 | errno.EPERM, 0x80000000], ids=["refused", "killed"])
 def test_totals_stand_in_where_seccomp_forbids_records(action):
-    done = execute([sys.executable, "-m", "python.crowding", "schedstat", action], cwd=ROOT / "tests")
+    done = execute([sys.executable, "-m", "scheduler.crowding", "schedstat", action], cwd=ROOT / "tests")
     assert (done.returncode, done.stderr) == (0, "")
     assert_right(json.loads(done.stdout))
