@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 
 from optap.collectors.hijack.descendants import Descendants
 from optap.collectors.hijack.python.observer import Observer
-from optap.collectors.hijack.python.processes import PythonProcesses, announced
+from optap.collectors.hijack.python.processes import PythonProcess, PythonProcesses, announced
+from optap.collectors.hijack.python.ranks import Ranks
 from optap.collectors.hijack.python.sampler import Sampler, build_sampler, check_rate
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
@@ -48,6 +49,8 @@ class HijackCollector:
         self._checks = choose_checks(options.checks) if options.sanitize else ()
         self._folder = RingFolder(lossless=options.sanitize)
         self._pythons = PythonProcesses(self._folder.inbox)
+        self._pythons.on_arrival = self._follow
+        self._ranks = Ranks()
         self._sampler: Sampler | None = None
         self._observer = Observer(self._pythons, self._folder)
         self._core: Path | None = None
@@ -97,6 +100,7 @@ class HijackCollector:
         if self._sampler:
             self._sampler.collect(harvest, final)
         self._observer.collect(harvest, final=final)
+        self._ranks.assign(harvest, self._pythons.live(), final)
         return harvest
 
     @property
@@ -136,8 +140,11 @@ class HijackCollector:
             self._sampler = Sampler(self._folder, self._options.sample_rate)
         except BuildError as error:
             self.warn(f"there are no stack samples: {error}")
-        else:
-            self._pythons.on_arrival = self._sampler.add
+
+    def _follow(self, process: PythonProcess) -> None:
+        if self._sampler:
+            self._sampler.add(process)
+        self._ranks.add(process)
 
     def _put_probes_in(self, environment: MutableMapping[str, str]) -> Path:
         first_use: list[bool] = []

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -21,6 +22,7 @@
 #define IDLE_AFTER_NS (2000 * MS)
 #define IDLE_THREADS_PER_TICK 8 /* of a process */
 #define PAUSED_INTERVAL_NS (500 * MS)
+#define SPARE_CORE_DISCOUNT 6 /* time on a core that nobody wanted costs the program nothing, but is still limited */
 #define THREAD_STATE_BYTES 272
 #define NEXT_THREAD 8 /* in a thread state of any version */
 
@@ -31,7 +33,7 @@ struct sampler {
     int64_t interval_ns;
     double share_of_a_core;
     size_t most_bytes;
-    int tid_in_pthread;
+    int cores, tid_in_pthread;
     uint64_t stopped, dropped;
     struct process *processes;
     struct stack_reader *reader;
@@ -254,12 +256,21 @@ static int find_tid_in_pthread(void) {
     return offset;
 }
 
+/* Whether this thread has taken its core from another. The kernel counts all that run or are ready, this one too. */
+static bool is_machine_full(int load_file, int cores) {
+    char text[128] = {0};
+    int ready;
+    return pread(load_file, text, sizeof text - 1, 0) <= 0 || sscanf(text, "%*s %*s %*s %d", &ready) != 1 || ready > cores;
+}
+
 static void *keep_sampling(void *argument) {
     struct sampler *sampler = argument;
     ask_for_short_turns();
     sampler->tid_in_pthread = find_tid_in_pthread();
     uint64_t random = (uint64_t)optap_now();
     int64_t used_ns = own_cpu_ns(), cost_ns = 0;
+    int load_file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    bool is_full = false;
     while (!__atomic_load_n(&sampler->stopped, __ATOMIC_ACQUIRE)) {
         uint32_t switches = __atomic_load_n(sampler->switches, __ATOMIC_ACQUIRE);
         pthread_mutex_lock(&sampler->lock);
@@ -267,8 +278,9 @@ static void *keep_sampling(void *argument) {
         pthread_mutex_unlock(&sampler->lock);
         int64_t before_ns = used_ns;
         used_ns = own_cpu_ns();
+        if (random >> 62 == 0) is_full = is_machine_full(load_file, sampler->cores);
         /* Averaged over many ticks, so that a stack which is dear to read does not lengthen its own interval. */
-        cost_ns += (used_ns - before_ns - cost_ns) / 32;
+        cost_ns += ((used_ns - before_ns) / (is_full ? 1 : SPARE_CORE_DISCOUNT) - cost_ns) / 32;
         int64_t wait_ns = (int64_t)((double)cost_ns / sampler->share_of_a_core);
         if (wait_ns < sampler->interval_ns) wait_ns = sampler->interval_ns;
         random = optap_hash_step(random, (uint64_t)used_ns);
@@ -276,6 +288,7 @@ static void *keep_sampling(void *argument) {
         struct timespec wait = {wait_ns / (1000 * MS), wait_ns % (1000 * MS)};
         syscall(SYS_futex, sampler->switches, FUTEX_WAIT, switches, &wait, NULL, 0);
     }
+    close(load_file);
     return NULL;
 }
 
@@ -283,11 +296,11 @@ static void *keep_sampling(void *argument) {
 
 /* `switches` is the control file's. Samples are dropped while more than `most_bytes` wait to be taken. */
 OPTAP_EXPORT struct sampler *optap_start_sampler(const uint32_t *switches, int64_t interval_ns, double share_of_a_core,
-                                                 size_t most_bytes) {
+                                                 int cores, size_t most_bytes) {
     struct sampler *sampler = malloc(sizeof *sampler);
     if (!sampler) return NULL;
     *sampler = (struct sampler){.lock = PTHREAD_MUTEX_INITIALIZER, .switches = switches, .interval_ns = interval_ns,
-                                .share_of_a_core = share_of_a_core, .most_bytes = most_bytes,
+                                .share_of_a_core = share_of_a_core, .cores = cores, .most_bytes = most_bytes,
                                 .reader = new_stack_reader(&sampler->records)};
     if (sampler->reader && !pthread_create(&sampler->thread, NULL, keep_sampling, sampler)) return sampler;
     free(sampler->reader);

@@ -26,9 +26,9 @@ SOURCES = [Path(__file__).with_name(name) for name in ("sampler.c", "stacks.c", 
 
 _HIGHEST_RATE = 2000
 _MOST_WAITING_BYTES = 16 << 20
-# At the default rate. A higher one raises the budget in step.
-_SHARE_OF_EACH_CORE = 0.006
-_MOST_CORES_COUNTED = 16
+# What the loop may take from a full machine, for every two cores. A rate above the default raises it in step.
+_SHARE_OF_A_CORE = 0.006
+_MOST_PAIRS_OF_CORES = 8
 
 _Pointer = ctypes.c_void_p
 
@@ -103,13 +103,14 @@ class Sampler:
                 self._loop = _Pointer()
 
     def _start(self) -> _Pointer:
-        cores = min(len(os.sched_getaffinity(0)), _MOST_CORES_COUNTED)
-        share = _SHARE_OF_EACH_CORE * cores * max(1, self._rate / Options.sample_rate)
+        cores = len(os.sched_getaffinity(0))
+        share = _SHARE_OF_A_CORE * min(max(1, cores / 2), _MOST_PAIRS_OF_CORES) * max(1, self._rate / Options.sample_rate)
         return _Pointer(
             self._library.optap_start_sampler(
                 ctypes.byref(self._folder.control, Control.switches.offset),
                 ctypes.c_int64(round(1e9 / self._rate)),
                 ctypes.c_double(share),
+                cores,
                 ctypes.c_size_t(self._most_waiting_bytes),
             )
         )
