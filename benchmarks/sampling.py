@@ -10,8 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import optap
 from common import HERE, OPTAP, Figure, alternate, scratch, size_on_disk
+
+import optap
 
 SECONDS = 5
 PROGRAM = [sys.executable, HERE / "sampling_workload.py", SECONDS]

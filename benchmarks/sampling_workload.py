@@ -1,4 +1,4 @@
-"""Runs Python 32 frames deep beside three idle threads, and reports the time that it lost and that its profiler used."""
+"""Runs Python 32 frames deep beside three idle threads, and reports the time it lost and its profiler used."""
 
 import json
 import os

@@ -122,5 +122,6 @@ def test_samples_have_the_ranks_of_ops_and_a_launcher_has_none(tmp_path, launche
     assert sorted(working.groupby("pid")["rank_id"].first()) == [0, 0, 1, 1]
     assert set(samples[~samples["pid"].isin(ops["pid"])].groupby("pid")["rank_id"].last()) == {-1}
     asleep = samples.query("function == 'Slow.__getitem__' and blocked_in == 'sleep'")
-    batches = session.ranges.query("name == 'DataLoader worker: batch'")
-    assert abs(asleep["start_ns"].min() - batches["start_ns"].min()) < 10**9
+    first = asleep.loc[asleep["start_ns"].idxmin()]
+    woke_ns = ops[ops["pid"] == first["pid"]]["start_ns"].min()
+    assert abs(first["start_ns"] - (woke_ns - 2 * 10**8)) < 10**9  # on the same clock

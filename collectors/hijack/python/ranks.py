@@ -33,7 +33,7 @@ class _Member:
     outer_pid: int
     rank: int
     parent: _Member | None  # the nearest that is Python
-    is_certain: bool  # by its RANK or its ring
+    is_certain: bool  # by its RANK, or by records in its ring
     arrived_s: float
     seen_s: float
     has_pytorch: bool | None = None
@@ -82,7 +82,7 @@ class Ranks:
             for pid in members.keys() & {process.pid for process in live}:
                 members[pid].seen_s = now_s
             for ring in harvest.processes:
-                if member := members.get(ring.pid):
+                if (member := members.get(ring.pid)) and (member.is_certain or _has_worked(ring.pid, harvest)):
                     member.rank, member.is_certain = ring.rank_id, True
                     if member.parent and member.parent.rank != member.rank:
                         member.parent.is_launcher = True
@@ -118,6 +118,13 @@ class Ranks:
             self._members[pid].waiting.append(batch._replace(table=batch.table.filter(owners == pid)))
             stays &= owners != pid
         return batch._replace(table=batch.table.filter(stays))
+
+
+def _has_worked(pid: int, harvest: Harvest) -> bool:
+    """A launcher that has imported torch gets a ring too as it exits, and leaves it empty."""
+    batches = (*harvest.batches, *harvest.stuck)
+    tables = (table for frame, table in batches if frame.is_timed and frame.name not in (*_FRAMES, "windows"))
+    return any(pid in table["pid"].to_numpy() for table in tables)
 
 
 def _with_rank(batch: Batch, rank: int) -> Batch:

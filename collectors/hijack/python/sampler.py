@@ -104,7 +104,9 @@ class Sampler:
 
     def _start(self) -> _Pointer:
         cores = len(os.sched_getaffinity(0))
-        share = _SHARE_OF_A_CORE * min(max(1, cores / 2), _MOST_PAIRS_OF_CORES) * max(1, self._rate / Options.sample_rate)
+        share = (
+            _SHARE_OF_A_CORE * min(max(1, cores / 2), _MOST_PAIRS_OF_CORES) * max(1, self._rate / Options.sample_rate)
+        )
         return _Pointer(
             self._library.optap_start_sampler(
                 ctypes.byref(self._folder.control, Control.switches.offset),
