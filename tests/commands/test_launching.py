@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -113,10 +114,8 @@ def test_a_process_out_of_reach_is_named_and_the_session_is_not_whole(tmp_path, 
 
 
 def test_a_cpp_program_on_libtorch_is_named(tmp_path):
-    import torch
-
     (tmp_path / "main.c").write_text("int main(void) { return 0; }")
-    folder = Path(torch.__file__).with_name("lib")
+    folder = Path(find_spec("torch").origin).with_name("lib")
     linking = [f"-L{folder}", f"-Wl,-rpath,{folder},--no-as-needed,--allow-shlib-undefined", "-ltorch_cpu"]
     recording = record_unharmed([compile_native(tmp_path / "native", tmp_path / "main.c", *linking)])
     [warning] = recording.warnings

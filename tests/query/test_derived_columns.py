@@ -130,7 +130,7 @@ def test_partitions_and_filters_change_no_value(stored, monkeypatch):
         for session in narrowed:
             part = getattr(session, frame).astype(object)
             assert set(rows(part, *all_rows.columns.intersection(part.columns))) <= known
-    monkeypatch.setattr(partitions, "PARTITION_ROWS", len(whole.ops) // 7)
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", len(whole.ops) // 3)  # phases cut each into 16
     monkeypatch.setattr(partitions, "_ID_PAGE_BITS", 3)
     partitioned = optap.load(stored)
     for frame, all_rows in frames.items():
