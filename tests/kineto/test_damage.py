@@ -126,6 +126,7 @@ def test_kernel_loading_is_a_range_on_the_thread_that_waited(load):
     assert rows(session.ranges, "name", "duration_ns", "pid", "tid") == [("Lazy Function Loading", 80_000, 100, 5)]
 
 
+@pytest.mark.slow
 def test_the_bare_quotes_that_pytorch_writes(tmp_path):
     names = ['prompt "hello"', '5" disk', '{"role": "user", "ids": ["a"]}', 'a"}']
     trace = tmp_path / 'a"b.json'

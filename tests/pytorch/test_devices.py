@@ -8,6 +8,8 @@ import pytest
 from optap.collectors.probe.compiler import CORE_FOLDER, build_core
 from support import ROOT, compile_native, profile, python_script
 
+pytestmark = pytest.mark.slow  # the backend is built against PyTorch's headers
+
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):

@@ -11,6 +11,7 @@ from optap.collectors.probe.compiler import build_core
 from support import ROOT, execute, profile, python_script
 
 
+@pytest.mark.slow
 def test_a_virtualenv_with_no_optap_and_its_own_sitecustomize_and_profiler(tmp_path):
     venv.create(tmp_path / "env")
     packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
@@ -32,6 +33,7 @@ def test_a_virtualenv_with_no_optap_and_its_own_sitecustomize_and_profiler(tmp_p
     assert "aten::sinh" in set(done.session.ops["name"])
 
 
+@pytest.mark.slow
 def test_training_gives_the_same_results(tmp_path):
     command = [sys.executable, ROOT / "examples/train_transformer.py", "--steps", 5]
     done = profile(tmp_path, command, env={"OMP_NUM_THREADS": 1})

@@ -211,6 +211,7 @@ BORROWED_MEMORY = """
 """
 
 
+@pytest.mark.slow
 def test_memory_that_pytorch_did_not_allocate_counts_once_while_a_tensor_holds_it(tmp_path):
     makers = {
         **dict.fromkeys(["from_numpy", "as_tensor", "overlapping", "beside_torch_profiler"], "aten::lift_fresh"),
@@ -253,6 +254,7 @@ GRAD = """
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_work_under_grad_is_counted_once_without_stacks(tmp_path):
     summary = profile(tmp_path, python_script(tmp_path, GRAD)).session.flop_summary()
     flops = summary.groupby("kind", observed=True)["flops"].sum()

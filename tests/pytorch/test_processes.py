@@ -113,6 +113,7 @@ def test_a_program_that_exits_at_once_loses_nothing(tmp_path, ending):
     assert set(session.ops["rank_id"]) == {5}
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_outlives_the_modules_goes_quietly(tmp_path):
     source = """
         import ctypes, sys, torch

@@ -152,6 +152,7 @@ def test_frames_are_read_without_the_gil_on_many_threads(python):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_a_torch_profiler_trace_with_stacks_fills_the_same_columns(tmp_path):
     import torch
 
