@@ -35,6 +35,7 @@ _SECTIONS = {
         "import": "Make a session from other profilers' files, or from spools.",
     },
     "Read one": {
+        "explain": "Say why a step takes as long as it does, down to the line.",
         "report": "Summarize it as a table, CSV, JSON or an HTML page.",
         "advise": "Say what to change, ranked by the time it could save.",
         "diff": "Show what got slower or faster between two.",

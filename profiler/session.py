@@ -149,6 +149,16 @@ class Session:
     rank_summary = _report("rank")
     collective_summary = _report("collective")
 
+    def explain(self) -> pd.DataFrame:
+        """Why the step takes as long as it does: its time by phase, cause and line. See docs/explain.md.
+
+        `time_ns` adds up to `attrs["examined_ns"]`. `attrs["verdict"]` is the summary, in words, and `attrs["scope"]`
+        says which steps and which rank were examined.
+        """
+        from optap.reports.explanation import explain
+
+        return explain(self.query).rows
+
     def advice(self) -> pd.DataFrame:
         """What to change, largest saving first, with evidence and a remedy. `attrs["scope"]` says what was examined."""
         from optap.advice.advisor import advise

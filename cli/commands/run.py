@@ -54,7 +54,7 @@ def run(
 ) -> None:
     """Profile COMMAND and its child processes.
 
-    Prints the op table on stderr, and exits as the program did.
+    Prints the costliest ops and a verdict on stderr, and exits as the program did.
 
     \b
     optap run -o run1 -- python train.py

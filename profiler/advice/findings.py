@@ -57,9 +57,9 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.095 else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
 
 
-def label(name: object) -> str:
+def label(name: object, longest: int = _LONGEST_NAME) -> str:
     text = display_name(str(name))
-    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 def kernel_label(name: object) -> str:

@@ -46,13 +46,15 @@ class ProcessActivity:
             return _in_order(rows[(rows["pid"] == pid) & rows.get("finished", True)])
 
         thread = (*_TIMES, "finished", "pid", "tid")
-        self.tree = OpTree(query, *thread, "input_shapes", "input_dtypes", "input_values", "after_python", *SOURCE)
+        self.tree = OpTree(
+            query, *thread, "input_shapes", "input_dtypes", "input_values", "after_python", "self_ns", *SOURCE
+        )
         self.ops = own(self.tree.ops)  # the index is each op's position in the tree
         self.top_ops = self.ops[self.tree.parents[self.ops.index] < 0]
         self.calls = own(read(query, RUNTIME_CALLS, "id", "name", "op", *thread))
         self.ranges = own(read(query, RANGES, "name", *thread))
         self.overheads = own(read(query, OVERHEADS, "name", "cause", "call", *_TIMES, "pid"))
-        self.steps = own(read(query, STEPS, "step", *_TIMES, "pid", "tid", "source")).iloc[: None if scope.steps else 0]
+        self.steps = own(read(query, STEPS, "step", *_TIMES, "pid", "tid", "source", "stage")).iloc[: None if scope.steps else 0]
 
         tasks = read_tasks(query, *_TASK_COLUMNS)
         host_memory = read(query, TRANSFERS, "host_memory")["host_memory"]
@@ -96,7 +98,11 @@ class ProcessActivity:
         """The steps or, without any, all from the first record to the last; less what was not recorded or asked for."""
         if self.device is not None and self.device["runtime"] == "simulator" and self.calls.empty:
             return self.busy  # the host did the device's work itself, so the gaps would not be there on a real one
-        whole = Intervals.of(self.steps) if len(self.steps) else self._extent
+        whole = self.asked_for(Intervals.of(self.steps) if len(self.steps) else self._extent) - self.between_requests
+        return whole - self._replaced() if self.is_projected else whole
+
+    def asked_for(self, whole: Intervals) -> Intervals:
+        """The part of some time that was recorded, and that the user's filter keeps."""
         asked, windows = self.scope.asked, self.scope.windows.frame
         if len(recorded := windows[windows["rank_id"] == self.rank]):
             whole &= Intervals.of(recorded)
@@ -107,8 +113,10 @@ class ProcessActivity:
         for names in asked.ranges:
             known = {name for name in self.ranges["name"].cat.categories if {name, unnumbered(name)} & {*names}}
             whole &= Intervals.of(self.ranges[self.ranges["name"].isin(known)])
-        whole = whole - self.between_requests
-        return whole - self._replaced() if self.is_projected else whole
+        return whole
+
+    def ranges_of(self, role: Role) -> pd.DataFrame:
+        return self.ranges[matches(self.ranges["name"], matcher(role))]
 
     @cached_property
     def between_requests(self) -> Intervals:
@@ -141,7 +149,7 @@ class ProcessActivity:
     @cached_property
     def fetches(self) -> pd.DataFrame:
         """The ranges in which a data loader was asked for a batch."""
-        return self.ranges[matches(self.ranges["name"], matcher(Role.FETCH))]
+        return self.ranges_of(Role.FETCH)
 
     @cached_property
     def batches(self) -> pd.DataFrame:
@@ -210,7 +218,7 @@ class ProcessActivity:
 
     @cached_property
     def in_optimizer(self) -> Intervals:
-        return Intervals.of(self.ranges[matches(self.ranges["name"], matcher(Role.OPTIMIZER_STEP))])
+        return Intervals.of(self.ranges_of(Role.OPTIMIZER_STEP))
 
     def called_op(self, ops: npt.ArrayLike) -> Integers:
         """For each op, the one that the program called: the outermost built-in operator around it, or else itself."""

@@ -78,7 +78,7 @@ def _noting_missing_ranks(query: Query, result: pd.DataFrame, present: Iterable[
 def rank_summary(query: Query) -> pd.DataFrame:
     steps, ops = read_steps(query), query.map_partitions([OPS], _op_times, _summed_by_rank)
     devices = breakdown(query, ["rank_id", "device"])
-    calls = _collective_calls(query, steps)
+    calls = collective_calls(query, steps)
     ranks = np.unique(np.concatenate([rows["rank_id"].unique() for rows in (steps, ops, devices)]))
 
     def per_rank(rows: pd.DataFrame, values: npt.ArrayLike) -> Integers:
@@ -118,7 +118,7 @@ def _summed_by_rank(*parts: pd.DataFrame) -> pd.DataFrame:
 
 
 def collective_summary(query: Query) -> pd.DataFrame:
-    calls = _collective_calls(query, read_steps(query))
+    calls = collective_calls(query, read_steps(query))
     groups = Groups(calls, ["name", "group"])
     sized = (calls["bytes"] != MISSING).to_numpy()
     blame = Groups(calls.assign(row=groups.codes), ["row", "rank_id"])
@@ -138,7 +138,7 @@ def collective_summary(query: Query) -> pd.DataFrame:
     return _noting_missing_ranks(query, summary, query.values(DEVICES, "rank_id") | {*calls["rank_id"].unique()})
 
 
-def _collective_calls(query: Query, steps: pd.DataFrame) -> pd.DataFrame:
+def collective_calls(query: Query, steps: pd.DataFrame) -> pd.DataFrame:
     """A row for each device's part in each collective."""
     columns = ["name", "op_type", "group", "sequence", "bytes", "start_ns", "duration_ns", "op", "call"]
     kernels = read(query, KERNELS, *columns, "device", "rank_id", "pid", "communication", only="communication")
@@ -161,6 +161,7 @@ def _collective_calls(query: Query, steps: pd.DataFrame) -> pd.DataFrame:
         duration_ns=durations,
         matched=members[collectives.codes] > 1,
         wait_ns=wait_ns,
+        last_rank=calls["rank_id"].to_numpy()[last][collectives.codes],
         caused_ns=caused_ns,
         caused_each_ns=caused_ns // np.maximum(members[collectives.codes] - 1, 1),
     )

@@ -15,21 +15,25 @@ from optap.analysis.windows import Windows
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.query.columns import read, read_tasks
-from optap.query.excerpts import event_stats, last_excerpt
-from optap.query.filters import EARLIEST, PROCESS, Filter
+from optap.query.excerpts import HOST_FRAMES, event_stats, last_excerpt
+from optap.query.filters import EARLIEST, LATEST, PROCESS, Filter
 from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
+from optap.query.rows import Filtered
 from optap.records import DEVICES, OPS, RANGES, SERVING_SOURCES, STEPS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
 
-_DEVICE_COLUMNS = ("device", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id")
+_DEVICE_COLUMNS = (
+    *("device", "ordinal", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id"),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    query: Query
+    query: Query  # in memory
+    source: Query  # the same rows where they are stored, among all the others
     asked: Filter
     windows: Windows
     steps: tuple[int, ...]  # empty unless that part consists of whole steps
@@ -41,6 +45,22 @@ class Scope:
         """Otherwise, work launched earlier may still have been running on the device at the start."""
         asked = self.asked
         return not any([self.skips_warm_up, self.is_cut_short, self.windows, asked.steps, asked.span, asked.ranges])
+
+    @property
+    def period(self) -> Intervals:
+        """From the earliest moment that it can hold to the latest."""
+        first, last = self.source.row_filter.span or (0, LATEST)
+        period = Intervals.between([max(first, 0)], [last])
+        if self.source.row_filter.steps is None:
+            return period
+        steps = Intervals.of(read(self.query, STEPS, "start_ns", "duration_ns"))
+        return period & Intervals.between(steps.starts[:1], steps.ends[-1:])
+
+    def overlapping(self, frame: Frame, rank: int | None, during: Intervals, *columns: str) -> pd.DataFrame:
+        """With their times. Unlike `query`, this has the rows that began earlier and went on into that time."""
+        times, stored = ["start_ns", "duration_ns"], self.source.at_any_time()
+        stored = stored if rank is None else stored.within(Filter(ranks=(rank,)))
+        return read(Filtered(stored, times, lambda rows: during.within(*bounds(rows)) > 0), frame, *times, *columns)
 
 
 class _InMemory(Snapshot):
@@ -84,10 +104,13 @@ def last_stored(query: Query, most_rows: int) -> Query:
 
 def choose_scope(query: Query, most_events: int) -> Scope:
     stats, warm_ns = event_stats(query), _end_of_warm_up(query)
-    row_filter = last_excerpt(query, stats, most_events, not_before_ns=warm_ns)
-    in_memory = Query(_InMemory(query.snapshot, query.within(row_filter).scan), Filter())
-    steps = tuple(row_filter.steps or ())
-    return Scope(in_memory, query.row_filter, Windows(query), steps, warm_ns > EARLIEST, stats.events > most_events)
+    host, first_ns = event_stats(query, HOST_FRAMES), warm_ns
+    if host.events > most_events:
+        first_ns = max(first_ns, int(host.sampled_starts[-host.samples_for(most_events) :][0]))
+    row_filter = last_excerpt(query, stats, most_events, not_before_ns=first_ns)
+    source, is_cut_short = query.within(row_filter), stats.events > most_events or first_ns > warm_ns
+    in_memory, steps = Query(_InMemory(query.snapshot, source.scan), Filter()), tuple(row_filter.steps or ())
+    return Scope(in_memory, source, query.row_filter, Windows(query), steps, warm_ns > EARLIEST, is_cut_short)
 
 
 def outside_steps_ns(query: Query, scope: Scope, rank: int, pid: int) -> int:

@@ -115,7 +115,7 @@ class ComparedRun:
 
 def comparable_runs(queries: Iterable[Query]) -> list[ComparedRun]:
     """Runs are compared by their steps after the warm-up if both have steps, and otherwise as a whole."""
-    runs = [ComparedRun(query, _timed_steps(query)) for query in queries]
+    runs = [ComparedRun(query, timed_steps(query)) for query in queries]
     if not all(len(run.steps) for run in runs):
         if any(len(run.steps) for run in runs):
             warn("only one of the two runs has steps, so the whole runs are compared")
@@ -158,7 +158,7 @@ def _without_first(run: ComparedRun, count: int) -> ComparedRun:
     )
 
 
-def _timed_steps(query: Query) -> pd.DataFrame:
+def timed_steps(query: Query) -> pd.DataFrame:
     """A step lasts until its device work is done, or a host that runs ahead would hide a slower device."""
     steps = read_steps(query)
     if steps.empty:

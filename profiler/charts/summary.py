@@ -14,6 +14,8 @@ from optap.query.excerpts import EVENT_FRAMES
 from optap.query.query import Query
 from optap.reports.columns import ReportColumn
 from optap.reports.data import ReportData, describe
+from optap.reports.explanation import AT_A_GLANCE, Explained, explain
+from optap.reports.verdict import HEADLINES
 from optap.reports.kernels import TYPE
 from optap.reports.ops import OP
 from optap.store.metadata import SessionInfo
@@ -63,10 +65,11 @@ def summary_html(query: Query) -> Markup:
         "Records in the whole session" if is_filtered and not is_small else "Records": count_rows(rows) or "none",
     }
     cautions = ["Device times are simulated, not measured."] * data.simulated + losses_of(info) + info.all_warnings
-    hint = "Next: .advice(), .op_summary(), .plot.timeline(), .narrow(steps=...)"
+    hint = "Next: .explain(), .advice(), .op_summary(), .plot.timeline(), .narrow(steps=...)"
     return tag(
         "div",
         tag("div", tag("b", "optap session "), tag("code", str(query.directory))),
+        verdict_html(explained) if is_small and (explained := explain(query, AT_A_GLANCE)).verdict else None,
         _table(
             [_cell(name, "left;opacity:.65"), _cell(text, "left;white-space:normal")]
             for name, text in facts.items()
@@ -77,6 +80,16 @@ def summary_html(query: Query) -> Markup:
         tag("div", hint, style="opacity:.65"),
         style="font-size:13px;line-height:1.5",
     )
+
+
+def verdict_html(explained: Explained) -> Markup:
+    styles = dict.fromkeys(HEADLINES, "font-weight:600") | {"Causes": "font-family:monospace;font-size:.92em"}
+    lines, heading = [], ""
+    for lead, text in explained.verdict:
+        heading = lead or heading
+        style = f"left;white-space:pre-wrap;overflow-wrap:anywhere;{styles.get(heading, '')}"
+        lines.append([_cell(lead, "left;opacity:.65;vertical-align:top"), _cell(clipped(text, 500), style)])
+    return tag("div", _table(iter(lines)), tag("div", explained.rows.attrs["scope"], style="opacity:.65"))
 
 
 def _length(data: ReportData) -> str:

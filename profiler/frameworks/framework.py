@@ -54,6 +54,7 @@ class Role(Enum):
 
     # The compiler
     COMPILING = auto()
+    GENERATED_FILE = auto()  # the path of a Python file that it wrote
     CACHE_LOOKUP = auto()  # looks for a compiled version that fits the arguments
     COMPILED = auto()  # runs compiled code
 

@@ -59,6 +59,7 @@ PYTORCH = Framework(
         Role.BUFFER_PACKING: _aten("(un)?flatten_dense_tensors"),
         Role.GRADIENT_COPY: ".*copy_bucket_to_grad",
         Role.COMPILING: r"torch\.compile: compiling$",
+        Role.GENERATED_FILE: r".*/(\w\w)/c\1\w{49}\.py$",
         Role.CACHE_LOOKUP: "TorchDynamo Cache Lookup$",
         Role.COMPILED: "Torch-Compiled Region|CompiledFunction(Backward)?$",
     },

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,23 @@ import pandas as pd
 
 from optap.query.filters import EARLIEST, LATEST, Filter
 from optap.query.query import Query
-from optap.records import KERNELS, MEMORY, OPS, RANGES, RUNTIME_CALLS, STEPS, TRANSFERS
+from optap.records import (
+    GARBAGE_COLLECTIONS,
+    KERNELS,
+    MEMORY,
+    OFF_CPU,
+    OPS,
+    RANGES,
+    RUNTIME_CALLS,
+    SAMPLES,
+    STEPS,
+    TRANSFERS,
+    Frame,
+)
 from optap.util.arrays import Integers
 
 EVENT_FRAMES = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, MEMORY, RANGES)
+HOST_FRAMES = (SAMPLES, OFF_CPU, GARBAGE_COLLECTIONS)
 
 _MAX_SAMPLES = 1 << 16
 
@@ -33,10 +47,10 @@ class EventStats:
         return max(1, events // self.stride)
 
 
-def event_stats(query: Query) -> EventStats:
-    stride = 1 + sum(map(query.stored_rows, EVENT_FRAMES)) // _MAX_SAMPLES
+def event_stats(query: Query, frames: Sequence[Frame] = EVENT_FRAMES) -> EventStats:
+    stride = 1 + sum(map(query.stored_rows, frames)) // _MAX_SAMPLES
     rows, first_ns, last_ns, sampled_starts = {}, LATEST, EARLIEST, [np.empty(0, np.int64)]
-    for frame in EVENT_FRAMES:
+    for frame in frames:
         rows[frame.name] = 0
         for table in query.scan(frame, ["start_ns", "duration_ns"]):
             starts = table["start_ns"].to_numpy()

@@ -11,7 +11,7 @@ from optap.errors import OptapError
 from optap.frameworks.ops import unnumbered
 from optap.hardware.device_names import device_name, device_names
 from optap.query.columns import warn
-from optap.query.excerpts import event_stats
+from optap.query.excerpts import EVENT_FRAMES, HOST_FRAMES, event_stats
 from optap.query.query import Query
 from optap.records import DEVICES, RANGES, STEPS
 from optap.util.text import format_duration
@@ -52,7 +52,7 @@ def require_matches(query: Query, chosen: Mapping[str, Any]) -> None:
 def _instead(query: Query, option: str, wanted: Any) -> str | None:
     """What the session has, if none of it is wanted."""
     if option == "time":
-        length_ns = event_stats(query).last_ns - query.origin_ns
+        length_ns = event_stats(query, EVENT_FRAMES + HOST_FRAMES).last_ns - query.origin_ns
         return f"it lasts {format_duration(length_ns)}" if wanted[0] * 1e9 > length_ns else None
     sources = {"steps": (STEPS, "step"), "ranks": (DEVICES, "rank_id"), "devices": (DEVICES, "device")}
     frame, column = sources.get(option, (RANGES, "name"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 from optap.charts import bars
 from optap.charts.activity import activity
@@ -11,11 +11,14 @@ from optap.charts.flame import flame
 from optap.charts.memory import memory
 from optap.charts.roofline import rates, roofline
 from optap.charts.steps import STEPS_WORTH_A_CHART, steps
+from optap.charts.style import NothingToShow
+from optap.charts.summary import verdict_html
 from optap.charts.timeline import MOST_EVENTS, timeline
 from optap.query.query import Query
 from optap.reports.catalog import DECLARED
 from optap.reports.columns import ReportTable
 from optap.reports.data import ReportData
+from optap.reports.explanation import EXPLANATION, explain
 from optap.reports.ops import FLOPS
 from optap.sinks.html import overview
 from optap.sinks.html.page import MOST_ROWS, Makers, Section, page
@@ -27,9 +30,20 @@ _SEARCHED = ("Ops", "Kernels", "Ranges")
 
 def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
     data = ReportData(query)
-    sections = [Section("Advice").add({"": lambda: overview.advice(query)}), *_charts(data), *_reports(data)]
+    sections = [_explanation(query), Section("Advice").add({"": lambda: overview.advice(query)}), *_charts(data), *_reports(data)]
     sections.append(Section("Integrity").add({"": lambda: overview.integrity(data)}))
     return page(f"{name} · optap", overview.header(data, name), sections, most_rows or MOST_ROWS)
+
+
+def _explanation(query: Query) -> Section:
+    explained = cache(lambda: explain(query))
+
+    def rows() -> ReportTable:
+        if explained().rows.empty:
+            raise NothingToShow(explained().rows.attrs["scope"])
+        return EXPLANATION.table(explained().rows)
+
+    return Section("Verdict").add({"": lambda: verdict_html(explained())}).add({"Time by cause and line": rows})
 
 
 def _charts(data: ReportData) -> list[Section]:

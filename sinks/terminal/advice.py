@@ -7,19 +7,17 @@ from contextlib import suppress
 from typing import IO, Any
 
 import pandas as pd
-from rich.console import Console
-from rich.text import Text
 
 from optap.advice.findings import percent
-from optap.util.text import format_duration, plural, printable
+from optap.sinks.terminal.page import Page
+from optap.util.text import format_duration, plural
 
-_WIDTH, _WIDEST, _NARROWEST = 80, 100, 40
 _INDENT = "   "
 _LABEL_WIDTH = 10
 
 
 def write_advice(advice: pd.DataFrame, file: IO[str], *, limit: int | None = None) -> None:
-    page = _Page(file)
+    page = Page(file)
     page.write(advice.attrs["scope"], "dim")
     if advice.empty and advice.attrs["examined_ns"]:
         page.write("No rule found anything worth changing.")
@@ -42,7 +40,7 @@ def write_advice(advice: pd.DataFrame, file: IO[str], *, limit: int | None = Non
 
 def write_top_advice(advice: pd.DataFrame, file: IO[str], limit: int, command: str) -> None:
     """Without the evidence, for which it names the command."""
-    page = _Page(file)
+    page = Page(file)
     page.write()
     for number, finding in enumerate(advice.iloc[:limit].to_dict("records"), 1):
         notes = [
@@ -58,20 +56,6 @@ def write_top_advice(advice: pd.DataFrame, file: IO[str], limit: int, command: s
     more = f" and {plural(len(advice) - limit, 'more finding')}" if len(advice) > limit else ""
     page.write(advice.attrs["scope"], "dim")
     page.write(f"For the evidence{more}: {command}", "dim", wrap=False)
-
-
-class _Page:
-    def __init__(self, file: IO[str]) -> None:
-        self._console = Console(file=file, width=None if file.isatty() else _WIDTH, highlight=False, emoji=False)
-        self._width = max(_NARROWEST, min(self._console.width, _WIDEST))
-
-    def write(self, text: str = "", style: str = "", *, lead: str = "", note: str = "", wrap: bool = True) -> None:
-        """The lead goes in the margin of the first line. Paths and commands stay whole, so that they can be copied."""
-        text = printable(text).encode(self._console.encoding, "replace").decode(self._console.encoding)
-        body = Text.assemble((text, style), (note and f" {note}", "dim"))
-        for number, line in enumerate(body.wrap(self._console, self._width - len(lead)) if wrap else [body]):
-            line.rstrip()
-            self._console.print(Text.assemble((" " * len(lead) if number else lead, "cyan"), line), soft_wrap=True)
 
 
 def _saving(finding: dict[Any, Any], steps: int) -> str:

@@ -40,5 +40,11 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         say_losses(consumer.info)
         say_hang(diagnosis)
     has_crashed = (outcome.status.exit_status or 0) < 0
-    if has_work and not (has_crashed or diagnosis.was_held_up or outcome.status.checks):  # checks distort the times
-        outcome_tables.show_advice(consumer.directory)
+    if has_crashed or diagnosis.was_held_up or outcome.status.checks:  # checks distort the times
+        return
+    if has_work or totals.rows["samples"]:
+        from optap.sinks.terminal import outcome_tables
+
+        outcome_tables.show_verdict(consumer.directory, has_work)
+        if has_work:
+            outcome_tables.show_advice(consumer.directory)

@@ -1,4 +1,4 @@
-"""The tables and the advice that end a run which had ops or device work."""
+"""The tables, the verdict and the advice that end a run."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from pathlib import Path
 from optap.advice.advisor import AT_EXIT, advise
 from optap.analysis.summaries import RunningTotals, has_ops
 from optap.query.query import Query
+from optap.reports import explanation
 from optap.reports.kernels import KERNEL
 from optap.reports.ops import OP
 from optap.sinks.terminal.advice import write_top_advice
+from optap.sinks.terminal.explanation import write_verdict
 from optap.sinks.terminal.table import write_table
 
-_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 20, 10, 3
+_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 10, 5, 1
+_WORTH_A_VERDICT_NS = 1_000_000_000  # for a program with no ops
 
 
 def show_totals(totals: RunningTotals) -> None:
@@ -30,6 +33,15 @@ def show_totals(totals: RunningTotals) -> None:
             write_table(KERNEL.table(kernels), sys.stderr, limit=_KERNELS_SHOWN, noun="kernel")
         if len(ops):
             sys.stderr.write("\n")
+
+
+def show_verdict(directory: Path, has_work: bool) -> None:
+    """Says nothing if it fails, since the run itself has not: `optap explain` shows the error."""
+    with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
+        explained = explanation.explain(Query.open(directory), explanation.AT_EXIT)
+        if explained.rows.attrs["examined_ns"] > (0 if has_work else _WORTH_A_VERDICT_NS):
+            sys.stderr.write("\n")
+            write_verdict(explained, sys.stderr, f"optap explain {shlex.quote(str(directory))}")
 
 
 def show_advice(directory: Path) -> None:

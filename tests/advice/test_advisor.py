@@ -162,7 +162,7 @@ def test_simulated_times_are_called_so(tmp_path, capsys):
     assert "from simulated times" in " ".join(CliRunner().invoke(command, [str(loop.build.save())]).stdout.split())
     outcome_tables.show_advice(loop.build.save())
     shown = " ".join(capsys.readouterr().err.split())
-    assert shown.count(", simulated)") == 3 and "4." not in shown and "2 more findings: optap advise" in shown
+    assert shown.count(", simulated)") == 1 and "2. " not in shown and "4 more findings: optap advise" in shown
 
 
 def test_a_failure_at_exit_is_not_the_runs(tmp_path, capsys):

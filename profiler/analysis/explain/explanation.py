@@ -1,0 +1,76 @@
+"""Puts the explanation of one process together: each piece's phase, cause and line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from optap.analysis.activity import ProcessActivity
+from optap.analysis.explain.device import device_pieces
+from optap.analysis.explain.examined import examined_time
+from optap.analysis.explain.host import LIBRARY_FRAME, OWN_FRAME, HostRecords
+from optap.analysis.explain.pieces import CAUSES, NONE, Cause, Details, has_cause
+from optap.analysis.explain.process import host_pieces, with_stragglers
+from optap.analysis.explain.subject import driving_thread
+from optap.query.grouping import first_known, locate_rows, pick, pick_text
+from optap.query.intervals import Intervals
+from optap.query.phases import PHASES, Phases
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """`pieces` covers the time examined exactly, in order. Text is categorical, and an unknown number MISSING.
+
+    Its columns are `start_ns`, `duration_ns`, `step`, `phase`, `cause`, `detail`, the user's and the library's frame,
+    `worker` (the cause is a loader worker's) and `busy` (the device was running a task).
+    """
+
+    activity: ProcessActivity
+    tid: int
+    pieces: pd.DataFrame
+    is_sampled: bool
+    sees_host: bool
+
+    def during(self, *causes: str) -> Intervals:
+        return Intervals.of(self.pieces[self.pieces["cause"].isin(causes)])
+
+
+def explain_process(activity: ProcessActivity) -> Explanation:
+    scope, details, tid = activity.scope, Details(), driving_thread(activity)
+    during = examined_time(activity, tid)
+    # The rows of a range or a time span alone do not tell their phases.
+    phases = Phases(scope.source if scope.asked.ranges or scope.asked.span else scope.query)
+    pieces, host = host_pieces(activity, tid, during, phases, details)
+    is_sampled = bool((host.samples["pid"] == activity.pid).any())
+    sees_host = is_sampled or len(activity.ops) > 0 or len(activity.calls) > 0
+    pieces = device_pieces(pieces, activity, details, sees_host) if activity.on_device else pieces.assign(busy=False)
+    pieces = _described(with_stragglers(pieces, activity, details), activity, host, details)
+    return Explanation(activity, tid, pieces, is_sampled, sees_host)
+
+
+def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecords, details: Details) -> pd.DataFrame:
+    """Turns the labels into text. Where an op knows its own line, as with --stacks, that is exact and comes first."""
+    ops, samples = activity.tree.ops, host.samples
+    is_exact = pick(ops["line"], pieces["op"]) > 0
+    is_exact &= ~has_cause(pieces, Cause.PYTHON, Cause.BLOCKED, Cause.GC) | (pieces["sample"] == NONE).to_numpy()
+    exact = np.where(is_exact, pieces["op"], NONE)
+    on_same_line = locate_rows(samples[["file", "line"]], ops) if is_exact.any() else np.empty(0, np.int64)
+    sample = np.where(is_exact, pick(on_same_line, exact), pieces["sample"])
+
+    def of_samples(name: str) -> Any:
+        return pick(samples[name], sample) if name.endswith("line") else pick_text(samples[name], sample)
+
+    frames = {name: of_samples(name) for name in (*OWN_FRAME, *LIBRARY_FRAME)}
+    frames["file"] = first_known(pick_text(ops["file"], exact), frames["file"])
+    frames["line"] = np.where(is_exact, pick(ops["line"], exact), frames["line"])
+    sample = np.where(is_exact, NONE, sample)  # another op on the same line may be in another library
+    frames |= {name: of_samples(name) for name in LIBRARY_FRAME}
+    texts = {"phase": PHASES, "cause": CAUSES, "detail": tuple(details.texts)}
+    return pieces[["start_ns", "duration_ns", "step", "busy"]].assign(
+        **{name: pd.Categorical.from_codes(pieces[name], pd.Index(known, dtype=str)) for name, known in texts.items()},
+        **frames,
+        worker=pieces["pid"] != activity.pid,
+    )

@@ -1,0 +1,75 @@
+"""One rank's stack samples, time off the CPU and garbage collections, and how pieces get their samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from optap.analysis.explain.pieces import NONE, covering, in_order, share_out
+from optap.analysis.scope import Scope
+from optap.query.grouping import Groups
+from optap.query.intervals import Intervals, bounds
+from optap.records import GARBAGE_COLLECTIONS, OFF_CPU, SAMPLES
+from optap.util.arrays import Flags, Integers
+
+OWN_FRAME = ["file", "line", "function"]
+LIBRARY_FRAME = ["library_file", "library_line", "library_function"]
+
+_MOST_MOMENTS = 1_000_000
+_SAMPLES_TO_STAND_ALONE = 3
+
+
+class HostRecords:
+    def __init__(self, scope: Scope, rank: int, during: Intervals) -> None:
+        thread = ("pid", "tid")
+        described = ("count", "state", "holds_gil", "blocked_in", *OWN_FRAME, *LIBRARY_FRAME)
+        self.samples = scope.overlapping(SAMPLES, rank, during, *thread, *described)
+        self.off_cpu = scope.overlapping(OFF_CPU, rank, during, *thread, "state", "off_cpu_ns")
+        self.collections = scope.overlapping(GARBAGE_COLLECTIONS, rank, during, *thread, "generation")
+
+    def of_samples(self, test: pd.Series[bool] | Flags, positions: pd.Series[int] | Integers) -> Flags:
+        """Which of the samples at these positions meet a test of all of them. NONE does not."""
+        found: Flags = np.append(np.asarray(test, np.bool_), False)[np.asarray(positions)]
+        return found
+
+    def with_samples(
+        self,
+        pieces: pd.DataFrame,
+        chosen: pd.Series[bool],
+        pools: Sequence[Sequence[str]],
+        fits: Callable[[pd.DataFrame, Integers], Flags] | None = None,
+    ) -> pd.DataFrame:
+        """Sets `sample`: the pieces' exact time is divided among the chosen samples that were taken in them.
+
+        A long piece has enough of its own. The others share theirs with all that are alike in the first of `pools`
+        that any sample hit. `fits` rejects samples that contradict their piece, since their times are less exact.
+        """
+        samples, moments, weights = self._moments(np.flatnonzero(chosen), pieces)
+        hit = covering(pieces, moments)
+        kept = np.flatnonzero(hit >= 0)
+        kept = kept[fits(pieces.take(hit[kept]), samples[kept])] if fits else kept
+        samples, weights, hit = samples[kept], weights[kept], hit[kept]
+        if not len(hit):
+            return pieces.assign(sample=NONE)
+        is_long = pieces["duration_ns"].to_numpy() >= _SAMPLES_TO_STAND_ALONE * np.median(weights)
+        alone = np.where(is_long, np.arange(len(pieces)), NONE)
+        left, done = np.ones(len(pieces), np.bool_), []
+        for groups in (alone, *(Groups(pieces.assign(long=is_long), [*keys, "long"]).codes for keys in pools)):
+            now = left & (groups >= 0) & np.isin(groups, groups[hit])
+            shared, takers = share_out(pieces[now], groups[now], groups[hit], weights)
+            done.append(shared.assign(sample=samples[takers]))
+            left &= ~now
+        return in_order(*done, pieces[left].assign(sample=NONE))
+
+    def _moments(self, rows: Integers, pieces: pd.DataFrame) -> tuple[Integers, Integers, Integers]:
+        """For each single sample near the pieces, in order: its row, when it was taken, and the time it stands for."""
+        starts, ends = (edge[rows] for edge in bounds(self.samples))
+        counts = np.maximum(self.samples["count"].to_numpy()[rows], 1)
+        counts = -(-counts // (1 + counts.sum() // _MOST_MOMENTS)) * (len(pieces) > 0)
+        each = np.repeat(np.arange(len(rows)), counts)
+        periods = np.maximum((ends - starts)[each] // counts[each], 1)
+        moments = starts[each] + periods // 2 + periods * (np.arange(len(each)) - (np.cumsum(counts) - counts)[each])
+        order = np.argsort(moments, kind="stable")
+        return rows[each][order], moments[order], periods[order]

@@ -1,0 +1,228 @@
+"""Divides one thread's time among causes. Exact records come first, and samples decide only what those leave open."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from optap.analysis.activity import ProcessActivity
+from optap.analysis.explain.host import HostRecords
+from optap.analysis.explain.own_cost import cost_per_op_ns
+from optap.analysis.explain.pieces import (
+    CAUSES,
+    NONE,
+    Cause,
+    Details,
+    carve,
+    covering,
+    cut,
+    has_cause,
+    in_order,
+    label,
+    rows_of,
+)
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
+from optap.query.columns import MISSING
+from optap.query.filters import LATEST
+from optap.query.grouping import locate, matches, pick
+from optap.query.intervals import Intervals, bounds
+from optap.query.phases import Phases
+from optap.util.arrays import Flags, Integers
+
+_ONE_WAIT = 0.98  # a row of `off_cpu` that is this full says when the thread was away, and not just how long
+_PARALLEL_OP_NS = 100_000  # a shorter op is seldom worth dividing among threads
+_AWAKE_IN_OPS = 0.5  # of the time. A pool's workers are, and a library's background threads are not
+
+
+class _Zone(IntEnum):
+    OUTSIDE = 0
+    WRAPPER = 1  # in an op that may run Python: an autograd node with its hooks, a custom Function, a compiled region
+    OPERATOR = 2
+
+
+class _State(IntEnum):
+    UNKNOWN = 0
+    RUNNING = 1
+    PREEMPTED = 2
+    BLOCKED = 3
+
+
+class Threads:
+    """The threads of one rank's processes."""
+
+    def __init__(self, activity: ProcessActivity, host: HostRecords, phases: Phases, details: Details) -> None:
+        self._activity, self._host, self._phases, self._details = activity, host, phases, details
+        tree = activity.tree
+        ops = tree.ops.assign(op=np.arange(len(tree)), detail=details.codes(tree.ops["name"]))
+        finished = ops["finished"].to_numpy()
+        is_step = matches(ops["name"], matcher(Role.STEP))  # which older traces record as an op
+        self._top_ops = ops[tree.outermost(finished & ~is_step)]
+        is_operator = matches(ops["name"], matcher(Role.OPERATOR, Role.COLLECTIVE_CALL))
+        self._operators = ops[tree.outermost(is_operator & finished)]
+        self._compilations = ops[matches(ops["name"], matcher(Role.COMPILING))]
+
+    def pieces(self, pid: int, tid: int, during: pd.DataFrame) -> pd.DataFrame:
+        """Cuts `during`, and adds `phase`, `cause`, `detail`, `op`, `sample` and `pid`."""
+
+        def own(rows: pd.DataFrame) -> pd.DataFrame:
+            return rows[(rows["pid"] == pid) & (rows["tid"] == tid)]
+
+        host = self._host
+        top_ops, operators, off_cpu = own(self._top_ops), own(self._operators), own(host.off_cpu)
+        is_exact = off_cpu["off_cpu_ns"] >= _ONE_WAIT * off_cpu["duration_ns"]
+        stated = self._stated(pid, tid, own(self._compilations), own(host.collections))
+        pieces = cut(during, top_ops, operators, off_cpu, own(self._activity.ranges), *stated)
+        at = pieces["start_ns"].to_numpy()
+        pieces = pieces.assign(pid=pid, cause=NONE, detail=NONE, op=NONE, zone=int(_Zone.OUTSIDE))
+        pieces["phase"] = self._phases.at(pieces[["start_ns", "pid"]].assign(rank_id=self._activity.rank, tid=tid))
+        for zone, ops in ((_Zone.WRAPPER, top_ops), (_Zone.OPERATOR, operators)):
+            found = covering(ops, at)
+            label(pieces, found >= 0, zone=zone, op=pick(ops["op"], found), detail=pick(ops["detail"], found))
+        for rows in stated:
+            found = covering(rows, at)
+            label(pieces, found >= 0, cause=pick(rows["cause"], found), detail=pick(rows["detail"], found))
+        pieces["state"] = _states(at, off_cpu, is_exact)
+
+        is_own = (host.samples["pid"] == pid) & (host.samples["tid"] == tid)
+        pieces["asleep"] = pieces["state"] == _State.BLOCKED
+        alike = ["phase", "cause", "zone", "asleep"]
+        pieces = host.with_samples(pieces, is_own, [[*alike, "detail"], alike], self._fits)
+        is_open = pieces["cause"].to_numpy() == NONE
+        self._label_by_samples(pieces, is_open, bool(is_own.any()))
+        pieces = self._with_preemption(pieces, pid, top_ops, off_cpu[~is_exact & (off_cpu["state"] == "preempted")])
+        pieces = self._with_own_cost(pieces, top_ops)
+        return self._with_gil_holders(pieces, pid, tid).drop(columns=["zone", "state", "asleep"])
+
+    def _stated(self, pid: int, tid: int, compilations: pd.DataFrame, collections: pd.DataFrame) -> list[pd.DataFrame]:
+        """Records that name their own cause. A later one overrules those before it."""
+        activity, details = self._activity, self._details
+        overheads = activity.overheads[activity.overheads["pid"] == pid]
+        held_up = pick(activity.calls["tid"], locate(activity.calls["id"], overheads["call"]))
+        overheads = overheads[np.isin(held_up, [tid, MISSING]) & (overheads["cause"] != "other")]
+        causes = locate(CAUSES, overheads["cause"].astype(str))
+        generations = "generation " + collections["generation"].astype(str)
+        return [
+            collections.assign(cause=int(Cause.GC), detail=details.codes(generations.astype("category"))),
+            overheads.assign(cause=causes, detail=details.codes(overheads["name"])),
+            compilations.assign(cause=int(Cause.COMPILE), detail=details.code("torch.compile")),
+        ]
+
+    def _fits(self, pieces: pd.DataFrame, samples: Integers) -> Flags:
+        states, runs = (
+            pieces["state"].to_numpy(),
+            self._host.of_samples(self._host.samples["state"] == "running", samples),
+        )
+        fits: Flags = (states == _State.UNKNOWN) | (runs != (states == _State.BLOCKED))
+        return fits
+
+    def _label_by_samples(self, pieces: pd.DataFrame, is_open: Flags, is_sampled: bool) -> None:
+        samples, zones = self._host.samples, pieces["zone"].to_numpy()
+
+        def seen(test: pd.Series[bool] | Flags) -> Flags:
+            return self._host.of_samples(test, pieces["sample"])
+
+        # A compiled kernel keeps the GIL.
+        in_python = seen(samples["holds_gil"] & ~matches(samples["library_file"], matcher(Role.GENERATED_FILE)))
+        asleep = pieces["asleep"].to_numpy() | seen(samples["state"] == "blocked")
+        label(pieces, is_open, cause=Cause.COMPUTE)
+        label(pieces, is_open & (zones == _Zone.OUTSIDE), cause=Cause.PYTHON if is_sampled else Cause.HOST)
+        label(pieces, is_open & (zones == _Zone.WRAPPER) & in_python, cause=Cause.PYTHON)
+        # On a lock, an operator waits for its own workers, who compute.
+        on_other = seen(samples["blocked_in"].notna() & (samples["blocked_in"] != "lock"))
+        reasons = pick(self._details.codes(samples["blocked_in"]), pieces["sample"])
+        label(pieces, is_open & asleep & ((zones != _Zone.OPERATOR) | on_other), cause=Cause.BLOCKED, detail=reasons)
+        label(pieces, is_open & seen(samples["state"] == "gil"), cause=Cause.GIL, detail=NONE, op=NONE)
+        label(pieces, is_open & (pieces["state"] == _State.PREEMPTED), cause=Cause.PREEMPTED, detail=NONE)
+
+    def _with_preemption(
+        self, pieces: pd.DataFrame, pid: int, top_ops: pd.DataFrame, summed: pd.DataFrame
+    ) -> pd.DataFrame:
+        """Adds the waits for a core that are known only as sums, and those of the threads that an op works with."""
+        running = (Cause.COMPUTE, Cause.PYTHON, Cause.HOST)
+        if len(summed):
+            rows = np.where(has_cause(pieces, *running), covering(summed, pieces["start_ns"]), NONE)
+            pieces, taken = carve(pieces, rows, summed["off_cpu_ns"])
+            label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
+        if len(waits := self._waits_of_pool(pid, top_ops)):
+            pieces = cut(pieces, waits)
+            shares = _chance_of_any(waits, pieces["start_ns"].to_numpy()) * has_cause(pieces, Cause.COMPUTE)
+            shares *= pick(self._activity.tree.ops["duration_ns"], pieces["op"]) >= _PARALLEL_OP_NS
+            pieces, taken = carve(pieces, np.arange(len(pieces)), np.rint(shares * pieces["duration_ns"]))
+            label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
+        return pieces
+
+    def _waits_of_pool(self, pid: int, top_ops: pd.DataFrame) -> pd.DataFrame:
+        """When the workers that an op divides its work among had no core, with the `share` of that time."""
+        off_cpu, samples, in_ops = self._host.off_cpu, self._host.samples, Intervals.of(top_ops)
+        known = np.r_[samples["tid"][samples["pid"] == pid].unique(), self._top_ops["tid"].unique()]
+        native = off_cpu[(off_cpu["pid"] == pid) & ~off_cpu["tid"].isin(known)]
+        native = native.assign(share=native["off_cpu_ns"] / native["duration_ns"].clip(lower=1))
+        blocked = native[native["state"] == "blocked"]
+        asleep_ns = (in_ops.within(*bounds(blocked)) * blocked["share"]).groupby(blocked["tid"]).sum()
+        idle = asleep_ns.index[asleep_ns > (1 - _AWAKE_IN_OPS) * in_ops.total_ns]
+        waits = native[(native["state"] == "preempted") & ~native["tid"].isin(idle)]
+        # Of the ops during one long wait, only the last can have needed that worker: the others ended without it.
+        starts, ends = bounds(waits)
+        last_begun = pick(top_ops["start_ns"], covering(top_ops, ends), LATEST)
+        starts = np.where(waits["share"] >= _ONE_WAIT, np.clip(last_begun, starts, ends), starts)
+        return waits.assign(start_ns=starts, duration_ns=ends - starts)[ends > starts]
+
+    def _with_own_cost(self, pieces: pd.DataFrame, top_ops: pd.DataFrame) -> pd.DataFrame:
+        """Recording an outermost op costs time partly inside it and partly before it."""
+        if not (self._cost_ns and len(top_ops)):
+            return pieces
+        top_ops = top_ops.sort_values("start_ns")
+        following = np.searchsorted(bounds(top_ops)[1], pieces["start_ns"].to_numpy(), "right")
+        running = has_cause(pieces, Cause.COMPUTE, Cause.PYTHON, Cause.HOST) & (following < len(top_ops))
+        inside = pieces["zone"].to_numpy() != _Zone.OUTSIDE
+        amounts = np.c_[np.full(len(top_ops), 0.5), self._ops_inside[top_ops["op"]] - 0.5].ravel() * self._cost_ns
+        pieces, taken = carve(pieces, np.where(running, 2 * following + inside, NONE), amounts)
+        label(pieces, taken, cause=Cause.PROFILER, detail=self._details.code("recording ops"), op=NONE, sample=NONE)
+        return pieces
+
+    def _with_gil_holders(self, pieces: pd.DataFrame, pid: int, tid: int) -> pd.DataFrame:
+        """The line that helps is that of the thread which had the GIL, and it may have been collecting garbage."""
+        if not (wants_gil := has_cause(pieces, Cause.GIL)).any():
+            return pieces
+        samples, collections = self._host.samples, self._host.collections
+        collections = collections[(collections["pid"] == pid) & (collections["tid"] != tid)]
+        waits = cut(pieces[wants_gil], collections)
+        collecting = covering(collections, waits["start_ns"]) >= 0
+        label(waits, collecting, cause=Cause.GC, detail=self._details.code("on another thread"))
+        holders = (samples["pid"] == pid) & (samples["tid"] != tid) & samples["holds_gil"]
+        return in_order(pieces[~wants_gil], self._host.with_samples(waits, holders, [["cause"]]))
+
+    @cached_property
+    def _cost_ns(self) -> int:
+        return cost_per_op_ns(self._activity)
+
+    @cached_property
+    def _ops_inside(self) -> Integers:
+        return self._activity.tree.with_descendants(np.ones(len(self._activity.tree), np.int64))
+
+
+def _states(moments: Integers, off_cpu: pd.DataFrame, is_exact: pd.Series[bool]) -> Integers:
+    """Where a row only sums several waits, it is the samples that say when the thread was blocked."""
+    is_blocked = off_cpu["state"] == "blocked"
+    kinds = {
+        _State.PREEMPTED: is_exact & ~is_blocked,
+        _State.BLOCKED: is_exact & is_blocked,
+        _State.UNKNOWN: ~is_exact & is_blocked,
+    }
+    found = [covering(off_cpu[chosen], moments) >= 0 for chosen in kinds.values()]
+    return np.select(found, [*map(int, kinds)], int(_State.RUNNING if is_blocked.any() else _State.UNKNOWN))
+
+
+def _chance_of_any(waits: pd.DataFrame, moments: Integers) -> npt.NDArray[np.float64]:
+    """That one or more of the waits is on at each moment, taking those that are known only as sums as independent."""
+    logs = np.log1p(-waits["share"].to_numpy().clip(max=1 - 1e-12))
+    edges, changes = np.concatenate(bounds(waits)), np.r_[logs, -logs]
+    order = np.argsort(edges, kind="stable")
+    sums = np.r_[0, np.cumsum(changes[order])][np.searchsorted(edges[order], moments, "right")]
+    chances: npt.NDArray[np.float64] = np.clip(1 - np.exp(sums), 0, 1)
+    return chances

@@ -1,0 +1,133 @@
+"""The explanation of a session's steps: its verdict, its rows, and what was examined."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from optap.advice.advisor import THOROUGH, Effort
+from optap.advice.findings import percent, sentences, took
+from optap.analysis.activity import ProcessActivity
+from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
+from optap.analysis.explain.explanation import Explanation, explain_process
+from optap.analysis.explain.subject import choose_process
+from optap.analysis.explain.table import COLUMNS, summed
+from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
+from optap.analysis.requests import describe_serving
+from optap.analysis.scope import choose_scope, last_stored, outside_steps_ns
+from optap.hardware.device_names import device_name
+from optap.query.columns import MISSING, optional
+from optap.query.query import Query
+from optap.reports.columns import ReportColumn
+from optap.reports.declaration import TableLayout
+from optap.reports.verdict import Verdict, as_text, place, verdict
+from optap.util.text import plural, sentence
+
+AT_A_GLANCE = Effort(events=150_000, timelines=1)
+AT_EXIT = dataclasses.replace(AT_A_GLANCE, only_last_stored=True)
+
+_NOTHING = "There are no ops, kernels, transfers or stack samples to examine."
+_MUCH_OUTSIDE_STEPS, _WORTH_A_NOTE = 0.2, 0.02  # of the time examined
+_NOTES = {
+    NO_HOST: "The session has no record of the host, so why the device was idle for {} of the time is unknown.",
+    QUEUED: "For {} of the time, tasks were queued and no recorded one ran: some of the device's work is missing.",
+    MISSING_COLLECTIVE: "For {} of the time, queued tasks seem to have waited for collectives that are missing.",
+}
+_OWN, _LIBRARY = "The innermost frame in your own code.", "The innermost frame of all, if that is in a library."
+
+
+def _with_places(rows: pd.DataFrame) -> pd.DataFrame:
+    def places(prefix: str) -> pd.Series[str]:
+        return pd.Series([place(row, prefix) or None for row in rows.to_dict("records")], rows.index, str)
+
+    return rows.assign(
+        step_ns=rows["time_ns"] // rows.attrs["steps"] if rows.attrs["steps"] > 1 else 0,
+        where=places(""),
+        library=places("library_"),
+    )
+
+
+EXPLANATION = TableLayout(
+    columns=[
+        ReportColumn("phase", "text", "phase", "data, forward, backward, optimizer or other."),
+        ReportColumn("cause", "text", "cause", "What the step was waiting for."),
+        ReportColumn("time_ns", "ns", "time", "Over all the steps examined."),
+        ReportColumn("share", "share", "share", "Of the time examined."),
+        *(ReportColumn(name, "name", name, _OWN) for name in ("file", "line", "function")),
+        ReportColumn("detail", "name", "detail", "The main op, kernel, kind of wait or late rank.", least_width=20),
+        *(ReportColumn(f"library_{name}", "name", "", _LIBRARY) for name in ("file", "line", "function")),
+        ReportColumn("worker", "flag", "worker", "Whether the cause and the line are a loader worker's."),
+    ],
+    derived=[
+        ReportColumn("step_ns", "ns", "a step", "The mean for one step."),
+        ReportColumn("where", "name", "where", _OWN, least_width=30),
+        ReportColumn("library", "name", "library", _LIBRARY, least_width=24),
+    ],
+    prepare=_with_places,
+    shown="cause phase share time_ns step_ns? where? detail? library? worker?",
+    bars="share",
+)
+
+
+class Explained(NamedTuple):
+    rows: pd.DataFrame  # as `Session.explain` returns them
+    verdict: Verdict
+
+
+def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
+    # Twice as many rows as are examined, since they arrive a little out of order.
+    within_reach = last_stored(query, 2 * effort.events) if effort.only_last_stored else query
+    scope = choose_scope(within_reach, effort.events)
+    process, is_straggler = choose_process(scope)
+    found = explain_process(ProcessActivity(scope, process)) if process else None
+    if found is None or found.pieces.empty:
+        empty = pd.DataFrame({name: pd.Series(dtype=_dtype(name)) for name in COLUMNS})
+        empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": _NOTHING, "verdict": ""}
+        return Explained(EXPLANATION.described(empty, query), [])
+    table = summed(found.pieces)
+    lines = verdict(found, table, is_straggler, {"Serving": describe_serving(within_reach)})
+    rows = table[COLUMNS].assign(**{name: optional(table[name]) for name in ("line", "library_line")})
+    steps = found.pieces.loc[found.pieces["step"] != MISSING, "step"].nunique()
+    rows.attrs = {
+        "examined_ns": int(rows["time_ns"].sum()),
+        "steps": steps,
+        "rank": found.activity.rank,
+        "scope": sentences(*_scope(within_reach, found, steps, is_straggler)),
+        "verdict": as_text(lines),
+    }
+    return Explained(EXPLANATION.described(rows, query), lines)
+
+
+def _dtype(name: str) -> str:
+    known = {"time_ns": "int64", "share": "float64", "line": "Int64", "library_line": "Int64", "worker": "bool"}
+    return known.get(name, "category")
+
+
+def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> Iterator[object]:
+    activity, pieces, scope = found.activity, found.pieces, found.activity.scope
+    length_ns, ranks = int(pieces["duration_ns"].sum()), ranks_in(query.unfiltered())
+    what = f"{plural(steps, 'step')} ({took(length_ns)})" if steps else took(length_ns)
+    whose = f" of rank {activity.rank}{', the straggler' * is_straggler}" * (len(ranks) > 1)
+    where = "" if activity.device is None else f" on {device_name(activity.device.to_dict())}"
+    warm_up = ", leaving out the first step as warm-up" * (scope.skips_warm_up and not scope.is_cut_short)
+    yield f"Examined {'the last ' * scope.is_cut_short}{what}{where}{whose}{warm_up}."
+    yield len(ranks) > 1 and scope.asked.ranks is None and f"Choose among ranks {rank_list(ranks)} with --ranks."
+    yield len(ranks) > 1 and (missing := unrecorded_ranks(query, ranks)) and sentence(missing)
+    if (outside_ns := outside_steps_ns(query, scope, activity.rank, activity.pid)) > _MUCH_OUTSIDE_STEPS * length_ns:
+        yield f"Another {took(outside_ns)} between or after the steps was not examined: choose it with --time."
+    is_left_out = not steps and (activity.on_device or not found.is_sampled)
+    if is_left_out and activity.between_requests.total_ns > _WORTH_A_NOTE * length_ns:
+        yield "With no steps, waits outside ops and ranges are left out, as a server's would be."
+    if activity.simulated:
+        yield "The device is simulated."
+        yield activity.is_projected and "The CPU's time in ops is replaced by that of the simulated kernels."
+    elif not (activity.on_device or activity.on_cpu):
+        yield "Kernels were launched but not timed, so this is the host's time alone."
+    for detail, note in _NOTES.items():
+        if (share := pieces.loc[pieces["detail"] == detail, "duration_ns"].sum() / length_ns) >= _WORTH_A_NOTE:
+            yield note.format(percent(share))
+    if not found.is_sampled and found.during("host").total_ns > _WORTH_A_NOTE * length_ns:
+        yield "There are no stack samples to say more of the host."

@@ -1,0 +1,191 @@
+"""An explanation in a few plain lines."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+
+from optap.advice.findings import label, listed, percent, took
+from optap.analysis.explain.explanation import Explanation
+from optap.analysis.explain.steps import slow_steps, step_times
+from optap.analysis.explain.utilization import utilization
+from optap.query.phases import PHASES
+from optap.util.text import plural, printable
+
+Verdict = list[tuple[str, str]]  # each line's heading, which is empty where the one before goes on, and its text
+
+HEADING_WIDTH = 9
+HEADLINES = ("Step", "Run")
+
+_MOST_CAUSES, _MOST_NAMED = 5, 3
+_NAME_WIDTH = 36
+_LEAST_CAUSE, _LEAST_PHASE = 0.03, 0.005
+_WELL_COVERED, _HALF_COVERED = 0.8, 0.5
+_INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.\d+t?)/")
+_BOUND_BY = {
+    "communication": "communication",
+    "straggler": "waiting for another rank",
+    "copy": "copies",
+    "launch": "launching kernels",
+    "sync": "waits that empty the device's queue",
+    "python": "Python code",
+    "gc": "garbage collection",
+    "gil": "waiting for the GIL",
+    "blocked": "sleep, I/O or a lock",
+    "preempted": "waiting for a free core",
+    "compile": "compiling",
+    "profiler": "the profiler's own cost",
+    "host": "the host",
+    "other": "something that was not recorded",
+}
+_BLOCKED_BY = {"sleep": "sleeping", "lock": "waiting on a lock", "file": "file I/O", "socket": "the network"}
+
+
+def verdict(found: Explanation, table: pd.DataFrame, is_straggler: bool, more: Mapping[str, Iterable[str]]) -> Verdict:
+    """`table` is the summed pieces, and `more` has further lines by their heading."""
+    pieces = found.pieces
+    times = step_times(pieces)
+    parts = {
+        "Step" if len(times) else "Run": [f"{_length(found, times)}. {_bound(found, table, is_straggler)}."],
+        "Phases": _phases(table),
+        "Causes": _causes(found, table, len(times)),
+        "Device": _device(found),
+        "Slowest": _slowest(found),
+        **more,
+    }
+    return [("" if at else heading, line) for heading, lines in parts.items() for at, line in enumerate(lines)]
+
+
+def as_text(lines: Verdict) -> str:
+    return "\n".join(heading.ljust(HEADING_WIDTH) + printable(text) for heading, text in lines)
+
+
+def place(row: Mapping[Any, Any], prefix: str = "") -> str:
+    """Such as "train.py:12 in main". The prefix `library_` gives the library's frame."""
+    file, line, function = (row[prefix + name] for name in ("file", "line", "function"))
+    if not isinstance(file, str):
+        return ""
+    file = _INSTALLED.sub("", file)
+    with suppress(OSError):  # the working folder may be gone
+        file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    return f"{file}:{line}" + (f" in {function}" if isinstance(function, str) and function != "<module>" else "")
+
+
+def _length(found: Explanation, times: pd.Series[int]) -> str:
+    simulated = ", simulated" * found.activity.simulated
+    if len(times) < 2:
+        return took(found.pieces["duration_ns"].sum()) + simulated
+    spread = f"from {took(times.min())} to {took(times.max())}"
+    # The causes' times are means, which a few slow steps can move far from the median.
+    mean = f", mean {took(times.mean())}" * bool(abs(times.mean() / max(times.median(), 1) - 1) > 0.1)
+    return f"{took(times.median())} (median of {len(times):,}, {spread}{mean}){simulated}"
+
+
+def _bound(found: Explanation, table: pd.DataFrame, is_straggler: bool) -> str:
+    shares = table.groupby("cause", observed=True)["share"].sum().sort_values(ascending=False)
+
+    def named(cause: Any) -> str:
+        rows = table[table["cause"] == cause]
+        words = _BOUND_BY.get(cause) or ("kernels" if found.activity.on_device else "ops on the CPU")
+        if cause == "blocked":
+            words = _BLOCKED_BY.get(rows["detail"].iloc[0], words)
+        if rows.loc[rows["phase"] == "data", "share"].sum() * 2 > shares[cause]:
+            words += " in the loader's workers" if rows["worker"].iloc[0] else " in loading data"
+        return f"{words} ({percent(shares[cause])})"
+
+    leading = shares.index[:2][shares.iloc[:2] * 2 > shares.iloc[0]]
+    who = f"Rank {found.activity.rank} is the straggler, and is bound" if is_straggler else "Bound"
+    return f"{who} by {', then by '.join(map(named, leading))}"
+
+
+def _phases(table: pd.DataFrame) -> Iterator[str]:
+    shares = table.groupby("phase", observed=True)["share"].sum()
+    shown = [phase for phase in PHASES if shares.get(phase, 0) >= _LEAST_PHASE]
+    if shown != ["other"]:
+        yield ", ".join(f"{phase} {percent(shares[phase])}" for phase in shown)
+
+
+def _causes(found: Explanation, table: pd.DataFrame, steps: int) -> Iterator[str]:
+    topics = [rows for _, rows in table.groupby("topic", sort=False) if rows["share"].sum() >= _LEAST_CAUSE]
+    cells = [
+        (percent(rows["share"].sum()), took(rows["time_ns"].sum() // max(steps, 1)), rows["cause"].iloc[0])
+        for rows in topics[:_MOST_CAUSES]
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for (share, time, cause), rows in zip(cells, topics, strict=False):
+        yield f"{share:>{widths[0]}}  {time:>{widths[1]}}  {cause:<{widths[2]}}  {_about(found, rows)}".rstrip()
+
+
+def _about(found: Explanation, rows: pd.DataFrame) -> str:
+    """One topic: its phase, if it has mainly one, its hottest line, and what ran there."""
+    top, total = rows.iloc[0], rows["share"].sum()
+    phase = top["phase"] != "other" and rows.loc[rows["phase"] == top["phase"], "share"].sum() > 0.8 * total
+    lines = len(rows.loc[rows["file"].notna(), ["file", "line"]].drop_duplicates())
+    is_everywhere = top["cause"] in ("preempted", "launch")  # so that no one line is to blame
+    where = "" if is_everywhere else _where(top.to_dict(), lines - 1)
+    pieces = found.pieces
+    if top["cause"] in ("compute", "communication", "copy"):
+        own = pieces[(pieces["cause"] == top["cause"]) & (pieces["phase"] == top["phase"])]
+        sizes = own.groupby("detail", observed=True)["duration_ns"].sum().nlargest(2)
+        what = ", ".join(f"{label(name, _NAME_WIDTH)} {percent(ns / pieces['duration_ns'].sum())}" for name, ns in sizes.items())
+    else:
+        what = _what(top.to_dict())
+    return _joined(", ".join(filter(None, [top["phase"] if phase else "", where])), what)
+
+
+def _where(row: Mapping[Any, Any], more_lines: int = 0) -> str:
+    if not (where := place(row) or place(row, "library_")):
+        return ""
+    whose = "held at " if row["cause"] == "gil" else "a worker at " * bool(row["worker"])
+    return whose + where + f" and {plural(more_lines, 'more line')}" * (more_lines > 0)
+
+
+def _what(row: Mapping[Any, Any]) -> str:
+    detail = label(row["detail"]) if isinstance(row["detail"], str) else ""
+    is_informative = row["cause"] in ("python", "blocked", "gil") and isinstance(row["file"], str)
+    return ", in ".join(filter(None, [detail, place(row, "library_") if is_informative else ""]))
+
+
+def _joined(where: str, what: str) -> str:
+    return f"{where} ({what})" if where and what else where or what
+
+
+def _device(found: Explanation) -> Iterator[str]:
+    activity, pieces = found.activity, found.pieces
+    if activity.device is None:
+        return
+    length_ns = int(pieces["duration_ns"].sum())
+    busy = f"busy {pieces.loc[pieces['busy'], 'duration_ns'].sum() / length_ns:.1%} of the time"
+    name = "simulated " * activity.simulated + activity.device["name"]
+    yield f"{name}, {busy}" if activity.device["name"] not in ("", "unknown") else busy.capitalize()
+    if not (used := utilization(activity, length_ns)):
+        return
+    rates = f"{percent(used.share)}: {used.tflop_per_s:,.1f} of {used.peak_tflops:,.0f} TFLOP/s in {used.precision}"
+    known = f"FLOPs are known for {percent(used.covered)} of the kernels' time"
+    if used.covered >= _WELL_COVERED:
+        yield f"Model FLOPs utilization {rates}"
+    elif used.covered >= _HALF_COVERED:
+        yield f"Model FLOPs utilization {rates}, or more: {known}"
+    else:
+        yield f"Model FLOPs utilization unknown: {known}"
+
+
+def _slowest(found: Explanation) -> Iterator[str]:
+    pieces, steps = found.pieces, found.activity.steps
+    if (decodes := steps["stage"] == "decode").any():  # a prefill is meant to be slower
+        pieces = pieces[pieces["step"].isin(steps["step"][decodes])]
+    if not (slow := slow_steps(pieces)):
+        return
+    numbers, reason = [*map(str, slow.times.index)], slow.reason.to_dict()
+    if len(numbers) > _MOST_NAMED:
+        numbers[_MOST_NAMED:] = [f"{len(numbers) - _MOST_NAMED:,} more"]
+    where = _joined(_where(reason), _what(reason)) if reason["cause"] != "preempted" else ""
+    yield (
+        f"Step{'s' * (len(numbers) > 1)} {listed(numbers)} took {took(slow.extra_ns)} longer than the rest, with "
+        f"{took(slow.reason_ns)} more of {reason['cause']}{', mostly ' * bool(where)}{where}"
+    )
