@@ -54,7 +54,9 @@ class ProcessActivity:
         self.calls = own(read(query, RUNTIME_CALLS, "id", "name", "op", *thread))
         self.ranges = own(read(query, RANGES, "name", *thread))
         self.overheads = own(read(query, OVERHEADS, "name", "cause", "call", *_TIMES, "pid"))
-        self.steps = own(read(query, STEPS, "step", *_TIMES, "pid", "tid", "source", "stage")).iloc[: None if scope.steps else 0]
+        self.steps = own(read(query, STEPS, "step", *_TIMES, "pid", "tid", "source", "stage")).iloc[
+            : None if scope.steps else 0
+        ]
 
         tasks = read_tasks(query, *_TASK_COLUMNS)
         host_memory = read(query, TRANSFERS, "host_memory")["host_memory"]

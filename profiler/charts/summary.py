@@ -15,9 +15,9 @@ from optap.query.query import Query
 from optap.reports.columns import ReportColumn
 from optap.reports.data import ReportData, describe
 from optap.reports.explanation import AT_A_GLANCE, Explained, explain
-from optap.reports.verdict import HEADLINES
 from optap.reports.kernels import TYPE
 from optap.reports.ops import OP
+from optap.reports.verdict import HEADLINES
 from optap.store.metadata import SessionInfo
 from optap.util.text import count_rows, format_duration, plural, sentence
 

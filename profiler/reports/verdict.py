@@ -132,7 +132,9 @@ def _about(found: Explanation, rows: pd.DataFrame) -> str:
     if top["cause"] in ("compute", "communication", "copy"):
         own = pieces[(pieces["cause"] == top["cause"]) & (pieces["phase"] == top["phase"])]
         sizes = own.groupby("detail", observed=True)["duration_ns"].sum().nlargest(2)
-        what = ", ".join(f"{label(name, _NAME_WIDTH)} {percent(ns / pieces['duration_ns'].sum())}" for name, ns in sizes.items())
+        what = ", ".join(
+            f"{label(name, _NAME_WIDTH)} {percent(ns / pieces['duration_ns'].sum())}" for name, ns in sizes.items()
+        )
     else:
         what = _what(top.to_dict())
     return _joined(", ".join(filter(None, [top["phase"] if phase else "", where])), what)

@@ -30,7 +30,12 @@ _SEARCHED = ("Ops", "Kernels", "Ranges")
 
 def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
     data = ReportData(query)
-    sections = [_explanation(query), Section("Advice").add({"": lambda: overview.advice(query)}), *_charts(data), *_reports(data)]
+    sections = [
+        _explanation(query),
+        Section("Advice").add({"": lambda: overview.advice(query)}),
+        *_charts(data),
+        *_reports(data),
+    ]
     sections.append(Section("Integrity").add({"": lambda: overview.integrity(data)}))
     return page(f"{name} · optap", overview.header(data, name), sections, most_rows or MOST_ROWS)
 

@@ -16,9 +16,7 @@ def write_verdict(explained: Explained, file: IO[str], command: str = "") -> Non
     page, heading = Page(file, pipe_width=120, widest=160), ""
     for lead, text in explained.verdict:
         heading = lead or heading
-        page.write(
-            text, "bold" * (heading in HEADLINES), lead=lead.ljust(HEADING_WIDTH), wrap=heading != "Causes"
-        )
+        page.write(text, "bold" * (heading in HEADLINES), lead=lead.ljust(HEADING_WIDTH), wrap=heading != "Causes")
     page.write(explained.rows.attrs["scope"], "dim")
     if command:
         page.write(f"For every line: {command}", "dim", wrap=False)

@@ -26,6 +26,7 @@ from optap.analysis.ranks import collective_calls
 from optap.errors import OptapWarning
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
+from optap.query.filters import LATEST
 from optap.query.grouping import Groups, matches, pick
 from optap.query.intervals import Intervals, bounds
 from optap.query.phases import Phases
@@ -70,24 +71,24 @@ def _with_workers(
     """A wait is divided as the whole making of its batch was, since to shorten any part of that would shorten it."""
     if fetches.empty:
         return pieces
-    starts, ends = bounds(batches)
-    batches = batches.assign(fetch=covering(fetches, ends))
-    # Of those finished during a fetch, the awaited one was begun first.
-    awaited = batches.iloc[np.argsort(starts, kind="stable")].query("fetch >= 0").drop_duplicates("fetch")
-    starts, ends = bounds(awaited)
-    starts = np.maximum(starts, pick(fetches["start_ns"], awaited["fetch"]))
-    waits = pd.DataFrame({"start_ns": starts, "duration_ns": ends - starts, "fetch": awaited["fetch"].to_numpy()})
-    pieces = cut(pieces, waits)
-    is_waiting = has_cause(pieces, Cause.BLOCKED, Cause.HOST) & (covering(fetches, pieces["start_ns"]) >= 0)
+    # Of the batches that overlap a fetch, the awaited one was begun first.
+    batches = batches.sort_values("start_ns", ignore_index=True).reset_index(names="batch")
+    starts, ends = bounds(fetches)
+    awaited = np.searchsorted(np.maximum.accumulate(bounds(batches)[1]), starts, "right")
+    awaited = np.where(np.append(batches["start_ns"], LATEST)[awaited] < ends, awaited, NONE)
+    pieces = cut(pieces, batches)
+    fetch = covering(fetches, pieces["start_ns"])
+    is_waiting = has_cause(pieces, Cause.BLOCKED, Cause.HOST) & (fetch >= 0)
     label(pieces, is_waiting, detail=details.code("the loader's workers"))
-    if awaited.empty:
+    # While no worker makes a batch, the wait is for one to start, or to send what it has made.
+    groups = np.where(is_waiting & (covering(batches, pieces["start_ns"]) >= 0), pick(awaited, fetch), NONE)
+    if (batches := batches[batches["batch"].isin(groups)]).empty:
         return pieces
     making = pd.concat(
-        threads.pieces(int(own["pid"].iloc[0]), int(own["tid"].iloc[0]), own[["start_ns", "duration_ns", "fetch"]])
-        for _, own in awaited.groupby(["pid", "tid"])
+        threads.pieces(int(own["pid"].iloc[0]), int(own["tid"].iloc[0]), own[["start_ns", "duration_ns", "batch"]])
+        for _, own in batches.groupby(["pid", "tid"])
     )
-    groups = np.where(is_waiting, pick(waits["fetch"], covering(waits, pieces["start_ns"])), NONE)
-    pieces, takers = share_out(pieces, groups, making["fetch"], making["duration_ns"])
+    pieces, takers = share_out(pieces, groups, making["batch"], making["duration_ns"])
     label(
         pieces, takers >= 0, **{name: pick(making[name], takers) for name in ("cause", "detail", "op", "sample", "pid")}
     )

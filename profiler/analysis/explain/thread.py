@@ -23,7 +23,6 @@ from optap.analysis.explain.pieces import (
     has_cause,
     in_order,
     label,
-    rows_of,
 )
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
