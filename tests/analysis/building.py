@@ -44,7 +44,7 @@ class Build:
     def op(self, name, start, end, parent=None, shapes=None, dtypes=None, values=None, **columns):
         inputs = {"input_shapes": shapes, "input_dtypes": dtypes, "input_values": values}
         texts = {key: it if it is None or isinstance(it, str) else json.dumps(it) for key, it in inputs.items()}
-        row = self._add("ops", start, end, id=self._id(), name=name, parent=parent, self_ns=end - start, **texts)
+        row = self.add("ops", start, end, id=self._id(), name=name, parent=parent, self_ns=end - start, **texts)
         row |= columns
         if parent:
             self._ops[parent]["self_ns"] -= end - start
@@ -52,22 +52,22 @@ class Build:
         return row["id"]
 
     def call(self, name, start, end, **columns):
-        return self._add("runtime_calls", start, end, id=self._id(), name=name, **columns)["id"]
+        return self.add("runtime_calls", start, end, id=self._id(), name=name, **columns)["id"]
 
     def kernel(self, name, start, end, op=None, **columns):
-        self._add("kernels", start, end, name=name, **self._origin(op), **columns)
+        self.add("kernels", start, end, name=name, **self._origin(op), **columns)
 
     def transfer(self, direction, start, end, op=None, **columns):
-        self._add("transfers", start, end, direction=direction, **self._origin(op), **columns)
+        self.add("transfers", start, end, direction=direction, **self._origin(op), **columns)
 
     def memory(self, event, at, **columns):
-        self._add("memory", at, at, event=event, **columns)
+        self.add("memory", at, at, event=event, **columns)
 
     def range(self, name, start, end, **columns):
-        self._add("ranges", start, end, name=name, **columns)
+        self.add("ranges", start, end, name=name, **columns)
 
     def step(self, step, start, end, **columns):
-        self._add("steps", start, end, step=step, **columns)
+        self.add("steps", start, end, step=step, **columns)
 
     def save(self):
         if not self.directory.exists():
@@ -81,7 +81,7 @@ class Build:
         self._next_id += 1
         return self._next_id
 
-    def _add(self, frame, start, end, **columns):
+    def add(self, frame, start, end, **columns):
         self.rows[frame].append(row := {"start_ns": EPOCH + start, "duration_ns": end - start, **columns})
         return row
 

@@ -46,7 +46,10 @@ def contents(folder):
 @pytest.mark.parametrize(
     "line",
     [
-        *(f"{verb} t.json -o t.json" for verb in ("report", "advise", "check", "export", "import", "diff run")),
+        *(
+            f"{verb} t.json -o t.json"
+            for verb in ("report", "explain", "advise", "check", "export", "import", "diff run")
+        ),
         "diff t.json run --format html -o t.json",
         "report t.json --format html -o soft",
         "report soft -o t.json",

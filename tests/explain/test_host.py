@@ -1,0 +1,155 @@
+"""Causes and lines on the CPU."""
+
+import pytest
+
+from explain.threads import MS, US, Thread, on_cpu, times
+
+FETCH = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+
+
+@pytest.mark.parametrize("switches", [True, False])
+def test_each_cause_has_its_size_and_its_line(tmp_path, switches):
+    build = on_cpu(tmp_path)
+    main, other = Thread(build, switches=switches), Thread(build, tid=2, switches=switches)
+    for _ in range(3):
+        main.op("aten::mm", 10 * MS)
+        main.python(6 * MS, 11)
+        main.blocked(5 * MS, 12, "sleep")
+        main.collect(4 * MS, 13)
+        other.blocked(main.now - other.now, 70, "lock")
+        main.wants_gil(9 * MS, 14)
+        other.python(7 * MS, 71)
+        other.collect(2 * MS, 72)
+        other.blocked(MS, 70, "lock")
+        other.collect(2 * MS, 73)  # which holds up no op
+        main.op("aten::mm", 10 * MS)
+        main.step()
+    rows = build.load().explain()
+    expected = {("compute", 50): 60, ("python", 11): 18, ("blocked", 12): 15, ("gc", 13): 12}
+    assert times(rows, "cause", "line") == {**expected, ("gil", 71): 21, ("gc", 72): 6}
+    assert rows.attrs["steps"] == 3 and rows.attrs["examined_ns"] == 3 * 44 * MS
+    assert rows.loc[0, ["detail", "library_file"]].tolist() == ["aten::mm", "torch.py"]
+
+
+def test_waits_shorter_than_a_sample_keep_their_exact_size(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    for _ in range(100):
+        main.op("aten::mm", 830 * US)
+        main.blocked(300 * US, 12, "file")
+    main.step()
+    assert times(build.load().explain(), "cause", "line") == {("compute", 50): 83, ("blocked", 12): 30}
+
+
+def test_a_loop_of_three_lines_comes_before_a_smaller_cause_on_one(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    for line, ms in ((20, 7), (21, 9), (22, 8)):
+        main.python(ms * MS, line, "augment")
+    main.op("aten::mm", 15 * MS)
+    main.step()
+    rows = build.load().explain()
+    assert rows["line"].tolist() == [21, 22, 20, 50]
+    assert "62%  24.0 ms  python   forward, train.py:21 in augment and 2 more lines" in rows.attrs["verdict"]
+
+
+def test_an_op_is_not_blamed_for_its_own_or_its_workers_wait_for_a_core(tmp_path):
+    build = on_cpu(tmp_path)
+    main, worker, background = Thread(build), Thread(build, tid=2), Thread(build, tid=3)
+    for _ in range(4):
+        main.op("aten::sqrt", 20 * MS)
+    main.step()
+    main.off_cpu("preempted", 2 * MS, 10 * MS)
+    worker.off_cpu("preempted", 8 * MS, 14 * MS)  # 4 more
+    worker.off_cpu("preempted", 30 * MS, 45 * MS)  # the second op ended without it, so 5
+    main.off_cpu("preempted", 60 * MS, 80 * MS, 3 * MS)
+    background.off_cpu("blocked", 0, 50 * MS)
+    background.off_cpu("preempted", 50 * MS, 55 * MS)
+    assert times(build.load().explain(), "cause") == {"preempted": 20, "compute": 60}
+
+
+def test_a_wait_for_a_worker_is_divided_as_the_awaited_batch_was(tmp_path):
+    build = on_cpu(tmp_path)
+    main, worker = Thread(build), Thread(build, pid=7)
+    for _ in range(3):
+        began = worker.now
+        worker.blocked(10 * MS, 5, "file")
+        worker.python(30 * MS, 6, "__getitem__")
+        worker.range("DataLoader worker: batch", began)
+        main.op("aten::mm", 20 * MS)
+        main.blocked(20 * MS, 30, "poll")
+        main.range(FETCH, began + 20 * MS)
+        main.step()
+    rows = build.load().explain()
+    assert times(rows, "cause", "line") == {("compute", 50): 60, ("python", 6): 45, ("blocked", 5): 15}
+    assert set(rows.loc[rows["worker"], "phase"]) == {"data"}
+
+
+def test_the_backward_pass_is_followed_to_autograds_thread_and_into_a_hook(tmp_path):
+    build = on_cpu(tmp_path)
+    main, autograd = Thread(build), Thread(build, tid=2)
+    main.op("aten::linear", 5 * MS)
+    main.blocked(20 * MS, 31, "lock")
+    autograd.blocked(5 * MS, 0, "lock")
+    node = build.op("autograd::engine::evaluate_function: MmBackward0", 5 * MS, 25 * MS, tid=2)
+    autograd.op("aten::mm", 8 * MS, parent=node)
+    autograd.python(12 * MS, 9, "hook")
+    main.step()
+    expected = {("forward", "compute"): 5, ("backward", "compute"): 8, ("backward", "python"): 12}
+    assert times(build.load().explain(), "phase", "cause") == expected
+
+
+def test_the_straggler_is_explained_and_the_others_wait_for_it(tmp_path):
+    build = on_cpu(tmp_path, ranks=2)
+    for rank, late_ms in enumerate((0, 20)):
+        thread = Thread(build, pid=rank + 1, rank=rank)
+        for step in range(3):
+            thread.op("aten::mm", 10 * MS)
+            thread.python(late_ms * MS, 40)
+            began = thread.now
+            thread.blocked((24 - late_ms) * MS, 41, "lock")
+            collective = {"communication": True, "group": "0", "sequence": step, "device": rank, **thread.process}
+            build.kernel("gloo:all_reduce", began, thread.now, **collective)
+            thread.step()
+    rows = build.load().explain()
+    assert rows.attrs["rank"] == 1 and "of rank 1, the straggler" in rows.attrs["scope"]
+    assert times(rows, "cause") == {"python": 60, "compute": 30, "communication": 12}
+    rows = build.load(ranks=0).explain()
+    assert times(rows, "cause") == {"straggler": 60, "compute": 30, "communication": 12}
+    assert rows.loc[0, ["detail", "line"]].tolist() == ["rank 1", 41]
+
+
+def test_the_verdict_says_what_was_different_about_the_slowest_steps(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    for step in range(12):
+        main.op("aten::mm", 10 * MS)
+        if step in (3, 9):
+            main.collect(30 * MS, 13)
+        main.step()
+    verdict = build.load().explain().attrs["verdict"]
+    assert "10.0 ms (median of 12, from 10.0 ms to 40.0 ms, mean 15.0 ms)" in verdict
+    assert "Steps 3 and 9 took 30.0 ms longer than the rest, with 30.0 ms more of gc, mostly train.py:13" in verdict
+
+
+def test_recording_costs_what_a_view_op_shows(tmp_path):
+    main = Thread(build := on_cpu(tmp_path), sampled=False)
+    for _ in range(50):
+        main.python(10 * US, 1)
+        outer = main.op("aten::t", 3 * US, after_python=False)
+        build.op("aten::transpose", main.now - 2 * US, main.now, parent=outer, after_python=False)
+    main.step()
+    assert times(build.load().explain(), "cause") == {"profiler": 0.1, "compute": 0.075, "host": 0.475}
+
+
+def test_a_program_with_no_ops_is_explained_past_its_launcher(tmp_path):
+    build = on_cpu(tmp_path)
+    launcher, script = Thread(build), Thread(build, pid=2)
+    launcher.blocked(50 * MS, 1, "child")
+    script.python(10 * MS, 3)
+    script.blocked(40 * MS, 4, "socket")
+    rows = build.load().explain()
+    assert times(rows, "cause", "line") == {("blocked", 4): 40, ("python", 3): 10} and rows.attrs["steps"] == 0
+    assert times(build.load(time=(0.02, 0.03)).explain(), "cause") == pytest.approx({"blocked": 10}, abs=1e-5)
+
+
+def test_an_empty_session_says_so(tmp_path):
+    rows = on_cpu(tmp_path).load().explain()
+    assert rows.empty and rows.attrs["examined_ns"] == 0 and rows.attrs["scope"].startswith("There are no ops")
