@@ -18,7 +18,7 @@ from optap.query.query import Query
 from optap.reports.catalog import DECLARED
 from optap.reports.columns import ReportTable
 from optap.reports.data import ReportData
-from optap.reports.explanation import EXPLANATION, explain
+from optap.reports.explanation import EXPLANATION, Explained, explain
 from optap.reports.ops import FLOPS
 from optap.sinks.html import overview
 from optap.sinks.html.page import MOST_ROWS, Makers, Section, page
@@ -41,14 +41,14 @@ def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
 
 
 def _explanation(query: Query) -> Section:
-    explained = cache(lambda: explain(query))
+    @cache
+    def explained() -> Explained:
+        if (found := explain(query)).rows.empty:
+            raise NothingToShow(found.rows.attrs["scope"])
+        return found
 
-    def rows() -> ReportTable:
-        if explained().rows.empty:
-            raise NothingToShow(explained().rows.attrs["scope"])
-        return EXPLANATION.table(explained().rows)
-
-    return Section("Verdict").add({"": lambda: verdict_html(explained())}).add({"Time by cause and line": rows})
+    section = Section("Verdict").add({"": lambda: verdict_html(explained())})
+    return section.add({"Time by cause and line": lambda: EXPLANATION.table(explained().rows)})
 
 
 def _charts(data: ReportData) -> list[Section]:
