@@ -14,7 +14,7 @@ from common import HERE, OPTAP, Figure, alternate, scratch, size_on_disk
 
 import optap
 
-SECONDS = 5
+SECONDS = 4
 PROGRAM = [sys.executable, HERE / "sampling_workload.py", SECONDS]
 PY_SPY = [Path(sys.executable).with_name("py-spy"), "record", "--rate=100", "--idle", "--format=chrometrace"]
 
@@ -47,7 +47,7 @@ def costs(prefix, cores):
         [*map(str, [*prefix, *PROGRAM])],
         capture_output=True,
         text=True,
-        start_new_session=True,
+        process_group=0,
         preexec_fn=lambda: os.sched_setaffinity(0, cores),
     )
     result = next((json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")), None)

@@ -21,11 +21,11 @@ def nested(levels, until):
 
 
 def profiler_cpu_s():
-    """Of the other processes in this session."""
+    """Of the other processes in this process group."""
     total = 0.0
     for pid in (int(path.name) for path in Path("/proc").glob("[0-9]*")):
         with suppress(OSError):
-            if pid != os.getpid() and os.getsid(pid) == os.getsid(0):
+            if pid != os.getpid() and os.getpgid(pid) == os.getpgrp():
                 total += time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid gives it
     return total
 
