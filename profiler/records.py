@@ -359,6 +359,48 @@ GARBAGE_COLLECTIONS = declare(
     *_THREAD,
 )
 
+_REGION = "As in the op `Torch-Compiled Region: 3/1`: the function's number, and its version"
+_CAUSE = "The innermost line of the program's own that caused it. Null for `backward`"
+_IN_LIBRARY = "The line inside that one, where it is in a library"
+COMPILATIONS = declare(
+    "compilations",
+    "What [`torch.compile`](compile.md) did with each function. It is recorded in a pause too.",
+    *texts(
+        "kind",
+        "`compile`, `recompile`, `backward`, `graph_break`, or one after which the function runs eagerly: "
+        "`fallback` or `recompile_limit`",
+    ),
+    *texts("region", _REGION),
+    *texts("compiled_function? compiled_file?", "The function that was being compiled. Null for `backward`"),
+    *texts("reason?", "Why the graph broke, or the guard that failed. Values that could be secrets are `***`"),
+    *texts("file?", _CAUSE),
+    *ints("line?", _CAUSE),
+    *texts("function?", _CAUSE),
+    *texts("library_file?", _IN_LIBRARY),
+    *ints("library_line?", _IN_LIBRARY),
+    *texts("library_function?", _IN_LIBRARY),
+    *flags("earlier", "From before a `profile` block, and placed at its start"),
+    *_START,
+    *ints("duration_ns", "The time spent compiling. 0 for a graph break, and for an earlier row"),
+    *_PROCESS,
+)
+
+_MAIN_LINE = "The line that has most of its ops"
+GENERATED_KERNELS = declare(
+    "generated_kernels",
+    "One row per kernel that [`torch.compile`](compile.md) generated or loaded from its cache. Its calls are `ops`.",
+    *texts("name", "Of its op. Where a process has used the name for another graph, a number follows: `(2)`"),
+    *texts("region?", f"{_REGION}. Null if it is from before a `profile` block"),
+    *flags("backward", "Whether its graph is a backward pass"),
+    *texts("ops?", "JSON: the ops that it fuses, as the program called them"),
+    *texts("file?", _MAIN_LINE),
+    *ints("line?", _MAIN_LINE),
+    *texts("function?", _MAIN_LINE),
+    *texts("lines?", "JSON: `[file, line, function, ops]` for each of its lines. These ops are the decomposed ones"),
+    *texts("code_file", "The generated Python file that holds its source"),
+    *_PROCESS,
+)
+
 _KERNEL, _SITE = "Null on the host. `launch` counts from 1 in each process", "Where it was reported"
 _VECTOR, _COPY, _COLLECTIVE = "A vector op's pattern", "A copy's pattern", "A collective's pattern"
 _MASK = "A vector op's mask, taken from the core's registers if the report said so"

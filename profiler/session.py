@@ -134,6 +134,8 @@ class Session:
         return REPORTS["class" if by_class else "module"].run(self.query, depth=depth)
 
     line_summary = _report("line")
+    compile_summary = _report("compile")
+    fusion_summary = _report("fusion")
     flop_summary = _report("flops")
     launch_summary = _report("launch")
     call_summary = _report("call")

@@ -85,6 +85,11 @@ uint64_t optap_record_capture(void) {
     return origin.op;
 }
 
+void optap_record_row(const char *json) {
+    struct optap_row_record row = {optap_intern_string(json)};
+    record(OPTAP_ROW, row.json != 0, &row, sizeof row);
+}
+
 void optap_record_memory(const struct optap_memory_record *memory) {
     if (wanted(memory->op, memory->start_ns)) record(OPTAP_MEMORY, true, memory, sizeof *memory);
 }

@@ -185,6 +185,11 @@ static inline optap_text optap_intern_detail(const struct optap_detail_record *d
  * which is zero outside any op. */
 OPTAP_EXPORT uint64_t optap_record_capture(void);
 
+/* ---- Rare rows ---- */
+
+/* Takes ["frame", {"column": value}]: see ring/json_rows.py. It is recorded in a pause too, as later ops refer to it. */
+OPTAP_EXPORT void optap_record_row(const char *json);
+
 /* ---- Reports from inside kernels ---- */
 
 struct optap_mstx_site {

@@ -24,6 +24,7 @@ enum optap_kind {
     OPTAP_SYNC,
     OPTAP_OVERHEAD,
     OPTAP_CAPTURE,
+    OPTAP_ROW,
 };
 
 enum optap_runtime {
@@ -206,6 +207,10 @@ struct optap_capture_record {
     uint64_t op;
     optap_text stack;
     optap_text inputs;
+};
+
+struct optap_row_record {
+    optap_text json;
 };
 
 struct optap_memory_record {

@@ -14,6 +14,7 @@ from optap import records
 from optap.collectors.ring import layout
 from optap.collectors.ring.details import Details
 from optap.collectors.ring.devices import HostDevices, ProcessDevices, on_ascend
+from optap.collectors.ring.json_rows import decode_json_rows
 from optap.collectors.ring.layout import Kind
 from optap.collectors.ring.memory_calls import MemoryCalls
 from optap.collectors.ring.mstx import KernelReports
@@ -67,6 +68,9 @@ class Decoder:
                 self._devices.declare(gather(slots, firsts, layout.DEVICE), self.texts)
             elif kind == Kind.CAPTURE:
                 self._details.note_captures(gather(slots, firsts, layout.CAPTURE))
+            elif kind == Kind.ROW:
+                rows = gather(slots, firsts, layout.ROW)
+                decode_json_rows(rows, self.texts, self._process, self._epoch_offset_ns, harvest)
             elif kind == Kind.MSTX:
                 harvest.batches.append(self.reports.decode(slots, firsts, **self._process))
             elif kind == Kind.MEMORY_CALL:

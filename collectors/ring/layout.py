@@ -23,6 +23,7 @@ class Kind(IntEnum):
     SYNC = 13
     OVERHEAD = 14
     CAPTURE = 15
+    ROW = 16
 
 
 RUNTIMES = ("host", "cuda", "hip", "ascend", "opencl", "other")
@@ -94,6 +95,7 @@ SYNC = _struct(
 )
 OVERHEAD = _struct(op="i8", call="i8", start_ns="i8", duration_ns="i8", name="u4", cause="u1")
 CAPTURE = _struct(op="i8", stack="u4", inputs="u4")
+ROW = _struct(json="u4")
 MEMORY = _struct(
     op="i8", start_ns="i8", address="i8", bytes="i8", reserved_bytes="i8", allocator="u4", device="u4", event="u1"
 )

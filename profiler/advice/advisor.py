@@ -9,7 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from optap.advice import arithmetic, communication, copies, cores, fallback, loading, overhead, stalls, waiting
+from optap.advice import (
+    arithmetic,
+    communication,
+    compiled,
+    copies,
+    cores,
+    fallback,
+    loading,
+    overhead,
+    stalls,
+    waiting,
+)
 from optap.advice.costed_calls import CostedCalls
 from optap.advice.findings import Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
@@ -98,10 +109,12 @@ def advise(query: Query, effort: Effort = THOROUGH) -> pd.DataFrame:
 
 def _findings(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
     """In the order in which they get to claim time: a known cause before a symptom."""
+    yield from compiled.recompiled_functions(timeline)
     yield from waiting.recompilation(timeline)
     yield from loading.kernel_loading(timeline)
     yield from waiting.data_wait(timeline)
     yield from waiting.host_sync(timeline)
+    yield from compiled.graph_break(timeline)
     yield from overhead.scalar_reads(timeline)
     yield from fallback.ai_cpu_fallback(timeline)
     yield from copies.pageable_copies(timeline)

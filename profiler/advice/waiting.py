@@ -12,12 +12,11 @@ import pandas as pd
 from optap.advice.findings import LEAST_REPEATS, Finding, label, sentences, took
 from optap.advice.timeline import ProcessTimeline
 from optap.frameworks.framework import Role
-from optap.frameworks.ops import compiled_version, has_role, matcher
+from optap.frameworks.ops import has_role, matcher
 from optap.query.grouping import first_known, matches
 from optap.query.intervals import Intervals, bounds
 from optap.util.text import plural
 
-_SHORTEST_COMPILATION_NS = 1_000_000
 _COMPILERS = re.compile(r"aclopCompile|cl(Build|Compile)Program|(nvrtc|hiprtc)CompileProgram")
 _LEAST_COMPILATIONS = 5
 
@@ -41,7 +40,6 @@ _SYNC_CAUSES = {
 
 
 def recompilation(timeline: ProcessTimeline) -> Iterator[Finding]:
-    yield from _recompiled_functions(timeline)
     calls = timeline.calls[matches(timeline.calls["name"], _COMPILERS.match)]
     if not len(timeline.steps) and len(timeline.tasks):
         calls = calls[calls["start_ns"] > timeline.tasks["start_ns"].iloc[0]]
@@ -61,40 +59,6 @@ def recompilation(timeline: ProcessTimeline) -> Iterator[Finding]:
         saved,
         "runtime",
         timeline.source(timeline.tree.locate(calls["op"])),
-    )
-
-
-def _recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
-    """Each version of a function was compiled between a failed cache lookup and its first run."""
-    ops = timeline.ops
-    regions = ops[matches(ops["name"], lambda name: (found := compiled_version(name)) and found[0])]
-    if regions.empty:
-        return
-    lookups = ops[matches(ops["name"], matcher(Role.CACHE_LOOKUP))]
-    firsts = pd.merge_asof(
-        regions.drop_duplicates("name").reset_index(names="position"),
-        lookups[["start_ns", "tid"]].assign(lookup=np.arange(len(lookups))),
-        on="start_ns",
-        by="tid",
-    ).dropna(subset="lookup")
-    firsts["began_ns"] = bounds(lookups)[1][firsts["lookup"].to_numpy(np.int64)]
-    firsts = firsts[firsts["start_ns"] - firsts["began_ns"] > _SHORTEST_COMPILATION_NS]
-    versions = [*filter(None, map(compiled_version, firsts["name"]))]
-    # One recompilation is how torch.compile learns which sizes vary.
-    if not versions or max(versions)[0] < 2:
-        return
-    compiling = Intervals.between(firsts["began_ns"], firsts["start_ns"])
-    version, function = max(versions)
-    yield Finding(
-        "recompilation",
-        "torch.compile keeps recompiling",
-        f"{plural(len(firsts), 'recompilation')} took {took(compiling.total_ns)}. "
-        f"Compiled function {function} has reached {version + 1} versions.",
-        "Run with TORCH_LOGS=recompiles to see which guard fails. If sizes vary, pass dynamic=True or pad to a few "
-        "sizes; if a Python number varies, pass it as a tensor.",
-        compiling & timeline.waiting_for_host(),
-        "dynamo",
-        timeline.source(firsts["position"]),
     )
 
 

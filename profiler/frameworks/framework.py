@@ -25,6 +25,7 @@ class Role(Enum):
     WRAPPER = auto()  # usually leaves its work to another op that has a cost formula
     SPARSE = auto()  # is called only on sparse tensors
     IN_PLACE = auto()
+    ELEMENTWISE = auto()
     NO_DATA = auto()  # a view or an allocation, which reads and writes nothing
     ALLOCATION = auto()  # allocates for whichever op called it
     ELEMENT = auto()  # picks one element or row
@@ -57,6 +58,7 @@ class Role(Enum):
     GENERATED_FILE = auto()  # the path of a Python file that it wrote
     CACHE_LOOKUP = auto()  # looks for a compiled version that fits the arguments
     COMPILED = auto()  # runs compiled code
+    GENERATED = auto()  # a kernel that the compiler wrote, or the op that calls one
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,7 @@ class Framework:
     phases: Mapping[Phase, str]  # of the ops and ranges whose name alone tells the phase of all inside them
     step_number: re.Pattern[str]  # its one group is the number
     compiled_version: re.Pattern[str]  # its groups are the function and the version
+    compiled_region: re.Pattern[str]  # its one group is both of those, as the frames have them
     serial_number: re.Pattern[str]  # the part of a name that differs with each call
     backward_prefix: str  # comes before a node's name in that of its BACKWARD_TASK
     cost: Callable[[str, str, str, str | None], Cost | None]  # from a name, shapes, dtypes and values

@@ -45,6 +45,11 @@ def compiled_version(name: str) -> tuple[int, str] | None:
     return next(((int(found[2]), found[1]) for found in matches if found), None)
 
 
+def compiled_region(name: str) -> str | None:
+    """The `region` in `compilations` that an op runs."""
+    return next((found[1] for each in _FRAMEWORKS if (found := each.compiled_region.match(name))), None)
+
+
 def unnumbered(name: str) -> str:
     """Without the serial number that would give each call of a range a name of its own."""
     for framework in _FRAMEWORKS if "=" in name or "#" in name else ():

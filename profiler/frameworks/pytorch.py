@@ -33,6 +33,7 @@ PYTORCH = Framework(
         Role.WRAPPER: _aten("linear matmul scaled_dot_product_attention"),
         Role.SPARSE: _aten("_nnz sparse_dim _sparse_addmm"),
         Role.IN_PLACE: _aten(r"(?!(detach|requires_grad|(un)?squeeze)_)\w*[^_]_"),
+        Role.ELEMENTWISE: _aten(" ".join(f"{name}_?" for name in pytorch_costs.ELEMENTWISE)),
         Role.NO_DATA: _aten(
             "view reshape (un)?flatten t transpose permute expand (un)?squeeze slice select narrow split chunk unbind "
             "as_strided detach empty"
@@ -62,6 +63,7 @@ PYTORCH = Framework(
         Role.GENERATED_FILE: r".*/(\w\w)/c\1\w{49}\.py$",
         Role.CACHE_LOOKUP: "TorchDynamo Cache Lookup$",
         Role.COMPILED: "Torch-Compiled Region|CompiledFunction(Backward)?$",
+        Role.GENERATED: r"(cpp|triton_[a-z]+)_(fused_\w*)?\d+( \(\d+\))?$",
     },
     phases={
         "data": f"{_FETCH}|{_WORKER_BATCH}|aten::pin_memory$",
@@ -71,6 +73,7 @@ PYTORCH = Framework(
     },
     step_number=re.compile(r"ProfilerStep\s*#\s*([0-9]{1,18})"),
     compiled_version=re.compile(r"Torch-Compiled Region: (\d+)/(\d{1,9})"),
+    compiled_region=re.compile(r"Torch-Compiled Region: (\S+)"),
     serial_number=re.compile(r", (seq|op_id) = \d+|(?<=^ProfilerStep)#\d+$"),
     backward_prefix="autograd::engine::evaluate_function: ",
     cost=pytorch_costs.cost,

@@ -153,6 +153,7 @@ _OPERANDS = {
     }.items()
     for name in names.split()
 }
+ELEMENTWISE = tuple(_OPERANDS)
 
 
 def _attentions(name: str, causal_at: int, backward_causal_at: int, heads_last: bool = False) -> dict[str, Formula]:

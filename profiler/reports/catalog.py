@@ -6,10 +6,10 @@ import pandas as pd
 
 from optap.analysis.summaries import has_ops
 from optap.query.query import Query
-from optap.reports import devices, kernels, memory, ops, ranks, steps
+from optap.reports import compiled, devices, kernels, memory, ops, ranks, steps
 from optap.reports.declaration import Report
 
-_MODULES = (ops, kernels, steps, devices, memory, ranks)
+_MODULES = (ops, kernels, compiled, steps, devices, memory, ranks)
 
 DECLARED = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Report)]
 REPORTS = {report.name: report for report in DECLARED if report.method}

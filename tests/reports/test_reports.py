@@ -38,6 +38,8 @@ def add_everything(build):
     op = add_ops(build)
     add_kernels(build, op, build.call("cudaLaunchKernel", 10, 20))
     build.transfer("host_to_device", 0, 900, bytes=1 << 30)
+    build.op("Torch-Compiled Region: 0/0", 3100, 3200)
+    build.op("cpp_fused_add_0", 3300, 3400)
     build.memory("alloc", 5, address=1, bytes=1 << 33, op=op)
     build.memory("sample", 6, bytes=0, allocator="pytorch")
 

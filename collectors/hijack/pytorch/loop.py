@@ -30,6 +30,7 @@ def follow_loop(torch: ModuleType, library: str) -> Undo:
     probe.optap_torch_describe_region.argtypes = [ctypes.c_char_p, ctypes.c_uint64, ctypes.c_bool]
     probe.optap_torch_begin_compiling.restype = ctypes.c_void_p
     probe.optap_torch_end_compiling.argtypes = [ctypes.c_void_p]
+    probe.optap_torch_wrap_kernel.restype = ctypes.py_object
     undo = ExitStack()
     undo.callback(globals().update, probe=None)
     undo.callback(_follow_optimizers(probe, torch.compiler.is_dynamo_compiling))
@@ -77,7 +78,7 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
         patch(optimizer)
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if not is_traced():  # torch.compile cannot trace a foreign call: see compiling.py
+        if not is_traced():  # torch.compile cannot trace a foreign call: see compiled/compiling.py
             # The hook's own caller has a loop over the hooks.
             if len(optimizers.references) > 1 and calls.are_in_one_loop(id(optimizer), sys._getframe(1).f_back):
                 probe.optap_torch_note_loop(_ONE_LOOP, 0)

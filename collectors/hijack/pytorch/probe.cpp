@@ -11,6 +11,7 @@
 
 #include "callbacks.hpp"
 #include "collectives.hpp"
+#include "generated.hpp"
 #include "inputs.hpp"
 #include "loop.hpp"
 #include "memory.hpp"
@@ -185,6 +186,28 @@ void end_op(const at::RecordFunction& function, at::ObserverContext* context) {
     if (C10_UNLIKELY(op->is_collective)) static_cast<CollectiveOp*>(op)->collective.end();
 }
 
+// Not through a RecordFunction, which the program's own profiler would see too.
+void* run_generated(void* tuple, void* arguments, void* keywords) {
+    optap::GeneratedKernel kernel(tuple);
+    Thread& thread = current_thread();
+    if (thread.compilations || !optap_recording()) return kernel.call(arguments, keywords);
+    Op op;
+    op.depth = thread.depth;
+    thread.loop.note_op();
+    optap_text inputs = 0;
+    if (find_site) {
+        optap_label line{optap_hash_bytes(kernel.line(), std::strlen(kernel.line())), kernel.line()};
+        optap_site site = optap::open_sites.innermost();
+        if (*line.text) site.line = &line;
+        inputs = optap::intern_inputs_and_site("", nullptr, site);
+    }
+    begin_scope(thread, op, -1, optap_intern_string(kernel.name()), inputs);
+    void* result = kernel.call(arguments, keywords);
+    if (int64_t outermost_end_ns = optap_end(op.scope)) thread.pauses.end_op(outermost_end_ns);
+    thread.depth = std::min(thread.depth, op.depth);
+    return result;
+}
+
 }  // namespace
 
 extern "C" OPTAP_EXPORT void optap_torch_stop() { optap::Callbacks::remove(); }
@@ -214,6 +237,8 @@ extern "C" OPTAP_EXPORT void optap_torch_end_compiling(optap_scope* scope) {
     this_thread.compilations--;
     optap_end(scope);
 }
+
+extern "C" OPTAP_EXPORT void* optap_torch_wrap_kernel(void* tuple) { return optap::GeneratedKernel(tuple).wrap<run_generated>(); }
 
 extern "C" OPTAP_EXPORT void optap_torch_note_loop(optap_loop_event event, uint64_t object_id) {
     this_thread.loop.note(event, object_id);

@@ -102,6 +102,8 @@ class OpenSites {
         return op;
     }
 
+    optap_site innermost() const { return depth_ ? ops_[depth_ - 1].site : optap_site{}; }
+
     void enter(const Op& op) {
         if (depth_ < ops_.size()) ops_[depth_++] = op;
     }

@@ -26,9 +26,26 @@ def _hook_npu(torch_npu: ModuleType) -> Undo:
 
 
 def _hook_compiler(callback: ModuleType) -> Undo:
-    from .compiling import mark_compilations
+    from .compiled.compiling import mark_compilations
 
     return mark_compilations(callback)
+
+
+def _hook_dynamo(convert_frame: ModuleType) -> Undo:
+    from .compiled.compilations import follow_compilations
+
+    return follow_compilations(convert_frame)
+
+
+def _hook_inductor(output_code: ModuleType) -> Undo:
+    from .compiled.kernels import follow_kernels
+
+    return follow_kernels(output_code)
+
+
+def _hook_old_inductor(compile_fx: ModuleType) -> Undo:
+    """Before PyTorch 2.6 there is no output_code, and the hook only says so."""
+    return (lambda: None) if "torch._inductor.output_code" in sys.modules else _hook_inductor(compile_fx)
 
 
 def _hook_generate(generation: ModuleType) -> Undo:
@@ -42,6 +59,9 @@ _HOOKS = {
     "torch_npu": _hook_npu,
     "torch._dynamo.callback": _hook_compiler,
     "transformers.generation.utils": _hook_generate,
+    "torch._dynamo.convert_frame": _hook_dynamo,
+    "torch._inductor.output_code": _hook_inductor,
+    "torch._inductor.compile_fx": _hook_old_inductor,
 }
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from types import ModuleType
 from typing import Any
 
-from . import loop
-from .patching import Undo, begin_range, load_core, wrap
+from .. import loop
+from ..patching import Undo, begin_range, load_core, wrap
+from .compilations import record_backward
 
 _COMPILING = b"torch.compile: compiling"
 
@@ -27,8 +29,11 @@ def mark_compilations(callback: ModuleType) -> Undo:
             undo.callback(_find_optimizer_regions(tracer))
         with ExitStack() as compiling:
             compiling.callback(core.optap_end, begin_range(core, _COMPILING))
+            triggers = [getattr(each, "name", "") for each in arguments]
+            if "LAZY_BACKWARD" in triggers:
+                compiling.callback(record_backward, str(arguments[-1]), time.monotonic_ns())
             # A CUDA graph is recorded from real ops, and its kernels are theirs.
-            records_graph = any(getattr(each, "name", "") == "CUDAGRAPH_RECORDING" for each in arguments)
+            records_graph = "CUDAGRAPH_RECORDING" in triggers
             if (probe := loop.probe) and not records_graph:
                 compiling.callback(probe.optap_torch_end_compiling, probe.optap_torch_begin_compiling(_COMPILING))
             compiling.enter_context(install(*arguments, **keywords))

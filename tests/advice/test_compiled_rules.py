@@ -1,0 +1,77 @@
+"""What a graph break costs, on built timelines of steps that each take 1 ms."""
+
+import json
+
+import pytest
+
+from advice.loops import MS, US
+from analysis.building import EPOCH, Build
+
+PLACE = {"file": "model.py", "line": 12, "function": "forward", "compiled_file": "model.py"}
+
+
+def note(build, kind, region, start=0, duration=0, **columns):
+    times = {"start_ns": EPOCH + start, "duration_ns": duration, "earlier": False}
+    build.rows["compilations"].append(
+        {"kind": kind, "region": region, "compiled_function": "forward", **PLACE, **times, **columns}
+    )
+
+
+def broken(build, at, pause_ns):
+    """Two kernels of 100 us. Between them are 10 us of leaving, `pause_ns`, and 40 us of entering."""
+    resumed = at + 120 * US + pause_ns
+    outer = build.op("Torch-Compiled Region: 0/0", at, resumed + 155 * US)
+    build.op("cpp_fused_sin_0", at + 10 * US, at + 110 * US, outer)
+    build.op("TorchDynamo Cache Lookup", resumed, resumed + 20 * US, outer)
+    inner = build.op("Torch-Compiled Region: 1/0", resumed + 25 * US, resumed + 150 * US, outer)
+    build.op("cpp_fused_cos_0", resumed + 40 * US, resumed + 140 * US, inner)
+
+
+def session_of(tmp_path, fill, step_ns=MS):
+    build = Build(tmp_path / "session")
+    build.device("cpu", runtime="host")
+    build.rows["generated_kernels"].append({"name": "cpp_fused_sin_0", "backward": False, "code_file": "c.py"})
+    for step in range(5):
+        build.step(step, step * step_ns, (step + 1) * step_ns)
+        fill(build, step * step_ns)
+    return build
+
+
+@pytest.mark.parametrize(("pause_ns", "leaving_ns"), [(0, 10 * US), (3 * MS, 250 * US)])
+def test_a_break_claims_the_way_between_its_graphs_and_not_a_slow_call(tmp_path, pause_ns, leaving_ns):
+    build = session_of(tmp_path, lambda build, at: broken(build, at, pause_ns), MS + pause_ns)
+    note(build, "graph_break", "0/0", reason="Data-dependent branching")
+    session = build.load()
+    lost_ns = leaving_ns + 40 * US + 5 * US + 50 * US  # entering, returning, and half a kernel
+    finding = session.advice().set_index("rule").loc["graph_break"]
+    assert finding[["saving_ns", "file", "line"]].tolist() == [4 * lost_ns, "model.py", 12]
+    assert "torch.where" in finding["remedy"]
+    assert session.compile_summary()[["calls", "lost_ns"]].to_numpy().tolist() == [[5, 5 * lost_ns]]
+
+
+def test_regions_inside_each_other_cost_nothing_without_a_break(tmp_path):
+    build = session_of(tmp_path, lambda build, at: broken(build, at, 0))
+    note(build, "compile", "0/0")
+    assert "graph_break" not in set(build.load().advice()["rule"])
+
+
+@pytest.mark.parametrize(("function", "pairs"), [("forward", 49), ("elsewhere", 0)])
+def test_an_eager_function_claims_the_ops_that_were_sampled_in_it(tmp_path, function, pairs):
+    def fill(build, at):
+        for op in range(10):
+            build.op("aten::add", at + op * 100 * US, at + op * 100 * US + 81 * US)
+        sample = {"count": 1, "state": "running", "holds_gil": True, "stack": json.dumps([["model.py", 11, function]])}
+        build.rows["samples"].append({"start_ns": EPOCH + at, "duration_ns": MS, **sample})
+
+    build = session_of(tmp_path, fill)
+    note(build, "fallback", "0/0", reason="graph break in loop")
+    assert build.load().compile_summary()["lost_ns"].tolist() == [pairs * (19 + 42) * US]
+
+
+def test_recompilation_names_the_function_line_and_guard(tmp_path):
+    build = session_of(tmp_path, lambda build, at: build.op("aten::mm", at + 500 * US, at + MS))
+    for version in (1, 2, 3):
+        note(build, "recompile", f"0/{version}", version * MS, 400 * US, reason=f"step == {version}")
+    finding = build.load().advice().set_index("rule").loc["recompilation"]
+    assert finding[["saving_ns", "file", "line"]].tolist() == [1200 * US, "model.py", 12]
+    assert finding["message"].endswith("forward") and "step == 3" in finding["evidence"]
