@@ -69,7 +69,7 @@ def workload():
 
 def main():
     import optap
-    from optap.analysis.graph_breaks import break_costs
+    from optap.analysis.graph_breaks import break_costs, read_compilations
     from optap.query.intervals import Intervals, bounds
 
     with tempfile.TemporaryDirectory() as folder:
@@ -78,7 +78,8 @@ def main():
         subprocess.run(command, check=True, capture_output=True)
         session = optap.load(path)
         calls = session.ranges[session.ranges["name"].str.contains("|", regex=False)]
-        calls = calls.assign(lost_ns=Intervals.of(break_costs(session.query)).within(*bounds(calls)))
+        lost = break_costs(session.query, read_compilations(session.query))
+        calls = calls.assign(lost_ns=Intervals.of(lost).within(*bounds(calls)))
     medians = calls.groupby("name", observed=True)[["duration_ns", "lost_ns"]].median() / 1000
     print(f"{'microseconds a call':34}{'broken':>9}{'whole':>9}{'gain':>9}{'estimate':>9}{'ratio':>7}")
     for name in dict.fromkeys(name.partition("|")[0] for name in calls["name"]):

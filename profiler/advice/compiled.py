@@ -32,7 +32,7 @@ _ANY_BREAK = "Move that call out of the compiled function, or write it with tens
 
 
 def recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
-    rows = read_compilations(timeline.query)
+    rows = read_compilations(timeline.scope.source)
     rows = rows[rows["pid"] == timeline.pid]
     if rows.empty:
         yield from _from_regions(timeline)
@@ -64,7 +64,7 @@ def recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
 
 
 def graph_break(timeline: ProcessTimeline) -> Iterator[Finding]:
-    lost = break_costs(timeline.query)
+    lost = break_costs(timeline.query, read_compilations(timeline.scope.source))
     lost = lost[lost["pid"] == timeline.pid]
     places = Groups(lost, PLACE)
     for place in np.argsort(-places.sum(lost["duration_ns"]), kind="stable"):

@@ -85,7 +85,8 @@ def _from_regions(empty: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
     """An imported trace has only the regions' numbers, which tell a recompilation."""
     kinds = ["recompile" if (compiled_version(name) or [0])[0] else "compile" for name in runs["name"]]
     unknown = {
-        name: pick_text(empty[name], np.full(len(runs), -1)) if empty[name].dtype == "category" else MISSING for name in empty
+        name: pick_text(empty[name], np.full(len(runs), -1)) if empty[name].dtype == "category" else MISSING
+        for name in empty
     }
     known = {"kind": categorical(kinds), "region": runs["region"], "pid": runs["pid"], "duration_ns": 0}
     return pd.DataFrame(unknown | known)

@@ -33,9 +33,8 @@ def read_compilations(query: Query) -> pd.DataFrame:
     return rows.sort_values("start_ns", kind="stable", ignore_index=True)
 
 
-def break_costs(query: Query) -> pd.DataFrame:
+def break_costs(query: Query, compilations: pd.DataFrame) -> pd.DataFrame:
     """A row per interval that is lost, with the `kind`, `reason` and place of the break or fallback that loses it."""
-    compilations = read_compilations(query)
     lost = lost_intervals(query, compilations, generates_kernels(query))
     causes = compilations[["kind", "reason", *PLACE]].take(lost["cause"].to_numpy()).reset_index(drop=True)
     return pd.concat([lost, causes], axis=1)

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from optap.advice.findings import label, listed, percent, took
+from optap.analysis.explain.compiler import GRAPH_BREAK
 from optap.analysis.explain.explanation import Explanation
 from optap.analysis.explain.steps import slow_steps, step_times
 from optap.analysis.explain.utilization import utilization
@@ -94,6 +95,8 @@ def _bound(found: Explanation, table: pd.DataFrame, is_straggler: bool) -> str:
         words = _BOUND_BY.get(cause) or ("kernels" if found.activity.on_device else "ops on the CPU")
         if cause == "blocked":
             words = _BLOCKED_BY.get(rows["detail"].iloc[0], words)
+        if cause == "compile" and str(rows["detail"].iloc[0]).startswith(GRAPH_BREAK):
+            words = "graph breaks"
         if rows.loc[rows["phase"] == "data", "share"].sum() * 2 > shares[cause]:
             words += " in the loader's workers" if rows["worker"].iloc[0] else " in loading data"
         return f"{words} ({percent(shares[cause])})"
@@ -149,7 +152,7 @@ def _where(row: Mapping[Any, Any], more_lines: int = 0) -> str:
 
 def _what(row: Mapping[Any, Any]) -> str:
     detail = label(row["detail"]) if isinstance(row["detail"], str) else ""
-    is_informative = row["cause"] in ("python", "blocked", "gil") and isinstance(row["file"], str)
+    is_informative = row["cause"] in ("python", "blocked", "gil", "compile") and isinstance(row["file"], str)
     return ", in ".join(filter(None, [detail, place(row, "library_") if is_informative else ""]))
 
 

@@ -45,6 +45,8 @@ def test_a_break_claims_the_way_between_its_graphs_and_not_a_slow_call(tmp_path,
     lost_ns = leaving_ns + 40 * US + 5 * US + 50 * US  # entering, returning, and half a kernel
     finding = session.advice().set_index("rule").loc["graph_break"]
     assert finding[["saving_ns", "file", "line"]].tolist() == [4 * lost_ns, "model.py", 12]
+    explained = session.explain().query("cause == 'compile'")
+    assert (explained["time_ns"].sum(), {*explained["line"]}) == (4 * lost_ns, {12})
     assert "torch.where" in finding["remedy"]
     assert session.compile_summary()[["calls", "lost_ns"]].to_numpy().tolist() == [[5, 5 * lost_ns]]
 

@@ -10,6 +10,8 @@ import optap
 from optap.collectors.hijack.pytorch.compiled.reasons import break_reason, guard_reason
 from support import execute, profile, python_script
 
+pytestmark = pytest.mark.timeout(900)
+
 PROGRAM = """
 import json, os, sys, torch
 from torch._dynamo.utils import counters

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.activity import ProcessActivity
+from optap.analysis.explain.compiler import with_compiler
 from optap.analysis.explain.device import device_pieces
 from optap.analysis.explain.examined import examined_time
 from optap.analysis.explain.host import LIBRARY_FRAME, OWN_FRAME, HostRecords
@@ -48,7 +49,7 @@ def explain_process(activity: ProcessActivity) -> Explanation:
     sees_host = is_sampled or len(activity.ops) > 0 or len(activity.calls) > 0
     pieces = device_pieces(pieces, activity, details, sees_host) if activity.on_device else pieces.assign(busy=False)
     pieces = _described(with_stragglers(pieces, activity, details), activity, host, details)
-    return Explanation(activity, tid, pieces, is_sampled, sees_host)
+    return Explanation(activity, tid, with_compiler(pieces, activity), is_sampled, sees_host)
 
 
 def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecords, details: Details) -> pd.DataFrame:

@@ -61,7 +61,7 @@ class Threads:
         finished = ops["finished"].to_numpy()
         is_step = matches(ops["name"], matcher(Role.STEP))  # which older traces record as an op
         self._top_ops = ops[tree.outermost(finished & ~is_step)]
-        is_operator = matches(ops["name"], matcher(Role.OPERATOR, Role.COLLECTIVE_CALL))
+        is_operator = matches(ops["name"], matcher(Role.OPERATOR, Role.COLLECTIVE_CALL, Role.GENERATED))
         self._operators = ops[tree.outermost(is_operator & finished)]
         self._compilations = ops[matches(ops["name"], matcher(Role.COMPILING))]
 
