@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 
@@ -11,8 +12,8 @@ from optap.collectors.ring.folder import RingFolder
 from optap.plugins import Harvest
 from optap.util.text import plural
 
-_INTERVAL_S = 0.05
-_SHARE_OF_A_CORE = 0.01  # for the scheduler; beyond it, totals are read less often
+_INTERVAL_S, _LONGEST_INTERVAL_S = 0.05, 0.25
+_SHARE_OF_EACH_CORE, _MOST_CORES_COUNTED = 0.003, 16  # once for main threads and once for the rest
 _MOST_WAITING = 1 << 17  # of each kind, while the pipeline is behind
 _MOST_WAITING_COLLECTIONS = 8 * _MOST_WAITING
 
@@ -24,7 +25,8 @@ class Observer:
         self._pythons, self._folder = pythons, folder
         self._readers: dict[PythonProcess, garbage.CollectionReader] = {}
         self._scheduler = scheduler.Scheduler() if scheduler.is_supported() else None
-        self._scheduler_due = 0.0
+        self._share = _SHARE_OF_EACH_CORE * min(len(os.sched_getaffinity(0)), _MOST_CORES_COUNTED)
+        self._rest_due = 0.0
         self._collections: list[tuple[PythonProcess, bytes]] = []
         self._waits: list[scheduler.Wait] = []
         self._collection_count = self._dropped = 0
@@ -51,12 +53,16 @@ class Observer:
 
     def _keep_looking(self) -> None:
         while self._pythons.has_any.wait() and not self._stopped.is_set():
-            self._look(final=False)
-            if self._stopped.wait(_INTERVAL_S):
+            began_s = time.thread_time()
+            followed = self._look(final=False)
+            pause_s = (time.thread_time() - began_s) / self._share
+            self._look_at_the_rest(followed)
+            if self._stopped.wait(min(max(_INTERVAL_S, pause_s), _LONGEST_INTERVAL_S)):
                 break
         self._look(final=True)
 
-    def _look(self, *, final: bool) -> None:
+    def _look(self, *, final: bool) -> list[PythonProcess]:
+        """Returns the processes whose threads are to be followed."""
         ended = self._pythons.remove_ended()  # first, so that nothing can follow what is read of these
         live = self._pythons.live()
         for process in (*ended, *live):
@@ -64,10 +70,15 @@ class Observer:
         for process in ended:
             del self._readers[process]
         followed = [] if final or self._folder.control.switches & 1 else live
-        if self._scheduler and (not followed or time.monotonic() >= self._scheduler_due):
+        if self._scheduler:
+            self._keep_waits(self._scheduler.look_at_main_threads(followed))
+        return followed
+
+    def _look_at_the_rest(self, followed: list[PythonProcess]) -> None:
+        if self._scheduler and followed and time.monotonic() >= self._rest_due:
             began_s = time.thread_time()
-            self._keep_waits(self._scheduler.look(followed))
-            self._scheduler_due = time.monotonic() + (time.thread_time() - began_s) / _SHARE_OF_A_CORE
+            self._keep_waits(self._scheduler.look_at_the_rest(followed))
+            self._rest_due = time.monotonic() + (time.thread_time() - began_s) / self._share
 
     def _read_collections(self, process: PythonProcess) -> None:
         if process not in self._readers:

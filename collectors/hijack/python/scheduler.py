@@ -128,27 +128,38 @@ class Scheduler:
     def __init__(self) -> None:
         self._threads: dict[PythonProcess, dict[int, _Thread]] = {}
 
-    def look(self, live: list[PythonProcess]) -> list[Wait]:
-        """Lets go of any process that is not among these."""
+    def look_at_main_threads(self, live: list[PythonProcess]) -> list[Wait]:
+        """Of the processes that it knows. Lets go of those that are not among `live`."""
         found: list[Wait] = []
         for process in self._threads.keys() - set(live):
             for thread in self._threads.pop(process).values():
                 thread.finish(found)
+        for process, threads in self._threads.items():
+            _look_at(threads, threads.keys() & {process.outer_pid}, found)
+        return found
+
+    def look_at_the_rest(self, live: list[PythonProcess]) -> list[Wait]:
+        """Also finds new threads, and chooses whose switches to record."""
+        found: list[Wait] = []
         known = [thread for threads in self._threads.values() for thread in threads.values()]
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_SHARE - len(known)
         buffers = _MOST_BUFFERS - sum(thread.records is not None for thread in known)
         for process in live:
             threads = self._threads.setdefault(process, {})
-            for tid, thread in list(threads.items()):
-                try:
-                    thread.look(found)
-                except OSError:
-                    threads.pop(tid).finish(found)
+            _look_at(threads, threads.keys() - {process.outer_pid}, found)
             for tid in sorted(_tids(process) - threads.keys(), key=lambda tid: tid != process.outer_pid):
                 with suppress(OSError):
                     threads[tid] = _Thread(process, tid, keeps_file=(files := files - 1) > 0)
             buffers = _share_out_records(list(threads.values()), buffers, found)
         return found
+
+
+def _look_at(threads: dict[int, _Thread], tids: set[int], found: list[Wait]) -> None:
+    for tid in tids:
+        try:
+            threads[tid].look(found)
+        except OSError:
+            threads.pop(tid).finish(found)
 
 
 def _share_out_records(threads: list[_Thread], buffers: int, found: list[Wait]) -> int:
