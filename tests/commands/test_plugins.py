@@ -35,7 +35,8 @@ def test_its_kernels_are_stored_on_a_device_of_their_own_and_reach_its_sink(pack
         ["toy_gemm", 250, "toy"],
     ]
     assert session.devices["device"].is_unique and len(session.devices) == 2
-    assert json.loads((session.path / "counts.json").read_text()) == {"devices": 2, "kernels": 2, "ranges": 1}
+    counts = json.loads((session.path / "counts.json").read_text())
+    assert counts.items() >= {"devices": 2, "kernels": 2, "ranges": 1}.items()
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,10 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 rivals = [threading.Thread(target=spin, daemon=True) for _ in range(2)]
 [rival.start() for rival in rivals]
 tids = [os.getpid(), *(rival.native_id for rival in rivals)]
-while not select.select([0], [], [], 0.001)[0]:
+while not select.select([0], [], [], 0.01)[0]:
     pass
 before = list(map(totals, tids))
-for _ in range(20):
+for _ in range(int(sys.argv[1])):
     time.sleep(0.01)
     hashlib.sha256(bytes(1 << 21))
 print(json.dumps(list(zip(tids, before, map(totals, tids)))), flush=True)
@@ -46,7 +46,8 @@ def measure(source):
     """For each thread and state, the kernel's own figure and optap's, as shares of the time."""
     with closing(HijackCollector(Options())) as collector:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", PROGRAM], env=prepared(collector), bufsize=0, **pipes) as program:
+        command = [sys.executable, "-c", PROGRAM, "20" if source == "switch" else "100"]  # sums blur the two ends
+        with subprocess.Popen(command, env=prepared(collector), bufsize=0, **pipes) as program:
             recording = Recording(collector)
 
             def follows_all():

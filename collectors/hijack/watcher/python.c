@@ -13,6 +13,7 @@
 #include "rank.h"
 
 #define MOST_COLLECTIONS (1u << 16)
+#define SET_PTRACER 0x59616d61 /* PR_SET_PTRACER, which older headers lack */
 
 /* glibc's pthread_atfork is a static wrapper around this. */
 extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
@@ -53,7 +54,7 @@ static void withdraw(void) {
 static void let_look(int line) {
     struct ucred peer;
     if (getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 && peer.pid > 0)
-        prctl(PR_SET_PTRACER, peer.pid, 0, 0, 0);
+        prctl(SET_PTRACER, (unsigned long)peer.pid, 0, 0, 0);
 }
 
 /* A process may always open its own memory, where Yama or a change of user would keep the collector out. */
