@@ -30,13 +30,14 @@ class FilterOptions(NamedTuple):
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[Session]:
-        """After the block's own output, says what its analyses left out and what else a reader must know.
+        """Tells of a hang at once. After the block's own output, says what else a reader must know.
 
         Refuses an option that matches nothing, since an empty result would look like an answer.
         """
+        from optap.monitor.hangs import diagnose_stored
         from optap.query.selection import ambiguous_device, device_numbers, require_matches
         from optap.session import load
-        from optap.sinks.terminal.caveats import say_caveats, saying_warnings
+        from optap.sinks.terminal.caveats import say_caveats, say_hang, saying_warnings
 
         whole, chosen = load(path), self._asdict()
         if self.devices:
@@ -46,6 +47,7 @@ class FilterOptions(NamedTuple):
         require_matches(whole.query, chosen)
         with saying_warnings():
             session = whole.narrow(**chosen)
+        say_hang(diagnose_stored(whole.query.info))
         with saying_warnings():
             yield session
         say_caveats(session.query)

@@ -338,6 +338,8 @@ SAMPLES = declare(
     *texts("library_function?", _LIBRARY_LINE),
     *texts("stack", "JSON: `[file, line, function]` for each frame, outermost first"),
     *_THREAD,
+    track=OwnTrack("samples", category="sample", label="state"),
+    divisible=("count",),
 )
 
 OFF_CPU = declare(
@@ -348,6 +350,8 @@ OFF_CPU = declare(
     *ints("off_cpu_ns", "How much of the duration was spent so. Less than all of it where a row sums several waits"),
     *texts("source", "`switch`: context-switch records. `schedstat`: the kernel's totals, read at intervals"),
     *_THREAD,
+    track=OwnTrack("time off the CPU", category="off_cpu", label="state"),
+    divisible=("off_cpu_ns",),
 )
 
 GARBAGE_COLLECTIONS = declare(
@@ -357,6 +361,7 @@ GARBAGE_COLLECTIONS = declare(
     *ints("collected", "How many objects were freed"),
     *_TIMES,
     *_THREAD,
+    track=OwnTrack("garbage collections", category="gc", label="generation"),
 )
 
 _REGION = "As in the op `Torch-Compiled Region: 3/1`: the function's number, and its version"

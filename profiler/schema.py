@@ -46,6 +46,7 @@ class Frame:
     columns: tuple[Column, ...]
     derived: tuple[Column, ...] = ()  # not stored: query/derived.py works them out on reading
     track: OwnTrack | None = None
+    divisible: tuple[str, ...] = ()  # if any, a filter cuts a row at its edges, and these amounts go by the time
     about: str = field(default="", compare=False)
 
     @functools.cached_property
@@ -94,10 +95,11 @@ def declare(
     *columns: Column,
     derived: Iterable[Column] = (),
     track: OwnTrack | None = None,
+    divisible: tuple[str, ...] = (),
     packet_kind: str | None = None,
 ) -> Frame:
     """Gives the frame its packets, Parquet files, Session attribute, SQL table, CSV file and section in the docs."""
-    frame = Frame(name, packet_kind or name, columns, tuple(derived), track, about)
+    frame = Frame(name, packet_kind or name, columns, tuple(derived), track, divisible, about)
     names = frame.full_schema.names
     needed = {"rank_id", "pid", *(("start_ns", "duration_ns", track.label) if track else ())}
     if missing := needed - {*frame.schema.names}:

@@ -133,6 +133,11 @@ class Session:
         """With `depth`, a module whose path has more parts than that counts as the one around it."""
         return REPORTS["class" if by_class else "module"].run(self.query, depth=depth)
 
+    @_documents("function", "python-line")
+    def function_summary(self, *, by_line: bool = False) -> pd.DataFrame:
+        return REPORTS["python-line" if by_line else "function"].run(self.query)
+
+    thread_summary = _report("thread")
     line_summary = _report("line")
     compile_summary = _report("compile")
     fusion_summary = _report("fusion")

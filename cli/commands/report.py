@@ -40,7 +40,7 @@ class _ReportCommand(click.Command):
     "--by",
     type=_ReportNames(),
     metavar="WHAT",
-    help="One of the reports below.  [default: op, or kernel if there are no ops]",
+    help="One of the reports below.  [default: op, or else kernel, or else python-line]",
 )
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show the first N rows.")
 @click.option(

@@ -1,4 +1,4 @@
-"""Time by chain of ops, with callers above the ops and kernels that they called."""
+"""Time by chain of ops or of Python functions, with callers above what they called."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from optap.analysis.op_tree import OpTree
+from optap.analysis.samples import call_chains
 from optap.analysis.summaries import KERNEL_NAMES
 from optap.charts.chart import Chart
 from optap.charts.slices import COMMUNICATION, LANE_PIXELS, MOST_DRAWN, NEUTRAL, Label, Slices, colour_of
@@ -23,12 +24,14 @@ from optap.query.query import Query
 from optap.records import KERNELS, OPS, TRANSFERS
 from optap.reports.data import ReportData
 from optap.util.arrays import Integers
+from optap.util.stacks import function_label, is_own
 from optap.util.text import format_duration, plural
 
 Clock = Literal["host", "device"]
 
-_DEEPEST = 24
-_LEAST_SHARE = 1e-4
+_DEEPEST, _DEEPEST_PYTHON = 24, 64
+_LEAST_SHARE, _LEAST_SAMPLED_SHARE = 1e-4, 3e-3
+_WAITS = {"gil": "(waiting for the GIL)", "blocked": "(blocked)"}
 
 
 @dataclass
@@ -53,7 +56,25 @@ def flame(data: ReportData, clock: Clock) -> Chart:
     root = _call_tree(query, clock)
     if not root.add_up():
         raise NothingToShow("There are no ops." if clock == "host" else "There are no kernels or transfers.")
-    every = list(_laid_out(root, 0, 0, _LEAST_SHARE * root.total_ns))
+    return _chart(root, notes)
+
+
+def python_flame(data: ReportData) -> Chart:
+    """The program's own functions are coloured. Waits are boxes of their own, beneath the function that waited."""
+    root = _Node("all sampled time", NEUTRAL)
+    for (state, *functions), time_ns in call_chains(data.query).items():
+        node = root
+        for file, function in functions[:_DEEPEST_PYTHON]:
+            node = node.child(function_label(file, function), None if is_own(file) else NEUTRAL)
+        (node.child(_WAITS[state], COMMUNICATION) if state in _WAITS else node).total_ns += time_ns
+    if not root.add_up():
+        raise NothingToShow("There are no stack samples.")
+    notes = ("Estimated from stack samples, over all threads that were not idle. Libraries are grey.",)
+    return _chart(root, notes, _LEAST_SAMPLED_SHARE)
+
+
+def _chart(root: _Node, notes: tuple[str, ...], least_share: float = _LEAST_SHARE) -> Chart:
+    every = list(_laid_out(root, 0, 0, least_share * root.total_ns))
     boxes = sorted(every, key=lambda box: (-box[0].total_ns, box[1]))[:MOST_DRAWN]
     rows = pd.DataFrame(
         [(depth, start_ns, node.total_ns, label) for label, (node, depth, start_ns) in enumerate(boxes)],

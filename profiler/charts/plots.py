@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 import plotly.graph_objects as go
 
 from optap.charts import bars
 from optap.charts.activity import activity
 from optap.charts.chart import Chart
-from optap.charts.flame import Clock, flame
+from optap.charts.flame import Clock, flame, python_flame
 from optap.charts.memory import memory
 from optap.charts.roofline import roofline
 from optap.charts.steps import steps
@@ -19,7 +19,7 @@ from optap.charts.style import GREY, NothingToShow, new_figure, plain
 from optap.charts.timeline import timeline
 from optap.errors import OptapError
 from optap.query.query import Query
-from optap.records import KERNELS, TRANSFERS
+from optap.records import KERNELS, OPS, TRANSFERS
 from optap.reports.comparison import compare
 from optap.reports.data import ReportData
 
@@ -55,8 +55,10 @@ class Plots:
         """Each device's compute, communication, copies and idle time."""
         return self._figure("Each device's time", bars.breakdown)
 
-    def flame(self, clock: Clock | None = None) -> go.Figure:
-        """Time by chain of ops."""
+    def flame(self, clock: Clock | Literal["python"] | None = None) -> go.Figure:
+        """Time by chain of ops. With "python", the default where there are no ops, by chain of sampled functions."""
+        if clock == "python" or (clock is None and not self._data.rows(OPS, KERNELS, TRANSFERS)):
+            return self._figure("Sampled time, by chain of Python functions", python_flame)
         chosen = self._clock(clock)
         return self._figure(f"Time on the {chosen}, by chain of ops", lambda data: flame(data, chosen))
 

@@ -129,7 +129,7 @@ class _Timeouts:
         if rank.idle_ns < self.notice_ns or (is_compiling and rank.idle_ns < _LONGEST_COMPILATION_NS):
             return "running"
         # A server or a notebook may have nothing to do. A rank that others wait for is caught by its role.
-        return "idle" if rank.step is None and not rank.inside else self.delay(rank)
+        return "idle" if rank.step is None and not (rank.inside or rank.locked) else self.delay(rank)
 
     def delay(self, rank: RankHealth) -> Activity:
         return "stalled" if rank.idle_ns >= self.hang_ns else "slow"
@@ -221,4 +221,6 @@ def _state_of(ranks: list[RankDiagnosis], statuses: list[Status]) -> JobState:
             return state
     if all(status.paused for status in statuses if status.state == "running") and statuses:
         return "paused"
-    return "running" if "running" in states else "idle" if states else "starting"
+    # A capture that finds nothing at work does not mean that the job has just begun.
+    was_paused = any(status.switched_ns for status in statuses)
+    return "running" if "running" in states else "idle" if states or was_paused else "starting"

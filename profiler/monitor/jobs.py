@@ -12,8 +12,8 @@ import msgspec
 
 from optap.ingest.reruns import JobRun
 from optap.monitor.costs import COST_COLUMNS, RECENT_S, NamedCost, RecentCosts
-from optap.monitor.explain import explain, place
 from optap.monitor.hangs import ENDED, SILENT_AFTER_NS, JobDiagnosis, RankDiagnosis, diagnose, sent_ns
+from optap.monitor.wording import in_words, place
 from optap.recording.batch_rows import clipped
 from optap.recording.rank_health import is_collective
 from optap.records import KERNELS, OPS, RANGES
@@ -146,7 +146,7 @@ class LiveJob:
         now, senders = time.monotonic_ns(), list(self._senders.values())
         statuses = [sender.status for sender in senders]
         diagnosis = diagnose([(sender.status, now - sender.heard_at) for sender in senders], hang_after_s)
-        state, findings = str(diagnosis.state), explain(diagnosis)
+        state, findings = str(diagnosis.state), in_words(diagnosis)
         # A producer that nobody acknowledges stops sending packets, but keeps asking.
         if self._is_unattended(now, diagnosis):
             state, findings = "blocked", ["the job is alive, but no daemon takes its packets, so it sends none"]
@@ -193,9 +193,15 @@ def _badness(exit_status: int | None) -> int:
 
 
 def _rank_row(rank: RankDiagnosis) -> dict[str, Any]:
-    verdict = {"state": rank.state, "role": rank.role or None, "place": place(rank), "since_ns": rank.since_ns}
+    verdict: dict[str, Any] = {
+        "state": rank.state,
+        "role": rank.role or None,
+        "place": place(rank),
+        "since_ns": rank.since_ns,
+    }
     health = msgspec.structs.asdict(rank.health)
     kept = ("pid", "idle_ns", "inside", "awaiting", "last", "step", "step_ns")
+    verdict["stacks"] = [msgspec.structs.asdict(stack) for stack in rank.health.stacks]
     return {"rank_id": rank.health.rank_id, "host": rank.host, **verdict, **{name: health[name] for name in kept}}
 
 

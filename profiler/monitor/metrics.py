@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from optap.monitor.costs import COST_COLUMNS, add_costs, cost_totals, costs_in
-from optap.monitor.explain import place
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Point
 from optap.monitor.hangs import ENDED, HANG_AFTER_S, JobDiagnosis, Silences, diagnose
+from optap.monitor.wording import place
 from optap.query.totals import Totals
 from optap.recording.batch_rows import clipped, equals
 from optap.records import DEVICES, KERNELS, OPS, STEPS, Batch, Frame

@@ -9,12 +9,15 @@ import time
 import warnings
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from optap.errors import OptapError, OptapWarning
+from optap.monitor.hang_warnings import HangWarnings
+from optap.monitor.hangs import diagnose_stored
 from optap.monitor.listener import BusListener, Heard
 from optap.monitor.tail import Tail
 from optap.query.counters import spread_counters
@@ -23,6 +26,7 @@ from optap.query.frames import to_pandas
 from optap.records import FRAMES, KERNELS, Batch, Frame
 from optap.transport.address import BrokerAddress
 from optap.transport.packets import PacketError
+from optap.transport.status import Status
 
 BACKLOG_BYTES = 32 << 20  # of packets as they came, which are compressed
 
@@ -55,7 +59,7 @@ def watch(
     """Yields rows as they are recorded: ``async for update in optap.watch("run1", frames="steps")``.
 
     A session folder is read from its first row until the session ends. A broker's URL, or "local", is heard from now
-    on, for all sessions or the one named. The default is OPTAP_BROKER, or else "local".
+    on, for all sessions or the one named. The default is OPTAP_BROKER, or else "local". A hang gives an OptapWarning.
     """
     names = list(FRAMES) if frames is None else [frames] if isinstance(frames, str) else list(frames)
     if unknown := [name for name in names if name not in FRAMES]:
@@ -122,11 +126,19 @@ class UnreadPackets:
 
 
 async def _from_bus(address: BrokerAddress, frames: list[Frame], session: str | None) -> AsyncGenerator[Update, None]:
-    backlog = UnreadPackets(frames)
-    listener = BusListener(address, backlog.put, session)
+    backlog, hangs = UnreadPackets(frames), HangWarnings()
+
+    def hear(heard: Heard) -> None:
+        backlog.put(heard)
+        with suppress(PacketError):
+            if heard.is_latest and not heard.head.rows and isinstance(status := heard.content(), Status):
+                hangs.hear(heard.head.session, heard.head.producer, status)
+
+    listener = BusListener(address, hear, session)
     try:
         await asyncio.to_thread(listener.__enter__)
         while True:
+            hangs.check_heard()
             if backlog.has_gaps:
                 backlog.has_gaps = False
                 warnings.warn("the broker left out some packets, whose rows `missed` cannot count", OptapWarning, 2)
@@ -141,13 +153,14 @@ async def _from_bus(address: BrokerAddress, frames: list[Frame], session: str | 
 
 async def _from_folder(directory: Path, frames: list[Frame]) -> AsyncGenerator[Update, None]:
     tail = await _open_when_there(directory)
-    began_at = time.monotonic_ns()
+    began_at, hangs = time.monotonic_ns(), HangWarnings()
     while True:
         info = tail.snapshot.info
         for frame in frames:
             tables = tail.unread(frame)
             while (table := await asyncio.to_thread(next, tables, None)) is not None:
                 yield Update(info.name, frame.name, await asyncio.to_thread(_rows, Batch(frame, table)))
+        hangs.check(info.name, diagnose_stored(info))
         running = [name for name, producer in info.producers.items() if producer.status.state == "running"]
         if info.producers and not running:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -14,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.errors import OptapError
+from optap.query.intervals import Intervals, bounds
 from optap.util.arrays import Flags, Integers
 
 Numbers = SupportsIndex | Iterable[SupportsIndex] | None
@@ -74,6 +76,9 @@ class Span:
         inside: Flags = (moments >= self.bounds[0]) & (moments <= self.bounds[1])
         return inside
 
+    def intervals(self, _place: Place) -> Intervals:
+        return Intervals.between([self.bounds[0]], [min(self.bounds[1] + 1, LATEST)])
+
 
 class _Periods:
     """Periods of time, each of which applies to the rows of some processes or threads."""
@@ -94,6 +99,10 @@ class _Periods:
             begun = np.searchsorted(np.sort(self._begins[own]), starts[rows], "right")
             inside[rows] = begun > np.searchsorted(np.sort(self._ends[own]), starts[rows], "right")
         return inside
+
+    def intervals(self, place: Place) -> Intervals:
+        own = self._applying_to(place)
+        return Intervals.between(self._begins[own], self._ends[own])
 
     def _applying_to(self, place: Place) -> Flags:
         in_process: Flags = (self._ranks == place[0]) & (self._pids == place[1])
@@ -129,13 +138,33 @@ class RangePeriods(_Periods):
         return in_process & (self._tids == place[2]) if place in self._independent else in_process
 
 
+def cut_to(periods: Sequence[Span | _Periods], table: pa.Table, amounts: Sequence[str]) -> pa.Table:
+    """The pieces of some threads' rows that are inside all these periods, each with its share of the amounts."""
+    (starts, ends), found = bounds(table), [np.empty((3, 0), np.int64)]
+    for place, rows in rows_by_place(table, THREAD):
+        inside = functools.reduce(operator.and_, (each.intervals(place) for each in periods))
+        first = np.searchsorted(inside.ends, starts[rows], "right")
+        counts = np.maximum(np.searchsorted(inside.starts, ends[rows]) - first, 0)
+        met = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
+        found.append(np.array([np.repeat(rows, counts), inside.starts[met], inside.ends[met]]))
+    pieces = np.hstack(found)
+    rows, begins, stops = pieces[:, np.argsort(pieces[0], kind="stable")]
+    begins, stops, table = np.maximum(begins, starts[rows]), np.minimum(stops, ends[rows]), table.take(rows)
+    before, through = ((edge - starts[rows]) / np.maximum(ends - starts, 1)[rows] for edge in (begins, stops))
+    changed = {"start_ns": begins, "duration_ns": stops - begins}
+    for name in set(amounts) & set(table.column_names):
+        whole = table[name].to_numpy()
+        changed[name] = (np.rint(whole * through) - np.rint(whole * before)).astype(np.int64)
+    return pa.Table.from_arrays([changed.get(name, table[name]) for name in table.column_names], schema=table.schema)
+
+
 def places_in(table: pa.Table, columns: list[str]) -> set[Place]:
     distinct = table.group_by(columns, use_threads=False).aggregate([])
     return set(zip(*(distinct[name].to_pylist() for name in columns), strict=True))
 
 
-def shared_bounds(bounds: Collection[tuple[int, int]]) -> tuple[int, int]:
-    return max((first for first, _ in bounds), default=EARLIEST), min((last for _, last in bounds), default=LATEST)
+def shared_bounds(spans: Collection[tuple[int, int]]) -> tuple[int, int]:
+    return max((first for first, _ in spans), default=EARLIEST), min((last for _, last in spans), default=LATEST)
 
 
 def rows_by_place(rows: pa.Table | pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[Place, Integers]]:

@@ -25,6 +25,7 @@ from optap.query.filters import (
     RangePeriods,
     Span,
     StepPeriods,
+    cut_to,
     places_in,
     shared_bounds,
 )
@@ -206,6 +207,12 @@ class Query:
     ) -> Iterator[pa.Table]:
         if not self.is_filtered:
             yield from self.snapshot.scan(frame, columns, wanted, row_range)
+            return
+        if frame.divisible and self._periods:
+            needed = list(dict.fromkeys([*columns, *THREAD, "start_ns", "duration_ns"]))
+            for table in self.snapshot.scan(frame, needed, wanted, row_range):
+                kept = cut_to(self._periods, table.filter(self.row_filter.keeps(table)), frame.divisible)
+                yield trimmed(kept.select(columns))
             return
         needed = list(dict.fromkeys([*columns, *(name for name in frame.schema.names if name in _FILTER_COLUMNS)]))
         bounds = shared_bounds([it.bounds for it in self._periods] if frame.is_timed and not frame.is_launched else [])

@@ -13,7 +13,7 @@ from optap.hardware.device_names import device_name, device_names
 from optap.query.columns import warn
 from optap.query.excerpts import EVENT_FRAMES, HOST_FRAMES, event_stats
 from optap.query.query import Query
-from optap.records import DEVICES, RANGES, STEPS
+from optap.records import DEVICES, RANGES, SAMPLES, STEPS
 from optap.util.text import format_duration
 
 _NAMES_SHOWN = 8
@@ -56,7 +56,7 @@ def _instead(query: Query, option: str, wanted: Any) -> str | None:
         return f"it lasts {format_duration(length_ns)}" if wanted[0] * 1e9 > length_ns else None
     sources = {"steps": (STEPS, "step"), "ranks": (DEVICES, "rank_id"), "devices": (DEVICES, "device")}
     frame, column = sources.get(option, (RANGES, "name"))
-    known = query.values(frame, column)
+    known = query.values(frame, column) | (query.values(SAMPLES, column) if option == "ranks" else set())
     names = sorted({*map(unnumbered, known)}) if frame is RANGES else []
     if {*known, *names}.intersection(wanted):
         return None

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from optap.plugins import Harvest
 from optap.recording.device_health import DeviceTracker
 from optap.recording.rank_health import RankTracker
-from optap.records import DEVICES
+from optap.recording.thread_stacks import StackTracker
+from optap.records import DEVICES, SAMPLES
 from optap.transport.health import MAX_MEMBERS, JobHealth
 
 # A longer one means that optap itself was stopped, as by Ctrl-Z, and the program probably with it.
@@ -19,7 +20,7 @@ class HealthTracker:
     """Its clock stops while recording is paused, so that a gap is neither a stall nor idle time."""
 
     def __init__(self) -> None:
-        self._ranks, self._devices = RankTracker(), DeviceTracker()
+        self._ranks, self._devices, self._stacks = RankTracker(), DeviceTracker(), StackTracker()
         self._records = self._clock_ns = 0
         self._looked_ns: int | None = None
 
@@ -36,15 +37,17 @@ class HealthTracker:
                     self._ranks.add(frame, rows, self._clock_ns)
                     self._devices.add(frame, rows, self._clock_ns)
             self._records += table.num_rows
+        samples = (rows for frame, table in batches if frame is SAMPLES for rows in table.to_batches())
+        self._stacks.add([rows for rows in samples if len(rows)], self._clock_ns)
         self._ranks.note_open([batch for harvest in harvests for batch in harvest.stuck], self._clock_ns)
         self._ranks.note_processes([process for harvest in harvests for process in harvest.processes], self._clock_ns)
 
-    def health(self) -> JobHealth:
+    def health(self, *, has_ended: bool = False) -> JobHealth:
         ranks, steps_ns = self._ranks.health(self._clock_ns)
         return JobHealth(
             at_ns=time.time_ns(),
             records=self._records,
-            ranks=ranks[:MAX_MEMBERS],
+            ranks=self._stacks.complete(ranks, self._clock_ns, has_ended)[:MAX_MEMBERS],
             devices=self._devices.health(self._clock_ns)[:MAX_MEMBERS],
             steps_ns=steps_ns,
         )

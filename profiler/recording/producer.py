@@ -110,7 +110,7 @@ class Producer:
         status.warnings += harvest.warnings[: _MAX_WARNINGS - len(status.warnings)]
 
     def _note_health(self, harvests: list[Harvest]) -> None:
-        self.status.health, self.status.stuck = self._tracker.health(), {}
+        self.status.health, self.status.stuck = self._tracker.health(has_ended=self.done), {}
         for frame, table in (batch for harvest in harvests for batch in harvest.stuck):
             rows = self.status.stuck.setdefault(frame.name, [])
             sent = [column.name for column in frame.columns if column.type != "float"]  # a status has no floats

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from optap.query.columns import read
 from optap.query.excerpts import EVENT_FRAMES, EventStats, event_stats, excerpt
 from optap.query.filters import LATEST, PROCESS, Filter
 from optap.query.query import Query
-from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, TRANSFERS, Frame
+from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, SAMPLES, STEPS, TRANSFERS, Frame
 from optap.util.text import format_duration, number_runs, plural
 
 MOST_ROWS_HELD = 1_000_000
@@ -36,7 +37,11 @@ class ReportData:
 
     @cached_property
     def stats(self) -> EventStats:
-        return event_stats(self.query)
+        stats = event_stats(self.query)
+        if stats.events:
+            return stats
+        sampled = event_stats(self.query, [SAMPLES])
+        return replace(stats, first_ns=sampled.first_ns, last_ns=sampled.last_ns)
 
     @cached_property
     def devices(self) -> pd.DataFrame:

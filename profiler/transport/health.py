@@ -7,6 +7,7 @@ import msgspec
 MAX_TEXT = 256
 MAX_MEMBERS = 4096
 RECENT_STEPS = 32
+MAX_STACKS, MAX_FRAMES = 6, 10  # of a rank, and of a stack
 
 Amount = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -22,6 +23,20 @@ class Process(NamedTuple):
     life: Life
 
 
+StackFrame = tuple[Text, Amount, Text]  # file, line and function
+
+
+class ThreadStack(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """Where one or more threads stand: the program's own frames and then a library's, outermost first."""
+
+    kind: Text  # `main`, another `thread` of the rank's process, or one of a `worker` process
+    state: Text
+    blocked_in: Text = ""
+    frames: Annotated[tuple[StackFrame, ...], msgspec.Meta(max_length=MAX_FRAMES)] = ()
+    tid: Number = 0  # of the first
+    count: Amount = 1
+
+
 class RankHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     """The figures of a rank that has ended stay as they were at its end."""
 
@@ -29,7 +44,7 @@ class RankHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     pid: Number = 0
     life: Life = "alive"
     ended_ago_ns: Amount = 0
-    idle_ns: Amount = 0  # since it last finished an op, a device task or a step
+    idle_ns: Amount = 0  # since it last finished an op, a device task or a step. With no ops, since it ran
     last: Text = ""  # which that was
     inside: Text = ""  # the innermost op or call that has been open for long
     region: Text = ""  # the same for ranges
@@ -38,6 +53,8 @@ class RankHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     step: Number | None = None  # the last to end
     step_ns: Amount = 0
     usual_step_ns: Amount = 0
+    stacks: Annotated[list[ThreadStack], msgspec.Meta(max_length=MAX_STACKS)] = []  # only while it stands still
+    locked: bool = False  # its threads wait for each other, and not for work
 
 
 class DeviceHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):

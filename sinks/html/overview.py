@@ -15,8 +15,8 @@ from optap.analysis.caveats import caveats_of, never_ended
 from optap.analysis.windows import Windows
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.charts.summary import command_of, hardware, losses_of
-from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose_stored
+from optap.monitor.wording import in_words
 from optap.query.query import Query
 from optap.records import KERNELS, OPS
 from optap.reports.data import TIMED_FRAMES, ReportData, describe
@@ -35,8 +35,17 @@ def header(data: ReportData, name: str) -> Markup:
         tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if data.simulated else None),
         tag("p", about(data), class_="hint"),
         banner([*map(sentence, caveats_of(data.query.timings())), *losses_of(info)]),
+        _hang(data.query),
         tag("dl", _tiles(data), class_="tiles"),
     )
+
+
+def _hang(query: Query) -> Markup | None:
+    if not (diagnosis := diagnose_stored(query.info)).was_held_up:
+        return None
+    headline, *lines = (clipped(line, _TEXT_CHARACTERS) for line in in_words(diagnosis))
+    details = (tag("pre" if line.startswith(" ") else "p", line) for line in lines)
+    return tag("div", tag("p", tag("b", headline)), details, class_="banner", id="hang")
 
 
 def about(data: ReportData) -> Markup:
@@ -118,7 +127,6 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
 
 def integrity(data: ReportData) -> Markup:
     info = data.query.info
-    diagnosis = diagnose_stored(info)
     statuses = sorted({it.status.exit_status for it in info.producers.values() if it.status.exit_status})
     facts = {
         "Finished": [_FINISHED[info.outcome] if info.has_ended else "no: still running, or killed"],
@@ -127,7 +135,6 @@ def integrity(data: ReportData) -> Markup:
         "Stored": [count_rows(data.stats.rows) or "none"],
         "Dropped": [f"{'' if info.finished else 'at least '}{info.dropped:,}"],
         "Impossible times": [f"{info.invalid:,}"],
-        "Hang": [*explain(diagnosis)] if diagnosis.was_held_up else [],
         "Never ended": never_ended(data.query),
         "Warnings": info.all_warnings,
     }

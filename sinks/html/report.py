@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from optap.charts import bars
 from optap.charts.activity import activity
-from optap.charts.flame import flame
+from optap.charts.flame import flame, python_flame
 from optap.charts.memory import memory
 from optap.charts.roofline import rates, roofline
 from optap.charts.steps import STEPS_WORTH_A_CHART, steps
@@ -25,7 +25,7 @@ from optap.sinks.html.page import MOST_ROWS, Makers, Section, page
 from optap.sinks.html.tables import report_table
 
 _ZOOMING = "Drag across the chart to zoom in, and double-click to zoom out."
-_SEARCHED = ("Ops", "Kernels", "Ranges")
+_SEARCHED = ("Ops", "Kernels", "Python", "Ranges")
 
 
 def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
@@ -67,7 +67,8 @@ def _charts(data: ReportData) -> list[Section]:
         "Flame graph", "Callers are above what they called. Click a box to zoom in on it.", "Highlight names"
     )
     clocks = {"Device": lambda: flame(data, "device"), "Host": lambda: flame(data, "host")}
-    flames.add(dict(reversed(clocks.items())) if data.on_cpu else clocks, as_tabs=True)
+    clocks = dict(reversed(clocks.items())) if data.on_cpu else clocks
+    flames.add({**clocks, "Python": lambda: python_flame(data)}, as_tabs=True)
 
     return [breakdown, events, flames]
 

@@ -28,11 +28,14 @@ from optap.records import (
     OPS,
     RANGES,
     RUNTIME_CALLS,
+    SAMPLES,
     STEPS,
     TRANSFERS,
     Frame,
 )
+from optap.schema import OwnTrack
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
+from optap.sinks.perfetto.stacks import FlameChart
 from optap.sinks.perfetto.tracks import Tracks
 from optap.util.arrays import Integers, bounded_slices, text_array
 
@@ -122,11 +125,22 @@ class _TraceWriter:
             yield from self._device_work(frame, rows, where)
         for frame in FRAMES.values():
             if track := frame.track:
-                for _, rows, where in self._placed([frame], PROCESS, partial(tracks.beside_threads, track.title)):
-                    yield _slices(rows, f'"{track.category}"', value(rows[track.label]), where)
+                yield from self._own_track(frame, track)
         for _, rows, where in self._placed([MEMORY], PROCESS, partial(tracks.beside_threads, "memory")):
             yield from self._memory(rows, where)
         yield pa.array([f",\n{json.dumps(event)}" for event in tracks.metadata_events()], pa.large_string())
+
+    def _own_track(self, frame: Frame, track: OwnTrack) -> Iterator[pa.Array]:
+        keys, chart = THREAD if "tid" in frame.schema.names else PROCESS, FlameChart(self._tracks, self._origin_ns)
+        for _, rows, where in self._placed([frame], keys, partial(self._tracks.beside_threads, track.title)):
+            if frame is SAMPLES:
+                calls, rows = chart.add(rows)
+                yield calls
+            label = value(rows[track.label])
+            if not pa.types.is_dictionary(rows[track.label].type):
+                label = joined(f'"{track.label} ', label, '"')
+            yield _slices(rows, f'"{track.category}"', label, where)
+        yield chart.finish()
 
     def _placed(
         self, frames: Sequence[Frame], keys: Sequence[str], place: Callable[[pa.Table], tuple[Integers, Integers]]

@@ -50,6 +50,11 @@ class Tracks:
             tids[chosen] = self._in_lanes(process, name, (tid or [pid])[0] % _STRIDE + _STRIDE, rows, chosen)
         return pids, tids
 
+    def beside_thread(self, label: str, rank: int, pid: int, tid: int) -> tuple[int, int]:
+        """For slices that are known to nest."""
+        process = self._host(rank, pid)
+        return process, self._track(process, f"{label} of thread {tid}", tid % _STRIDE + _STRIDE)
+
     def streams(self, rows: pa.Table) -> tuple[Integers, Integers]:
         pids, tids = np.empty((2, rows.num_rows), np.int64)
         for (device, context, stream), chosen in _groups(rows, "device", "context", "stream"):
@@ -91,7 +96,7 @@ class Tracks:
             self._taken.add((process, number))
             self._numbers[process, name] = number
             kind, pid, tid = ("process", number, 0) if process is None else ("thread", process, number)
-            for what, args in (("name", name), ("sort_index", number % _STRIDE if order is None else order)):
+            for what, args in (("name", name), ("sort_index", wanted % _STRIDE if order is None else order)):
                 self._names.append(
                     {"ph": "M", "name": f"{kind}_{what}", "pid": pid, "tid": tid, "ts": 0, "args": {what: args}}
                 )

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from optap.analysis.caveats import caveats_of, losses, never_ended, pauses, warnings_noted
-from optap.monitor.explain import explain
-from optap.monitor.hangs import JobDiagnosis, diagnose_stored
+from optap.monitor.hangs import JobDiagnosis
+from optap.monitor.wording import in_words
 from optap.query.query import Query
 from optap.sinks.terminal.messages import say
 from optap.store.metadata import SessionInfo
@@ -25,7 +25,7 @@ def saying_warnings() -> Iterator[None]:
 
 
 def say_caveats(query: Query) -> None:
-    """All of them, as each command that reads a session does last."""
+    """All but a hang, which comes first, as each command that reads a session does last."""
     say_timings(query.timings())
     _say_each(query.info.all_warnings)
     say_integrity(query)
@@ -41,13 +41,12 @@ def say_losses(account: SessionInfo | Status) -> None:
 
 def say_hang(diagnosis: JobDiagnosis) -> None:
     if diagnosis.was_held_up:
-        _say_each(explain(diagnosis))
+        _say_each(in_words(diagnosis))
 
 
 def say_integrity(query: Query) -> None:
     _say_each(pauses(query))
     say_losses(query.info)
-    say_hang(diagnose_stored(query.info))
     stuck = never_ended(query)
     more = [f"{len(stuck) - _OPEN_SHOWN:,} more"] * (len(stuck) > _OPEN_SHOWN)
     _say_each(f"never ended: {what}" for what in stuck[:_OPEN_SHOWN] + more)

@@ -38,7 +38,7 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         say_integrity(Query.open(consumer.directory))
     else:
         say_losses(consumer.info)
-        say_hang(diagnosis)
+    say_hang(diagnosis)
     has_crashed = (outcome.status.exit_status or 0) < 0
     if has_crashed or diagnosis.was_held_up or outcome.status.checks:  # checks distort the times
         return

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from rich.text import Text
 
 from optap.monitor.costs import RECENT_S, NamedCost
-from optap.monitor.explain import span
 from optap.monitor.hangs import RankDiagnosis
 from optap.monitor.jobs import JobSummary
+from optap.monitor.wording import span
 from optap.sinks.terminal.grid import Cell, GridColumn, grid
 from optap.transport.health import DeviceHealth
 from optap.util.text import format_bytes, format_duration, plural
@@ -48,7 +48,7 @@ def jobs_table(summaries: Sequence[JobSummary], chosen: int | None, width: int, 
             ),
             Cell(job.state, STATE_STYLES.get(job.state, "")),
             str(len(job.diagnosis.ranks)),
-            "-" if job.step is None else str(job.step),
+            _step(job, job.step) or "-",
             format_duration(job.step_ns) if job.step_ns else "-",
             "-" if job.records_per_s is None else _count(job.records_per_s),
             Cell(_count(job.dropped), "bold red" if job.dropped else ""),
@@ -91,7 +91,7 @@ def ranks_table(job: JobSummary, glyphs: Glyphs, width: int, room: int) -> list[
         [
             str(rank.health.rank_id),
             Cell(rank.state, STATE_STYLES.get(rank.state, "")),
-            "" if rank.health.step is None else str(rank.health.step),
+            _step(job, rank.health.step),
             format_duration(rank.health.step_ns) if rank.health.step_ns else "",
             rank.host if len(job.hosts) > 1 else "",
             _device_name(device) if device else "",
@@ -100,7 +100,7 @@ def ranks_table(job: JobSummary, glyphs: Glyphs, width: int, room: int) -> list[
         ]
         for rank, device in shown
     ]
-    columns = [GridColumn("rank", True), GridColumn("state"), GridColumn("last step", True), GridColumn("took", True)]
+    columns = [GridColumn("rank", True), GridColumn("state"), GridColumn("step", True), GridColumn("last took", True)]
     columns += [
         GridColumn("host", floor=8),
         GridColumn("device", floor=10, fills=True),
@@ -141,6 +141,11 @@ def step_chart(steps_ns: list[int], glyphs: Glyphs) -> Text:
     chart = "".join(glyphs.levels[min(step * levels // tallest, levels - 1)] for step in steps_ns)
     extent = f"  {format_duration(min(steps_ns))} to {format_duration(max(steps_ns))}"
     return Text.assemble((f"last {len(steps_ns)} steps  ", "bold"), (chart, "cyan"), extent)
+
+
+def _step(job: JobSummary, last_ended: int | None) -> str:
+    """The one that it is in, as the findings say, or a finished job's last."""
+    return "" if last_ended is None else str(last_ended + (job.state != "finished"))
 
 
 def _urgency(rank: RankDiagnosis) -> tuple[int, bool]:

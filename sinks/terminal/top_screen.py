@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from optap.monitor.explain import span
 from optap.monitor.jobs import JobSummary
+from optap.monitor.wording import span
 from optap.sinks.terminal import top_panels as panels
 from optap.sinks.terminal.grid import line, side_by_side
+from optap.sinks.terminal.table import shorten
 from optap.util.text import printable
 
 _WIDE = 120
@@ -64,7 +65,7 @@ class Screen:
     def _panels(self, job: JobSummary, most_costs: int, most_ranks: int) -> list[_Panel]:
         width, found = self._width, []
         if notes := self._notes(job):
-            found.append(_Panel(lambda _room: notes, min(len(notes), 7), len(notes), 2))
+            found.append(_Panel(lambda _room: notes, min(len(notes), 7), len(notes), 8))
         if ranks := len(panels.rank_rows(job)):
             chart = [panels.step_chart(job.steps_ns, self._glyphs)] if len(job.steps_ns) > 1 else []
 
@@ -93,6 +94,9 @@ class Screen:
         lines = []
         for index, finding in enumerate(job.findings):
             style = "" if index else "bold red" if job.diagnosis.hung else panels.STATE_STYLES.get(job.state, "")
+            if finding.startswith(" "):  # of a stack, where a path's end says most
+                lines.append(Text(shorten(f"  {printable(finding)}", max(12, self._width))))
+                continue
             wrapped = textwrap.TextWrapper(
                 max(12, self._width), "  " * bool(index), "    ", max_lines=3, placeholder=".."
             )

@@ -69,6 +69,14 @@ class Build:
     def step(self, step, start, end, **columns):
         self.add("steps", start, end, step=step, **columns)
 
+    def sample(self, start, end, *frames, state="running", **columns):
+        """Each frame is a file, a line and a function. A file under /lib/python3.11/ is a library's."""
+        own = [frame for frame in frames if "/lib/" not in frame[0]]
+        columns = {"count": 1, "holds_gil": state == "running", **columns}
+        columns |= dict(zip(("file", "line", "function"), own[-1], strict=True)) if own else {}
+        columns["library_file"] = None if own[-1:] == [frames[-1]] else frames[-1][0]
+        self.add("samples", start, end, stack=json.dumps(frames), state=state, **columns)
+
     def save(self):
         if not self.directory.exists():
             store(self.directory, *(_batch(FRAMES[name], rows) for name, rows in self.rows.items()))

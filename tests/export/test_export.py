@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import optap
-from analysis.building import Build
+from analysis.building import EPOCH, Build
 from kineto.traces import annotation, call, kernel, op, rows, write
 from optap.cli.commands.export import export as command
 from optap.errors import OptapError
@@ -97,6 +97,25 @@ def test_a_killed_run_comes_back_unfinished(tmp_path, emit):
     export(live.path, "-o", tmp_path / "t.json")
     assert_same_frames(back := optap.load(tmp_path / "t.json"), live)
     assert not back.integrity.finished and len(back.kernels) and len(back.memory)
+
+
+def test_samples_are_a_flame_chart_beside_their_thread_and_come_back(tmp_path):
+    build, main = Build(tmp_path / "session"), ("train.py", 9, ODD_NAME + "],[")
+    build.op("aten::mm", 0, 500)
+    build.sample(0, 1000, main, ("train.py", 2, "load"), state="blocked", blocked_in="file")
+    build.sample(1000, 2000, main, ("train.py", 3, "load"))
+    build.sample(2000, 3000, main)
+    build.sample(5000, 6000, main)
+    own = {"start_ns": EPOCH, "duration_ns": 400}
+    build.rows["garbage_collections"].append({"generation": 2, "collected": 5, **own})
+    build.rows["off_cpu"].append({"state": "blocked", "off_cpu_ns": 400, "source": "switch", **own})
+    export(build.save(), "-o", tmp_path / "t.json")
+    assert_same_frames(optap.load(tmp_path / "t.json"), build.load())
+    events = events_of(tmp_path / "t.json")
+    assert sorted((e["ts"], e["dur"]) for e in events if e.get("cat") == "python") == [(0, 2), (0, 3), (5, 1)]
+    assert {"generation 2", "blocked", "load (train.py)"} < {event["name"] for event in events}
+    assert [e["args"]["sort_index"] for e in events if e["name"] == "thread_sort_index"] == [1] * 5
+    assert_nested([event for event in events if event["ph"] == "X"])
 
 
 def test_an_empty_session(tmp_path):

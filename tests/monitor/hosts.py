@@ -1,17 +1,18 @@
 """A producer on a clock that the test turns, and a way to put its packets on a bus."""
 
 import itertools
+import json
 import time
 from contextlib import asynccontextmanager
 
 import aiomqtt
 import msgspec
 
-from optap.monitor.explain import explain
 from optap.monitor.hangs import diagnose
+from optap.monitor.wording import in_words
 from optap.plugins import Harvest
 from optap.recording.health import HealthTracker
-from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS
+from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, SAMPLES, STEPS
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.broker import embedded_broker
 from optap.transport.health import Process
@@ -59,6 +60,20 @@ class Host:
     def step(self, rank, took=100 * MS, source="optimizer"):
         self.record(STEPS, rank, took, step=next(self._steps[rank]), source=source)
 
+    def sample(self, rank, pid, tid, blocked_in, *frames):
+        """A thread's last second."""
+        own = [file for file, _, _ in frames if "/lib/" not in file]
+        state = {"state": "blocked" if blocked_in else "running", "blocked_in": blocked_in, "holds_gil": False}
+        stack = {"stack": json.dumps(frames), "file": own[-1] if own else None}
+        self.record(SAMPLES, rank, SECOND, pid, tid=tid, count=100, **state, **stack)
+
+    def stand(self, rank, seconds, *threads):
+        for _ in range(seconds):
+            self.pass_time(1)
+            for thread in threads:
+                self.sample(rank, *thread)
+        return self.pass_time(0)
+
     def train(self, steps=3, took=100 * MS):
         for _ in range(steps):
             self.pass_time(took / SECOND)
@@ -98,7 +113,7 @@ class Host:
         stuck = {}
         for frame, table in self._stuck:
             stuck.setdefault(frame.name, []).extend(table.to_pylist())
-        health = msgspec.structs.replace(self._tracker.health(), at_ns=self.now)
+        health = msgspec.structs.replace(self._tracker.health(has_ended="state" in fields), at_ns=self.now)
         known = {"host": self.name, "started_ns": self.started, "collected_until_ns": self.now, "paused": self.paused}
         return Status(**{"command": ["python", "train.py"], "stuck": stuck, "health": health, **known, **fields})
 
@@ -125,7 +140,7 @@ def verdict(*producers):
     """Of statuses, each perhaps with its age in seconds."""
     pairs = [each if isinstance(each, tuple) else (each, 0) for each in producers]
     diagnosis = diagnose([(status, age * SECOND) for status, age in pairs])
-    return diagnosis, explain(diagnosis)
+    return diagnosis, in_words(diagnosis)
 
 
 def info_of(status, name="job", sequence=1):

@@ -3,7 +3,7 @@
 import pytest
 
 from monitor.hosts import MS, SECOND, Host, hung_host, verdict
-from optap.monitor.explain import clock
+from optap.monitor.wording import clock
 from optap.records import OPS, RANGES, RUNTIME_CALLS
 
 

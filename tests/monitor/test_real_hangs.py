@@ -1,15 +1,19 @@
 """Real jobs that hang, seen from a broker, from their folder, and after they were killed."""
 
+import asyncio
 import json
+import warnings
 from contextlib import contextmanager, suppress
-from subprocess import DEVNULL, PIPE, Popen
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
 import psutil
 import pytest
 
+import optap
 from daemon.daemons import DaemonProcess
 from optap.errors import OptapError
 from optap.monitor.job_sources import FolderJobs
+from optap.sinks.html.report import report_page
 from support import OPTAP, TIMEOUT_S, cli, environment, python_script, wait_until
 
 # Rank 1 stalls twice, each time until the test gives it something to read: in Python, and then in an op.
@@ -79,10 +83,11 @@ def test_a_gloo_rank_that_stalls_in_python_and_then_in_an_op(tmp_path):
             return seen
 
         wait_for_hang(4, "outside any op, after ")
+        stacks = {f"    {tmp_path}/program.py:{line} in <module>" for line in (15, 18)}
 
         def joined_late():
             rows = json.loads(cli("top", "--format", "json", "--hang-after", 2, env=daemon.env).stdout)
-            return [row for row in rows if row["state"] == "hung"]
+            return [row for row in rows if row["state"] == "hung" and stacks <= {*row["findings"]}]
 
         [row] = wait_until(joined_late, "a status on the bus")
         assert row["findings"][0] == "hang: rank 0 waits for rank 1"
@@ -97,6 +102,36 @@ def test_a_gloo_rank_that_stalls_in_python_and_then_in_an_op(tmp_path):
         seen = wait_for_job(folder, lambda seen: seen.is_over, "the end")
         assert seen.findings[0] == "hang: rank 0 waited for rank 1"
         assert plights(seen)[1] == ("died", "culprit", "in demo::fetch")
+
+
+DEADLOCK = """
+    import threading
+    first, second, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
+    def save():
+        with second:
+            both.wait()
+            first.acquire()
+    threading.Thread(target=save).start()
+    with first:
+        both.wait()
+        second.acquire()
+"""
+
+
+@pytest.mark.slow
+def test_a_deadlock_of_plain_python_is_watched_and_outlives_a_kill_of_optap(tmp_path):
+    async def watch_until_warned():
+        async for _ in optap.watch(tmp_path / "run", frames="steps"):
+            pass
+
+    with running("run", "-o", tmp_path / "run", *python_script(tmp_path, DEADLOCK)), warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?s).*hang: ")
+        with pytest.raises(optap.OptapWarning, match=r"program\.py:7 in save"):
+            asyncio.run(asyncio.wait_for(watch_until_warned(), TIMEOUT_S))
+    first, *rest = cli("report", tmp_path / "run", stderr=STDOUT, stdout=PIPE, capture_output=False).stdout.splitlines()
+    assert first.endswith("hang: rank 0 stopped advancing")
+    assert {f"optap:     {tmp_path}/program.py:{line}" for line in ("7 in save", "11 in <module>")} < {*rest}
+    assert "program.py:7 in save</pre>" in report_page(optap.load(tmp_path / "run").query, "run")
 
 
 def test_a_native_program_that_is_killed_in_an_op_says_where(tmp_path, emit):

@@ -37,6 +37,7 @@ def add_everything(build):
     build.device(simulated=True)
     op = add_ops(build)
     add_kernels(build, op, build.call("cudaLaunchKernel", 10, 20))
+    build.sample(0, 900, ("train.py", 7, "\x1bmain"), state="blocked", blocked_in="sleep")
     build.transfer("host_to_device", 0, 900, bytes=1 << 30)
     build.op("Torch-Compiled Region: 0/0", 3100, 3200)
     build.op("cpp_fused_add_0", 3300, 3400)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from optap.collectors.hijack.python.own_code import OwnCode, Site
+from optap.collectors.hijack.python.own_code import OwnCode
 from optap.records import SAMPLES, Batch
 from optap.util import text
 from optap.util.arrays import int_array, text_array
+from optap.util.stacks import Site
 
 _SITE, _NEW_ROW, _SAME_ROW, _LAST_ROW, _PROCESS_ENDED = range(5)
 _HEAD = struct.Struct("II")

@@ -75,6 +75,7 @@ class _ExportedTimeline:
         for rank in summary.ranks:
             ranks.admit(Extent(path), rank)
         self._context = context
+        self._stacks: dict[str, str] = {}  # each thread's last
         self._base_ns = base_ns(path, metadata)
         self._id_shift = context.reserve_ids(summary.last_id + 1) - 1
         if self._id_shift + summary.last_id >= _ID_LIMIT:
@@ -98,6 +99,8 @@ class _ExportedTimeline:
         for event in chunk.events:
             if event.cat in _FRAMES:
                 by_category[event.cat].append(event)
+            if "stack_shared" in event.args:
+                self._restore_stack(chunk, event)
         for category, events in by_category.items():
             try:
                 yield self._events(_FRAMES[category], chunk, events)
@@ -108,6 +111,14 @@ class _ExportedTimeline:
                     except (ValueError, OverflowError, pa.ArrowException) as error:
                         raise chunk.error(event, f"not as optap exported it: {describe(error)[:200]}") from None
                 raise
+
+    def _restore_stack(self, chunk: Chunk[_ExportedEvent], event: _ExportedEvent) -> None:
+        """Each is written as its difference from the one before."""
+        thread, args = str([event.args.get(name) for name in ("rank_id", "pid", "tid")]), event.args
+        before, shared, rest = self._stacks.get(thread, ""), args["stack_shared"], args.get("stack")
+        if not (isinstance(shared, int) and 0 <= shared <= len(before) and isinstance(rest, str)):
+            raise chunk.error(event, "not as optap exported it: its stack does not follow from the one before")
+        self._stacks[thread] = args["stack"] = before[:shared] + rest
 
     def _events(self, frame: Frame, chunk: Chunk[_ExportedEvent], events: list[_ExportedEvent]) -> Batch:
         if frame is records.MEMORY:

@@ -7,14 +7,28 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from optap.monitor.hangs import ENDED, JobDiagnosis, RankDiagnosis
+from optap.transport.health import ThreadStack
 from optap.util.text import number_runs, plural
 
 _MOST_GROUPS = 4  # of each role
 _MOST_RUNS = 6
+_WAITS = {
+    "sleep": "sleeping",
+    "lock": "waiting for a lock",
+    "file": "waiting for a file",
+    "pipe": "waiting for a pipe",
+    "socket": "waiting for a socket",
+    "poll": "waiting in poll",
+    "child": "waiting for a child process",
+    "": "blocked",
+}
 
 
-def explain(diagnosis: JobDiagnosis) -> list[str]:
-    """A headline, then a line for each group of ranks in the same situation, culprits first. Empty if all is well."""
+def in_words(diagnosis: JobDiagnosis) -> list[str]:
+    """A headline, then a line for each group of ranks in the same situation, culprits first. Empty if all is well.
+
+    The lines of a group's stacks follow it, and begin with spaces.
+    """
     culprits, victims = diagnosis.with_role("culprit"), diagnosis.with_role("victim")
     lost = [rank for rank in diagnosis.with_role("") if rank.state in ("died", "silent")]
     lines = [line for ranks in (culprits, victims, lost) for line in _by_situation(ranks)]
@@ -39,8 +53,8 @@ def place(rank: RankDiagnosis) -> str:
     if health.inside:
         return f"in {health.inside}{region}"
     after = f"after {health.last}" if health.last else ""
-    if rank.activity == "running":
-        return f"{after}{region}".strip()
+    if rank.activity == "running" or (health.stacks and not health.last):
+        return f"{after}{region}".strip() or "in Python" * bool(health.stacks)
     return f"outside any op{region}" + (f", {after}" if after else "")
 
 
@@ -81,9 +95,14 @@ def _headline(
 def _by_situation(ranks: list[RankDiagnosis]) -> list[str]:
     groups = defaultdict(list)
     for rank in ranks:
-        groups[rank.state, rank.activity, place(rank)].append(rank)
+        where = frozenset((stack.kind, stack.frames) for stack in rank.health.stacks)
+        groups[rank.state, rank.activity, place(rank), where].append(rank)
     ordered = sorted(groups.values(), key=lambda group: (len(group), group[0].since_ns))  # the odd one out first
-    lines = [_situation(group) for group in ordered[:_MOST_GROUPS]]
+    lines = []
+    for group in ordered[:_MOST_GROUPS]:
+        stacks = group[0].health.stacks if group[0].activity != "running" else []
+        shown = stacks[:1] if group[0].role == "victim" else stacks  # its other threads are not the reason
+        lines += [_situation(group), *(line for stack in shown for line in _stack_lines(stack, len(group) == 1))]
     if rest := sum(map(len, ordered[_MOST_GROUPS:])):
         lines.append(f"{plural(rest, 'more rank')} elsewhere")
     return lines
@@ -108,6 +127,16 @@ def _situation(group: list[RankDiagnosis]) -> str:
     if rank.state == "silent":
         return f"{who}: no status for {span(rank.silent_ns)}, so its host, its network or its optap is down"
     return f"{who}: not recording" if rank.state == "paused" else f"{who}: {where}"
+
+
+def _stack_lines(stack: ThreadStack, with_number: bool) -> list[str]:
+    if stack.kind == "main" or stack.count > 1:
+        who = "main thread" if stack.kind == "main" else plural(stack.count, stack.kind)
+    else:
+        who = f"{stack.kind} {stack.tid}" if with_number else f"a {stack.kind}"
+    waiting = _WAITS.get(stack.blocked_in, f"blocked in {stack.blocked_in}")
+    doing = {"blocked": waiting, "gil": "waiting for the GIL"}.get(stack.state, stack.state)
+    return [f"  {who}, {doing}:", *(f"    {file}:{line} in {function}" for file, line, function in stack.frames)]
 
 
 def _names(ranks: Iterable[RankDiagnosis]) -> str:
