@@ -233,6 +233,16 @@ OVERHEADS = declare(
     track=OwnTrack("overheads", category="overhead", label="name"),
 )
 
+_ALLOCATED_AT = "The innermost frame in the program's own code at the allocation, [where known](pytorch.md#memory)"
+_ALLOCATED_IN = "Inside that, the innermost frame in an installed package other than PyTorch"
+_ALLOCATING_LINE = [
+    *texts("file?", _ALLOCATED_AT),
+    *ints("line?", _ALLOCATED_AT),
+    *texts("function?", _ALLOCATED_AT),
+    *texts("library_file?", _ALLOCATED_IN),
+    *ints("library_line?", _ALLOCATED_IN),
+]
+_MOMENT = [*_START, *ints("duration_ns", "Always 0"), *_DEVICE]
 MEMORY = declare(
     "memory",
     "Allocations, frees and samples. A memory event in an imported PyTorch trace gives two rows: one for the block, "
@@ -245,10 +255,39 @@ MEMORY = declare(
         "allocator?",
         "[`pytorch` or `malloc`](pytorch.md#memory), or else the kind of memory, such as `device` or `pinned`",
     ),
-    *_START,
-    *ints("duration_ns", "Always 0"),
-    *_DEVICE,
+    *_MOMENT,
     *ids("op?", "The innermost op around it"),
+    *_ALLOCATING_LINE,
+    *_PROCESS,
+)
+
+MEMORY_HOLDINGS = declare(
+    "memory_holdings",
+    "Counts of the tensor memory in use on a device, by the line that allocated it. The rows of one count share a "
+    "`start_ns`, and its last row has all the memory whose line is unknown.",
+    *texts(
+        "moment",
+        "`step`: between steps. `interval`: a second after the last count. `rise`: at a peak 6% above the last such. "
+        "`failure`: an allocation failed",
+    ),
+    *ints("bytes", "What is in use"),
+    *ints("small_bytes?", "The part of it in blocks under 64 KiB"),
+    *ints("least_bytes?", "The least that was in use at any time since the last count"),
+    *ints("blocks?", "The number of blocks in use"),
+    *_ALLOCATING_LINE,
+    *_MOMENT,
+    *_PROCESS,
+)
+
+FAILED_ALLOCATIONS = declare(
+    "failed_allocations",
+    "One row per out-of-memory error of PyTorch's allocators, whether or not the program caught it.",
+    *ints("bytes?", "The size that was asked for"),
+    *ints("allocated_bytes? reserved_bytes?", "What was in use then, and all that the allocator held"),
+    *ids("op?", "The innermost op around it"),
+    *texts("op_stack?", "JSON: the names of all ops around it, outermost first. Null in imported traces"),
+    *_ALLOCATING_LINE,
+    *_MOMENT,
     *_PROCESS,
 )
 

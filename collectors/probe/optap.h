@@ -173,6 +173,8 @@ OPTAP_EXPORT void optap_record_transfer(const struct optap_transfer_record *tran
 OPTAP_EXPORT void optap_record_memory(const struct optap_memory_record *memory);
 OPTAP_EXPORT void optap_record_memory_sample(optap_device device, const char *allocator, int64_t bytes,
                                              int64_t reserved_bytes);
+OPTAP_EXPORT void optap_record_holding(const struct optap_holding_record *holding);
+OPTAP_EXPORT void optap_record_failure(const struct optap_failure_record *failure);
 OPTAP_EXPORT void optap_record_sync(const struct optap_sync_record *sync);
 OPTAP_EXPORT void optap_record_overhead(const struct optap_overhead_record *overhead);
 

@@ -25,6 +25,8 @@ enum optap_kind {
     OPTAP_OVERHEAD,
     OPTAP_CAPTURE,
     OPTAP_ROW,
+    OPTAP_HOLDING,
+    OPTAP_FAILURE,
 };
 
 enum optap_runtime {
@@ -76,6 +78,8 @@ enum optap_sync_kind { OPTAP_SYNC_KIND_DEVICE, OPTAP_SYNC_KIND_STREAM, OPTAP_SYN
 enum optap_cause { OPTAP_CAUSE_OTHER, OPTAP_CAUSE_COMPILE, OPTAP_CAUSE_LAUNCH, OPTAP_CAUSE_PROFILER };
 
 enum optap_memory_event { OPTAP_MEMORY_EVENT_ALLOC, OPTAP_MEMORY_EVENT_FREE, OPTAP_MEMORY_EVENT_SAMPLE };
+
+enum optap_moment { OPTAP_MOMENT_INTERVAL, OPTAP_MOMENT_STEP, OPTAP_MOMENT_RISE, OPTAP_MOMENT_FAILURE };
 
 /* What a call does with memory. Those from RETAIN to LAUNCH are noted before it is made, and followed by RETURN. */
 enum optap_action {
@@ -222,6 +226,35 @@ struct optap_memory_record {
     optap_text allocator;
     optap_device device;
     uint8_t event;
+    optap_text caller; /* of an allocation: see optap_find_caller in hijack/pytorch/frames.h */
+};
+
+struct optap_held_record {
+    int64_t bytes;
+    int64_t small_bytes;
+    int64_t least_bytes;
+    int64_t blocks;
+};
+
+/* What one line has allocated that is still in use. */
+struct optap_holding_record {
+    int64_t start_ns;
+    struct optap_held_record held;
+    optap_text caller;
+    optap_device device;
+    uint8_t moment;
+};
+
+/* An allocation that failed. */
+struct optap_failure_record {
+    uint64_t op;
+    int64_t start_ns;
+    int64_t bytes;
+    int64_t allocated_bytes;
+    int64_t reserved_bytes;
+    optap_text stack; /* as in optap_origin */
+    optap_text caller;
+    optap_device device;
 };
 
 struct optap_device_record {

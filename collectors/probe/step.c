@@ -34,15 +34,21 @@ void optap_sample_heap(void) {
 void optap_sample_heap(void) {}
 #endif
 
-static void sample_heap_if_due(struct recorder *recorder, uint32_t window) {
-    if (!is_paused(window) && optap_now() >= LOAD(recorder->next_heap_sample_ns)) optap_sample_heap();
+static void (*sample_framework)(void);
+
+void optap_sample_between_steps(void (*sample)(void)) { RELEASE(sample_framework, sample); }
+
+static void sample_memory(struct recorder *recorder, uint32_t window) {
+    if (is_paused(window)) return;
+    if (optap_now() >= LOAD(recorder->next_heap_sample_ns)) optap_sample_heap();
+    if (ACQUIRE(sample_framework)) sample_framework();
 }
 
 void optap_step(enum optap_step_source source) {
     struct recorder *recorder = current_recorder();
     if (!recorder) return;
     uint32_t window = current_window(recorder->control);
-    sample_heap_if_due(recorder, window);
+    sample_memory(recorder, window);
     int64_t now = optap_now();
     int64_t start_ns = __atomic_exchange_n(&recorder->step_start_ns[source], now, __ATOMIC_RELAXED);
     struct optap_scope_record step = {
@@ -62,7 +68,7 @@ void optap_note_loop(enum optap_loop_event event, uint64_t object_id, enum optap
     int64_t *lost_events = &recorder->next_step[OPTAP_STEP_SOURCE_OPTIMIZER];
     uint32_t window = current_window(recorder->control);
     bool is_fetch = event == OPTAP_LOOP_FETCH || event == OPTAP_LOOP_FETCH_BY_CALL;
-    if (is_fetch || event <= OPTAP_LOOP_STEPPED_ALONE || event == OPTAP_LOOP_TOKEN) sample_heap_if_due(recorder, window);
+    if (is_fetch || event <= OPTAP_LOOP_STEPPED_ALONE || event == OPTAP_LOOP_TOKEN) sample_memory(recorder, window);
     struct optap_scope_record record = {
         .id = object_id,
         .parent = (uint64_t)recorder->step_start_ns[OPTAP_STEP_SOURCE_OPTIMIZER], /* the process's first record */

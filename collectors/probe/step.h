@@ -34,6 +34,9 @@ OPTAP_EXPORT void optap_note_loop(enum optap_loop_event event, uint64_t object_i
 /* Samples the host's heap, however recently that was done. */
 OPTAP_EXPORT void optap_sample_heap(void);
 
+/* Has a framework sample its own memory wherever a step may end. */
+OPTAP_EXPORT void optap_sample_between_steps(void (*sample)(void));
+
 #ifdef __cplusplus
 }
 #endif

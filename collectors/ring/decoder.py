@@ -254,14 +254,45 @@ class Decoder:
             duration_ns=0,
             device=self._devices.numbers(rows["device"]),
             op=_id(rows["op"]),
+            **self.texts.callers(rows["caller"]),
             **self._process,
         )
+
+    def _holdings(self, rows: Records) -> Batch:
+        amounts = {name: _amount(rows["held"][name]) for name in ("small_bytes", "least_bytes", "blocks")}
+        return records.MEMORY_HOLDINGS.batch(
+            len(rows),
+            moment=_choice(rows["moment"], layout.MOMENTS),
+            bytes=rows["held"]["bytes"],
+            **amounts,
+            **self._of_caller(rows),
+        )
+
+    def _failures(self, rows: Records) -> Batch:
+        return records.FAILED_ALLOCATIONS.batch(
+            len(rows),
+            **{name: _amount(rows[name]) for name in ("bytes", "allocated_bytes", "reserved_bytes")},
+            op=_id(rows["op"]),
+            op_stack=self.texts.op_names_and_stacks(rows["stack"])[1],
+            **self._of_caller(rows),
+        )
+
+    def _of_caller(self, rows: Records) -> dict[str, Any]:
+        return {
+            "start_ns": rows["start_ns"] + self._epoch_offset_ns,
+            "duration_ns": 0,
+            "device": self._devices.numbers(rows["device"]),
+            **self.texts.callers(rows["caller"]),
+            **self._process,
+        }
 
 
 _FROM_DEVICES = {
     Kind.KERNEL: (layout.KERNEL, Decoder._kernels),
     Kind.TRANSFER: (layout.TRANSFER, Decoder._transfers),
     Kind.MEMORY: (layout.MEMORY, Decoder._memory),
+    Kind.HOLDING: (layout.HOLDING, Decoder._holdings),
+    Kind.FAILURE: (layout.FAILURE, Decoder._failures),
     Kind.SYNC: (layout.SYNC, Decoder._syncs),
     Kind.OVERHEAD: (layout.OVERHEAD, Decoder._overheads),
 }

@@ -24,6 +24,8 @@ class Kind(IntEnum):
     OVERHEAD = 14
     CAPTURE = 15
     ROW = 16
+    HOLDING = 17
+    FAILURE = 18
 
 
 RUNTIMES = ("host", "cuda", "hip", "ascend", "opencl", "other")
@@ -34,6 +36,7 @@ DIRECTIONS = ("unknown", "host_to_host", "host_to_device", "device_to_host", "de
 SYNC_KINDS = ("device", "stream", "event", "stream_wait")
 CAUSES = ("other", "compile", "launch", "profiler")
 MEMORY_EVENTS = ("alloc", "free", "sample")
+MOMENTS = ("interval", "step", "rise", "failure")
 ACTIONS = ("allocate", "adopt", "retain", "free", "read", "write", "use", "pass", "bind", "launch", "return", "exit")
 SPACES = ("any", "device", "host", "object")
 STEP_SOURCES = ("optimizer", "explicit", "decoding")
@@ -97,7 +100,20 @@ OVERHEAD = _struct(op="i8", call="i8", start_ns="i8", duration_ns="i8", name="u4
 CAPTURE = _struct(op="i8", stack="u4", inputs="u4")
 ROW = _struct(json="u4")
 MEMORY = _struct(
-    op="i8", start_ns="i8", address="i8", bytes="i8", reserved_bytes="i8", allocator="u4", device="u4", event="u1"
+    op="i8",
+    start_ns="i8",
+    address="i8",
+    bytes="i8",
+    reserved_bytes="i8",
+    allocator="u4",
+    device="u4",
+    event="u1",
+    caller="u4",
+)
+HELD = _struct(bytes="i8", small_bytes="i8", least_bytes="i8", blocks="i8")
+HOLDING = _struct(start_ns="i8", held=HELD, caller="u4", device="u4", moment="u1")
+FAILURE = _struct(
+    op="i8", start_ns="i8", bytes="i8", allocated_bytes="i8", reserved_bytes="i8", stack="u4", caller="u4", device="u4"
 )
 DEVICE = _struct(
     memory_bytes="i8",

@@ -23,6 +23,7 @@ FORGOTTEN = "(name lost)"
 # A probe reuses an id for one lifetime; the rest is slack for records that a device holds back.
 _KEPT_AGE = 3 * TEXT_LIFETIME
 _INPUT_COLUMNS = ("input_shapes", "input_dtypes", "input_values", "module", "module_classes", "line", "file")
+_CALLER_COLUMNS = ("line", "function", "file", "library_line", "library_file")
 _ID_MASK = 2**32 - 1
 
 T = TypeVar("T")
@@ -81,6 +82,13 @@ class Texts:
             for column, values in zip(_INPUT_COLUMNS, zip_longest(*fields), strict=False)
         }
 
+    def callers(self, ids: npt.NDArray[Any]) -> dict[str, pa.Array]:
+        codes, fields = self._spell(ids, self._caller_fields)
+        return {
+            column: _numbers(codes, values) if column.endswith("line") else text_array(codes, values)
+            for column, values in zip(_CALLER_COLUMNS, zip_longest(*fields), strict=False)
+        }
+
     def op_names_and_stacks(self, ids: npt.NDArray[Any]) -> tuple[pa.Array, pa.Array]:
         codes, pairs = self._spell(ids, self._name_and_stack)
         return text_array(codes, [name for name, _ in pairs]), text_array(codes, [stack for _, stack in pairs])
@@ -96,6 +104,9 @@ class Texts:
     def _input_fields(self, id: int) -> list[str | None]:
         # A file's name may have newlines of its own, so it comes last.
         return [field or None for field in (self.optional(id) or "").split("\n", len(_INPUT_COLUMNS) - 1)]
+
+    def _caller_fields(self, id: int) -> list[str | None]:
+        return [field or None for field in (self.optional(id) or "").split("\x1f", len(_CALLER_COLUMNS) - 1)]
 
     def _name_and_stack(self, id: int) -> tuple[str | None, str | None]:
         return name_and_stack(self.stack(id))

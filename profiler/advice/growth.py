@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from optap.advice.findings import Finding, sentences
+from optap.advice.findings import NO_SOURCE, Finding, SourceLine, listed, sentences
+from optap.analysis.holdings import describe_line
 from optap.analysis.memory import memory_timeline
+from optap.analysis.memory_lines import LEAST_LEAK_BYTES, LEAST_LEAK_SHARE, Growth, growths
 from optap.query.columns import read
 from optap.query.grouping import Groups
 from optap.query.query import Query
@@ -18,35 +20,50 @@ from optap.util.text import format_bytes, plural
 
 _LEAST_STEPS = 4
 _PARTS = 8
-_LEAST_BYTES = 4 << 20
-_LEAST_SHARE = 0.005  # of the memory in use
 _MOST_POOLS = 64
+_LINES_NAMED = 3
+_HEAP_OVERHEAD = 1.25  # a heap that grows no faster than this many times its tensors has no other leak
+
+
+class _Leak(NamedTuple):
+    device: int
+    pid: int
+    rate: float
+    minimums: pd.Series[int]
+    is_heap: bool = False
 
 
 def memory_growth(query: Query) -> Iterator[tuple[Finding, int, bool]]:
     """For the host and for the accelerators, the pool that grows fastest: its finding, rank, and if it is simulated."""
     steps = read(query, STEPS, "step", "rank_id", "pid", "start_ns", "duration_ns", "source").sort_values("start_ns")
     steps = steps[steps["source"] != "decoding"]  # the cache of keys and values grows with every token
-    if len(steps) <= _LEAST_STEPS or _most_growth(read(query, MEMORY, "event", "bytes")) < _LEAST_BYTES:
+    if len(steps) <= _LEAST_STEPS:
         return
-    levels = memory_timeline(query)
     devices = read(query, DEVICES, "device", "rank_id", "runtime", "memory_bytes", "simulated").set_index("device")
     devices = devices[~devices.index.duplicated()]
+    by_line = {(growth.device, growth.pid): growth for growth in growths(query) if growth.by_step}
+    leaks = [_Leak(*place, growth.rate, growth.floors) for place, growth in by_line.items() if growth.is_leak]
+    explained = {(leak.device, leak.pid): leak.rate * _HEAP_OVERHEAD for leak in leaks}
+    leaks += [it for it in _growing_pools(query, steps, devices) if it.rate > explained.get((it.device, it.pid), 0)]
+    leaks = sorted((leak for leak in leaks if leak.device in devices.index), key=lambda leak: leak.rate)
+    for leak in {devices["runtime"][leak.device] == "host": leak for leak in leaks}.values():
+        device = devices.loc[[leak.device]].iloc[0]
+        finding = _finding(leak, device, by_line.get((leak.device, leak.pid)))
+        yield finding, int(device["rank_id"]), bool(device["simulated"])
+
+
+def _growing_pools(query: Query, steps: pd.DataFrame, devices: pd.DataFrame) -> Iterator[_Leak]:
+    if _most_growth(read(query, MEMORY, "event", "bytes")) < LEAST_LEAK_BYTES:
+        return
+    levels = memory_timeline(query)
     pools = Groups(levels, ["device", "pid", "allocator", "sampled"])
     rises = levels["bytes"].groupby(pools.codes).agg(["first", "last"])
-    fastest: dict[bool, tuple[float, Finding, pd.Series[Any]]] = {}
     for code in (rises["last"] - rises["first"]).nlargest(_MOST_POOLS).index:
         pool = pools.keys.iloc[code]
-        if pool["device"] not in devices.index:
-            continue
-        device = devices.loc[pool["device"]]
-        own_steps = steps[(steps["pid"] == pool["pid"]) & (steps["rank_id"] == device["rank_id"])]
+        own_steps = steps[(steps["pid"] == pool["pid"]) & (steps["rank_id"] == devices["rank_id"].get(pool["device"]))]
         minimums = _minimums(levels[pools.codes == code], own_steps)
-        on_host = device["runtime"] == "host"
-        if (rate := _steady_rate(minimums)) > fastest.get(on_host, (0,))[0]:
-            fastest[on_host] = rate, _finding(minimums, rate, device), device
-    for _, finding, device in fastest.values():
-        yield finding, int(device["rank_id"]), bool(device["simulated"])
+        if rate := _steady_rate(minimums):
+            yield _Leak(pool["device"], pool["pid"], rate, minimums, pool["allocator"] == "malloc")
 
 
 def _most_growth(events: pd.DataFrame) -> int:
@@ -73,24 +90,44 @@ def _steady_rate(minimums: pd.Series[int]) -> float:
     rates = np.diff(levels) / np.diff([minimums.index[part[0]] for part in parts])
     rate, growth = float(np.median(rates)), levels[-1] - levels[0]
     steady = rates > rate / 4
-    large = rate * (minimums.index[-1] - minimums.index[0]) >= max(_LEAST_BYTES, _LEAST_SHARE * levels[-1])
+    large = rate * (minimums.index[-1] - minimums.index[0]) >= max(LEAST_LEAK_BYTES, LEAST_LEAK_SHARE * levels[-1])
     return rate if large and growth > 0 and steady[-1] and steady.mean() >= 0.8 else 0
 
 
-def _finding(minimums: pd.Series[int], rate: float, device: pd.Series[Any]) -> Finding:
-    on_host = device["runtime"] == "host"
+def _finding(leak: _Leak, device: Any, growth: Growth | None) -> Finding:
+    minimums, lines = leak.minimums, growth.lines.to_dict("records") if growth else []
     first, last = int(minimums.iloc[0]), int(minimums.iloc[-1])
     room = int(device["memory_bytes"]) - last
+    where = "Host" if device["runtime"] == "host" else "Device"
+    own = next((line for line in lines if isinstance(line["file"], str)), None)
     return Finding(
         "memory_growth",
-        f"{'Host' if on_host else 'Device'} memory grows by {format_bytes(int(rate))} a step",
+        f"{where} memory grows by {format_bytes(round(leak.rate))} a step",
         sentences(
             f"The minimum in use per step rose steadily, from {format_bytes(first)} in step {minimums.index[0]} to "
             f"{format_bytes(last)} in step {minimums.index[-1]}.",
-            room > 0 and f"At that rate it runs out in about {plural(int(float(f'{room / rate + 1:.2g}')), 'step')}.",
+            lines and f"Each step keeps {listed([_kept(line) for line in lines[:_LINES_NAMED]])}.",
+            len(lines) > _LINES_NAMED and f"So do {plural(len(lines) - _LINES_NAMED, 'more line')}.",
+            leak.is_heap
+            and growth
+            and "The rest is on the heap, as are Python's objects and the autograd graph that a kept tensor holds.",
+            room > 0
+            and f"At that rate it runs out in about {plural(int(float(f'{room / leak.rate + 1:.2g}')), 'step')}.",
         ),
         "Unless a cache is meant to grow, look for tensors that outlive their step, such as losses or outputs appended "
-        "to a list. Keep .item() or .detach() of just what is needed."
-        + ("" if on_host else " optap report --by memory-holder names the ops that made them."),
+        "to a list. Keep .item() or .detach() of just what is needed. "
+        + (
+            "optap report --by memory-line lists the lines that made them."
+            if lines
+            else "If they are no tensors, look at other objects that are kept."
+            if leak.is_heap
+            else "optap report --by memory-holder names the ops that made them."
+        ),
+        source=SourceLine(own["file"], own["line"]) if own else NO_SOURCE,
         least_share=0,
     )
+
+
+def _kept(line: dict[Any, Any]) -> str:
+    blocks = f" in {plural(round(line['block_rate']), 'tensor')}" if line["block_rate"] >= 0.9 else ""
+    return f"{format_bytes(round(line['rate']))}{blocks} from {describe_line(line)}"

@@ -1,4 +1,4 @@
-"""Memory in use over time, its peak, and the ops that held it then.
+"""Memory in use over time, its peak, and the ops and lines that held it then.
 
 A pool is one allocator of one process on one device. Pools are never added up: a framework's allocator
 hands out the blocks that it took from the runtime's.
@@ -9,11 +9,11 @@ A level depends on all that came before, so the time slices of a session are fol
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from optap.analysis.holdings import LINE, has_line, small_blocks_at
 from optap.analysis.op_tree import OpTree
 from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.windows import Windows
@@ -37,6 +37,7 @@ from optap.query.grouping import (
 from optap.query.limits import heaviest
 from optap.query.query import Query
 from optap.query.rows import Scannable, having
+from optap.query.totals import OTHER_NAMES
 from optap.records import MEMORY
 from optap.util.arrays import Flags, Integers
 
@@ -68,7 +69,8 @@ def memory_summary(query: Query) -> pd.DataFrame:
 
 def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
     peaks, holders = _peaks_and_holders(query)
-    top = holders.drop_duplicates("peak")
+    by_op = Groups(holders, ["peak", "name"])
+    top = by_op.keys.take(np.argsort(-by_op.sum(holders["bytes"]), kind="stable")).drop_duplicates("peak")
     summary = peaks[_POOL].assign(
         peak_bytes=peaks["level"],
         peak_at_ns=peaks["start_ns"],
@@ -77,10 +79,17 @@ def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
         top_holder=pick_text(top["name"], locate(top["peak"], peaks.index)),
         peak_op=peaks["peak_op"],
     )
-    return summary, holders.drop(columns="peak")
+    lines = {name: optional(holders[name]) for name in ("line", "library_line")}
+    return summary, holders.assign(**lines).drop(columns="peak")
 
 
-def _followed(query: Query) -> Iterator[pd.DataFrame]:
+def blocks_held_at(query: Query, moment_ns: int) -> pd.DataFrame:
+    """The holders of PyTorch's pools at their last event up to that moment."""
+    holders = _peaks_and_holders(query, moment_ns)[1]
+    return holders[holders["allocator"] == "pytorch"].assign(blocks=lambda rows: rows["blocks"].fillna(0).astype(int))
+
+
+def _followed(query: Query, *more_columns: str) -> Iterator[pd.DataFrame]:
     """Each time slice's events with their levels, after the earlier ones that still hold memory."""
     # What was allocated before the chosen steps is still held during them.
     whole_run, windows = query.at_any_time(), Windows(query)
@@ -88,7 +97,7 @@ def _followed(query: Query) -> Iterator[pd.DataFrame]:
     followed, sampled = (pools.loc[pools["sampled"] == kind, _ALLOCATOR] for kind in (False, True))
     earlier: list[pd.DataFrame] = []
     for time_slice in whole_run.time_slices([MEMORY], weight=4):
-        own = read(time_slice.own, MEMORY, *_COLUMNS)
+        own = read(time_slice.own, MEMORY, *_COLUMNS, *more_columns)
         own = own.assign(sampled=own["event"] == "sample", window=windows.number(own, own["start_ns"]))
         events = _with_levels(stack(*earlier, own.sort_values(["start_ns", "sampled"])))
         events["has_blocks"] = locate_rows(followed, events) >= 0
@@ -114,30 +123,32 @@ def _sets_level(events: pd.DataFrame) -> Flags:
     return np.array((events["event"] == "alloc") | ((events["event"] == "sample") & (events["bytes"] != MISSING)))
 
 
-def _peaks_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _peaks_and_holders(query: Query, until_ns: int | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """With `until_ns`, each pool's last event up to then takes the place of its peak."""
     peaks: list[pd.DataFrame] = []  # a row for each pool so far
     held: list[pd.DataFrame] = []  # at those peaks
-    for events in _followed(query):
+    for events in _followed(query, *LINE):
         shown = events.loc[
-            events["shown"], [*_POOL, "level", "start_ns", "reserved_bytes", "window", "op", "has_blocks"]
+            events["shown"] & (events["start_ns"] <= (until_ns or LATEST)),
+            [*_POOL, "level", "start_ns", "reserved_bytes", "window", "op", "has_blocks", *LINE],
         ]
-        highest = _highest(stack(*peaks, shown.assign(last_bytes=shown["level"], position=shown.index)))
+        highest = _highest(stack(*peaks, shown.assign(last_bytes=shown["level"], position=shown.index)), bool(until_ns))
         risen = highest[highest["position"] != MISSING]
         highest.loc[risen.index, "op"] = _first_near(risen, shown)
         unchanged = (rows[locate_rows(risen[_ALLOCATOR], rows) < 0] for rows in held)
         peaks, held = [highest.assign(position=MISSING)], [stack(*unchanged, _held_at(risen, events))]
     # Named together, in one search of the ops.
-    names = _holder_names(
-        query.at_any_time(), stack(held[0], peaks[0].assign(bytes=peaks[0]["level"])[held[0].columns])
-    )
-    held_by, peak_ops = names.array[: len(held[0])], names.array[len(held[0]) :]
-    return peaks[0].assign(peak_op=peak_ops), _by_holder(peaks[0], held[0].assign(name=held_by))
+    named = with_ops(query.at_any_time(), stack(held[0], peaks[0].assign(bytes=peaks[0]["level"])[held[0].columns]))
+    holders = _by_holder(query.at_any_time(), peaks[0], named[: len(held[0])])
+    return peaks[0].assign(peak_op=named["name"].array[len(held[0]) :]), holders
 
 
-def _highest(levels: pd.DataFrame) -> pd.DataFrame:
+def _highest(levels: pd.DataFrame, takes_last: bool) -> pd.DataFrame:
     """Each pool's first row at its highest level, with its last level and the most that it reserved."""
     pools, order = Groups(levels, _POOL), np.arange(len(levels))
-    peaks = levels.take(pools.last_by(levels["level"], -order)).reset_index(drop=True)
+    peaks = levels.take(pools.max(order) if takes_last else pools.last_by(levels["level"], -order)).reset_index(
+        drop=True
+    )
     last_bytes = pick(levels["last_bytes"], pools.max(order))
     return peaks.assign(last_bytes=last_bytes, reserved_bytes=pools.max(levels["reserved_bytes"]))
 
@@ -158,19 +169,22 @@ def _held_at(peaks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
     blocks = events[so_far & same_window & (events["event"] == "alloc") & (events["freed_at"] > position)]
     rises = _lasting_rises(events[so_far & ~events["has_blocks"]])
     held = stack(blocks, rises.loc[rises["pool"].duplicated()])
-    return held.loc[held["bytes"] > 0, [*_ALLOCATOR, "op", "bytes", "has_blocks"]]
+    return held.loc[held["bytes"] > 0, [*_ALLOCATOR, "op", "bytes", "has_blocks", *LINE]]
 
 
-def _by_holder(peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
+def _by_holder(query: Query, peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
     held = held.assign(peak=locate_rows(peaks[_ALLOCATOR], held))
     names_small_blocks = sum_by(held["peak"], held["bytes"] < _LARGE_BLOCK_BYTES, len(peaks)) > 0
     rest_names = pd.Categorical(np.where(peaks["has_blocks"] & ~names_small_blocks, SMALL_OR_EARLIER, EARLIER))
     rest = peaks.assign(peak=peaks.index, name=rest_names, has_blocks=False)
     rest["bytes"] = rest["level"] - sum_by(held["peak"], held["bytes"], len(peaks))
-    columns = ["peak", "name", "bytes", "has_blocks"]
-    held = stack(held[columns], rest.loc[rest["bytes"] > 0, columns])
+    small = _small_blocks(query, rest)
+    rest["bytes"] -= sum_by(small["peak"], small["bytes"], len(peaks))
+    rest = _without_lines(rest, np.ones(len(rest), np.bool_))
+    columns = ["peak", "name", "bytes", "has_blocks", *LINE]
+    held = stack(held[columns], small[columns], rest.loc[rest["bytes"] > 0, columns])
 
-    groups = Groups(held, ["peak", "name"])
+    groups = Groups(held, ["peak", "name", *LINE])
     pools = peaks.take(groups.keys["peak"].to_numpy()).reset_index(drop=True)
     held_bytes, block_counts = groups.sum(held["bytes"]), groups.sum(held["has_blocks"])
     holders = groups.keys.join(pools[_POOL]).assign(
@@ -179,11 +193,25 @@ def _by_holder(peaks: pd.DataFrame, held: pd.DataFrame) -> pd.DataFrame:
     return holders.sort_values(["peak", "bytes"], ascending=[True, False], ignore_index=True)
 
 
-def _holder_names(query: Query, held: pd.DataFrame) -> pd.Series[Any]:
-    """Reads only these ops, and the callers of those that allocate for another."""
+def _small_blocks(query: Query, rest: pd.DataFrame) -> pd.DataFrame:
+    """The lines of as much of each peak's unnamed rest as the probe's counts account for."""
+    own = rest[rest["allocator"] == "pytorch"]
+    small = small_blocks_at(query, own).sort_values("bytes", ascending=False, kind="stable", ignore_index=True)
+    small["peak"] = pick(own["peak"], small["moment"])
+    room = pick(rest["bytes"], small["peak"]) - (small["bytes"].groupby(small["peak"]).cumsum() - small["bytes"])
+    small = small.assign(bytes=np.minimum(small["bytes"], room), has_blocks=False).take(np.flatnonzero(room > 0))
+    return small.assign(name=pd.Categorical([SMALL_OR_EARLIER]).repeat(len(small)))
+
+
+def with_ops(query: Query, held: pd.DataFrame) -> pd.DataFrame:
+    """Adds the `name` of each row's op, and that op's line if the row has none.
+
+    Reads only these ops, and the callers of those that allocate for another.
+    """
+    held = held.reset_index(drop=True)
     wanted = np.unique(held["op"])
     for _ in range(_MOST_CALLERS):
-        tree = OpTree(having(query, "id", wanted))
+        tree = OpTree(having(query, "id", wanted), "file", "line")
         names = tree.ops["name"]
         for_caller = matches(names, matcher(Role.ALLOCATION))
         if not len(further := np.setdiff1d(tree.ops["parent"][for_caller], np.r_[wanted, MISSING])):
@@ -192,7 +220,17 @@ def _holder_names(query: Query, held: pd.DataFrame) -> pd.Series[Any]:
     ops = tree.locate(held["op"])
     callers, outermost = (pick(tree.nearest(chosen), ops) for chosen in (~for_caller, tree.parents < 0))
     holders = heaviest(pick_text(names, np.where(callers >= 0, callers, outermost)), held["bytes"], "holders")
-    return first_known(holders, default=UNATTRIBUTED)
+    lined = np.where(has_line(held), -1, ops)
+    held = held.assign(
+        name=first_known(holders, default=UNATTRIBUTED),
+        file=first_known(held["file"], pick_text(tree.ops["file"], lined)),
+        line=np.where(lined >= 0, pick(tree.ops["line"], lined), held["line"]),
+    )
+    return _without_lines(held, np.asarray(held["name"] == OTHER_NAMES))
+
+
+def _without_lines(rows: pd.DataFrame, chosen: Flags) -> pd.DataFrame:
+    return rows.assign(**{name: rows[name].mask(chosen, MISSING if name.endswith("line") else None) for name in LINE})
 
 
 def _with_levels(events: pd.DataFrame) -> pd.DataFrame:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
 import pandas as pd
 
+from optap.analysis.holdings import UNKNOWN_LINE, has_line, library_line, own_line
 from optap.analysis.memory import EARLIER, SMALL_OR_EARLIER, memory_timeline, summary_and_holders
+from optap.analysis.memory_lines import memory_lines
+from optap.analysis.out_of_memory import out_of_memory, out_of_memory_holders
 from optap.query.grouping import ratio
-from optap.records import MEMORY
+from optap.query.totals import categorical
+from optap.records import FAILED_ALLOCATIONS, MEMORY, MEMORY_HOLDINGS
 from optap.reports import columns as shared
 from optap.reports.columns import ReportColumn
 from optap.reports.data import ReportData
@@ -24,10 +29,28 @@ _POOL = [
     ReportColumn("allocator", "text", "allocator", "Who gave out the memory, such as PyTorch or the device's runtime."),
     ReportColumn("sampled", "flag", "", "Whether usage was sampled, and not followed through each allocation."),
 ]
+_LINE = [
+    ReportColumn("file", "name", "", "The file of the innermost frame in the program's own code at the allocation."),
+    ReportColumn("line", "id", "", "The line in that file."),
+    ReportColumn("function", "name", "function", "The function at that line.", least_width=12),
+    ReportColumn("library_file", "name", "", "Inside that frame, the innermost in a package other than PyTorch."),
+    ReportColumn("library_line", "id", "", "The line in that file."),
+]
+_SOURCES = [
+    ReportColumn("source", "name", "allocated at", "The program's own file and line.", least_width=20),
+    ReportColumn("library", "name", "inside", "The file and line in an installed package.", least_width=20),
+]
 
 
 def _with_pid_if_shared(rows: pd.DataFrame) -> pd.DataFrame:
     return rows if rows.groupby("device")["pid"].nunique().max() > 1 else rows.drop(columns="pid")
+
+
+def _with_sources(rows: pd.DataFrame, unknown: str | None = None) -> pd.DataFrame:
+    records = rows.to_dict("records")
+    libraries = [library_line(row) for row in records]
+    sources = [own_line(row) or (None if library else unknown) for row, library in zip(records, libraries, strict=True)]
+    return _with_pid_if_shared(rows.assign(source=categorical(sources), library=categorical(libraries)))
 
 
 PEAKS = Report(
@@ -59,26 +82,115 @@ PEAKS = Report(
 def _sampled_holders(rows: pd.DataFrame, _data: ReportData) -> Iterator[str]:
     if rows["blocks"][~rows["name"].isin([EARLIER, SMALL_OR_EARLIER])].isna().any():
         yield "for a sampled allocator, a holder is the op in which usage rose and stayed up until the peak"
+    if (has_line(rows) & (rows["name"] == SMALL_OR_EARLIER)).any():
+        yield "a line's small blocks are those that it held at the counts before and after the peak"
 
 
 HOLDERS = replace(
     PEAKS,
     name="memory-holder",
     title="Holders at the peak",
-    about="The ops that held each allocator's memory at its peak.",
+    about="The ops and lines that held each allocator's memory at its peak.",
     method="memory_holders()",
     part=itemgetter(1),
     columns=[
         ReportColumn("name", "name", "op", "The op that allocated the memory."),
+        *_LINE,
         *_POOL,
         ReportColumn("bytes", "bytes", "bytes", "What it held at the peak."),
         ReportColumn("share", "share", "share", "Its share of the peak."),
         ReportColumn("blocks", "count", "blocks", "The number of blocks. Unknown for a sampled allocator."),
     ],
-    shown="name device pid allocator? bytes share blocks?",
+    derived=_SOURCES,
+    prepare=_with_sources,
+    shown="name source? device pid allocator? bytes share blocks? library?",
     bars="bytes",
     remarks=_sampled_holders,
     rows_shown=40,
+)
+
+
+def _unknown_lines(rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
+    if has_line(rows).any():
+        if not has_line(rows).all():
+            yield f"{UNKNOWN_LINE} is small blocks that were not piling up, and memory from before the recording"
+    elif data.query.stored_rows(MEMORY_HOLDINGS):
+        yield "no line is known: that needs CPython with its headers (python3-dev), and not free-threaded"
+    else:
+        yield "no line is known: a PyTorch trace has them only if it was recorded with_stack"
+
+
+_HELD = [
+    *_LINE,
+    shared.DEVICE,
+    shared.PID,
+    ReportColumn("bytes", "bytes", "held", "What the line has allocated that was still in use."),
+    ReportColumn("share", "share", "share", "Its share of the process's tensors on that device."),
+    ReportColumn("blocks", "count", "blocks", "The number of blocks."),
+]
+
+LINES = Report(
+    name="memory-line",
+    title="Held by line",
+    about="The lines that allocated the tensors in use at the last count, and the growth of any that leak.",
+    method="memory_lines()",
+    analysis=memory_lines,
+    columns=[
+        *_HELD,
+        ReportColumn("step_growth_bytes", "bytes", "growth a step", "Null unless it grew steadily to the last step."),
+        ReportColumn("growth_bytes_per_s", "bytes", "growth a second", "The same, in a process with no steps."),
+    ],
+    derived=_SOURCES,
+    prepare=partial(_with_sources, unknown=UNKNOWN_LINE),
+    shown="source device pid bytes step_growth_bytes? growth_bytes_per_s? share blocks? library? function?",
+    bars="bytes step_growth_bytes",
+    needs="records of PyTorch's memory",
+    remarks=_unknown_lines,
+    rows_shown=40,
+    section="Memory",
+    inputs={MEMORY_HOLDINGS: ["bytes"]},
+    excerpt_of=(),
+)
+
+FAILURES = Report(
+    name="oom",
+    title="Out of memory",
+    about="The allocations that failed, latest first, whether or not the program caught the error.",
+    method="out_of_memory()",
+    analysis=out_of_memory,
+    columns=[
+        ReportColumn("name", "name", "op", "The op that asked."),
+        *_LINE,
+        shared.DEVICE,
+        shared.PID,
+        ReportColumn("start_ns", "ns", "", "When it last failed."),
+        ReportColumn("bytes", "bytes", "asked for", "The size that failed."),
+        ReportColumn("allocated_bytes", "bytes", "in use", "The process's tensors on that device then."),
+        ReportColumn("reserved_bytes", "bytes", "reserved", "What the allocator held then, in use or cached."),
+        ReportColumn("failures", "count", "times", "How often this op and line failed to get this size."),
+    ],
+    derived=[_SOURCES[0]._replace(heading="line"), _SOURCES[1]],
+    prepare=_with_sources,
+    shown="name source? device pid bytes allocated_bytes reserved_bytes? failures library?",
+    needs="failed allocations",
+    rows_shown=40,
+    section="Memory",
+    inputs={FAILED_ALLOCATIONS: ["start_ns"]},
+    excerpt_of=(),
+)
+
+FAILURE_HOLDERS = replace(
+    LINES,
+    name="oom-holder",
+    title="Holders when out of memory",
+    about="The lines that held each device's memory when an allocation last failed.",
+    method="out_of_memory_holders()",
+    analysis=out_of_memory_holders,
+    columns=_HELD,
+    shown="source device pid bytes share blocks? library? function?",
+    bars="bytes",
+    needs="tensors that were in use at a failed allocation",
+    inputs=FAILURES.inputs,
 )
 
 

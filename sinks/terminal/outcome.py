@@ -10,6 +10,7 @@ from optap.query.query import Query
 from optap.recording.pipeline import Outcome
 from optap.recording.plan import Plan
 from optap.sinks.terminal.caveats import say_hang, say_integrity, say_losses, say_timings
+from optap.sinks.terminal.memory import say_memory
 from optap.sinks.terminal.messages import say
 from optap.util.text import count_rows, plural
 
@@ -40,11 +41,11 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         say_losses(consumer.info)
     say_hang(diagnosis)
     has_crashed = (outcome.status.exit_status or 0) < 0
-    if has_crashed or diagnosis.was_held_up or outcome.status.checks:  # checks distort the times
-        return
-    if has_work or totals.rows["samples"]:
+    is_distorted = has_crashed or diagnosis.was_held_up or outcome.status.checks  # checks distort the times
+    if not is_distorted and (has_work or totals.rows["samples"]):
         from optap.sinks.terminal import outcome_tables
 
         outcome_tables.show_verdict(consumer.directory, has_work)
         if has_work:
             outcome_tables.show_advice(consumer.directory)
+    say_memory(consumer.directory, totals.rows, outcome.status.exit_status)

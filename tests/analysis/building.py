@@ -63,6 +63,12 @@ class Build:
     def memory(self, event, at, **columns):
         self.add("memory", at, at, event=event, **columns)
 
+    def failure(self, at, **columns):
+        self.add("failed_allocations", at, at, **columns)
+
+    def holding(self, moment, at, **columns):
+        self.add("memory_holdings", at, at, moment=moment, **columns)
+
     def range(self, name, start, end, **columns):
         self.add("ranges", start, end, name=name, **columns)
 

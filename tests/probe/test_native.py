@@ -45,7 +45,7 @@ def test_python_mirrors_the_c_declarations(tmp_path):
         "offsetof(struct optap_ring, open)": ctypes.sizeof(shared.RingHeader),
         **{f"OPTAP_{kind.name}": kind.value for kind in layout.Kind},
     }
-    prefixes = "RUNTIME ENGINE TIMING DIRECTION MEMORY_EVENT STEP_SOURCE ACTION SPACE SYNC_KIND CAUSE"
+    prefixes = "RUNTIME ENGINE TIMING DIRECTION MEMORY_EVENT STEP_SOURCE ACTION SPACE SYNC_KIND CAUSE MOMENT"
     for prefix in prefixes.split():
         claims |= {f"OPTAP_{prefix}_{name.upper()}": code for code, name in enumerate(getattr(layout, f"{prefix}S"))}
 

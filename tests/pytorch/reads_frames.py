@@ -24,8 +24,9 @@ class Module:
         return next(child() for child in self._modules.values()) if self._modules else site()
 
 
-address, _ = read_frames(Module.__call__.__code__, [])
-find_site = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address.value)
+frames = read_frames(Module.__call__.__code__, [])
+find_site = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("optap_find_site", frames))
+find_caller = ctypes.CFUNCTYPE(ctypes.POINTER(Label), ctypes.c_void_p)(("optap_find_caller", frames))
 
 
 def site():
@@ -33,6 +34,7 @@ def site():
     line = sys._getframe().f_lineno + 1
     find_site((ctypes.c_void_p * 2)(), labels)
     assert labels[0].contents.text.decode() == f"{line}\n{__file__}"
+    assert find_caller(None).contents.text.decode().split("\x1f") == [str(line + 2), "site", __file__, ""]
     return labels[1].contents.text.decode() if labels[1] else None
 
 

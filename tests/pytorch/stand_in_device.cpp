@@ -40,6 +40,10 @@ extern "C" void report(void* block, int64_t change) {
     c10::reportMemoryUsageToProfiler(block, change, allocated += change, 1 << 30, {c10::DeviceType::PrivateUse1, 0});
 }
 
+extern "C" void fail(int64_t bytes) {
+    c10::reportOutOfMemoryToProfiler(bytes, 11 << 20, 1 << 30, {c10::DeviceType::PrivateUse1, 0});
+}
+
 extern "C" void launch() {
     optap_kernel_record kernel{};
     kernel.origin = optap_current_origin(nullptr);

@@ -57,6 +57,7 @@ def session(tmp_path_factory):
             run_op("temporary", lambda: report((4, 100), (4, -100)))
         sizes = [event.nbytes() >> 20 for event in peer.profiler.kineto_results.events() if event.nbytes()]
         assert sizes == [100, -100]
+        run_op("greedy", lambda: (backend.fail(ctypes.c_int64(5 << 30)), None)[1])
     """
     return profile(folder, python_script(folder, program)).session
 
@@ -82,6 +83,13 @@ def test_a_reporting_allocator_gives_its_peak_and_the_blocks_in_it(session):
         ["stand_in::kept", 8 << 20],
         ["stand_in::weights", 2 << 20],
     ]
+
+
+def test_a_reporting_allocator_gives_its_failures_and_the_lines_that_held_memory(session):
+    failures = session.out_of_memory()[["name", "function", "bytes", "allocated_bytes", "reserved_bytes"]]
+    assert failures.values.tolist() == [["stand_in::greedy", "<lambda>", 5 << 30, 11 << 20, 1 << 30]]
+    holders = session.out_of_memory_holders()
+    assert list(holders["bytes"]) == [10 << 20, 1 << 20] and holders["function"][0] == "report"
 
 
 def test_a_compiled_region_is_one_op_that_owns_its_kernels(session):

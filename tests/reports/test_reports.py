@@ -43,6 +43,9 @@ def add_everything(build):
     build.op("cpp_fused_add_0", 3300, 3400)
     build.memory("alloc", 5, address=1, bytes=1 << 33, op=op)
     build.memory("sample", 6, bytes=0, allocator="pytorch")
+    build.failure(7, bytes=1 << 34, allocated_bytes=1 << 33, op=op)
+    build.holding("failure", 7, bytes=1 << 33, small_bytes=0, least_bytes=0, blocks=1, file="train.py", line=7)
+    build.holding("failure", 7, bytes=0)
 
 
 @pytest.fixture(scope="module")

@@ -72,18 +72,49 @@ static bool starts_with(PyObject *text, PyObject *prefix) {
     return true;
 }
 
-static bool is_users(PyObject *file) {
+enum owner { FRAMEWORK, PACKAGE, PROGRAM }; /* the first takes in generated code and the standard library */
+
+static enum owner work_out_owner(PyObject *file) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(prefixes); i++) {
         PyObject *rule = PyTuple_GET_ITEM(prefixes, i);
-        if (starts_with(file, PyTuple_GET_ITEM(rule, 0))) return PyTuple_GET_ITEM(rule, 1) == Py_True;
+        if (!starts_with(file, PyTuple_GET_ITEM(rule, 0))) continue;
+        if (PyTuple_GET_ITEM(rule, 1) != Py_True) return FRAMEWORK;
+        break;
     }
-    return true;
+    static char name[MAX_LABEL_BYTES];
+    append_unicode(name, 0, file);
+    if (strstr(name, "/torchinductor_")) return FRAMEWORK; /* where torch.compile writes, unless told otherwise */
+    return strstr(name, "/site-packages/") || strstr(name, "/dist-packages/") ? PACKAGE : PROGRAM;
+}
+
+/* Stands for a file's name without reading all of it. Another may come to have its address, but hardly its end too. */
+static uint64_t key_of(PyObject *file) {
+    size_t bytes = (size_t)PyUnicode_GET_LENGTH(file) * PyUnicode_KIND(file);
+    uint64_t end = 0;
+    if (bytes >= sizeof end) memcpy(&end, (char *)PyUnicode_DATA(file) + bytes - sizeof end, sizeof end);
+    return optap_hash_step(end + bytes, (uintptr_t)file);
+}
+
+static enum owner owner_of(frame_t *frame) {
+    static struct {
+        uint64_t key;
+        enum owner owner;
+    } recent[1024];
+    PyObject *file = code_of(frame)->co_filename;
+    uint64_t key = key_of(file);
+    __auto_type known = &recent[key % 1024];
+    if (known->key != key) known->key = key, known->owner = work_out_owner(file);
+    return known->owner;
+}
+
+static int line_of(frame_t *frame) {
+    int line = PyCode_Addr2Line(code_of(frame), byte_offset_of(frame));
+    return line > 0 ? line : code_of(frame)->co_firstlineno;
 }
 
 static const struct optap_label *line_label(frame_t *frame) {
     PyObject *file = code_of(frame)->co_filename;
-    int line = PyCode_Addr2Line(code_of(frame), byte_offset_of(frame));
-    if (line <= 0) line = code_of(frame)->co_firstlineno;
+    int line = line_of(frame);
     size_t bytes = (size_t)PyUnicode_GET_LENGTH(file) * PyUnicode_KIND(file);
     uint64_t hash = optap_hash_step(optap_hash_bytes(PyUnicode_DATA(file), bytes), (uint64_t)line);
     const struct optap_label *label = find_label(hash);
@@ -91,6 +122,57 @@ static const struct optap_label *line_label(frame_t *frame) {
     char text[MAX_LABEL_BYTES];
     append_unicode(text, (size_t)sprintf(text, "%d\n", line), file);
     return add_label(hash, text);
+}
+
+/* ---- Who allocates ---- */
+
+static uint64_t hash_position(uint64_t hash, frame_t *frame) {
+    if (!frame) return hash;
+    PyCodeObject *code = code_of(frame);
+    hash = optap_hash_step(hash + (uintptr_t)code, key_of(code->co_filename));
+    return optap_hash_step(hash, (uint64_t)code->co_firstlineno << 32 | (uint32_t)byte_offset_of(frame));
+}
+
+static size_t append_line(char *text, size_t length, frame_t *frame) {
+    char number[16];
+    sprintf(number, "%d\x1f", line_of(frame));
+    return append_text(text, length, number);
+}
+
+static const struct optap_label *spell_caller(frame_t *own, frame_t *package) {
+    static char text[MAX_LABEL_BYTES];
+    size_t length = own ? append_unicode(text, append_line(text, 0, own), code_of(own)->co_name) : append_text(text, 0, "\x1f");
+    length = append_text(text, length, "\x1f");
+    if (own) length = append_unicode(text, length, code_of(own)->co_filename);
+    length = append_text(text, length, "\x1f");
+    if (package) length = append_unicode(text, append_line(text, length, package), code_of(package)->co_filename);
+    uint64_t hash = optap_hash_bytes(text, length);
+    return find_label(hash) ?: add_label(hash, text);
+}
+
+/* Working out a line's number takes a pass over its function's table of lines. */
+static const struct optap_label *caller_label(frame_t *own, frame_t *package) {
+    static struct {
+        uint64_t key;
+        const struct optap_label *label;
+    } recent[4096];
+    uint64_t key = hash_position(hash_position(0, own), package);
+    __auto_type known = &recent[key % 4096];
+    if (known->key != key) known->key = key, known->label = spell_caller(own, package);
+    return known->label;
+}
+
+const struct optap_label *optap_find_caller(const struct optap_label *otherwise) {
+    int program_errno = errno;
+    pthread_mutex_lock(&labels_lock);
+    PyThreadState *thread = reading ? PyGILState_GetThisThreadState() : NULL;
+    frame_t *own = thread ? top_frame(thread) : NULL, *package = NULL;
+    for (enum owner owner; own && (owner = owner_of(own)) != PROGRAM; own = caller_of(own))
+        if (owner == PACKAGE && !package) package = own;
+    const struct optap_label *label = own || (package && !otherwise) ? caller_label(own, package) : otherwise;
+    pthread_mutex_unlock(&labels_lock);
+    errno = program_errno;
+    return label;
 }
 
 /* ---- Modules ---- */
@@ -215,7 +297,7 @@ static void read_frames(frame_t *top, struct optap_position *position, struct op
         if (frame == outer.frame && byte_offset_of(frame) == outer.instruction) break;
         if ((PyObject *)code_of(frame) == module_call) {
             if (self_of(frame)) modules[count++] = self_of(frame);
-        } else if (!has_line && (has_line = is_users(code_of(frame)->co_filename))) {
+        } else if (!has_line && (has_line = owner_of(frame) != FRAMEWORK)) {
             site->line = line_label(frame);
         }
     }

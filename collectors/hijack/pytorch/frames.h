@@ -30,6 +30,12 @@ struct optap_site {
 typedef void optap_site_finder(struct optap_position *position, struct optap_site *site);
 OPTAP_EXPORT optap_site_finder optap_find_site;
 
+/* Where the calling thread is: the innermost frame of the program's own code, and the innermost inside that of an
+ * installed package other than PyTorch. The text has the line, function and file of the first, then the line and file
+ * of the second, with \x1f between them. A thread that runs none of the program's code gets `otherwise`, if given. */
+typedef const struct optap_label *optap_caller_finder(const struct optap_label *otherwise);
+OPTAP_EXPORT optap_caller_finder optap_find_caller;
+
 #ifdef __cplusplus
 }
 #endif

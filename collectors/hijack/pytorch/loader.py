@@ -14,7 +14,7 @@ from .kineto import yield_cupti_on_demand
 from .loop import follow_loop
 from .patching import Undo
 from .rank import follow_default_group
-from .stacks import STACKS_VARIABLE, generated_code_folder, read_frames
+from .stacks import STACKS_VARIABLE, generated_code_folders, read_frames
 from .workers import note_loader_workers
 
 SHAPES_VARIABLE = "OPTAP_SHAPES"
@@ -35,7 +35,7 @@ def start_probe(torch: ModuleType) -> Undo:
         undo.callback(follow_default_group())
         undo.callback(note_loader_workers())
         undo.callback(yield_cupti_on_demand(torch))
-        find_site = _start_reading_frames(torch, undo) if os.environ.get(STACKS_VARIABLE) == "1" else None
+        find_site = _start_reading_frames(torch, probe, undo)
         probe.optap_torch_start(ctypes.c_bool(os.environ.get(SHAPES_VARIABLE) != "0"), find_site)
         undo.callback(probe.optap_torch_stop)
         os.register_at_fork(after_in_child=probe.optap_torch_after_fork)
@@ -47,15 +47,19 @@ def start_probe(torch: ModuleType) -> Undo:
     return undo.close
 
 
-def _start_reading_frames(torch: ModuleType, undo: ExitStack) -> ctypes.c_void_p | None:
+def _start_reading_frames(torch: ModuleType, probe: ctypes.CDLL, undo: ExitStack) -> ctypes.c_void_p | None:
+    """Allocations always get their lines. Returns what finds those of ops, if they are wanted."""
+    for_ops = os.environ.get(STACKS_VARIABLE) == "1"
     try:
-        foreign_folders = [*torch.__path__, generated_code_folder()]
-        find_site, stop = read_frames(torch.nn.Module._wrapped_call_impl.__code__, foreign_folders)
+        foreign_folders = [*torch.__path__, *generated_code_folders()]
+        frames = read_frames(torch.nn.Module._wrapped_call_impl.__code__, foreign_folders)
     except (BuildError, OSError, AttributeError) as error:
-        leave_message("warning", f"ops have no source lines: {error}")
+        if for_ops:
+            leave_message("warning", f"ops have no source lines: {error}")
         return None
-    undo.callback(stop)
-    return find_site
+    undo.callback(frames.optap_stop_reading_frames)
+    probe.optap_torch_find_callers_with(frames.optap_find_caller)
+    return ctypes.cast(frames.optap_find_site, ctypes.c_void_p) if for_ops else None
 
 
 def build_probe(torch: ModuleType, core: str) -> Path:

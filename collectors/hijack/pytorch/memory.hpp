@@ -8,7 +8,6 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
-#include <sched.h>
 
 #include <array>
 #include <atomic>
@@ -23,24 +22,13 @@
 
 namespace optap {
 
-class SpinLock {
+// The size and holder of each block, which a free does not state.
+class Blocks {
   public:
-    void lock() {
-        while (locked_.exchange(true, std::memory_order_acquire)) sched_yield();
-    }
-    void unlock() { locked_.store(false, std::memory_order_release); }
-
-  private:
-    std::atomic<bool> locked_{false};
-};
-
-// The size of each block on the host, which a free does not state.
-class BlockSizes {
-  public:
-    C10_ALWAYS_INLINE bool add(const void* block, int64_t bytes) try {
+    C10_ALWAYS_INLINE bool add(const void* block, Claim claim) try {
         Shard& shard = shard_of(block);
         std::lock_guard hold(shard);
-        shard.sizes[block] = bytes;
+        shard.claims[block] = claim;
         return true;
     } catch (const std::bad_alloc&) {
         return false;
@@ -49,30 +37,30 @@ class BlockSizes {
     bool has(const void* block) {
         Shard& shard = shard_of(block);
         std::lock_guard hold(shard);
-        return shard.sizes.count(block);
+        return shard.claims.count(block);
     }
 
-    // Zero for a block from before the recording.
-    int64_t take(const void* block) {
+    // Zeros for a block from before the recording.
+    Claim take(const void* block) {
         Shard& shard = shard_of(block);
         std::lock_guard hold(shard);
-        auto found = shard.sizes.find(block);
-        if (found == shard.sizes.end()) return 0;
-        int64_t bytes = found->second;
-        shard.sizes.erase(found);
-        return bytes;
+        auto found = shard.claims.find(block);
+        if (found == shard.claims.end()) return {};
+        Claim claim = found->second;
+        shard.claims.erase(found);
+        return claim;
     }
 
     void clear() {
         for (Shard& shard : shards_) {
             std::lock_guard hold(shard);
-            shard.sizes.clear();
+            shard.claims.clear();
         }
     }
 
   private:
     struct alignas(64) Shard : SpinLock {
-        ska::flat_hash_map<const void*, int64_t> sizes;
+        ska::flat_hash_map<const void*, Claim> claims;
     };
 
     // By malloc's arenas of 64 MiB, so that a thread keeps to few shards and finds them in its cache.
@@ -97,7 +85,7 @@ struct Host {
         return C10_LIKELY(std::abs(change) < large_block_bytes) ? change : cover(block, change);
     }
 
-    BlockSizes sizes;
+    Blocks blocks;
     SpinLock coverage_lock;
     Coverage coverage;
     Pool pool{};
@@ -110,6 +98,7 @@ class Memory {
 
     struct Device {
         Pool pool;
+        std::atomic<Blocks*> blocks;  // made at its first, and never freed
         std::atomic<bool> in_use, reports_itself;
     };
 
@@ -125,12 +114,15 @@ class Memory {
         if (!hooked) optap_warn("the memory of CPU tensors is not recorded: this build of PyTorch cannot be hooked there");
         sees_lift_fresh_ = redirect("_ZN2at6native10lift_freshERKNS_6TensorE", optap_lift_fresh, lift_fresh);
         redirect("_ZN2at11TensorMaker11make_tensorEv", optap_make_tensor, make_tensor);
+        if (optap_run_backward) redirect(OPTAP_RUN_BACKWARD, optap_run_backward, Callers::run_backward);
+        optap_sample_between_steps(between_steps);
         hook_devices();
     }
 
-    // The allocators for CUDA, ROCm and XPU make this call for every block, whether or not a profiler is running.
+    // The allocators for CUDA, ROCm and XPU make these calls for every block and failure, whether or not a profiler is running.
     static void hook_devices() {
         redirect("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", c10::reportMemoryUsageToProfiler, report);
+        redirect("_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", c10::reportOutOfMemoryToProfiler, report_failure);
     }
 
     static void count_earlier(c10::ArrayRef<c10::TensorImpl*> tensors) {
@@ -142,10 +134,9 @@ class Memory {
         count(nullptr, 0);
     }
 
-    static void record_levels() {
-        host_->pool.record_level(OPTAP_HOST);
-        for (int at = 0; at < devices_seen_; at++)
-            if (Device& device = devices_[at]; device.in_use) device.pool.record_level(key_of(at));
+    static void record_levels(int64_t now_ns) {
+        for_each_pool([](Pool& pool, optap_device device) { pool.record_level(device); });
+        if (now_ns >= holders_due_ns_) record_holders(OPTAP_MOMENT_INTERVAL);
     }
 
     // Null for a device of another type.
@@ -156,12 +147,67 @@ class Memory {
     }
 
     static void update(Device& device, const void* block, int64_t change, int64_t bytes, int64_t reserved_bytes) {
-        int at = static_cast<int>(&device - devices_.data());
-        if (C10_UNLIKELY(!device.in_use) && !declare(at)) return;
-        device.pool.update(key_of(at), block, change, bytes, reserved_bytes);
+        if (optap_device key = use(device)) device.pool.update(key, block, change, bytes, reserved_bytes, follow(device, block, change));
+    }
+
+    // For a PrivateUse1 backend that reports to nobody else.
+    static void note_block(int index, const void* block, int64_t change) {
+        Device& device = *find(c10::Device(c10::DeviceType::PrivateUse1, index));
+        if (optap_device key = enabled_ ? use(device) : 0) device.pool.note_block(key, block, change, follow(device, block, change));
+    }
+
+    static void note_failure(c10::Device where, int64_t change, int64_t bytes, int64_t reserved_bytes) {
+        Device* device = enabled_ ? find(where) : nullptr;
+        if (optap_device key = device ? use(*device) : 0) device->pool.record_failure(key, change, bytes, reserved_bytes);
     }
 
   private:
+    // Its key, or zero if nothing is recording.
+    static optap_device use(Device& device) {
+        int at = static_cast<int>(&device - devices_.data());
+        return C10_LIKELY(device.in_use) || declare(at) ? key_of(at) : 0;
+    }
+
+    // Returns the line of a new block, if it gets one.
+    static const optap_label* follow(Device& device, const void* block, int64_t change) {
+        const optap_label* caller = nullptr;
+        if (change > 0) claim(*device.blocks, device.pool.holders, block, change, caller);
+        if (change < 0) release(*device.blocks, device.pool.holders, block);
+        return caller;
+    }
+
+    C10_ALWAYS_INLINE static bool claim(Blocks& blocks, Holders& holders, const void* block, int64_t bytes,
+                                        const optap_label*& caller) {
+        Claim claim = holders.add(bytes, caller);
+        return C10_LIKELY(blocks.add(block, claim)) || (holders.remove(claim), false);
+    }
+
+    // Returns the block's size, or zero if it is not known.
+    C10_ALWAYS_INLINE static int64_t release(Blocks& blocks, Holders& holders, const void* block) {
+        Claim claim = blocks.take(block);
+        if (claim.bytes) holders.remove(claim);
+        return claim.bytes;
+    }
+
+    template <typename Visit>
+    static void for_each_pool(Visit visit) {
+        visit(host_->pool, OPTAP_HOST);
+        for (int at = 0; at < devices_seen_; at++)
+            if (devices_[at].in_use) visit(devices_[at].pool, key_of(at));
+    }
+
+    static void record_holders(optap_moment moment) {
+        holders_due_ns_ = optap_now() + 1000000000;
+        for_each_pool([&](Pool& pool, optap_device device) { pool.record_holders(device, moment); });
+    }
+
+    // After each of the first steps, and then whenever their number has grown by 3%, or a second is nearly up.
+    static void between_steps() {
+        if (!enabled_ || (++step_ends_ < next_step_end_ && optap_now() < holders_due_ns_ - 250000000)) return;
+        next_step_end_ = step_ends_ + step_ends_ / 32;
+        record_holders(OPTAP_MOMENT_STEP);
+    }
+
     template <typename Function>
     static int redirect(const char* symbol, Function* original, Function* hook) {
         return optap_redirect(symbol, reinterpret_cast<void*>(enabled_ ? hook : original), reinterpret_cast<void*>(hook));
@@ -171,9 +217,11 @@ class Memory {
         for (int at = 0; at < devices_seen_; at++) {
             devices_[at].pool.reset();
             devices_[at].in_use = false;
+            if (Blocks* blocks = devices_[at].blocks) blocks->clear();
         }
         resets_++;
-        host_->sizes.clear();
+        step_ends_ = next_step_end_ = 0;
+        host_->blocks.clear();
         host_->pool.reset();
         host_->bytes = 0;
         std::lock_guard hold(host_->coverage_lock);
@@ -183,14 +231,22 @@ class Memory {
     // The parent's blocks are not the child's, and another thread may have left their table locked.
     static void in_child() {
         host_ = new Host;
+        for (int at = 0; at < devices_seen_; at++) devices_[at].blocks = nullptr, devices_[at].pool.holders.abandon();
         reset();
     }
 
     static void* allocate_on_host(size_t size) {
-        void* block = c10::alloc_cpu(size);
         auto change = static_cast<int64_t>(size);
-        if (!block || !host_->sizes.add(block, change)) return block;
-        int64_t bytes = count(block, host_->change_of(block, change));
+        void* block;
+        try {
+            block = c10::alloc_cpu(size);
+        } catch (const std::exception&) {
+            host_->pool.record_failure(OPTAP_HOST, change, host_->bytes, -1);
+            throw;
+        }
+        const optap_label* caller = nullptr;
+        if (!block || !claim(host_->blocks, host_->pool.holders, block, change, caller)) return block;
+        int64_t bytes = count(block, host_->change_of(block, change), caller);
         // Or the heap, which is sampled between steps, would seem to peak far below the tensors in it.
         if (C10_UNLIKELY(bytes >= host_->next_heap_sample_bytes.load(std::memory_order_relaxed))) {
             host_->next_heap_sample_bytes = bytes + bytes / 16;
@@ -201,16 +257,16 @@ class Memory {
     }
 
     static void free_on_host(void* block) {
-        if (int64_t size = host_->sizes.take(block)) count(block, host_->change_of(block, -size));
+        if (int64_t size = release(host_->blocks, host_->pool.holders, block)) count(block, host_->change_of(block, -size));
         c10::free_cpu(block);
         // Or that height could pass for the heap's last level.
         if (C10_UNLIKELY(host_->bytes < host_->heap_sampled_at_bytes / 2) && host_->heap_sampled_at_bytes.exchange(0))
             optap_sample_heap();
     }
 
-    C10_ALWAYS_INLINE static int64_t count(const void* block, int64_t change) {
+    C10_ALWAYS_INLINE static int64_t count(const void* block, int64_t change, const optap_label* caller = nullptr) {
         int64_t bytes = host_->bytes += change;
-        host_->pool.update(OPTAP_HOST, block, change, bytes, -1);
+        host_->pool.update(OPTAP_HOST, block, change, bytes, -1, caller);
         return bytes;
     }
 
@@ -228,15 +284,19 @@ class Memory {
         return optap_lift_fresh(tensor);
     }
 
-    static void follow_borrowed(const c10::Storage& storage, GiveBack& give_back) {
+    static void follow_borrowed(const c10::Storage& storage, GiveBack& give_back, bool is_earlier = false) {
         const void* block = storage.data();
         auto size = static_cast<int64_t>(storage.nbytes());
-        if (size < large_block_bytes && host_->sizes.has(block)) return;
-        give_back = [block, size, resets = resets_.load(), original = std::move(give_back)](void* data) {
+        if (size < large_block_bytes && host_->blocks.has(block)) return;
+        int64_t added = host_->cover(block, size);
+        const optap_label* caller = nullptr;
+        Claim claim = added > 0 && !is_earlier ? host_->pool.holders.add(added, caller) : Claim{};
+        give_back = [block, size, claim, resets = resets_.load(), original = std::move(give_back)](void* data) {
+            if (resets == resets_ && claim.bytes) host_->pool.holders.remove(claim);
             if (resets == resets_) count(block, host_->cover(block, -size));
             original(data);
         };
-        count(block, host_->cover(block, size));
+        count(block, added, caller);
     }
 
     // Only where the end of its memory will be seen.
@@ -245,12 +305,12 @@ class Memory {
         if (!storage || storage.device_type() != c10::kCPU) return;
         const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
         if (GiveBack* give_back = give_back_of(tensor)) {
-            follow_borrowed(storage, *give_back);
+            follow_borrowed(storage, *give_back, true);
         } else if (auto* mapping = at::MapAllocator::fromDataPtr(data)) {
-            follow_mapping(mapping->data(), static_cast<int64_t>(mapping->size()));
-        } else if (data && data.get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter() && !host_->sizes.has(data.get())) {
+            follow_mapping(mapping->data(), static_cast<int64_t>(mapping->size()), true);
+        } else if (data && data.get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter() && !host_->blocks.has(data.get())) {
             auto size = static_cast<int64_t>(storage.nbytes());
-            if (host_->sizes.add(data.get(), size)) host_->bytes += host_->change_of(data.get(), size);
+            if (host_->blocks.add(data.get(), {size, 0})) host_->bytes += host_->change_of(data.get(), size);
         }
     }
 
@@ -264,12 +324,21 @@ class Memory {
         c10::reportMemoryUsageToProfiler(block, change, bytes, reserved_bytes, where);
     }
 
+    // The host's failures are seen in allocate_on_host.
+    static void report_failure(int64_t change, size_t bytes, size_t reserved_bytes, c10::Device where) {
+        note_failure(where, change, static_cast<int64_t>(bytes), static_cast<int64_t>(reserved_bytes));
+        c10::reportOutOfMemoryToProfiler(change, bytes, reserved_bytes, where);
+    }
+
     // Shared memory and mapped files. The end of one is reported after it is unmapped, when its address may be in
     // use again, so its key is one that no allocated block has.
-    static void follow_mapping(void* block, int64_t change) {
+    static void follow_mapping(void* block, int64_t change, bool is_earlier = false) {
         const void* key = static_cast<char*>(block) + 1;
-        if (int64_t size = host_->sizes.take(key)) count(block, host_->cover(block, -size));
-        if (change > 0 && host_->sizes.add(key, change)) count(block, host_->cover(block, change));
+        if (int64_t size = release(host_->blocks, host_->pool.holders, key)) count(block, host_->cover(block, -size));
+        if (change <= 0) return;
+        const optap_label* caller = nullptr;
+        if (is_earlier ? host_->blocks.add(key, {change, 0}) : claim(host_->blocks, host_->pool.holders, key, change, caller))
+            count(block, host_->cover(block, change), caller);
     }
 
     static c10::DeviceType type_of(int at) { return device_types[at % device_types.size()]; }
@@ -286,12 +355,14 @@ class Memory {
         info.device = key_of(at);
         info.name = name.c_str();
         optap_declare_device(&info);
+        if (Blocks* none = nullptr; !devices_[at].blocks) devices_[at].blocks.compare_exchange_strong(none, new Blocks);
         for (int seen = devices_seen_; seen <= at && !devices_seen_.compare_exchange_weak(seen, at + 1);) continue;
         return devices_[at].in_use = true;
     }
 
     static inline std::atomic<bool> enabled_, sees_lift_fresh_;
     static inline std::atomic<uint32_t> resets_;
+    static inline std::atomic<int64_t> step_ends_, next_step_end_, holders_due_ns_;
     static inline Host* host_ = new Host;  // never freed, since tensors may be freed during exit
     static inline std::array<Device, 128 * device_types.size()> devices_;
     static inline std::array<std::atomic<optap_runtime>, device_types.size()> runtimes_;

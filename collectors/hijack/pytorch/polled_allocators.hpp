@@ -123,3 +123,11 @@ inline PolledAllocators polled_allocators;
 extern "C" OPTAP_EXPORT void optap_torch_read_levels_with(optap_level_reader* reader) {
     optap::polled_allocators.backend_reader = reader;
 }
+
+extern "C" OPTAP_EXPORT void optap_torch_note_block(int device, const void* block, int64_t change) {
+    optap::Memory::note_block(device, block, change);
+}
+
+extern "C" OPTAP_EXPORT void optap_torch_note_failure(int device, int64_t bytes, const optap_allocator_levels* levels) {
+    optap::Memory::note_failure(c10::Device(c10::DeviceType::PrivateUse1, device), bytes, levels->bytes, levels->reserved_bytes);
+}

@@ -167,7 +167,7 @@ void sample_memory(int64_t now_ns) {
     int64_t due_ns = next_sample_ns.load(std::memory_order_relaxed);
     if (C10_LIKELY(now_ns < due_ns) || !next_sample_ns.compare_exchange_strong(due_ns, now_ns + 1000000)) return;
     optap::polled_allocators.poll_all_devices();
-    optap::Memory::record_levels();
+    optap::Memory::record_levels(now_ns);
 }
 
 void end_op(const at::RecordFunction& function, at::ObserverContext* context) {
@@ -219,6 +219,8 @@ extern "C" OPTAP_EXPORT void optap_torch_start(bool shapes, optap_site_finder* s
     optap::Callbacks::add(at::RecordFunctionCallback(begin_op, end_op).needsInputs(shapes),
                           at::RecordFunctionCallback(begin_range, end_range));
 }
+
+extern "C" OPTAP_EXPORT void optap_torch_find_callers_with(optap_caller_finder* finder) { optap::Callers::finder = finder; }
 
 // From Python's own fork hook: most other forks only exec, and need no thread.
 extern "C" OPTAP_EXPORT void optap_torch_after_fork() { optap::Callbacks::follow_after_fork(); }

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import getpass
 import os
-import re
 import sys
 import sysconfig
-import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
 
@@ -20,25 +16,21 @@ from ...probe.compiler import CORE_VARIABLE, BuildError, build_library
 STACKS_VARIABLE = "OPTAP_STACKS"
 
 
-def read_frames(module_call: CodeType, foreign_folders: Iterable[str]) -> tuple[ctypes.c_void_p, Callable[[], None]]:
-    """Returns the function that finds an op's line and module, and what stops it.
+def read_frames(module_call: CodeType, foreign_folders: Iterable[str]) -> ctypes.PyDLL:
+    """Returns frames.c, which reads from now until `optap_stop_reading_frames`.
 
     `module_call` runs a module, which is its first argument. No line in `foreign_folders` is the user's.
     """
     frames = ctypes.PyDLL(str(_build()))
     frames.optap_start_reading_frames(ctypes.py_object(module_call), ctypes.py_object(_prefixes(foreign_folders)))
-    stop = frames.optap_stop_reading_frames
-    atexit.register(stop)
-    return ctypes.cast(frames.optap_find_site, ctypes.c_void_p), stop
+    atexit.register(frames.optap_stop_reading_frames)
+    return frames
 
 
-def generated_code_folder() -> str:
-    """Where torch.compile writes Python files. Asking it would take seconds of imports."""
-    user = f"uid_{os.getuid()}"
-    with suppress(KeyError, OSError):
-        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+def generated_code_folders() -> list[str]:
+    """Where torch.compile has been told to write Python files. frames.c knows the usual place by its name."""
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    return str(Path(chosen or Path(tempfile.gettempdir(), f"torchinductor_{user}")).absolute())
+    return [str(Path(chosen).absolute())] if chosen else []
 
 
 def _prefixes(foreign_folders: Iterable[str]) -> tuple[tuple[str, bool], ...]:

@@ -45,6 +45,7 @@ _SYNC_TYPES = {
     "Stream Sync": cupti.STREAM_SYNC,
     "Context Sync": cupti.CONTEXT_SYNC,
 }
+_OUT_OF_MEMORY = "[OutOfMemory]"
 _DETAILS = ("context", "graph", "graph_node", "registers", "shared_memory", "source", "destination")
 # These repeat what other events say, or are the profiler's own.
 _IGNORED = {
@@ -140,7 +141,7 @@ class Gathered:
         )
         self.syncs = RowBuffer(**placed, context="i8", awaited_stream="i8", awaited_correlation="i8")
         levels = dict.fromkeys(("device", "address", "change", "allocated", "reserved"), "i8")
-        self.memory = RowBuffer(start="i8", duration="i1", process="i4", thread="i4", **levels)
+        self.memory = RowBuffer(start="i8", duration="i1", process="i4", thread="i4", failed="?", **levels)
         self.overheads = RowBuffer(**timed)  # on no thread
         self.frames = RowBuffer(**timed, thread="i4")  # Python's, with codes of their own
         self.frame_names: Codes[str] = context.codes("Python frames")
@@ -210,7 +211,7 @@ class Gathered:
         for event in chunk.events:
             if event.ph == "X":
                 by_category[event.cat].append(event)
-            elif event.name == "[memory]":
+            elif event.name in ("[memory]", _OUT_OF_MEMORY):
                 memory.append(event)
             elif event.name == "process_name" and event.args and len(self.process_titles) < MAX_TRACKS:
                 self.process_titles[event.pid] = str(event.args.title)[:200]
@@ -345,6 +346,7 @@ class Gathered:
             duration=0,
             process=self._processes(events),
             thread=self._threads(events),
+            failed=[event.name == _OUT_OF_MEMORY for event in events],
             device=devices,
             address=_integers([arg.address for arg in args]),
             change=_integers([arg.change for arg in args]),

@@ -248,6 +248,9 @@ class Frames:
         """An event is a block and a sample: the blocks alone would miss all that was allocated before the trace."""
         for where, rows in self._trace.memory.batches():
             ops = _ids(self._links.memory_ops[where], self._first_op)
+            if (failed := rows["failed"]).any():
+                yield self._failures(rows[failed], ops.filter(failed))
+                rows, ops = rows[~failed], ops.filter(~failed)
             yield self._memory_rows(
                 rows,
                 event=text_array(rows["change"] < 0, ["alloc", "free"]),
@@ -263,18 +266,28 @@ class Frames:
                 samples, event="sample", bytes=samples["allocated"], reserved_bytes=reserved, op=ops
             )
 
-    def _memory_rows(self, rows: Rows, **columns: Any) -> Batch:
-        used, codes = np.unique(rows["device"], return_inverse=True)
-        return records.MEMORY.batch(
+    def _failures(self, rows: Rows, ops: pa.Array) -> Batch:
+        return records.FAILED_ALLOCATIONS.batch(
             len(rows),
-            allocator="pytorch",
-            start_ns=rows["start"] + self._base_ns,
-            duration_ns=0,
-            device=np.array([self._rank.devices[max(device, NONE)] for device in used.tolist()], np.int64)[codes],
-            rank_id=self._rank.number,
-            pid=self._pids[rows["thread"]],
-            **columns,
+            bytes=_amounts(rows["change"]),
+            allocated_bytes=_amounts(rows["allocated"]),
+            reserved_bytes=_amounts(np.where(rows["device"] >= 0, rows["reserved"], NONE)),
+            op=ops,
+            **self._moments(rows),
         )
+
+    def _memory_rows(self, rows: Rows, **columns: Any) -> Batch:
+        return records.MEMORY.batch(len(rows), allocator="pytorch", **self._moments(rows), **columns)
+
+    def _moments(self, rows: Rows) -> dict[str, Any]:
+        used, codes = np.unique(rows["device"], return_inverse=True)
+        return {
+            "start_ns": rows["start"] + self._base_ns,
+            "duration_ns": 0,
+            "device": np.array([self._rank.devices[max(device, NONE)] for device in used.tolist()], np.int64)[codes],
+            "rank_id": self._rank.number,
+            "pid": self._pids[rows["thread"]],
+        }
 
     def _step_rows(self) -> Iterator[Batch]:
         first_number, labelled = self._rank.optimizer_steps, labelled_ranges(self._trace, self._base_ns)

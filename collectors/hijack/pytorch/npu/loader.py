@@ -59,11 +59,11 @@ def _follow_queues(torch: ModuleType, torch_npu: ModuleType) -> Undo:
 
 
 def _read_allocator(torch: ModuleType, torch_npu: ModuleType) -> None:
-    header = _root(torch_npu) / "include/torch_npu/csrc/core/npu/NPUCachingAllocator.h"
-    if b"public c10::DeviceAllocator" in header.read_bytes():  # which the probe reads unaided
-        return
     probe = ctypes.CDLL(str(build_probe(torch, os.environ[CORE_VARIABLE])))
-    probe.optap_torch_read_levels_with(_load(torch, torch_npu, "allocator").optap_npu_read_levels)
+    reader = _load(torch, torch_npu, "allocator")
+    probe.optap_torch_read_levels_with(reader.optap_npu_read_levels)
+    listeners = probe.optap_torch_note_block, probe.optap_torch_note_failure
+    torch_npu.npu._lazy_call(lambda: reader.optap_npu_follow_blocks(*listeners))
 
 
 def _load(torch: ModuleType, torch_npu: ModuleType, name: str, *more_flags: str) -> ctypes.CDLL:
