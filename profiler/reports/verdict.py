@@ -15,6 +15,7 @@ from optap.analysis.explain.compiler import GRAPH_BREAK
 from optap.analysis.explain.explanation import Explanation
 from optap.analysis.explain.steps import slow_steps, step_times
 from optap.analysis.explain.utilization import utilization
+from optap.query.intervals import Intervals
 from optap.query.phases import PHASES
 from optap.util.text import plural, printable
 
@@ -129,7 +130,8 @@ def _about(found: Explanation, rows: pd.DataFrame) -> str:
     top, total = rows.iloc[0], rows["share"].sum()
     phase = top["phase"] != "other" and rows.loc[rows["phase"] == top["phase"], "share"].sum() > 0.8 * total
     lines = len(rows.loc[rows["file"].notna(), ["file", "line"]].drop_duplicates())
-    is_everywhere = top["cause"] in ("preempted", "launch")  # so that no one line is to blame
+    on_one_line = rows.loc[(rows["file"] == top["file"]) & (rows["line"] == top["line"]), "share"].sum() * 2 > total
+    is_everywhere = top["cause"] in ("preempted", "launch") and not on_one_line
     where = "" if is_everywhere else _where(top.to_dict(), lines - 1)
     pieces = found.pieces
     if top["cause"] in ("compute", "communication", "copy"):
@@ -138,6 +140,12 @@ def _about(found: Explanation, rows: pd.DataFrame) -> str:
         what = ", ".join(
             f"{label(name, _NAME_WIDTH)} {percent(ns / pieces['duration_ns'].sum())}" for name, ns in sizes.items()
         )
+    elif top["detail"] == "lock" and not top["worker"]:
+        waits = pieces[
+            (pieces["cause"] == "blocked") & (pieces["file"] == top["file"]) & (pieces["line"] == top["line"])
+        ]
+        other = found.meanwhile(Intervals.of(waits))
+        what = _what(top.to_dict()) if other is None else f"lock, while another thread was at {place(other.to_dict())}"
     else:
         what = _what(top.to_dict())
     return _joined(", ".join(filter(None, [top["phase"] if phase else "", where])), what)

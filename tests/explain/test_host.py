@@ -153,3 +153,14 @@ def test_a_program_with_no_ops_is_explained_past_its_launcher(tmp_path):
 def test_an_empty_session_says_so(tmp_path):
     rows = on_cpu(tmp_path).load().explain()
     assert rows.empty and rows.attrs["examined_ns"] == 0 and rows.attrs["scope"].startswith("There are no ops")
+
+
+def test_a_wait_on_a_queue_names_the_line_of_the_thread_that_works_meanwhile(tmp_path):
+    build = on_cpu(tmp_path)
+    main, producer, bystander = (Thread(build, tid=tid) for tid in (1, 2, 3))
+    main.blocked(30 * MS, 8, "lock")
+    main.step()
+    producer.python(25 * MS, 60, "prefetch")
+    bystander.blocked(30 * MS, 90, "sleep")
+    verdict = build.load().explain().attrs["verdict"]
+    assert "train.py:8 in main (lock, while another thread was at train.py:60 in prefetch)" in verdict

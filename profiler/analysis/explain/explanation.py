@@ -32,11 +32,26 @@ class Explanation:
     activity: ProcessActivity
     tid: int
     pieces: pd.DataFrame
-    is_sampled: bool
+    samples: pd.DataFrame  # of all the threads of its process
     sees_host: bool
+
+    @property
+    def is_sampled(self) -> bool:
+        return len(self.samples) > 0
 
     def during(self, *causes: str) -> Intervals:
         return Intervals.of(self.pieces[self.pieces["cause"].isin(causes)])
+
+    def meanwhile(self, waits: Intervals) -> pd.Series[Any] | None:
+        """A sample of the line that another thread was at during these waits, if one function fills half of them."""
+        others = self.samples[(self.samples["tid"] != self.tid) & (self.samples["blocked_in"] != "lock")]
+        others = others.assign(overlap_ns=waits.within(*bounds(others)))[others["file"].notna()]
+        in_function = others.groupby(["tid", "file", "function"], observed=True)["overlap_ns"].transform("sum")
+        others = others[in_function * 2 > waits.total_ns]
+        if (others["state"] == "running").any():  # one that sleeps is more likely to be a bystander
+            others = others[others["state"] == "running"]
+        on_line = others.groupby(["file", "line"], observed=True)["overlap_ns"].transform("sum")
+        return others.iloc[int(on_line.argmax())] if len(others) else None
 
 
 def explain_process(activity: ProcessActivity) -> Explanation:
@@ -45,11 +60,11 @@ def explain_process(activity: ProcessActivity) -> Explanation:
     # The rows of a range or a time span alone do not tell their phases.
     phases = Phases(scope.source if scope.asked.ranges or scope.asked.span else scope.query)
     pieces, host = host_pieces(activity, tid, during, phases, details)
-    is_sampled = bool((host.samples["pid"] == activity.pid).any())
-    sees_host = is_sampled or len(activity.ops) > 0 or len(activity.calls) > 0
+    samples = host.samples[host.samples["pid"] == activity.pid]
+    sees_host = len(samples) > 0 or len(activity.ops) > 0 or len(activity.calls) > 0
     pieces = device_pieces(pieces, activity, details, sees_host) if activity.on_device else pieces.assign(busy=False)
     pieces = _described(with_stragglers(pieces, activity, details), activity, host, details)
-    return Explanation(activity, tid, with_compiler(pieces, activity), is_sampled, sees_host)
+    return Explanation(activity, tid, with_compiler(pieces, activity), samples, sees_host)
 
 
 def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecords, details: Details) -> pd.DataFrame:

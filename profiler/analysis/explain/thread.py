@@ -93,6 +93,7 @@ class Threads:
         pieces = host.with_samples(pieces, is_own, [[*alike, "detail"], alike], self._fits)
         is_open = pieces["cause"].to_numpy() == NONE
         self._label_by_samples(pieces, is_open, bool(is_own.any()))
+        pieces = _with_unsampled_waits(pieces)
         pieces = self._with_preemption(pieces, pid, top_ops, off_cpu[~is_exact & (off_cpu["state"] == "preempted")])
         pieces = self._with_own_cost(pieces, top_ops)
         return self._with_gil_holders(pieces, pid, tid).drop(columns=["zone", "state", "asleep"])
@@ -203,6 +204,18 @@ class Threads:
     @cached_property
     def _ops_inside(self) -> Integers:
         return self._activity.tree.with_descendants(np.ones(len(self._activity.tree), np.int64))
+
+
+def _with_unsampled_waits(pieces: pd.DataFrame) -> pd.DataFrame:
+    """Waits that no sample hit are for the GIL as often as those that one did."""
+    lengths, is_sampled = pieces["duration_ns"].to_numpy(), pieces["sample"].to_numpy() != NONE
+    is_blocked, gil_ns = has_cause(pieces, Cause.BLOCKED), lengths[has_cause(pieces, Cause.GIL)].sum()
+    if not gil_ns:
+        return pieces
+    unknown, share = is_blocked & ~is_sampled, gil_ns / (gil_ns + lengths[is_blocked & is_sampled].sum())
+    pieces, taken = carve(pieces, np.where(unknown, 0, NONE), [share * lengths[unknown].sum()])
+    label(pieces, taken, cause=Cause.GIL, detail=NONE, op=NONE)
+    return pieces
 
 
 def _states(moments: Integers, off_cpu: pd.DataFrame, is_exact: pd.Series[bool]) -> Integers:
