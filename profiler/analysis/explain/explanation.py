@@ -17,7 +17,7 @@ from optap.analysis.explain.pieces import CAUSES, NONE, Cause, Details, has_caus
 from optap.analysis.explain.process import host_pieces, with_stragglers
 from optap.analysis.explain.subject import driving_thread
 from optap.query.grouping import first_known, locate_rows, pick, pick_text
-from optap.query.intervals import Intervals
+from optap.query.intervals import Intervals, bounds
 from optap.query.phases import PHASES, Phases
 
 

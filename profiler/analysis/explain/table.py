@@ -40,7 +40,8 @@ def summed(pieces: pd.DataFrame) -> pd.DataFrame:
     topics = _topics(table)
     table = table.assign(share=table["time_ns"] / total_ns, topic=topics.codes)
     is_rest = table[["file", "library_file", "detail"]].isna().all(axis=1)
-    order = np.lexsort((-table["time_ns"], is_rest, topics.codes, -topics.sum(table["time_ns"])[topics.codes]))
+    topic_ns = topics.sum(table["time_ns"])[topics.codes] * (table["share"] >= _LEAST_SHARE)  # the crumbs come last
+    order = np.lexsort((-table["time_ns"], is_rest, topics.codes, -topic_ns))
     return table.take(order).reset_index(drop=True)
 
 
