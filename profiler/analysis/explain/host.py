@@ -53,6 +53,9 @@ class HostRecords:
         samples, weights, hit = samples[kept], weights[kept], hit[kept]
         if not len(hit):
             return pieces.assign(sample=NONE)
+        if "asleep" in pieces:  # one wait is at one line, and the sample in its middle is the surest to be its own
+            middles = (np.searchsorted(hit, hit) + np.searchsorted(hit, hit, "right")) // 2
+            samples = np.where(pieces["asleep"].to_numpy()[hit], samples[middles], samples)
         is_long = pieces["duration_ns"].to_numpy() >= _SAMPLES_TO_STAND_ALONE * np.median(weights)
         alone = np.where(is_long, np.arange(len(pieces)), NONE)
         left, done = np.ones(len(pieces), np.bool_), []

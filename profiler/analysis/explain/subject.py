@@ -53,6 +53,8 @@ def driving_thread(activity: ProcessActivity) -> int:
     for rows in signs:
         if len(rows):
             return int(rows.groupby("tid")["duration_ns"].sum().nlargest(1).index[0])
+    if len(steps):
+        return activity.pid
     samples = _read_samples(activity.scope)
     thread = _working_thread(samples[(samples["rank_id"] == activity.rank) & (samples["pid"] == activity.pid)])
     return thread[2] if thread else activity.pid
