@@ -1,7 +1,7 @@
 """What stack samples at 100 Hz cost the program, the machine and the disk, beside py-spy.
 
-The program's cost is the share of the time for which its busy thread was stopped or off its core, beyond that in a run
-with no sampling. With one core, that includes all the work of the profiler.
+Each figure is beyond that of a run with no sampling. A program loses the time for which it is stopped and, where it has
+no core to spare, the profiler's CPU time as well.
 """
 
 import json
@@ -14,32 +14,34 @@ from common import HERE, OPTAP, Figure, alternate, scratch, size_on_disk
 
 import optap
 
-SECONDS = 4
+SECONDS = 8
 PROGRAM = [sys.executable, HERE / "sampling_workload.py", SECONDS]
 PY_SPY = [Path(sys.executable).with_name("py-spy"), "record", "--rate=100", "--idle", "--format=chrometrace"]
 
 
 def measure(rounds):
     every_core = os.sched_getaffinity(0)
-    for title, cores in (("a core to spare", every_core), ("one core", {max(every_core)})):
-        found = alternate(
-            rounds,
-            bare=lambda cores=cores: [*costs([], cores)[0], 0, 0],
-            off=lambda cores=cores: with_optap(cores, 0),
-            on=lambda cores=cores: with_optap(cores, 100),
-            blocking=lambda cores=cores: with_py_spy(cores),
-            nonblocking=lambda cores=cores: with_py_spy(cores, "--nonblocking"),
-        )
-        for place, measured, target in ((0, "Program's time lost", 1), (1, "Profiler's CPU time", None)):
-            ours, whole, blocking, nonblocking = (
-                100 * (found[name][place] - found[base][place])
-                for name, base in (("on", "off"), ("on", "bare"), ("blocking", "bare"), ("nonblocking", "bare"))
-            )
-            detail = f"all of optap {whole:.2f}; py-spy {blocking:.2f}, with --nonblocking {nonblocking:.2f}"
-            yield Figure(f"{measured} to samples, {title}", ours, "% of a core", at_most=target, detail=detail)
-        yield Figure(f"Samples of a thread, {title}", found["on"][3], "a second")
-        detail = f"py-spy's chrometrace, its format with times, {found['nonblocking'][2]:.0f}"
-        yield Figure(f"On disk, {title}", found["on"][2], "bytes a sample", detail=detail)
+    yield from compare(rounds, {max(every_core)}, "one core")
+    yield from compare(rounds, every_core, "every core")
+
+
+def compare(rounds, cores, title):
+    found = alternate(
+        rounds,
+        bare=lambda: [*costs([], cores)[0], 0, 0],
+        off=lambda: with_optap(cores, 0),
+        on=lambda: with_optap(cores, 100),
+        blocking=lambda: with_py_spy(cores),
+        nonblocking=lambda: with_py_spy(cores, "--nonblocking"),
+    )
+    pairs = (("on", "off"), ("blocking", "bare"), ("nonblocking", "bare"))
+    for place, name in enumerate(("Program stopped", "Profiler's CPU time")):
+        ours, blocking, nonblocking = (100 * (found[one][place] - found[base][place]) for one, base in pairs)
+        detail = f"py-spy {blocking:.2f}, and with --nonblocking {nonblocking:.2f}"
+        yield Figure(f"{name}, {title}", ours, "% of a core", at_most=1 if len(cores) == 1 else None, detail=detail)
+    yield Figure(f"Samples of the busy thread, {title}", found["on"][3], "a second")
+    detail = f"py-spy's chrometrace, its format with times, {found['nonblocking'][2]:.0f}"
+    yield Figure(f"On disk, {title}", found["on"][2], "bytes a sample", detail=detail)
 
 
 def costs(prefix, cores):
@@ -53,7 +55,7 @@ def costs(prefix, cores):
     result = next((json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")), None)
     if result is None or "dropped" in done.stderr:
         sys.exit(f"{prefix} failed:\n{done.stderr[-3000:]}")
-    return (result["lost"], result["profiler"]), done.stdout
+    return (result["stopped"], result["profiler"]), done.stdout
 
 
 def with_optap(cores, rate):
@@ -62,8 +64,9 @@ def with_optap(cores, rate):
         if not rate:
             return [*shares, 0, 0]
         samples = optap.load(folder).samples
-        count = samples["count"].sum()
-        return [*shares, size_on_disk(folder / "samples") / count, 1e9 * count / samples["duration_ns"].sum()]
+        busy = samples[samples["stack"].str.contains("nested")]
+        size = size_on_disk(folder / "samples") / samples["count"].sum()
+        return [*shares, size, 1e9 * busy["count"].sum() / busy["duration_ns"].sum()]
 
 
 def with_py_spy(cores, *options):

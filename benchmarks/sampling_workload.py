@@ -1,4 +1,4 @@
-"""Runs Python 32 frames deep beside three idle threads, and reports the time it lost and its profiler used."""
+"""Runs 32 frames deep beside three idle threads, and reports its time stopped and its profiler's CPU time."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-SETTLING_S = 2.5  # for the profiler's own start
+SETTLING_S = 6  # for the profiler's own start
 
 
 def nested(levels, until):
@@ -30,10 +30,16 @@ def profiler_cpu_s():
     return total
 
 
+def ready_s():
+    """On a core, or waiting for one."""
+    waited_ns = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
+    return time.thread_time() + waited_ns / 1e9
+
+
 for _ in range(3):
     threading.Thread(target=threading.Event().wait, daemon=True).start()
-nested(30, time.monotonic() + SETTLING_S)
-profiler_s, cpu_s, began = profiler_cpu_s(), time.thread_time(), time.monotonic()
+time.sleep(SETTLING_S)
+profiler_s, active_s, began = profiler_cpu_s(), ready_s(), time.monotonic()
 nested(30, began + float(sys.argv[1]))
-wall_s, cpu_s = time.monotonic() - began, time.thread_time() - cpu_s
-print(json.dumps({"lost": 1 - cpu_s / wall_s, "profiler": (profiler_cpu_s() - profiler_s) / wall_s}))
+wall_s, active_s = time.monotonic() - began, ready_s() - active_s
+print(json.dumps({"stopped": 1 - active_s / wall_s, "profiler": (profiler_cpu_s() - profiler_s) / wall_s}))

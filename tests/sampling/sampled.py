@@ -5,10 +5,12 @@ import os
 import subprocess
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from optap.collectors.hijack.collector import HijackCollector
+from optap.collectors.hijack.python import sampler
 from optap.plugins import Options
 from optap.records import SAMPLES
 from support import ROOT, missing, wait_until
@@ -57,7 +59,7 @@ class Sampled:
 
 @contextmanager
 def sampled(command, **options):
-    with closing(HijackCollector(Options(**options))) as collector:
+    with closing(HijackCollector(Options(**options))) as collector, patch.object(sampler, "_BATCH_S", 0):
         collector.prepare(environment := dict(os.environ))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([*map(str, command)], env=environment, text=True, **pipes) as program:

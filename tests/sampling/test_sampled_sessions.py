@@ -3,13 +3,11 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 
 import pytest
 
 import optap
-from optap.collectors.hijack import collector
-from optap.collectors.hijack.python.sampler import Sampler
+from optap.collectors.hijack.python import sampler
 from sampling.sampled import sampled
 from support import OPTAP, assert_one_clear_line, cli, profile, python_script, wait_until
 
@@ -36,7 +34,7 @@ def test_forked_and_replaced_processes_are_sampled(tmp_path):
 
 
 def test_samples_that_find_no_room_are_counted(monkeypatch):
-    monkeypatch.setattr(collector, "Sampler", partial(Sampler, most_waiting_bytes=0))
+    monkeypatch.setattr(sampler, "_MOST_WAITING_BYTES", 0)
     with sampled(WAITS) as run:
         wait_until(lambda: run.collect() or (run.dropped and run.rows), "both stored and dropped samples")
 

@@ -18,7 +18,9 @@ from optap.util.stacks import Site
 _SITE, _NEW_ROW, _SAME_ROW, _LAST_ROW, _PROCESS_ENDED = range(5)
 _HEAD = struct.Struct("II")
 _SITE_RECORD = struct.Struct("8xIIiHHI")
-_ROW_RECORD = struct.Struct("8xIiqI4xB?22s")
+_ROW_RECORD = struct.Struct("8xIiqQ32s")  # the last field is the sample: its stack's hash, and what the thread did
+_ACTIVITY = struct.Struct("8xB?22s")
+_REMEMBERED_SAMPLES = 1024
 _STATES = ("running", "gil", "blocked")
 _CHARACTERS = {1: "B", 2: "H", 4: "I"}
 _LEFT_OUT = Site("", 0, "(frames left out)")
@@ -51,6 +53,7 @@ class SampleDecoder:
         self._epoch_offset_ns = epoch_offset_ns
         self._own_code = OwnCode()
         self._sites: dict[int, tuple[Site, str]] = {0: (_LEFT_OUT, _as_json(_LEFT_OUT))}
+        self._known: dict[bytes, _Sample] = {}
         self._open: dict[tuple[int, int], tuple[int, _Sample]] = {}  # by process and thread, with its start
 
     def decode(self, records: bytes, processes: Mapping[int, Identified]) -> tuple[Batch | None, list[int]]:
@@ -58,7 +61,6 @@ class SampleDecoder:
         rows: list[tuple[int, int, int, int, int, int]] = []
         samples: list[_Sample] = []
         ended, position = [], 0
-        known: dict[bytes, _Sample] = {}
         forgotten = []  # last, since a stack that was being read may still name one
         while position < len(records):
             kind, size = _HEAD.unpack_from(records, position)
@@ -66,7 +68,7 @@ class SampleDecoder:
             if kind == _SITE:
                 forgotten.append(self._define(record))
                 continue
-            key, tid, at_ns, count, *_ = _ROW_RECORD.unpack_from(record)
+            key, tid, at_ns, count, identity = _ROW_RECORD.unpack_from(record)
             if kind == _PROCESS_ENDED:
                 ended.append(key)
                 continue
@@ -76,8 +78,7 @@ class SampleDecoder:
                 rows.append((start_ns + self._epoch_offset_ns, at_ns - start_ns, count, process.rank, process.pid, tid))
                 samples.append(sample)
             if kind == _NEW_ROW:
-                contents = record[_ROW_RECORD.size - 24 :]
-                sample = known.get(contents) or known.setdefault(contents, self._describe(record))
+                sample = self._known.get(identity) or self._describe(identity, record[_ROW_RECORD.size :])
             if kind != _LAST_ROW:
                 self._open[key, tid] = at_ns, sample
         for number in filter(None, forgotten):
@@ -92,14 +93,16 @@ class SampleDecoder:
         self._sites[number] = site, _as_json(site)
         return int(replaced)
 
-    def _describe(self, record: bytes) -> _Sample:
-        *_, state, holds_gil, blocked_in = _ROW_RECORD.unpack_from(record)
-        frames = [self._sites[number] for number in memoryview(record)[_ROW_RECORD.size :].cast("I")[::-1]]
+    def _describe(self, identity: bytes, sites: bytes) -> _Sample:
+        state, holds_gil, blocked_in = _ACTIVITY.unpack(identity)
+        frames = [self._sites[number] for number in memoryview(sites).cast("I")[::-1]]
         stack, texts = zip(*([frame for frame in frames if frame[0].file != _TRAMPOLINE] or frames), strict=True)
         own = self._own_code.innermost(stack)
         own_site: _Place = _NOWHERE if own is None else stack[own]
         library_site: _Place = _NOWHERE if own == len(stack) - 1 else stack[-1]
-        return _Sample(
+        if len(self._known) == _REMEMBERED_SAMPLES:
+            del self._known[next(iter(self._known))]
+        self._known[identity] = _Sample(
             _STATES[state],
             holds_gil,
             blocked_in.rstrip(b"\0").decode() or None,
@@ -107,6 +110,7 @@ class SampleDecoder:
             *library_site,
             f"[{','.join(texts)}]",
         )
+        return self._known[identity]
 
 
 def _text(characters: bytes, width: int) -> str:

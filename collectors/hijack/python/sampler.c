@@ -61,7 +61,7 @@ static void cut_row(struct sampler *sampler, const struct process *process, stru
     if (kind == LAST_ROW && !thread->count) return;
     size_t site_bytes = kind == NEW_ROW ? thread->stack.depth * sizeof *thread->stack.sites : 0;
     struct row_record record = {kind, (uint32_t)(sizeof record + site_bytes), process->key, thread->task.tid, at_ns,
-                                thread->count, 0, thread->activity};
+                                thread->count, thread->stack.hash, thread->activity};
     bool has_room = reserve(&sampler->records, record.size);
     if (has_room) {
         append(&sampler->records, &record, sizeof record);
@@ -150,12 +150,12 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
         struct stack stack = {0};
         /* A native thread may have a thread state only while it calls Python. */
         bool has_state = read_word(process, thread->address + (uint64_t)process->layout.thread_number) == thread->number;
-        if (has_state && !read_stack(sampler->reader, process, thread->address, &thread->stack, &stack)) {
+        if (has_state && !read_stack(sampler->reader, process, thread->address, thread->stack.depth, &stack)) {
             thread->task.turns = 0; /* so that it is read again. The samples on either side share its time */
             if (now_ns - thread->sampled_ns < LONGEST_ROW_NS) return true;
             stack.depth = 0;
         }
-        is_same &= stack.depth == thread->stack.depth && !memcmp(stack.sites, thread->stack.sites, stack.depth * sizeof *stack.sites);
+        is_same &= stack.depth == thread->stack.depth && stack.hash == thread->stack.hash;
         thread->stack = stack;
     }
     thread->activity = activity;

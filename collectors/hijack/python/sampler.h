@@ -41,6 +41,7 @@ struct activity {
 };
 
 struct stack {
+    uint64_t hash; /* of its files, functions and lines. Two instructions of a line are different sites */
     uint32_t depth, sites[MOST_FRAMES]; /* innermost first */
 };
 
@@ -94,7 +95,7 @@ struct row_record {
     uint32_t kind, size, key;
     int32_t tid;
     int64_t at_ns;
-    uint32_t count, unused;
+    uint64_t count, stack_hash;
     struct activity activity;
 };
 
@@ -108,9 +109,8 @@ struct buffer {
 struct stack_reader;
 struct stack_reader *new_stack_reader(struct buffer *records);
 bool has_frames(const struct process *process, uint64_t thread_state);
-/* False if the frames changed too fast to be read. `before` is the thread's previous stack. */
-bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, const struct stack *before,
-                struct stack *stack);
+/* False if the frames changed too fast to be read. */
+bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, bool had_stack, struct stack *stack);
 
 /* ---- lines.c ---- */
 

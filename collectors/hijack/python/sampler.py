@@ -7,6 +7,7 @@ import itertools
 import os
 import struct
 import threading
+import time
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,8 +27,9 @@ SOURCES = [Path(__file__).with_name(name) for name in ("sampler.c", "stacks.c", 
 
 _HIGHEST_RATE = 2000
 _MOST_WAITING_BYTES = 16 << 20
+_BATCH_S = 0.8  # storing a batch costs as much as half a second of sampling, however few its rows
 # What the loop may take from a full machine, for every two cores. A rate above the default raises it in step.
-_SHARE_OF_A_CORE = 0.006
+_SHARE_OF_A_CORE = 0.005
 _MOST_PAIRS_OF_CORES = 8
 
 _Pointer = ctypes.c_void_p
@@ -45,14 +47,15 @@ def check_rate(rate: float) -> None:
 class Sampler:
     """Any thread may use it. Its own thread starts with the first process."""
 
-    def __init__(self, folder: RingFolder, rate: float, most_waiting_bytes: int = _MOST_WAITING_BYTES) -> None:
+    def __init__(self, folder: RingFolder, rate: float) -> None:
         """Raises BuildError."""
-        self._folder, self._rate, self._most_waiting_bytes = folder, rate, most_waiting_bytes
+        self._folder, self._rate = folder, rate
         self._library = ctypes.CDLL(str(build_sampler()))
         self._library.optap_start_sampler.restype = self._library.optap_take_samples.restype = _Pointer
         self._library.optap_sample_process.restype = ctypes.c_bool
         self._loop = _Pointer()
         self._lock, self._stopped = threading.Lock(), False
+        self._taken_s = 0.0
         self._keys = itertools.count(1)
         self._processes: dict[int, PythonProcess] = {}
         self._reasons: dict[str, bool] = {}  # why a process has no samples, and whether that has been said
@@ -85,8 +88,9 @@ class Sampler:
             self._reasons.update(dict.fromkeys(unsaid, True))
             if final:
                 self._stop()
-            if not self._loop:
+            if not self._loop or not (final or time.monotonic() - self._taken_s >= _BATCH_S):
                 return
+            self._taken_s = time.monotonic()
             address = self._library.optap_take_samples(self._loop, ctypes.byref(length), ctypes.byref(dropped))
             records = ctypes.string_at(address, length.value) if length.value else b""
         batch, ended = self._decoder.decode(records, self._processes)
@@ -113,7 +117,7 @@ class Sampler:
                 ctypes.c_int64(round(1e9 / self._rate)),
                 ctypes.c_double(share),
                 cores,
-                ctypes.c_size_t(self._most_waiting_bytes),
+                ctypes.c_size_t(_MOST_WAITING_BYTES),
             )
         )
 

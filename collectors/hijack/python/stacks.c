@@ -227,7 +227,7 @@ static int read_frames(struct stack_reader *reader, struct process *process, uin
 }
 
 static bool find_sites(struct stack_reader *reader, struct process *process, int depth, struct stack *stack, bool *has_root) {
-    stack->depth = 0;
+    stack->hash = stack->depth = 0;
     *has_root = true;
     for (int i = 0; i < depth; i++) {
         if (i == INNER_FRAMES && depth > MOST_FRAMES) {
@@ -238,21 +238,21 @@ static bool find_sites(struct stack_reader *reader, struct process *process, int
         const struct site *site = find_site(reader, process, reader->frames[i]);
         if (!site) return false;
         stack->sites[stack->depth++] = site->number;
+        stack->hash = optap_hash_step(stack->hash, site->contents_hash);
         *has_root = !site->is_resumable || i < depth - 1;
     }
     return depth >= 0;
 }
 
-bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, const struct stack *before,
-                struct stack *stack) {
+bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, bool had_stack, struct stack *stack) {
     reader->now_ns = optap_now();
     int rootless = 0;
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         bool has_root;
         if (!find_sites(reader, process, read_frames(reader, process, thread_state), stack, &has_root)) continue;
         /* A stack that ends at a generator was cut short, unless native code drives that generator. */
-        if (has_root || (++rootless == ATTEMPTS && (!before->depth || !process->gil.locked || process->gil.holder != thread_state)))
-            return true;
+        bool is_moving = had_stack && process->gil.locked && process->gil.holder == thread_state;
+        if (has_root || (++rootless == ATTEMPTS && !is_moving)) return true;
     }
     return false;
 }
