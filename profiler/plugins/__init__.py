@@ -53,6 +53,7 @@ class Harvest:
     interrupted: bool = False  # a process died in the middle of its work
     world_size: int = 0  # how many ranks the job has, recorded or not; zero if unknown
     silence: str | None = None  # why it found nothing; a warning, unless another source found something
+    holds_back: bool = False  # some records are kept for a later harvest
 
 
 class Source(Protocol):

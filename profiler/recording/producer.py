@@ -74,7 +74,8 @@ class Producer:
         if self.totals:
             self.totals.add(batches)
         if not self._more:
-            status.collected_until_ns = began_ns
+            if not any(harvest.holds_back for harvest in harvests):
+                status.collected_until_ns = began_ns
             if final:
                 self.done = True
                 status.exit_status = self._ending.exit_status

@@ -88,6 +88,18 @@ def test_a_block_is_sampled_in_its_own_process():
     assert session.integrity.warnings == []
 
 
+@pytest.mark.slow
+def test_a_block_that_joins_a_run_has_its_samples_to_the_end(tmp_path):
+    source = """
+        import optap, time
+        for _ in range(3):
+            with optap.profile() as session:
+                time.sleep(0.3)
+            assert "sleep" in set(session.samples["blocked_in"])
+    """
+    profile(tmp_path, python_script(tmp_path, source))
+
+
 RANKS = """
     import os, sys, time, torch, torch.distributed as dist
 

@@ -88,7 +88,11 @@ class Sampler:
             self._reasons.update(dict.fromkeys(unsaid, True))
             if final:
                 self._stop()
-            if not self._loop or not (final or time.monotonic() - self._taken_s >= _BATCH_S):
+            if not self._loop:
+                return
+            # A capture's window is taken to last as long as its records are complete.
+            if not (final or self._folder.control.switches or time.monotonic() - self._taken_s >= _BATCH_S):
+                harvest.holds_back = True
                 return
             self._taken_s = time.monotonic()
             address = self._library.optap_take_samples(self._loop, ctypes.byref(length), ctypes.byref(dropped))
