@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT, execute
+from support import ROOT, cli, execute
 
 SIGNALS = [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGPIPE]
 
@@ -38,6 +38,14 @@ def test_dies(number):
 @pytest.mark.parametrize(("ci", "verdict"), [("true", "1 failed"), ("", "1 skipped")])
 def test_absent_samples_fail_under_ci(tmp_path, ci, verdict):
     assert verdict in run_pytest(tmp_path, 'def test_sample(): sample("expected.json")', env={"CI": ci})
+
+
+def test_a_program_cannot_tell_a_forked_command_from_a_fresh_one(tmp_path):
+    probe = "pwd; ls /proc/self/fd; grep ^Sig[BI] /proc/self/status; env | grep -aE '^(CHOSEN|ARROW|LC_)'; exit 3"
+    options = {"cwd": tmp_path, "env": {"CHOSEN": "\udcff"}}
+    forked, fresh = (cli("run", "sh", "-c", probe, fresh=fresh, **options) for fresh in (False, True))
+    assert (forked.returncode, forked.stdout, forked.stderr) == (3, fresh.stdout, fresh.stderr)
+    assert "CHOSEN=\udcff" in forked.stdout
 
 
 def test_every_requirement_has_a_lowest_version_to_test():
