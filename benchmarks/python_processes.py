@@ -82,18 +82,20 @@ def cost_of_a_switch():
     os.sched_setaffinity(0, [min(cores)])
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as echo:
 
-        def turn():
+        def one_turn():
             began = time.perf_counter()
-            for _ in range(200):
-                echo.stdin.write(b".")
-                echo.stdout.read(1)
-            return (time.perf_counter() - began) / 200
+            echo.stdin.write(b".")
+            echo.stdout.read(1)
+            return time.perf_counter() - began
+
+        def turn():
+            return statistics.median(one_turn() for _ in range(200))
 
         def added():
             with closing(SwitchRecords(threading.get_native_id())):
                 with_records = turn()
             return with_records - turn()
 
-        cost_s = statistics.median(added() for _ in range(200))
+        cost_s = statistics.median(added() for _ in range(50))
     os.sched_setaffinity(0, cores)
     return cost_s
