@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from common import Figure, alternate
@@ -33,7 +34,7 @@ def answer():
     while ping.acquire(): pong.release()
 threading.Thread(target=answer, daemon=True).start()
 def work(): ping.release(); pong.acquire()
-""" + TIMED.format(5000, 15)
+""" + TIMED.format(500, 100)
 SLEEPERS = """
 import threading, time
 def nap():
@@ -50,7 +51,9 @@ def measure(rounds):
         yield Figure(f"Time added to {name}", (seconds["optap"] - seconds["bare"]) * 1e6, "µs", detail=detail)
     seconds = compare(rounds, PING_PONG)
     detail = f"{2 / seconds['bare']:,.0f} switches a second"
-    yield Figure("Two threads that only switch", seconds["optap"] / seconds["bare"], "x bare", detail=detail)
+    yield Figure(
+        "Two threads that only switch", seconds["optap"] / seconds["bare"], "x bare", at_most=1.01, detail=detail
+    )
     cost_s = cost_of_a_switch()
     detail = f"{cost_s * 1e9:.0f} ns for each of {MOST_SWITCHES_PER_S:,} a second"
     yield Figure("Switch records at their limit", 100 * cost_s * MOST_SWITCHES_PER_S, "%", at_most=1, detail=detail)
@@ -77,7 +80,7 @@ def recorded(source):
 
 
 def cost_of_a_switch():
-    """This thread and `cat` take turns on one core, with and without records of this thread."""
+    """A thread and `cat` take turns on one core, before and while the thread has records."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as echo:
@@ -92,10 +95,14 @@ def cost_of_a_switch():
             return statistics.median(one_turn() for _ in range(200))
 
         def added():
+            bare = turn()
             with closing(SwitchRecords(threading.get_native_id())):
-                with_records = turn()
-            return with_records - turn()
+                return turn() - bare
 
-        cost_s = statistics.median(added() for _ in range(50))
+        def in_new_thread():  # records leave a cost behind
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(added).result()
+
+        cost_s = statistics.median(in_new_thread() for _ in range(50))
     os.sched_setaffinity(0, cores)
     return cost_s

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 
+from optap.collectors.hijack.python.scheduler import _needs_records
 from optap.collectors.hijack.python.switches import Switch, SwitchRecords
 from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
 from scheduler.crowding import measure
@@ -76,6 +77,13 @@ def test_totals_put_a_wait_that_was_counted_late_where_it_was():
 
 def test_running_time_that_was_counted_late_is_not_blocked():
     assert from_totals((0, 0, 0), (50, 46, 0), (100, 100, 0)) == [(0, 50, 0, 0), (50, 100, 0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("ran_ms", "turns", "expected"), [(500, 50, True), (500, 50_000, False), (990, 50, False), (0, 1, False)]
+)
+def test_only_a_thread_with_some_waits_gets_records(ran_ms, turns, expected):
+    assert _needs_records(Totals(0, 0, 0, 0), Totals(1000 * MS, ran_ms * MS, 0, turns)) == expected
 
 
 def test_records_are_whole_or_known_to_be_lost(own_switches):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MOST_SWITCHES_PER_S = 2000  # recorded in one process, whose threads pay for each
 _MOST_BUFFERS = 128  # they are locked memory, of which the program may need its share
 _RETRY_NS = 10**9
+_TRIAL_NS, _LEAST_SHARE_OFF_CPU = 250_000_000, 0.05
 _IDLE_NS, _IDLE_INTERVAL_NS = 2 * 10**9, 500_000_000
 _DESCRIPTORS_SHARE = 8  # one in so many of optap's may be kept open
 
@@ -45,14 +46,18 @@ class _Thread:
         self._path = f"/proc/{process.outer_pid}/task/{outer_tid}/schedstat"
         self._tid = outer_tid if process.pid == process.outer_pid else _inner_tid(outer_tid)
         self._file: int | None = None
-        self._totals = self._read()
+        self._totals = self._trial_start = self._read()
         self._file = os.open(self._path, os.O_RDONLY) if keeps_file else None
         self._waits: WaitsFromSwitches | WaitsFromTotals = WaitsFromTotals()
         self._ran_ns, self._retry_ns = self._totals.time_ns, 0
         self.is_main = outer_tid == process.outer_pid
         self.records: SwitchRecords | None = None
         self.switches_per_s = 0.0
-        self.is_active = self.is_main
+        self.needs_records = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self._totals.time_ns - self._ran_ns > _IDLE_NS
 
     def look(self, found: list[Wait]) -> None:
         """Raises OSError once it has ended."""
@@ -63,9 +68,9 @@ class _Thread:
         turns = now.turns - before.turns
         self.switches_per_s = turns * 1e9 / (now.time_ns - before.time_ns)
         if has_run := now.running_ns != before.running_ns:
-            self._ran_ns, self.is_active = now.time_ns, True
-        elif now.time_ns - self._ran_ns > _IDLE_NS:
-            self.is_active = self.is_main
+            self._ran_ns = now.time_ns
+        if now.time_ns - self._trial_start.time_ns >= _TRIAL_NS:
+            self.needs_records, self._trial_start = _needs_records(self._trial_start, now), now
         if self.records and isinstance(self._waits, WaitsFromSwitches):
             switches = self.records.take(now.time_ns)
             # The records also stop, without a sign, when a process changes its user.
@@ -154,6 +159,14 @@ class Scheduler:
         return found
 
 
+def _needs_records(before: Totals, now: Totals) -> bool:
+    """A thread that has once had records pays a little at every switch for the rest of its life, since the kernel keeps
+    its perf context. So it must first show that it has waits to place, and not too many."""
+    elapsed_ns, turns = now.time_ns - before.time_ns, now.turns - before.turns
+    has_waits = now.running_ns - before.running_ns < (1 - _LEAST_SHARE_OFF_CPU) * elapsed_ns
+    return has_waits and 2 <= turns < MOST_SWITCHES_PER_S / 2 * elapsed_ns / 1e9
+
+
 def _look_at(threads: dict[int, _Thread], tids: set[int], found: list[Wait]) -> None:
     for tid in tids:
         try:
@@ -167,9 +180,14 @@ def _share_out_records(threads: list[_Thread], buffers: int, found: list[Wait]) 
     allowance = float(MOST_SWITCHES_PER_S)
     for thread in threads:
         kept_back = 0 if thread.is_main else _MOST_BUFFERS // 2
-        if thread.records and (not thread.is_active or thread.switches_per_s > allowance):
+        if thread.records and ((thread.is_idle and not thread.is_main) or thread.switches_per_s > allowance):
             thread.stop_records(found)
-        elif not thread.records and thread.is_active and thread.switches_per_s < allowance / 2 and buffers > kept_back:
+        elif (
+            not thread.records
+            and thread.needs_records
+            and thread.switches_per_s < allowance / 2
+            and buffers > kept_back
+        ):
             thread.start_records(found)
             buffers -= thread.records is not None
         if thread.records:
