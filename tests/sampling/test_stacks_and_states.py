@@ -102,6 +102,20 @@ def test_code_at_the_address_of_freed_code_is_not_taken_for_it(tmp_path, version
         assert row["start_ns"] < ended_ns + 10**6 and began_ns - 10**6 < row["start_ns"] + row["duration_ns"]
 
 
+@every_python
+def test_stacks_that_change_while_they_are_read_keep_their_outer_end(tmp_path, version):
+    source = """
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+        while True:
+            fibonacci(12)
+    """
+    with sampled([python_of(version), python_script(tmp_path, source)[1]], sample_rate=2000) as run:
+        wait_until(lambda: run.collect() or len(run.having(function="fibonacci")) > 200, "enough samples")
+    roots = [row["stack"][0][2] for row in run.having(function="fibonacci")]
+    assert roots.count("<module>") >= 0.98 * len(roots)
+
+
 @pytest.mark.slow
 def test_hundreds_of_threads_are_all_followed(tmp_path):
     source = """

@@ -204,6 +204,11 @@ bool has_frames(const struct process *process, uint64_t thread_state) {
     return read_top(process, thread_state, &frame) && frame;
 }
 
+/* Before 3.11 a frame is an object, and a freed one has no references. From 3.12 a frame with no code comes first. */
+static bool can_be_outermost(const struct layout *layout, const char *frame) {
+    return layout->minor < 11 ? word_at(frame, 0) != 0 : layout->minor == 11;
+}
+
 /* Returns how many, or -1. */
 static int read_frames(struct stack_reader *reader, struct process *process, uint64_t thread_state) {
     const struct layout *layout = &process->layout;
@@ -220,6 +225,7 @@ static int read_frames(struct stack_reader *reader, struct process *process, uin
         if (layout->frame_owner < 0 || frame[layout->frame_owner] < FIRST_OWNER_WITHOUT_CODE) {
             reader->frames[depth++] = decode_frame(process, frame);
             if (!caller) caller = wait_for_caller(reader, process, address, reader->frames[depth - 1]);
+            if (!caller && !can_be_outermost(layout, frame)) return -1;
         }
         address = caller;
     }
