@@ -80,6 +80,11 @@ class ProcessActivity:
         return not self.on_device and not matches(self.calls["name"], _LAUNCHING.search).any()
 
     @property
+    def has_only_tasks(self) -> bool:
+        """The host did the simulated device's work itself, so the gaps would not be there on a real one."""
+        return self.device is not None and self.device["runtime"] == "simulator" and self.calls.empty
+
+    @property
     def simulated(self) -> bool:
         return self.device is not None and bool(self.device["simulated"])
 
@@ -98,8 +103,8 @@ class ProcessActivity:
     @cached_property
     def examined(self) -> Intervals:
         """The steps or, without any, all from the first record to the last; less what was not recorded or asked for."""
-        if self.device is not None and self.device["runtime"] == "simulator" and self.calls.empty:
-            return self.busy  # the host did the device's work itself, so the gaps would not be there on a real one
+        if self.has_only_tasks:
+            return self.busy
         whole = self.asked_for(Intervals.of(self.steps) if len(self.steps) else self._extent) - self.between_requests
         return whole - self._replaced() if self.is_projected else whole
 

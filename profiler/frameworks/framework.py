@@ -21,6 +21,7 @@ class Role(Enum):
     BUILT_IN = auto()  # one of the framework's own operators
     LAYER = auto()  # the work of a model's layer, and so a sign of a forward pass
     LINEAR = auto()  # the matrix product of a linear layer
+    MAY_MULTIPLY = auto()  # may run a matrix product, whether or not it has a cost formula
     CPU_PRODUCT = auto()  # a product or convolution that runs on the CPU as one op
     WRAPPER = auto()  # usually leaves its work to another op that has a cost formula
     SPARSE = auto()  # is called only on sparse tensors

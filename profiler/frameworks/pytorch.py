@@ -29,6 +29,7 @@ PYTORCH = Framework(
             "_transformer_encoder_layer_fwd"
         ),
         Role.LINEAR: _aten("mm addmm"),
+        Role.MAY_MULTIPLY: r"aten::\w*(conv|mm|matmul|linear|attention|rnn|lstm|gru|transformer)",
         Role.CPU_PRODUCT: _aten("mm addmm bmm baddbmm convolution convolution_backward"),
         Role.WRAPPER: _aten("linear matmul scaled_dot_product_attention"),
         Role.SPARSE: _aten("_nnz sparse_dim _sparse_addmm"),

@@ -121,7 +121,9 @@ def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> 
     is_left_out = not steps and (activity.on_device or not found.is_sampled)
     if is_left_out and activity.between_requests.total_ns > _WORTH_A_NOTE * length_ns:
         yield "With no steps, waits outside ops and ranges are left out, as a server's would be."
-    if activity.simulated:
+    if activity.has_only_tasks:
+        yield "This is the time of the simulated kernels alone. The host's is left out."
+    elif activity.simulated:
         yield "The device is simulated."
         yield activity.is_projected and "The CPU's time in ops is replaced by that of the simulated kernels."
     elif not (activity.on_device or activity.on_cpu):

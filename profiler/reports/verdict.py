@@ -174,8 +174,8 @@ def _device(found: Explanation) -> Iterator[str]:
         return
     length_ns = int(pieces["duration_ns"].sum())
     busy = f"busy {pieces.loc[pieces['busy'], 'duration_ns'].sum() / length_ns:.1%} of the time"
-    name = "simulated " * activity.simulated + activity.device["name"]
-    yield f"{name}, {busy}" if activity.device["name"] not in ("", "unknown") else busy.capitalize()
+    name = "simulated " * activity.simulated + activity.device["name"].removeprefix("unknown")
+    yield ", ".join(filter(None, [name, "" if activity.has_only_tasks else busy]))
     if not (used := utilization(activity, length_ns)):
         return
     rates = f"{percent(used.share)}: {used.tflop_per_s:,.1f} of {used.peak_tflops:,.0f} TFLOP/s in {used.precision}"

@@ -7,13 +7,13 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.analysis.activity import LONG_GAP_NS, ProcessActivity
-from optap.analysis.explain.pieces import NONE, Cause, Details, covering, cut, has_cause, label, rows_of
+from optap.analysis.explain.pieces import NONE, Cause, Details, covering, cut, has_cause, label, merged, rows_of
 from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import short_name
 from optap.frameworks.ops import matcher
 from optap.query.columns import read, to_frame
 from optap.query.derived import WithDerivedColumns
-from optap.query.filters import EARLIEST, LATEST
+from optap.query.filters import LATEST
 from optap.query.grouping import first_known, locate, matches, pick
 from optap.query.intervals import Intervals, bounds
 from optap.query.phases import PHASES
@@ -89,7 +89,7 @@ def _as_delays(host: pd.DataFrame, activity: ProcessActivity, details: Details) 
     """Short ops, calls and the Python between them are all the work of launching. Anything long keeps its name."""
     calls, ops = activity.calls, activity.ops
     calls = calls[calls["tid"].isin(activity.launching_threads)]
-    marks = np.unique(np.concatenate([*bounds(calls), *bounds(ops), [EARLIEST // 2, LATEST // 2]]))
+    marks = merged(*bounds(calls), *bounds(ops), [0, LATEST])
     is_long = np.diff(marks) >= LONG_GAP_NS
     uneventful = pd.DataFrame({"start_ns": marks[:-1], "duration_ns": np.diff(marks)})[is_long]
     pieces = cut(host, calls, uneventful)

@@ -64,9 +64,15 @@ def in_order(*parts: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts).sort_values("start_ns", kind="stable", ignore_index=True)
 
 
+def merged(*moments: npt.ArrayLike) -> Integers:
+    """Like np.unique, but several times faster where each part is nearly in order."""
+    edges: Integers = np.sort(np.concatenate(moments, dtype=np.int64), kind="stable")
+    return np.delete(edges, np.flatnonzero(edges[1:] == edges[:-1]))
+
+
 def cut(pieces: pd.DataFrame, *rows: pd.DataFrame) -> pd.DataFrame:
     """So that each piece is wholly inside or outside each of the rows."""
-    edges = np.unique(np.concatenate([edge for each in (pieces, *rows) for edge in bounds(each)]))
+    edges = merged(*(edge for each in (pieces, *rows) for edge in bounds(each)))
     within = covering(pieces, edges[:-1])
     kept = within >= 0
     pieces = pieces.take(within[kept]).reset_index(drop=True)
@@ -112,7 +118,7 @@ def share_out(
     begin, end = (along[np.searchsorted(groups, takers, side)] for side in ("left", "right"))
     marks = end - ((end - begin) * ((after - taken[1:]) / (after - first))).astype(np.int64)
 
-    edges = np.unique(np.r_[along, marks])
+    edges = merged(along, marks)
     piece, taker = np.searchsorted(along, edges[:-1], "right") - 1, np.searchsorted(marks, edges[:-1], "right")
     found = np.where(np.append(takers, -2)[taker] == groups[piece], np.append(queue, NONE)[taker], NONE)
     begun = starts[piece] + edges[:-1] - along[piece]

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.rates import flop_summary
 from optap.errors import OptapWarning
+from optap.frameworks.framework import Role
+from optap.frameworks.ops import matcher
 from optap.query.filters import Filter
+from optap.query.grouping import matches, pick
 
 
 class Utilization(NamedTuple):
@@ -33,5 +36,15 @@ def utilization(activity: ProcessActivity, length_ns: int) -> Utilization | None
     if precision == "float32" and products["tflop_per_s"].max() > model.peak_tflops(precision):
         precision = "tf32"
     rate, peak = flops / length_ns / 1000, model.peak_tflops(precision)
-    covered = costed["time_ns"].sum() / max(activity.kernels["duration_ns"].sum(), 1)
+    known_ns = max(costed["time_ns"].sum(), products["time_ns"].sum() + _not_products_ns(activity))
+    covered = known_ns / max(activity.kernels["duration_ns"].sum(), 1)
     return Utilization(rate / peak, rate, peak, precision, min(float(covered), 1))
+
+
+def _not_products_ns(activity: ProcessActivity) -> int:
+    """The time of kernels that are known to add nothing: a built-in op launched them, and no product is around it."""
+    tree, kernels = activity.tree, activity.kernels
+    is_plain = matches(tree.ops["name"], matcher(Role.BUILT_IN)) & (
+        tree.nearest(matches(tree.ops["name"], matcher(Role.MAY_MULTIPLY))) < 0
+    )
+    return int(kernels["duration_ns"][pick(is_plain, kernels["op"], 0) > 0].sum())
