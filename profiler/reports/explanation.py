@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import pandas as pd
@@ -12,9 +12,13 @@ from optap.advice.advisor import THOROUGH, Effort
 from optap.advice.findings import percent, sentences, took
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
+from optap.analysis.explain.examined import first_imports
 from optap.analysis.explain.explanation import Explanation, explain_process
 from optap.analysis.explain.subject import choose_process
 from optap.analysis.explain.table import COLUMNS, summed
+from optap.analysis.graph_breaks import PLACE, read_compilations
+from optap.analysis.memory_lines import leak_line
+from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
 from optap.analysis.scope import choose_scope, last_stored, outside_steps_ns
@@ -88,7 +92,7 @@ def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
         empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": _NOTHING, "verdict": ""}
         return Explained(EXPLANATION.described(empty, query), [])
     table = summed(found.pieces)
-    lines = verdict(found, table, is_straggler, {"Serving": describe_serving(within_reach)})
+    lines = verdict(found, table, is_straggler, _more(within_reach, found, effort))
     rows = table[COLUMNS].assign(**{name: optional(table[name]) for name in ("line", "library_line")})
     steps = found.pieces.loc[found.pieces["step"] != MISSING, "step"].nunique()
     rows.attrs = {
@@ -99,6 +103,24 @@ def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
         "verdict": as_text(lines),
     }
     return Explained(EXPLANATION.described(rows, query), lines)
+
+
+def _more(query: Query, found: Explanation, effort: Effort) -> dict[str, Iterable[str]]:
+    """What other analyses add to the verdict. A run ends with its own account of a failed allocation."""
+    memory = [leak_line(query), None if effort.only_last_stored else failure_line(query)]
+    return {
+        "Serving": describe_serving(query),
+        "Compile": _graph_breaks(query, found.activity.pid),
+        "Memory": [line.removesuffix(".") for line in memory if line],
+    }
+
+
+def _graph_breaks(query: Query, pid: int) -> Iterator[str]:
+    rows = read_compilations(query)
+    breaks = rows[(rows["pid"] == pid) & (rows["kind"] == "graph_break")].drop_duplicates(PLACE)
+    if len(breaks):
+        where = place(first := breaks.to_dict("records")[0]) or place(first, "library_")
+        yield plural(len(breaks), "graph break") + f", {'the first ' * (len(breaks) > 1)}at {where}" * bool(where)
 
 
 def _dtype(name: str) -> str:
@@ -114,6 +136,8 @@ def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> 
     where = "" if activity.device is None else f" on {device_name(activity.device.to_dict())}"
     warm_up = ", leaving out the first step as warm-up" * (scope.skips_warm_up and not scope.is_cut_short)
     yield f"Examined {'the last ' * scope.is_cut_short}{what}{where}{whose}{warm_up}."
+    if imports_ns := first_imports(activity, found.tid).total_ns:
+        yield f"The first {took(imports_ns)} went on imports, and is left out: include it with --time 0-."
     yield len(ranks) > 1 and scope.asked.ranks is None and f"Choose among ranks {rank_list(ranks)} with --ranks."
     yield len(ranks) > 1 and (missing := unrecorded_ranks(query, ranks)) and sentence(missing)
     if (outside_ns := outside_steps_ns(query, scope, activity.rank, activity.pid)) > _MUCH_OUTSIDE_STEPS * length_ns:

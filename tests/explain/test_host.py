@@ -164,3 +164,13 @@ def test_a_wait_on_a_queue_names_the_line_of_the_thread_that_works_meanwhile(tmp
     bystander.blocked(30 * MS, 90, "sleep")
     verdict = build.load().explain().attrs["verdict"]
     assert "train.py:8 in main (lock, while another thread was at train.py:60 in prefetch)" in verdict
+
+
+def test_the_first_imports_are_the_warm_up_of_a_program_with_no_steps(tmp_path):
+    script, importing = Thread(build := on_cpu(tmp_path)), '[["<frozen importlib._bootstrap>",1,"_find_and_load"]]'
+    script.python(60 * MS, 1, stack=importing)
+    script.python(30 * MS, 5)
+    script.python(5 * MS, 6, stack=importing)
+    rows = build.load().explain()
+    assert times(rows, "line") == {5: 30, 6: 5} and "The first 60.0 ms went on imports" in rows.attrs["scope"]
+    assert times(build.load(time=(0, None)).explain(), "line") == {1: 60, 5: 30, 6: 5}

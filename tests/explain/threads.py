@@ -16,8 +16,8 @@ class Thread:
         self.place = {**self.process, "tid": tid or pid}
         self._steps, self._step_began = 0, 0
 
-    def python(self, ns, line, function="main"):
-        self._spend(ns, line, function, "running", holds_gil=True)
+    def python(self, ns, line, function="main", **columns):
+        self._spend(ns, line, function, "running", holds_gil=True, **columns)
 
     def op(self, name, ns, line=50, **columns):
         self._spend(ns, line, "main", "running", library_file="torch.py", library_line=1, library_function="call")
@@ -52,7 +52,7 @@ class Thread:
         first, after = (math.ceil(moment / MS - 0.5) for moment in (self.now, self.now + ns))
         self.now += ns
         if self._sampled and after > first:
-            columns |= {"file": "train.py", "line": line, "function": function, "stack": "[]", **self.place}
+            columns = {"file": "train.py", "line": line, "function": function, "stack": "[]", **self.place, **columns}
             self.build.add(
                 "samples", first * MS, after * MS, count=after - first, state=state, holds_gil=holds_gil, **columns
             )

@@ -8,10 +8,14 @@ import pandas as pd
 from optap.analysis.activity import LONG_GAP_NS, ProcessActivity
 from optap.analysis.explain.pieces import cut, rows_of
 from optap.analysis.step_times import timed_steps
-from optap.query.columns import MISSING
+from optap.query.columns import MISSING, read
 from optap.query.excerpts import HOST_FRAMES
-from optap.query.intervals import Intervals, bounds
-from optap.records import KERNELS, TRANSFERS
+from optap.query.grouping import matches
+from optap.query.intervals import NEVER, Intervals, bounds
+from optap.records import KERNELS, SAMPLES, TRANSFERS
+
+_IMPORTING = '"_find_and_load"'
+_MOSTLY, _LITTLE = 0.8, 0.1
 
 
 def examined_time(activity: ProcessActivity, tid: int) -> pd.DataFrame:
@@ -53,5 +57,21 @@ def _whole_run(activity: ProcessActivity, tid: int) -> Intervals:
         rows = activity.scope.overlapping(frame, activity.rank, period, "pid", "tid")
         if len(own := rows[(rows["pid"] == activity.pid) & (rows["tid"] == tid)]):
             seen = Intervals.of(own) | activity.in_ops
-            return activity.asked_for(Intervals.between(seen.starts[:1], seen.ends[-1:]) & period)
+            whole = Intervals.between(seen.starts[:1], seen.ends[-1:])
+            return activity.asked_for((whole & period) - first_imports(activity, tid))
     return activity.examined
+
+
+def first_imports(activity: ProcessActivity, tid: int) -> Intervals:
+    """The warm-up of a program with no steps. Nothing if those imports are a small part of the run, or nearly all."""
+    if len(activity.steps) or activity.on_device or not activity.begins_with_run:
+        return NEVER
+    rows = read(activity.query, SAMPLES, "start_ns", "duration_ns", "pid", "tid", "stack")
+    rows = rows[(rows["pid"] == activity.pid) & (rows["tid"] == tid)].sort_values("start_ns")
+    lengths, imports = rows["duration_ns"].to_numpy(), matches(rows["stack"], lambda stack: _IMPORTING in stack)
+    passed = np.cumsum(lengths)
+    last = np.flatnonzero(imports & (np.cumsum(lengths * imports) >= _MOSTLY * passed))[-1:]
+    if not len(last) or not _LITTLE <= passed[last[0]] / passed[-1] <= 1 - _LITTLE:
+        return NEVER
+    starts, ends = bounds(rows)
+    return Intervals.between(starts[:1], ends[last])
