@@ -38,6 +38,12 @@ def workload():
             torch._dynamo.graph_break()
         return x * 2 + 1
 
+    def waves(x, breaks):
+        x = x.sin()
+        if breaks:
+            torch._dynamo.graph_break()
+        return x.sin()
+
     def eager(x, breaks):
         for _ in range(20):
             x = x * 0.5 + 1
@@ -51,11 +57,12 @@ def workload():
         whole, broken = (torch.compile(each, dynamic=False) for each in (function, copy))
         return lambda x, breaks: (broken if breaks else whole)(x, breaks)
 
-    layers, split, eager = map(both, (layers, split, eager))
+    layers, split, waves, eager = map(both, (layers, split, waves, eager))
     cases = {
         "training, a break in each layer": lambda breaks: layers(small, breaks).sum().backward(),
         "a small kernel split": lambda breaks: split(small, breaks),
         "a large kernel split": lambda breaks: split(large, breaks),
+        "a large kernel of sines split": lambda breaks: waves(large, breaks),
         "a loop that runs eagerly": lambda breaks: eager(small, breaks),
     }
     for name, call in cases.items():
@@ -81,10 +88,10 @@ def main():
         lost = break_costs(session.query, read_compilations(session.query))
         calls = calls.assign(lost_ns=Intervals.of(lost).within(*bounds(calls)))
     medians = calls.groupby("name", observed=True)[["duration_ns", "lost_ns"]].median() / 1000
-    print(f"{'microseconds a call':34}{'broken':>9}{'whole':>9}{'gain':>9}{'estimate':>9}{'ratio':>7}")
+    print(f"{'microseconds a call':34}{'broken':>9}{'whole':>9}{'gain':>9}{'estimate':>9}")
     for name in dict.fromkeys(name.partition("|")[0] for name in calls["name"]):
         (broken, lost), (whole, _) = medians.loc[f"{name}|True"], medians.loc[f"{name}|False"]
-        print(f"{name:34}{broken:9.0f}{whole:9.0f}{broken - whole:9.0f}{lost:9.0f}{lost / (broken - whole):7.2f}")
+        print(f"{name:34}{broken:9.0f}{whole:9.0f}{broken - whole:9.0f}{lost:9.0f}")
 
 
 if __name__ == "__main__":

@@ -75,8 +75,8 @@ def graph_break(timeline: ProcessTimeline) -> Iterator[Finding]:
         remedy = next((remedy for words, remedy in _REMEDIES.items() if words in reason), _ANY_BREAK)
         message = {
             "graph_break": f"A graph break splits the compiled code in {first['function']}",
-            "fallback": f"A graph break in {first['function']} leaves a compiled function to run eagerly",
-            "recompile_limit": f"{first['function']} runs eagerly, after too many recompilations",
+            "fallback": f"A graph break leaves {first['compiled_function']} to run eagerly",
+            "recompile_limit": f"{first['compiled_function']} runs eagerly, after too many recompilations",
         }[first["kind"]]
         is_limit = first["kind"] == "recompile_limit"
         yield Finding(

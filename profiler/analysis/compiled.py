@@ -7,11 +7,18 @@ import functools
 import numpy as np
 import pandas as pd
 
-from optap.analysis.graph_breaks import EAGER_KINDS, PLACE, generates_kernels, lost_intervals, read_compilations
+from optap.analysis.graph_breaks import (
+    EAGER_KINDS,
+    PLACE,
+    generates_kernels,
+    lost_intervals,
+    read_compilations,
+    with_process,
+)
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import compiled_region, compiled_version, matcher
 from optap.query.columns import MISSING, optional, read
-from optap.query.filters import Filter
+from optap.query.filters import PROCESS, Filter
 from optap.query.grouping import (
     Groups,
     first_known,
@@ -45,23 +52,24 @@ def compile_summary(query: Query) -> pd.DataFrame:
     if rows["kind"].isin(["graph_break", *EAGER_KINDS]).any():
         work = functools.partial(_lost_ns, rows, generates_kernels(query))
         lost_ns = query.map_time_slices([OPS, RANGES, SAMPLES], work, np.add)
-    calls = pick(runs["calls"], locate_rows(runs[["pid", "region"]], rows), 0) * (rows["kind"] != "backward")
+    calls = pick(runs["calls"], locate_rows(runs[["process", "region"]], rows), 0) * (rows["kind"] != "backward")
     is_chosen = query.during(rows) if query.stored_rows(COMPILATIONS) else False
     # Dynamo breaks each function on the way to a break's line, and the program runs that line once for all of them.
-    nested = Groups(rows, [*_KEYS, "pid", "compiled_file", "compiled_function"])
+    nested = Groups(rows, [*_KEYS, "process", "compiled_file", "compiled_function"])
     is_break = (rows["kind"] == "graph_break").to_numpy()
-    processes = Groups(rows, [*_KEYS, "pid"])
+    processes = Groups(rows, [*_KEYS, "process"])
     most = processes.last_by(nested.sum(calls)[nested.codes])
     counted = ~is_break | (nested.codes == nested.codes[most][processes.codes])
     groups = Groups(rows, _KEYS)
     regions = rows["region"].astype(str).groupby(groups.codes).agg(lambda own: " ".join(dict.fromkeys(own)))
+    has_calls = ~groups.keys["kind"].isin(["backward", *EAGER_KINDS]).to_numpy() & (len(runs) > 0)
     summary = groups.keys.assign(
         line=optional(groups.keys["line"]),
         library_line=optional(groups.keys["library_line"]),
         regions=categorical(regions.tolist()),
         times=groups.sum(counted),
         compile_ns=groups.sum(rows["duration_ns"] * is_chosen),
-        calls=optional(groups.sum(calls * counted), ~groups.keys["kind"].isin(["backward", *EAGER_KINDS]).to_numpy()),
+        calls=optional(groups.sum(calls * counted), has_calls),
         lost_ns=groups.sum(lost_ns),
     )
     summary = largest_first(summary, summary["lost_ns"] + summary["compile_ns"])
@@ -69,8 +77,8 @@ def compile_summary(query: Query) -> pd.DataFrame:
 
 
 def _region_runs(rows: Scannable) -> pd.DataFrame:
-    ops = read(rows, OPS, "name", "pid")
-    groups = Groups(ops[matches(ops["name"], compiled_region)], ["pid", "name"])
+    ops = with_process(read(rows, OPS, "name", *PROCESS))
+    groups = Groups(ops[matches(ops["name"], compiled_region)], ["process", "name"])
     regions = categorical([compiled_region(name) for name in groups.keys["name"]])
     return groups.keys.assign(region=regions, calls=groups.sum(np.ones(len(groups.codes), np.int64)))
 
@@ -88,14 +96,14 @@ def _from_regions(empty: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
         name: pick_text(empty[name], np.full(len(runs), -1)) if empty[name].dtype == "category" else MISSING
         for name in empty
     }
-    known = {"kind": categorical(kinds), "region": runs["region"], "pid": runs["pid"], "duration_ns": 0}
+    known = {"kind": categorical(kinds), "region": runs["region"], "process": runs["process"], "duration_ns": 0}
     return pd.DataFrame(unknown | known)
 
 
 def _with_backward_places(rows: pd.DataFrame) -> pd.DataFrame:
     """Those of their forward passes."""
-    forward = rows[rows["kind"].isin(["compile", "recompile"])].drop_duplicates(["pid", "region"])
-    found = pick(forward.index, locate_rows(forward[["pid", "region"]], rows))
+    forward = rows[rows["kind"].isin(["compile", "recompile"])].drop_duplicates(["process", "region"])
+    found = pick(forward.index, locate_rows(forward[["process", "region"]], rows))
     source = np.where((rows["kind"] == "backward") & (found >= 0), found, rows.index)
     return rows.assign(**{name: rows[name].take(source).reset_index(drop=True) for name in PLACE})
 
@@ -109,7 +117,7 @@ def fusion_summary(query: Query) -> pd.DataFrame:
     sums = query.map_partitions([OPS, KERNELS], _kernel_sums, _added)
     known = read(query.with_filter(Filter()), GENERATED_KERNELS, "name", "pid", "rank_id", *_DESCRIPTION)
     found = np.full(len(sums), -1)
-    for keys in (["name", "pid"], ["name", "rank_id"], ["name"]):  # a forked child runs its parent's kernels
+    for keys in (["name", *PROCESS], ["name", "rank_id"], ["name"]):  # a forked child runs its parent's kernels
         first = known.drop_duplicates(keys)
         found = np.where(found < 0, pick(first.index, locate_rows(first[keys], sums)), found)
     texts = {name: pick_text(known[name], found) for name in ("ops", "file", "function", "lines")}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from optap.analysis.op_tree import OpTree
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import compiled_region, matcher
 from optap.query.columns import MISSING, read
+from optap.query.filters import PROCESS
 from optap.query.grouping import Groups, locate_rows, matches, pick, pick_text, sum_by
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
@@ -25,18 +28,24 @@ EAGER_KINDS = ("fallback", "recompile_limit")
 _LONGEST_EXIT_NS = 250_000  # leaving a graph takes less, so the rest is the work of the call that broke it
 _LONGEST_CALL_NS = 30_000  # likewise, for the Python that calls an eager op
 _DISPATCH_NS = 3_000
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+$")  # what follows a break in that function
 
 
 def read_compilations(query: Query) -> pd.DataFrame:
     """Those of any time, since the compiled code runs long after."""
     rows = read(query.at_any_time(), COMPILATIONS, *COMPILATIONS.schema.names)
-    return rows.sort_values("start_ns", kind="stable", ignore_index=True)
+    return with_process(rows).sort_values("start_ns", kind="stable", ignore_index=True)
+
+
+def with_process(rows: pd.DataFrame) -> pd.DataFrame:
+    """One key for each. Ranks on different hosts may have the same pid."""
+    return rows.assign(process=rows["rank_id"] * 2**32 + rows["pid"])
 
 
 def break_costs(query: Query, compilations: pd.DataFrame) -> pd.DataFrame:
     """A row per interval that is lost, with the `kind`, `reason` and place of the break or fallback that loses it."""
     lost = lost_intervals(query, compilations, generates_kernels(query))
-    causes = compilations[["kind", "reason", *PLACE]].take(lost["cause"].to_numpy()).reset_index(drop=True)
+    causes = compilations[["kind", "reason", "compiled_function", *PLACE]].take(lost["cause"].to_numpy()).reset_index(drop=True)
     return pd.concat([lost, causes], axis=1)
 
 
@@ -59,23 +68,25 @@ class _Costs:
 
     def __init__(self, rows: Scannable, compilations: pd.DataFrame, fuses: bool) -> None:
         self._rows, self._compilations, self._fuses = rows, compilations, fuses
-        self._tree = tree = OpTree(rows, "start_ns", "duration_ns", "autograd_sequence", "pid", "tid", "finished")
-        self._ops = ops = tree.ops
+        self._tree = tree = OpTree(rows, "start_ns", "duration_ns", "autograd_sequence", *PROCESS, "tid", "finished")
+        self._ops = ops = with_process(tree.ops)
         self._starts, self._ends = bounds(ops)
         regions = categorical([compiled_region(name) for name in ops["name"].cat.categories])
         region = pick_text(pd.Series(regions), ops["name"].cat.codes)
         is_region = region.notna().to_numpy()
-        breaks = compilations[compilations["kind"] == "graph_break"].drop_duplicates(["pid", "region"], keep="last")
-        own_break = pick(breaks.index, locate_rows(breaks[["pid", "region"]], ops[["pid"]].assign(region=region)))
+        breaks = compilations[compilations["kind"] == "graph_break"].drop_duplicates(["process", "region"], keep="last")
+        own_break = pick(
+            breaks.index, locate_rows(breaks[["process", "region"]], ops[["process"]].assign(region=region))
+        )
         self._cause = pick(own_break, tree.nearest(own_break >= 0))
         self._region, self._outermost = tree.nearest(is_region), tree.nearest(tree.outermost(is_region))
         self._graph = tree.nearest(self._are(Role.COMPILED))
-        self._is_generated = self._are(Role.GENERATED)
+        self._is_generated, self._is_costly = self._are(Role.GENERATED), self._are(Role.TRANSCENDENTAL)
         work = np.flatnonzero(tree.outermost(self._are(Role.OPERATOR) | self._is_generated) & ops["finished"])
         self._work = work = work[
-            np.lexsort([self._starts[work], ops["tid"].to_numpy()[work], ops["pid"].to_numpy()[work]])
+            np.lexsort([self._starts[work], ops["tid"].to_numpy()[work], ops["process"].to_numpy()[work]])
         ]
-        threads = ops[["pid", "tid"]].to_numpy()[work]
+        threads = ops[["process", "tid"]].to_numpy()[work]
         paired = (threads[1:] == threads[:-1]).all(axis=1)
         compiling = Intervals.of(ops[self._are(Role.COMPILING)])
         paired &= compiling.within(self._ends[work[:-1]], self._starts[work[1:]]) <= 0
@@ -102,18 +113,23 @@ class _Costs:
     def _is_called_in_loop(self, before: Integers, after: Integers) -> Flags:
         """A break in a loop's body leaves the loop to Python, which then calls one compiled region after another."""
         rows = self._compilations
-        places = Groups(rows, ["pid", *PLACE])
+        places = Groups(rows, ["process", *PLACE])
         ends_loop = (places.sum(rows["kind"] == "fallback") > 0)[places.codes]
         return (pick(ends_loop, self._cause[before], 0) > 0) & (self._outermost[after] >= 0)
 
     def _between_graphs(self, before: Integers, after: Integers) -> list[pd.DataFrame]:
         """Leaving one graph, and checking the guards of the next and entering it."""
         left, reached, cause = self._ends[before], self._starts[after], self._cause[before]
-        entries = self._ops[self._are(Role.CACHE_LOOKUP)].sort_values("start_ns")[["start_ns", "pid", "tid"]]
+        entries = self._ops[self._are(Role.CACHE_LOOKUP)].sort_values("start_ns")[["start_ns", "process", "tid"]]
         wanted = (
-            self._ops[["start_ns", "pid", "tid"]].take(after).assign(pair=np.arange(len(after))).sort_values("start_ns")
+            self._ops[["start_ns", "process", "tid"]]
+            .take(after)
+            .assign(pair=np.arange(len(after)))
+            .sort_values("start_ns")
         )
-        found = pd.merge_asof(wanted, entries.assign(entry=np.arange(len(entries))), on="start_ns", by=["pid", "tid"])
+        found = pd.merge_asof(
+            wanted, entries.assign(entry=np.arange(len(entries))), on="start_ns", by=["process", "tid"]
+        )
         last_entry = pick(entries["start_ns"], found.sort_values("pair")["entry"].fillna(-1).to_numpy(np.int64))
         enters = last_entry >= left
         entered = np.where(enters, last_entry, reached)
@@ -148,7 +164,7 @@ class _Costs:
         ]
 
     def _backward_tasks(self, forward: Integers, causes: Integers) -> tuple[Integers, Integers]:
-        keys = self._ops[["pid", "autograd_sequence"]]
+        keys = self._ops[["process", "autograd_sequence"]]
         known = keys.take(forward).assign(cause=causes).query(f"autograd_sequence != {MISSING}")
         known = known.drop_duplicates(list(keys))
         task = self._tree.nearest(self._are(Role.BACKWARD_TASK))
@@ -158,12 +174,14 @@ class _Costs:
         return tasks, cause[cause >= 0][firsts]
 
     def _unfused(self, before: Integers, after: Integers, causes: Integers, with_gap: Flags) -> list[pd.DataFrame]:
-        """One kernel would do the arithmetic of both and move half the data. The estimate is half the shorter."""
+        """One kernel would pass over the data once. That spares the shorter one, unless that computes much."""
         durations = self._ends - self._starts
         shorter, starts = np.minimum(durations[before], durations[after]), self._starts[after]
+        is_costly = self._is_costly[np.where(durations[before] < durations[after], before, after)]
         dispatch = np.where(self._is_generated[after], 0, np.minimum(shorter, _DISPATCH_NS))
+        spared = np.where(is_costly, dispatch, shorter)
         gaps = np.minimum(starts - self._ends[before], _LONGEST_CALL_NS) * with_gap
-        pieces = [_intervals(self._ops, after, starts - gaps, starts + (dispatch + shorter) // 2, causes, False)]
+        pieces = [_intervals(self._ops, after, starts - gaps, starts + spared, causes, False)]
         is_eager = ~self._is_generated[after]
         tasks, causes = self._backward_tasks(after[is_eager], causes[is_eager])
         is_task = np.isin(np.arange(len(self._tree)), tasks)
@@ -178,31 +196,21 @@ class _Costs:
         eager = self._compilations[self._compilations["kind"].isin(EAGER_KINDS)]
         if eager.empty:
             return []
-        samples = read(self._rows, SAMPLES, "stack", "duration_ns", "pid", "tid")
+        samples = with_process(read(self._rows, SAMPLES, "stack", "duration_ns", *PROCESS, "tid"))
         functions = {
-            (row.pid, row.compiled_file, row.compiled_function): at
+            (row.process, row.compiled_file, row.compiled_function): at
             for at, row in zip(eager.index, eager.itertuples(), strict=True)
         }
-        stacks = Groups(samples, ["pid", "stack"])
-        innermost = [
-            next(
-                (
-                    functions[key]
-                    for file, _, name in json.loads(stack)[::-1]
-                    if (key := (pid, file, name)) in functions
-                ),
-                -1,
-            )
-            for pid, stack in stacks.tuples()
-        ]
+        stacks = Groups(samples, ["process", "stack"])
+        innermost = [_innermost(functions, process, stack) for process, stack in stacks.tuples()]
         samples = samples.assign(cause=pick(innermost, stacks.codes)).query("cause >= 0")
-        ranges = read(self._rows, RANGES, "name", "start_ns", "duration_ns", "pid")
+        ranges = with_process(read(self._rows, RANGES, "name", "start_ns", "duration_ns", *PROCESS))
         ranges = ranges[matches(ranges["name"], matcher(Role.OPTIMIZER_STEP, Role.FETCH))]
         is_free = self._are(Role.ELEMENTWISE) & (self._tree.nearest(self._are(Role.COMPILED, Role.BACKWARD)) < 0)
         pieces = []
-        for (pid, tid), own in samples.groupby(["pid", "tid"]):
-            is_own = is_free & (self._ops["pid"] == pid).to_numpy() & (self._ops["tid"] == tid).to_numpy()
-            is_own &= ~Intervals.of(ranges[ranges["pid"] == pid]).contains(self._starts)
+        for (process, tid), own in samples.groupby(["process", "tid"]):
+            is_own = is_free & (self._ops["process"] == process).to_numpy() & (self._ops["tid"] == tid).to_numpy()
+            is_own &= ~Intervals.of(ranges[ranges["process"] == process]).contains(self._starts)
             pairs = is_own[self._before] & is_own[self._after]
             before, after = self._before[pairs], self._after[pairs]
             # The pairs are dealt out to the functions in turn, up to the time that each was seen in.
@@ -216,6 +224,16 @@ class _Costs:
             kept = causes >= 0
             pieces += self._unfused(before[kept], after[kept], causes[kept], with_gap=kept[kept])
         return pieces
+
+
+def _innermost(functions: dict[tuple[Any, ...], Any], process: int, stack: str) -> int:
+    """A row from before a `profile` block has its function's name without the class."""
+    for file, _, sampled in json.loads(stack)[::-1]:
+        name = _RESUMED.sub(r"\1", sampled)
+        for key in ((process, file, name), (process, file, name.rpartition(".")[2])):
+            if key in functions:
+                return int(functions[key])
+    return -1
 
 
 def _intervals(

@@ -27,6 +27,7 @@ class Role(Enum):
     SPARSE = auto()  # is called only on sparse tensors
     IN_PLACE = auto()
     ELEMENTWISE = auto()
+    TRANSCENDENTAL = auto()  # an elementwise op or generated kernel that computes more than it moves
     NO_DATA = auto()  # a view or an allocation, which reads and writes nothing
     ALLOCATION = auto()  # allocates for whichever op called it
     ELEMENT = auto()  # picks one element or row

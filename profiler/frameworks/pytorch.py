@@ -35,6 +35,8 @@ PYTORCH = Framework(
         Role.SPARSE: _aten("_nnz sparse_dim _sparse_addmm"),
         Role.IN_PLACE: _aten(r"(?!(detach|requires_grad|(un)?squeeze)_)\w*[^_]_"),
         Role.ELEMENTWISE: _aten(" ".join(f"{name}_?" for name in pytorch_costs.ELEMENTWISE)),
+        Role.TRANSCENDENTAL: r".*[:_](a?(sin|cos|tan)h?|exp(2|m1)?|log(2|10|1p)?|erfc?|sigmoid|[gs]?elu|silu|mish|"
+        r"soft\w+)(_|$)",
         Role.NO_DATA: _aten(
             "view reshape (un)?flatten t transpose permute expand (un)?squeeze slice select narrow split chunk unbind "
             "as_strided detach empty"

@@ -24,7 +24,7 @@ def broken(build, at, pause_ns):
     build.op("cpp_fused_sin_0", at + 10 * US, at + 110 * US, outer)
     build.op("TorchDynamo Cache Lookup", resumed, resumed + 20 * US, outer)
     inner = build.op("Torch-Compiled Region: 1/0", resumed + 25 * US, resumed + 150 * US, outer)
-    build.op("cpp_fused_cos_0", resumed + 40 * US, resumed + 140 * US, inner)
+    build.op("cpp_fused_mul_0", resumed + 40 * US, resumed + 140 * US, inner)
 
 
 def session_of(tmp_path, fill, step_ns=MS):
@@ -42,7 +42,7 @@ def test_a_break_claims_the_way_between_its_graphs_and_not_a_slow_call(tmp_path,
     build = session_of(tmp_path, lambda build, at: broken(build, at, pause_ns), MS + pause_ns)
     note(build, "graph_break", "0/0", reason="Data-dependent branching")
     session = build.load()
-    lost_ns = leaving_ns + 40 * US + 5 * US + 50 * US  # entering, returning, and half a kernel
+    lost_ns = leaving_ns + 40 * US + 5 * US + 100 * US  # entering, returning, and a pass over the data
     finding = session.advice().set_index("rule").loc["graph_break"]
     assert finding[["saving_ns", "file", "line"]].tolist() == [4 * lost_ns, "model.py", 12]
     explained = session.explain().query("cause == 'compile'")
@@ -57,7 +57,9 @@ def test_regions_inside_each_other_cost_nothing_without_a_break(tmp_path):
     assert "graph_break" not in set(build.load().advice()["rule"])
 
 
-@pytest.mark.parametrize(("function", "pairs"), [("forward", 49), ("elsewhere", 0)])
+@pytest.mark.parametrize(
+    ("function", "pairs"), [("forward", 49), ("Net.torch_dynamo_resume_in_forward_at_9", 49), ("elsewhere", 0)]
+)
 def test_an_eager_function_claims_the_ops_that_were_sampled_in_it(tmp_path, function, pairs):
     def fill(build, at):
         for op in range(10):
@@ -67,7 +69,7 @@ def test_an_eager_function_claims_the_ops_that_were_sampled_in_it(tmp_path, func
 
     build = session_of(tmp_path, fill)
     note(build, "fallback", "0/0", reason="graph break in loop")
-    assert build.load().compile_summary()["lost_ns"].tolist() == [pairs * (19 + 42) * US]
+    assert build.load().compile_summary()["lost_ns"].tolist() == [pairs * 100 * US]
 
 
 def test_recompilation_names_the_function_line_and_guard(tmp_path):

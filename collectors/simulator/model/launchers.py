@@ -33,7 +33,7 @@ _DEEPEST = 256
 
 def would_launch(name: str) -> bool:
     """Whether an op with no cost model does work of its own, unlike a view, a wrapper or a node of autograd."""
-    if has_role(name, Role.COMPILED):
+    if has_role(name, Role.COMPILED) or has_role(name, Role.GENERATED):
         return True
     return has_role(name, Role.OPERATOR) and base_name(name) not in _without_kernels()
 

@@ -28,6 +28,7 @@ class _Compilation:
     region: str
     function: Place
     callers: list[Place] = field(default_factory=list)
+    qualified_name: str = ""  # as stack samples have it
     failed_guard: str | None = None
     breaks: list[tuple[str, list[Place]]] = field(default_factory=list)  # the message and the traced stack
     failure: tuple[str, list[Place]] | None = None
@@ -40,7 +41,7 @@ class _Compilation:
                 region=self.region,
                 reason=reason,
                 earlier=earlier,
-                compiled_function=self.function.function,
+                compiled_function=self.qualified_name or self.function.function,
                 compiled_file=self.function.file,
                 start_ns=start_ns,
                 duration_ns=duration_ns,
@@ -68,6 +69,7 @@ def follow_compilations(convert_frame: ModuleType) -> Undo:
         with or_without(_MISSING):
             known = len(_all_breaks())
             compilation = _Compilation(str(keywords["compile_id"]), _place_of(arguments[0]), places.running_stack())
+            compilation.qualified_name = places.function_name(getattr(arguments[0], "co_qualname", ""))
         if not compilation:
             return compile(*arguments, **keywords)
         under_way.compilation = compilation
@@ -103,7 +105,8 @@ def follow_compilations(convert_frame: ModuleType) -> Undo:
         _record_earlier()
     translator = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "InstructionTranslatorBase", None)
     undo.callback(wrap(convert_frame, "_compile", compile_frame))
-    undo.callback(wrap(convert_frame, "get_and_maybe_log_recompilation_reasons", note_guards))
+    for name in ("get_and_maybe_log_recompilation_reasons", "get_and_maybe_log_recompilation_reason"):  # by release
+        undo.callback(wrap(convert_frame, name, note_guards))
     undo.callback(wrap(translator, "log_graph_break", note_break))
     return undo.close
 

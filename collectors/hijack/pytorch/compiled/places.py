@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+), in (.+)(?:\n    (.*))?', re.MULTILINE)
-_RESUMED = re.compile(r"^(?:torch_dynamo_)?resume_in_(.+)_at_\d+$")
+_RESUMED = re.compile(r"\b(?:torch_dynamo_)?resume_in_(.+)_at_\d+$")
 
 
 class Place(NamedTuple):
