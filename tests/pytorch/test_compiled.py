@@ -53,6 +53,14 @@ def looping(x):
 def guarded(x, key):
     return x + len(key)  # key
 
+TRITON_STAND_IN = '''
+import torch, types
+kernel = types.SimpleNamespace(run=lambda x, stream: len(-x) * stream)
+async_compile = types.SimpleNamespace(triton=lambda _: kernel)
+triton_poi_fused_neg_0 = async_compile.triton("")
+call = lambda _: triton_poi_fused_neg_0.run(torch.ones(1), stream=7)
+'''
+
 def step():
     x = torch.ones(4, 4, requires_grad=True)
     model(x, torch.ones(4, 4)).sum().backward()
@@ -69,8 +77,10 @@ if not os.fork():
 os.wait()
 if sys.argv[1:]:
     import optap
+    launching = torch._inductor.codecache.PyCodeCache.load(TRITON_STAND_IN)
     with optap.profile(sys.argv[1]):
         step()
+        assert launching.call([]) == 7
     modules = torch._inductor.codecache.PyCodeCache.modules
     assert not any(isinstance(getattr(kernel, "__self__", 0), tuple) for m in modules for kernel in vars(m).values())
 hits = counters["inductor"]["fxgraph_cache_hit"], counters["aot_autograd"]["autograd_cache_hit"]
@@ -115,7 +125,7 @@ def test_results_counts_and_caches_are_as_without_optap(runs):
 @pytest.mark.parametrize(("name", "calls"), [("cold", 3), ("block", 1), ("warm", 3)])
 def test_each_kernel_has_its_calls_ops_and_current_lines(runs, name, calls):
     run = runs[name]
-    kernels = run.session.fusion_summary()
+    kernels = run.session.fusion_summary().query("name != 'triton_poi_fused_neg_0'")
     found = {
         (row.backward, *sorted(line for _, line, _, _ in json.loads(row.lines))): (json.loads(row.ops), row.calls)
         for row in kernels.itertuples()
@@ -136,6 +146,14 @@ def test_each_kernel_has_its_calls_ops_and_current_lines(runs, name, calls):
     assert (parents["self_ns"] == parents["duration_ns"] - in_children).all()
     assert set(called["phase"][called["name"].str.contains("cos")]) == {"backward"}
     assert set(called["line"].dropna()) == (set(kernels["line"]) if name == "cold" else set())
+
+
+@pytest.mark.slow
+def test_a_launch_through_a_kernels_run_method_is_an_op(runs):
+    session = runs["block"].session
+    [launch] = session.ops.query("name == 'triton_poi_fused_neg_0'")["id"]
+    assert session.ops["name"][session.ops["parent"] == launch].tolist() == ["aten::neg"]
+    assert session.fusion_summary().set_index("name").loc["triton_poi_fused_neg_0", "ops"] == '["neg"]'
 
 
 @pytest.mark.slow

@@ -155,15 +155,18 @@ def _still_in_place(cached: list[Place]) -> dict[Place, Place]:
     loaded = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType}
     current = {}
     for place in cached:
-        files = [place.file] if place.file in loaded | compiled else compiled
+        files = [place.file] if place.file in loaded or place.file in compiled else compiled
+        if place.file in files and linecache.getline(place.file, place.line).strip() == place.code:
+            current[place] = place
+            continue
         alike = [
             place._replace(file=file, line=line)
             for file in files
             for line, text in enumerate(linecache.getlines(file), 1)
             if text.strip() == place.code
         ]
-        if place in alike or len(alike) == 1:
-            current[place] = place if place in alike else alike[0]
+        if len(alike) == 1:
+            current[place] = alike[0]
     return current
 
 
