@@ -45,7 +45,11 @@ def with_process(rows: pd.DataFrame) -> pd.DataFrame:
 def break_costs(query: Query, compilations: pd.DataFrame) -> pd.DataFrame:
     """A row per interval that is lost, with the `kind`, `reason` and place of the break or fallback that loses it."""
     lost = lost_intervals(query, compilations, generates_kernels(query))
-    causes = compilations[["kind", "reason", "compiled_function", *PLACE]].take(lost["cause"].to_numpy()).reset_index(drop=True)
+    causes = (
+        compilations[["kind", "reason", "compiled_function", *PLACE]]
+        .take(lost["cause"].to_numpy())
+        .reset_index(drop=True)
+    )
     return pd.concat([lost, causes], axis=1)
 
 
