@@ -112,13 +112,15 @@ class Threads:
             compilations.assign(cause=int(Cause.COMPILE), detail=details.code("torch.compile")),
         ]
 
-    def _fits(self, pieces: pd.DataFrame, samples: Integers) -> Flags:
-        states, runs = (
-            pieces["state"].to_numpy(),
-            self._host.of_samples(self._host.samples["state"] == "running", samples),
+    def _fits(self, pieces: pd.DataFrame, positions: Integers) -> Flags:
+        host, ops, states = self._host, self._activity.tree.ops, pieces["state"].to_numpy()
+        runs, holds_gil = (
+            host.of_samples(it, positions) for it in (host.samples["state"] == "running", host.samples["holds_gil"])
         )
+        drops_gil = matches(ops["name"], matcher(Role.BUILT_IN)) & (ops["duration_ns"] >= _PARALLEL_OP_NS)
+        in_such_op = (pick(drops_gil, pieces["op"], 0) > 0) & (pieces["cause"].to_numpy() == NONE)
         fits: Flags = (states == _State.UNKNOWN) | (runs != (states == _State.BLOCKED))
-        return fits
+        return fits & ~(in_such_op & holds_gil)
 
     def _label_by_samples(self, pieces: pd.DataFrame, is_open: Flags, is_sampled: bool) -> None:
         samples, zones = self._host.samples, pieces["zone"].to_numpy()
