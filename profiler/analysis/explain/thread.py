@@ -23,6 +23,7 @@ from optap.analysis.explain.pieces import (
     has_cause,
     in_order,
     label,
+    share_out,
 )
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
@@ -197,7 +198,13 @@ class Threads:
         collecting = covering(collections, waits["start_ns"]) >= 0
         label(waits, collecting, cause=Cause.GC, detail=self._details.code("on another thread"))
         holders = (samples["pid"] == pid) & (samples["tid"] != tid) & samples["holds_gil"]
-        return in_order(pieces[~wants_gil], self._host.with_samples(waits, holders, [["cause"]]))
+        waits = self._host.with_samples(waits, holders, [["cause"]])
+        # With few samples, none may have been taken in a wait. Those nearest to the waits then name the holder.
+        unknown = (waits["sample"] == NONE).to_numpy() & has_cause(waits, Cause.GIL)
+        near_ns = Intervals.of(waits[unknown]).within(*bounds(samples))
+        waits, nearest = share_out(waits, np.where(unknown, 0, NONE), np.where(holders, 0, NONE), near_ns)
+        label(waits, nearest >= 0, sample=nearest)
+        return in_order(pieces[~wants_gil], waits)
 
     @cached_property
     def _cost_ns(self) -> int:
