@@ -45,7 +45,7 @@ def recorded(tmp_path_factory):
     return optap.load(folder / "session"), (folder / "program.py").read_text().splitlines(), done.stderr
 
 
-@pytest.mark.parametrize(("turn", "planted"), enumerate(["python", "blocked", "gc", "worker"]))
+@pytest.mark.parametrize(("turn", "planted"), [*enumerate(["python", "blocked", "gc", "worker"])])
 def test_the_top_row_is_the_planted_cause_and_line(recorded, turn, planted):
     session, lines, _ = recorded
     session = session.narrow(steps=range(turn * STEPS + 1, (turn + 1) * STEPS))
