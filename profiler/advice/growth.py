@@ -22,7 +22,8 @@ _LEAST_STEPS = 4
 _PARTS = 8
 _MOST_POOLS = 64
 _LINES_NAMED = 3
-_HEAP_OVERHEAD = 1.25  # a heap that grows no faster than this many times its tensors has no other leak
+# A pool that grows up to this many times as fast as its tensors has no other leak. A runtime's grows by whole segments.
+_OVERHEADS = {"malloc": 1.25, "pytorch": 1.1}
 
 
 class _Leak(NamedTuple):
@@ -30,7 +31,7 @@ class _Leak(NamedTuple):
     pid: int
     rate: float
     minimums: pd.Series[int]
-    is_heap: bool = False
+    allocator: str = "pytorch"
 
 
 def memory_growth(query: Query) -> Iterator[tuple[Finding, int, bool]]:
@@ -43,8 +44,10 @@ def memory_growth(query: Query) -> Iterator[tuple[Finding, int, bool]]:
     devices = devices[~devices.index.duplicated()]
     by_line = {(growth.device, growth.pid): growth for growth in growths(query) if growth.by_step}
     leaks = [_Leak(*place, growth.rate, growth.floors) for place, growth in by_line.items() if growth.is_leak]
-    explained = {(leak.device, leak.pid): leak.rate * _HEAP_OVERHEAD for leak in leaks}
-    leaks += [it for it in _growing_pools(query, steps, devices) if it.rate > explained.get((it.device, it.pid), 0)]
+    by_tensors = {(leak.device, leak.pid): leak.rate for leak in leaks}
+    for leak in _growing_pools(query, steps, devices):
+        if leak.rate > _OVERHEADS.get(leak.allocator, 2) * by_tensors.get((leak.device, leak.pid), 0):
+            leaks.append(leak)
     leaks = sorted((leak for leak in leaks if leak.device in devices.index), key=lambda leak: leak.rate)
     for leak in {devices["runtime"][leak.device] == "host": leak for leak in leaks}.values():
         device = devices.loc[[leak.device]].iloc[0]
@@ -63,7 +66,7 @@ def _growing_pools(query: Query, steps: pd.DataFrame, devices: pd.DataFrame) -> 
         own_steps = steps[(steps["pid"] == pool["pid"]) & (steps["rank_id"] == devices["rank_id"].get(pool["device"]))]
         minimums = _minimums(levels[pools.codes == code], own_steps)
         if rate := _steady_rate(minimums):
-            yield _Leak(pool["device"], pool["pid"], rate, minimums, pool["allocator"] == "malloc")
+            yield _Leak(pool["device"], pool["pid"], rate, minimums, pool["allocator"])
 
 
 def _most_growth(events: pd.DataFrame) -> int:
@@ -95,7 +98,8 @@ def _steady_rate(minimums: pd.Series[int]) -> float:
 
 
 def _finding(leak: _Leak, device: Any, growth: Growth | None) -> Finding:
-    minimums, lines = leak.minimums, growth.lines.to_dict("records") if growth else []
+    minimums, lines = leak.minimums, _by_own_line(growth.lines) if growth else []
+    is_heap = leak.allocator == "malloc"
     first, last = int(minimums.iloc[0]), int(minimums.iloc[-1])
     room = int(device["memory_bytes"]) - last
     where = "Host" if device["runtime"] == "host" else "Device"
@@ -108,7 +112,7 @@ def _finding(leak: _Leak, device: Any, growth: Growth | None) -> Finding:
             f"{format_bytes(last)} in step {minimums.index[-1]}.",
             lines and f"Each step keeps {listed([_kept(line) for line in lines[:_LINES_NAMED]])}.",
             len(lines) > _LINES_NAMED and f"So do {plural(len(lines) - _LINES_NAMED, 'more line')}.",
-            leak.is_heap
+            is_heap
             and growth
             and "The rest is on the heap, as are Python's objects and the autograd graph that a kept tensor holds.",
             room > 0
@@ -120,12 +124,21 @@ def _finding(leak: _Leak, device: Any, growth: Growth | None) -> Finding:
             "optap report --by memory-line lists the lines that made them."
             if lines
             else "If they are no tensors, look at other objects that are kept."
-            if leak.is_heap
+            if is_heap
             else "optap report --by memory-holder names the ops that made them."
         ),
         source=SourceLine(own["file"], own["line"]) if own else NO_SOURCE,
         least_share=0,
     )
+
+
+def _by_own_line(lines: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Fastest first. One that grows at several places in libraries names none of them."""
+    own = Groups(lines.assign(alone=np.where(lines["file"].isna(), lines.index, -1)), ["file", "line", "alone"])
+    sums = lines[["rate", "block_rate"]].groupby(own.codes).sum()
+    rows = lines.take(own.last_by(lines["rate"])).reset_index(drop=True)
+    rows = rows.assign(**dict(sums), library_file=rows["library_file"].where(own.sum(1) == 1))
+    return rows.sort_values("rate", ascending=False, kind="stable").to_dict("records")
 
 
 def _kept(line: dict[Any, Any]) -> str:

@@ -12,15 +12,14 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from optap.analysis.holdings import LINE, PLACE, counts, describe_line, has_line, holdings
+from optap.analysis.holdings import LINE, PLACE, counts, has_line, holdings
 from optap.analysis.memory import blocks_held_at
 from optap.query.columns import optional, read
 from optap.query.filters import LATEST
 from optap.query.grouping import Groups, pick, ratio, stack
 from optap.query.query import Query
-from optap.records import DEVICES, STEPS
+from optap.records import STEPS
 from optap.util.arrays import Integers
-from optap.util.text import format_bytes
 
 LEAST_LEAK_BYTES = 4 << 20
 LEAST_LEAK_SHARE = 0.005  # of the memory in use
@@ -88,8 +87,8 @@ def growths(query: Query, known: pd.DataFrame | None = None) -> list[Growth]:
     steps = read(query, STEPS, "step", "rank_id", "pid", "start_ns", "duration_ns", "source").sort_values("start_ns")
     steps = steps[steps["source"] != "decoding"]  # the cache of keys and values grows with every token
     placed = [
-        _placed(own, steps[(steps["pid"] == pid) & (steps["rank_id"] == rank)])
-        for (_, pid, rank), own in known.groupby([*PLACE, "rank_id"])
+        _placed(own, steps[(steps["pid"] == pid) & (steps["rank_id"] == own["rank_id"].iloc[-1])])
+        for (_, pid), own in known.groupby(PLACE)
     ]
     if not (placed := [own for own in placed if own["position"].nunique() > _LEAST_RISES]):
         return []
@@ -97,18 +96,6 @@ def growths(query: Query, known: pd.DataFrame | None = None) -> list[Growth]:
     rows = holdings(query, chosen)
     found = (_growth(chosen, own) for _, own in rows[has_line(rows)].groupby(PLACE))
     return [growth for growth in found if len(growth.lines)]
-
-
-def leak_line(query: Query) -> str | None:
-    """The fastest leak, in a sentence."""
-    leak = max((growth for growth in growths(query) if growth.is_leak), key=lambda growth: growth.rate, default=None)
-    if leak is None:
-        return None
-    devices = read(query.unfiltered(), DEVICES, "device", "runtime")
-    on_host = leak.device in devices["device"][devices["runtime"] == "host"].to_numpy()
-    total, top = format_bytes(round(leak.rate)), leak.lines.to_dict("records")[0]
-    part = "" if (most := format_bytes(round(top["rate"]))) == total else f"{most} of it "
-    return f"{'Host' if on_host else 'Device'} memory grows by {total} a step, {part}allocated at {describe_line(top)}."
 
 
 def _placed(own: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:

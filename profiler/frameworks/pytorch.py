@@ -41,7 +41,7 @@ PYTORCH = Framework(
             "view reshape (un)?flatten t transpose permute expand (un)?squeeze slice select narrow split chunk unbind "
             "as_strided detach empty"
         ),
-        Role.ALLOCATION: "aten::(empty|new_empty|resize_|zeros|ones|full|clone|contiguous|_to_copy|to$)",
+        Role.ALLOCATION: "aten::(empty|new_empty|resize_|zeros|ones|full|clone|contiguous|_to_copy|to$)|empty_tensor$",
         Role.ELEMENT: _aten("select"),
         Role.COPY: _aten("to _to_copy copy_"),
         Role.ITEM: _aten("item _local_scalar_dense"),

@@ -10,6 +10,7 @@ import pandas as pd
 
 from optap.advice.advisor import THOROUGH, Effort
 from optap.advice.findings import percent, sentences, took
+from optap.advice.growth import memory_growth
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
 from optap.analysis.explain.examined import first_imports
@@ -17,7 +18,6 @@ from optap.analysis.explain.explanation import Explanation, explain_process
 from optap.analysis.explain.subject import choose_process
 from optap.analysis.explain.table import COLUMNS, summed
 from optap.analysis.graph_breaks import PLACE, read_compilations
-from optap.analysis.memory_lines import leak_line
 from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
@@ -107,12 +107,19 @@ def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
 
 def _more(query: Query, found: Explanation, effort: Effort) -> dict[str, Iterable[str]]:
     """What other analyses add to the verdict. A run ends with its own account of a failed allocation."""
-    memory = [leak_line(query), None if effort.only_last_stored else failure_line(query)]
+    memory = [*_leaks(query, effort), None if effort.only_last_stored else failure_line(query)]
     return {
         "Serving": describe_serving(query),
         "Compile": _graph_breaks(query, found.activity.pid),
         "Memory": [line.removesuffix(".") for line in memory if line],
     }
+
+
+def _leaks(query: Query, effort: Effort) -> Iterator[str]:
+    for finding, rank, _ in memory_growth(last_stored(query, effort.events // 4)):
+        where = place({**finding.source._asdict(), "function": None})
+        whose = f" on rank {rank}" * (len(ranks_in(query.unfiltered())) > 1)
+        yield f"{finding.message}{whose}{where and f', keeping tensors from {where}'}"
 
 
 def _graph_breaks(query: Query, pid: int) -> Iterator[str]:

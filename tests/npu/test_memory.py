@@ -33,4 +33,5 @@ def test_a_leak_in_forward_and_on_autograds_thread_and_then_a_failure(tmp_path):
     holders = done.session.out_of_memory_holders()
     assert (line, asked) == (10, pytest.approx(1 << 40)) and holders["bytes"].sum() == in_use
     assert rows(holders, "line", "blocks")[0] == (6, 20)
+    assert "Device memory grows by 768 KiB a step" in list(done.session.advice()["message"])
     assert "out of memory on NPU 0: aten::empty at program.py:10 asked for 1.00 TiB" in done.stderr

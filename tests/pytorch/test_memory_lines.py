@@ -4,7 +4,6 @@ import pytest
 
 import optap
 from analysis.building import rows
-from optap.analysis.memory_lines import leak_line
 from support import profile, python_script
 
 KIB, MIB, STEPS = 1 << 10, 1 << 20, 60
@@ -76,7 +75,9 @@ def test_each_leak_has_its_line_and_size_and_nothing_else_grows(done):
 def test_advice_and_the_verdict_name_the_largest(done):
     finding = done.session.advice().set_index("rule").loc["memory_growth"]
     assert finding["line"] == line("large") and "128 KiB in 1 tensor from" in finding["evidence"]
-    assert leak_line(done.session.query).endswith(f"program.py:{line('large')}.")
+    leak, failure = done.session.explain().attrs["verdict"].partition("\nMemory")[2].splitlines()[:2]
+    assert finding["message"] in leak and leak.endswith(f"program.py:{line('large')}")
+    assert f"program.py:{line('failure')} asked for 256 TiB" in failure
     assert f"program.py:{line('large')}" in done.stderr.partition("memory grows")[2]
 
 

@@ -35,12 +35,11 @@ class SizeClass {
   public:
     // Returns whether this block should get a line.
     C10_ALWAYS_INLINE bool add() {
-        int64_t live = get(live_) + 1, patience = get(patience_);
+        int64_t live = get(live_) + 1, allocations = get(allocations_) + 1;
         set(live_, live);
-        set(allocations_, get(allocations_) + 1);
-        if (C10_UNLIKELY(live > get(most_))) return set(most_, live), watch(), true;
-        if (C10_LIKELY(!patience)) return false;
-        return set(patience_, patience - 1), true;
+        set(allocations_, allocations);
+        if (C10_UNLIKELY(live > get(most_))) set(most_, live), watch();
+        return allocations < get(watched_until_);
     }
 
     C10_ALWAYS_INLINE void remove() {
@@ -49,14 +48,16 @@ class SizeClass {
         if (live < get(fewest_)) set(fewest_, live);
     }
 
-    // A rising floor shows a leak that an earlier, higher count would hide.
+    // A floor that keeps rising shows a leak that an earlier, higher count would hide. One rise is the program's set-up.
     void end_interval() {
-        if (get(fewest_) > get(fewest_before_)) watch();
+        bool has_risen = get(fewest_) > get(fewest_before_);
+        if (has_risen && get(recent_rises_)) watch();
+        set(recent_rises_, (get(recent_rises_) << 1 | has_risen) & 0xffff);
         set(fewest_before_, get(fewest_));
         set(fewest_, get(live_));
     }
 
-    void reset() { live_ = most_ = fewest_ = fewest_before_ = allocations_ = patience_ = 0; }
+    void reset() { live_ = most_ = fewest_ = fewest_before_ = recent_rises_ = allocations_ = watched_until_ = 0; }
 
   private:
     using Count = std::atomic<int64_t>;
@@ -64,9 +65,10 @@ class SizeClass {
     static void set(Count& count, int64_t value) { count.store(value, std::memory_order_relaxed); }
 
     // For as long again as the program has run, so that a leak is soon watched without a break, however rare it is.
-    void watch() { set(patience_, std::clamp<int64_t>(get(allocations_), 64, 1 << 20)); }
+    void watch() { set(watched_until_, get(allocations_) + std::clamp<int64_t>(get(allocations_), 64, 1 << 20)); }
 
-    Count live_, most_, fewest_, fewest_before_, allocations_, patience_;
+    Count live_, most_, fewest_, fewest_before_, allocations_, watched_until_;
+    Count recent_rises_;  // a bit for each of the last intervals
 };
 
 // What a block's free must give back to Holders.

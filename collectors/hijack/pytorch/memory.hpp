@@ -41,7 +41,7 @@ class Blocks {
     }
 
     // Zeros for a block from before the recording.
-    Claim take(const void* block) {
+    C10_ALWAYS_INLINE Claim take(const void* block) {
         Shard& shard = shard_of(block);
         std::lock_guard hold(shard);
         auto found = shard.claims.find(block);
