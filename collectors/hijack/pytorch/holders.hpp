@@ -38,7 +38,7 @@ class SizeClass {
         int64_t live = get(live_) + 1, allocations = get(allocations_) + 1;
         set(live_, live);
         set(allocations_, allocations);
-        if (C10_UNLIKELY(live > get(most_))) set(most_, live), watch();
+        if (C10_UNLIKELY(live > get(most_))) set(most_, live), set(intervals_since_high_, 0), watch();
         return allocations < get(watched_until_);
     }
 
@@ -48,16 +48,16 @@ class SizeClass {
         if (live < get(fewest_)) set(fewest_, live);
     }
 
-    // A floor that keeps rising shows a leak that an earlier, higher count would hide. One rise is the program's set-up.
+    // A floor that rises with no new high shows a leak that an earlier, higher count hides. The blocks that raised it
+    // were allocated before this interval, so a high in the one before explains them too.
     void end_interval() {
-        bool has_risen = get(fewest_) > get(fewest_before_);
-        if (has_risen && get(recent_rises_)) watch();
-        set(recent_rises_, (get(recent_rises_) << 1 | has_risen) & 0xffff);
+        if (get(fewest_) > get(fewest_before_) && get(intervals_since_high_) >= 2) watch();
+        set(intervals_since_high_, get(intervals_since_high_) + 1);
         set(fewest_before_, get(fewest_));
         set(fewest_, get(live_));
     }
 
-    void reset() { live_ = most_ = fewest_ = fewest_before_ = recent_rises_ = allocations_ = watched_until_ = 0; }
+    void reset() { live_ = most_ = fewest_ = fewest_before_ = intervals_since_high_ = allocations_ = watched_until_ = 0; }
 
   private:
     using Count = std::atomic<int64_t>;
@@ -67,8 +67,7 @@ class SizeClass {
     // For as long again as the program has run, so that a leak is soon watched without a break, however rare it is.
     void watch() { set(watched_until_, get(allocations_) + std::clamp<int64_t>(get(allocations_), 64, 1 << 20)); }
 
-    Count live_, most_, fewest_, fewest_before_, allocations_, watched_until_;
-    Count recent_rises_;  // a bit for each of the last intervals
+    Count live_, most_, fewest_, fewest_before_, allocations_, watched_until_, intervals_since_high_;
 };
 
 // What a block's free must give back to Holders.
