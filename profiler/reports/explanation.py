@@ -153,12 +153,12 @@ def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> 
     if is_left_out and activity.between_requests.total_ns > _WORTH_A_NOTE * length_ns:
         yield "With no steps, waits outside ops and ranges are left out, as a server's would be."
     if activity.has_only_tasks:
-        yield "This is the time of the simulated kernels alone. The host's is left out."
+        yield "This is the time of the simulated kernels alone. For the host's, add --devices cpu."
     elif activity.simulated:
         yield "The device is simulated."
         yield activity.is_projected and "The CPU's time in ops is replaced by that of the simulated kernels."
     elif not (activity.on_device or activity.on_cpu):
-        yield "Kernels were launched but not timed, so this is the host's time alone."
+        yield f"This is the host's time alone{', since kernels were not timed' * (scope.asked.devices is None)}."
     for detail, note in _NOTES.items():
         if (share := pieces.loc[pieces["detail"] == detail, "duration_ns"].sum() / length_ns) >= _WORTH_A_NOTE:
             yield note.format(percent(share))

@@ -120,8 +120,9 @@ class Threads:
         )
         drops_gil = matches(ops["name"], matcher(Role.BUILT_IN)) & (ops["duration_ns"] >= _PARALLEL_OP_NS)
         in_such_op = (pick(drops_gil, pieces["op"], 0) > 0) & (pieces["cause"].to_numpy() == NONE)
-        fits: Flags = (states == _State.UNKNOWN) | (runs != (states == _State.BLOCKED))
-        return fits & ~(in_such_op & holds_gil)
+        agrees = (states == _State.UNKNOWN) | (runs != (states == _State.BLOCKED))
+        fits: Flags = agrees & ~(in_such_op & holds_gil)
+        return fits
 
     def _label_by_samples(self, pieces: pd.DataFrame, is_open: Flags, is_sampled: bool) -> None:
         samples, zones = self._host.samples, pieces["zone"].to_numpy()
