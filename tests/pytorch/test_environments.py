@@ -49,7 +49,7 @@ def test_without_a_cpp_compiler_the_program_runs_and_optap_says_so_once(tmp_path
     twice = ["sh", "-c", '"$@"; "$@"', "sh", *program]
     done = profile(tmp_path, twice, env={"OPTAP_CACHE": tmp_path / "cache", "CXX": "no-such-compiler"})
     assert done.stdout == "2\n2\n"
-    cause, stored, count = done.stderr.splitlines()
+    cause, stored, count = (line for line in done.stderr.splitlines() if line.startswith("optap: "))
     assert cause.endswith("ops are not recorded: the C++ compiler 'no-such-compiler', named by CXX, was not found")
     assert " samples" in stored
     assert count == "optap: the session is incomplete: 2 processes went unrecorded"

@@ -21,6 +21,7 @@
 #define LONGEST_ROW_NS (900 * MS)
 #define IDLE_AFTER_NS (2000 * MS)
 #define IDLE_THREADS_PER_TICK 8 /* of a process */
+#define LATE_NS 250000
 #define PAUSED_INTERVAL_NS (500 * MS)
 #define SPARE_CORE_DISCOUNT 6 /* time on a core that nobody wanted costs the program nothing, but is still limited */
 #define THREAD_STATE_BYTES 272
@@ -159,8 +160,9 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
         thread->stack = stack;
     }
     thread->activity = activity;
+    enum record_kind next = !thread->stack.depth ? LAST_ROW : is_same ? SAME_ROW : NEW_ROW;
     if (is_same && now_ns - thread->row_start_ns < LONGEST_ROW_NS) thread->count++;
-    else cut_row(sampler, process, thread, !thread->stack.depth ? LAST_ROW : is_same ? SAME_ROW : NEW_ROW, halfway(thread, now_ns));
+    else cut_row(sampler, process, thread, next, halfway(thread, now_ns));
     thread->sampled_ns = now_ns;
     return true;
 }
@@ -169,7 +171,8 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
 
 /* Its memory is gone after exit, and after exec. */
 static bool read_interpreter(const struct process *process, uint64_t *interpreter) {
-    return read_memory(process, process->runtime + (uint64_t)process->layout.main_interpreter, interpreter, sizeof *interpreter);
+    uint64_t address = process->runtime + (uint64_t)process->layout.main_interpreter;
+    return read_memory(process, address, interpreter, sizeof *interpreter);
 }
 
 static void sample_process(struct sampler *sampler, struct process *process, uint64_t interpreter) {
@@ -244,7 +247,8 @@ static void ask_for_short_turns(void) {
         int32_t nice;
         uint32_t priority;
         uint64_t runtime_ns, deadline_ns, period_ns;
-    } attributes = {.size = sizeof attributes, .policy = SCHED_OTHER, .nice = getpriority(PRIO_PROCESS, 0), .runtime_ns = 300000};
+    } attributes = {.size = sizeof attributes, .policy = SCHED_OTHER, .nice = getpriority(PRIO_PROCESS, 0),
+                    .runtime_ns = 100000};
     syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
@@ -263,6 +267,14 @@ static bool is_machine_full(int load_file, int cores) {
     return pread(load_file, text, sizeof text - 1, 0) <= 0 || sscanf(text, "%*s %*s %*s %d", &ready) != 1 || ready > cores;
 }
 
+/* A pause, a resumption or the end cuts the sleep short. */
+static bool wakes_late(const struct sampler *sampler, uint32_t switches, int64_t wait_ns) {
+    int64_t due_ns = optap_now() + wait_ns;
+    struct timespec wait = {wait_ns / (1000 * MS), wait_ns % (1000 * MS)};
+    syscall(SYS_futex, sampler->switches, FUTEX_WAIT, switches, &wait, NULL, 0);
+    return optap_now() - due_ns > LATE_NS;
+}
+
 static void *keep_sampling(void *argument) {
     struct sampler *sampler = argument;
     ask_for_short_turns();
@@ -270,7 +282,7 @@ static void *keep_sampling(void *argument) {
     uint64_t random = (uint64_t)optap_now();
     int64_t used_ns = own_cpu_ns(), cost_ns = 0;
     int load_file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
-    bool is_full = false;
+    bool is_full = false, was_late = false;
     while (!__atomic_load_n(&sampler->stopped, __ATOMIC_ACQUIRE)) {
         uint32_t switches = __atomic_load_n(sampler->switches, __ATOMIC_ACQUIRE);
         pthread_mutex_lock(&sampler->lock);
@@ -285,8 +297,11 @@ static void *keep_sampling(void *argument) {
         if (wait_ns < sampler->interval_ns) wait_ns = sampler->interval_ns;
         random = optap_hash_step(random, (uint64_t)used_ns);
         wait_ns = is_paused(switches) ? PAUSED_INTERVAL_NS : wait_ns / 2 + (int64_t)(random % (uint64_t)wait_ns);
-        struct timespec wait = {wait_ns / (1000 * MS), wait_ns % (1000 * MS)};
-        syscall(SYS_futex, sampler->switches, FUTEX_WAIT, switches, &wait, NULL, 0);
+        bool is_late = wakes_late(sampler, switches, wait_ns);
+        /* It may have got its core only because the program has just blocked, so it draws another moment. Where it is
+         * always late, that would gain nothing. */
+        if (is_late && !was_late) wakes_late(sampler, switches, (int64_t)(random % (uint64_t)sampler->interval_ns));
+        was_late = is_late;
     }
     close(load_file);
     return NULL;

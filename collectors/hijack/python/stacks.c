@@ -179,7 +179,10 @@ static struct frame decode_frame(const struct process *process, const char *fram
         return (struct frame){code, (int32_t)((int64_t)int_at(frame, layout->frame_instruction) * (layout->minor - 8))};
     uint64_t bytecode = code + (uint64_t)layout->code_bytecode;
     int32_t copy = layout->frame_copy < 0 ? 0 : int_at(frame, layout->frame_copy);
-    if (copy) bytecode = read_word(process, read_word(process, code + (uint64_t)layout->code_copies) + 8 + 8 * (uint64_t)copy);
+    if (copy) {
+        uint64_t copies = read_word(process, code + (uint64_t)layout->code_copies); /* a count, and then pointers */
+        bytecode = read_word(process, copies + 8 * (1 + (uint64_t)copy));
+    }
     int64_t offset = (int64_t)(word_at(frame, layout->frame_instruction) - bytecode);
     return (struct frame){code, offset == (int32_t)offset ? (int32_t)offset : INT32_MIN};
 }
@@ -195,7 +198,8 @@ static uint64_t wait_for_caller(struct stack_reader *reader, struct process *pro
 
 static bool read_top(const struct process *process, uint64_t thread_state, uint64_t *frame) {
     const struct layout *layout = &process->layout;
-    uint64_t holder = layout->thread_cframe < 0 ? thread_state : read_word(process, thread_state + (uint64_t)layout->thread_cframe);
+    uint64_t holder = thread_state;
+    if (layout->thread_cframe >= 0) holder = read_word(process, thread_state + (uint64_t)layout->thread_cframe);
     return read_memory(process, holder + (uint64_t)layout->thread_frame, frame, sizeof *frame);
 }
 

@@ -41,7 +41,8 @@ static bool read_task_file(const struct process *process, int32_t tid, const cha
 /* The letter that ps shows, or zero if the thread has ended. */
 static char read_state(const struct process *process, const struct task *task) {
     char text[TEXT_BYTES];
-    const char *name_end = read_task_file(process, task->outer_tid, "stat", NULL, text, sizeof text) ? strrchr(text, ')') : NULL;
+    if (!read_task_file(process, task->outer_tid, "stat", NULL, text, sizeof text)) return 0;
+    const char *name_end = strrchr(text, ')');
     return name_end && name_end[1] && !strchr("ZX", name_end[2]) ? name_end[2] : 0;
 }
 
@@ -53,7 +54,8 @@ static int32_t find_outer_tid(const struct process *process, int32_t tid) {
     int32_t found = 0;
     for (struct dirent *entry; tasks && !found && (entry = readdir(tasks));) {
         int32_t outer_tid = atoi(entry->d_name);
-        char *line = read_task_file(process, outer_tid, "status", NULL, text, sizeof text) ? strstr(text, "\nNSpid:\t") : NULL;
+        if (!read_task_file(process, outer_tid, "status", NULL, text, sizeof text)) continue;
+        char *line = strstr(text, "\nNSpid:\t");
         if (!line) continue;
         *strchrnul(line + 1, '\n') = 0;
         if (atoi(strrchr(line, '\t')) == tid) found = outer_tid;
@@ -155,7 +157,8 @@ static struct activity from_system_call(const struct process *process, const str
     long call = strtol(text, &text, 10);
     uint64_t arguments[2];
     for (int i = 0; i < 2; i++) arguments[i] = strtoull(text, &text, 16);
-    if (call == SYS_futex && arguments[0] - process->gil_address < sizeof process->gil) return (struct activity){.state = WANTS_GIL};
+    if (call == SYS_futex && arguments[0] - process->gil_address < sizeof process->gil)
+        return (struct activity){.state = WANTS_GIL};
     if (call < 0 && (read_state(process, task) | ' ') == 't') return blocked_in("stopped");
     struct activity activity = blocked_in(call_kind(process, task, call, arguments));
     if (!*activity.blocked_in) snprintf(activity.blocked_in, sizeof activity.blocked_in, "syscall %d", (int)call);
@@ -177,7 +180,8 @@ static struct activity from_wait_channel(const struct process *process, const st
     /* glibc 2.41 removed the 8 bytes before the count. */
     const char *released = (const char *)&process->gil.released;
     bool has_waiters = (uint32_t)int_at(released, __GLIBC_PREREQ(2, 41) ? 28 : 36) >> 3;
-    if (may_be_futex && task->has_run && process->gil.locked && !holds_gil && has_waiters) return (struct activity){.state = WANTS_GIL};
+    if (may_be_futex && task->has_run && process->gil.locked && !holds_gil && has_waiters)
+        return (struct activity){.state = WANTS_GIL};
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
         if (strstr(function, kinds[i][0])) return blocked_in(kinds[i][1]);
     return blocked_in(state == 'D' ? "file" : NULL);
