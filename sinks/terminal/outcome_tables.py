@@ -18,7 +18,7 @@ from optap.sinks.terminal.advice import write_top_advice
 from optap.sinks.terminal.explanation import write_verdict
 from optap.sinks.terminal.table import write_table
 
-_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 10, 5, 1
+_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 12, 5, 1
 _WORTH_A_VERDICT_NS = 1_000_000_000  # for a program with no ops
 
 
