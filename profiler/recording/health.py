@@ -40,7 +40,9 @@ class HealthTracker:
         samples = (rows for frame, table in batches if frame is SAMPLES for rows in table.to_batches())
         self._stacks.add([rows for rows in samples if len(rows)], self._clock_ns)
         self._ranks.note_open([batch for harvest in harvests for batch in harvest.stuck], self._clock_ns)
-        self._ranks.note_processes([process for harvest in harvests for process in harvest.processes], self._clock_ns)
+        processes = [process for harvest in harvests for process in harvest.processes]
+        self._ranks.note_processes(processes, self._clock_ns)
+        self._stacks.note_processes(processes, self._clock_ns)
 
     def health(self, *, has_ended: bool = False) -> JobHealth:
         ranks, steps_ns = self._ranks.health(self._clock_ns)

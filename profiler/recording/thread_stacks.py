@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from optap.recording.batch_rows import RankWork, clipped, groups
 from optap.records import SAMPLES
-from optap.transport.health import MAX_FRAMES, MAX_STACKS, RankHealth, StackFrame, ThreadStack
+from optap.transport.health import MAX_FRAMES, MAX_STACKS, Process, RankHealth, StackFrame, ThreadStack
 from optap.util.stacks import Site, frames_of, own_frames, short_file
 
 _STILL_NS = 10**9  # in one stack
@@ -21,7 +21,8 @@ _SHOWN_AFTER_NS = 1_500_000_000  # so that a job which advances sends no stacks
 _GONE_NS = 3 * 10**9  # a thread that lives has a row every second
 _PRIVATE = re.compile(r"(^|\.)(_(?!_next__)|wrap|decorate)\w*$")
 _COLLECTIVES = "torch/distributed/distributed_c10d.py"
-_WAITS_FOR_PROCESSES = ("torch/utils/data/", "multiprocessing/", "concurrent/futures/", "subprocess.py")
+_JOINS = ("multiprocessing/process.py", "torch/multiprocessing/", "subprocess.py")
+_WAITS_FOR_PROCESSES = ("torch/utils/data/", "multiprocessing/", "concurrent/futures/", *_JOINS)
 
 
 @dataclass
@@ -75,6 +76,7 @@ class _Rank:
         self.moved_at = now  # when a main thread, or one in the program's own code, last ran
         self.stalled: RankHealth | None = None  # as last reported with stacks
         self.stalled_at = now
+        self.has_died = False  # in that stall, and no process has taken its place
 
 
 class StackTracker:
@@ -97,6 +99,7 @@ class StackTracker:
             stay = _Stay(row["stack"], row["file"], row["state"], row["blocked_in"] or "", *times)
             rank = self._ranks.setdefault(row["rank_id"], _Rank(stay.start_ns - offset_ns))
             if tid not in rank.threads:
+                rank.has_died &= tid != row["pid"]
                 for other in self._ranks.values():  # a process counts as rank 0 until it learns its own
                     other.threads.pop(tid, None)
             thread = rank.threads.setdefault(tid, _Thread(row["pid"], tid, stay, now, now))
@@ -111,6 +114,12 @@ class StackTracker:
                 moved_ns = stay.start_ns if stay.state == "blocked" else stay.end_ns
                 rank.moved_at = max(rank.moved_at, moved_ns - offset_ns)
 
+    def note_processes(self, seen: list[Process], now: int) -> None:
+        """Only those that have a ring are told of."""
+        for pid, number, life in seen:
+            if life == "died" and (rank := self._ranks.get(number)) and rank.stalled and rank.stalled.pid == pid:
+                rank.has_died = now - rank.stalled_at < _GONE_NS
+
     def complete(self, with_ops: list[RankHealth], now: int, has_ended: bool) -> list[RankHealth]:
         """Adds stacks to the ranks that stand still, and adds the ranks that only the samples know."""
         known, found = {health.rank_id: health for health in with_ops}, []
@@ -118,22 +127,35 @@ class StackTracker:
             if rank := self._ranks.get(number):
                 latest_at = max((thread.seen_at for thread in rank.threads.values()), default=0)
                 rank.threads = {tid: it for tid, it in rank.threads.items() if latest_at - it.seen_at < _GONE_NS}
-            health = known.get(number) or (rank and number >= 0 and _without_ops(number, rank, now))
+            health = known.get(number) or (
+                rank and number >= 0 and _without_ops(number, rank, now, len(self._ranks) > 1)
+            )
             if health:
                 found.append(_with_stacks(health, rank, now, has_ended) if rank else health)
         return found
 
 
-def _without_ops(number: int, rank: _Rank, now: int) -> RankHealth | None:
+def _without_ops(number: int, rank: _Rank, now: int, has_peers: bool) -> RankHealth | None:
+    """Its first process stands for it. But a launcher counts as rank 0 if its children recorded nothing."""
+
+    def order(thread: _Thread) -> tuple[bool, bool, int, int]:
+        called = _in_library(thread.settled)[:1]
+        launches = has_peers and (
+            not thread.settled.own or any(short_file(it.file).startswith(_JOINS) for it in called)
+        )
+        return not thread.is_main, launches, thread.first_at, thread.pid
+
     threads = rank.threads.values()
-    first = min(threads, key=lambda thread: (not thread.is_main, thread.first_at, thread.pid), default=None)
+    first = min(threads, key=order, default=None)
     if first is None:
         return None
     seen_at = max(thread.seen_at for thread in threads)
-    if now - seen_at < _GONE_NS:
-        return RankHealth(rank_id=number, pid=first.pid, idle_ns=now - rank.moved_at)
-    idle_ns = seen_at - rank.moved_at
-    return RankHealth(rank_id=number, pid=first.pid, idle_ns=idle_ns, life="exited", ended_ago_ns=now - seen_at)
+    is_gone, stalled = now - seen_at >= _GONE_NS, rank.stalled
+    if stalled and (rank.has_died or (is_gone and stalled.locked and seen_at - rank.stalled_at < _GONE_NS)):
+        return msgspec.structs.replace(stalled, life="died", ended_ago_ns=now - rank.stalled_at)
+    if is_gone:
+        return RankHealth(rank_id=number, pid=first.pid, life="exited", ended_ago_ns=now - seen_at)
+    return RankHealth(rank_id=number, pid=first.pid, idle_ns=now - rank.moved_at)
 
 
 def _with_stacks(health: RankHealth, rank: _Rank, now: int, has_ended: bool) -> RankHealth:

@@ -32,7 +32,7 @@ _decode = msgspec.json.Decoder(list[Site]).decode
 
 
 def frames_of(stack: str) -> list[Site]:
-    """From a row of `samples`, outermost first. Like a traceback, it leaves out the import machinery.
+    """From a row of `samples`, outermost first. Like a traceback, it leaves out importlib and optap's hooks.
 
     A forked worker still has its parent's frames, to which it will never return, and so those are left out too.
     """
@@ -42,6 +42,7 @@ def frames_of(stack: str) -> list[Site]:
         frames = []
     forks = [at for at, it in enumerate(frames) if it.function.endswith("_bootstrap") and it.file.endswith(_FORKS)]
     frames = frames[max(forks, default=0) :]
+    frames = [it for it in frames[:-1] if not it.file.startswith(_OPTAP)] + frames[-1:]
     return [it for it in frames if not it.file.startswith("<frozen importlib")] or frames or [Site("", 0, "(unknown)")]
 
 

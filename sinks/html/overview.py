@@ -18,7 +18,7 @@ from optap.charts.summary import command_of, hardware, losses_of
 from optap.monitor.hangs import diagnose_stored
 from optap.monitor.wording import in_words
 from optap.query.query import Query
-from optap.records import KERNELS, OPS
+from optap.records import KERNELS, OPS, SAMPLES
 from optap.reports.data import TIMED_FRAMES, ReportData, describe
 from optap.sinks.html.page import banner, tile
 from optap.util.text import count_rows, format_duration, plural, sentence
@@ -65,7 +65,10 @@ def about(data: ReportData) -> Markup:
 def _tiles(data: ReportData) -> Iterator[Markup]:
     stats, info = data.stats, data.query.info
     pauses = ", with pauses" * bool(Windows(data.query))
-    yield tile("Length", format_duration(stats.last_ns - stats.first_ns), plural(stats.events, "event") + pauses)
+    events = (
+        "of stack samples" if data.query.stored_rows(SAMPLES) and not stats.events else plural(stats.events, "event")
+    )
+    yield tile("Length", format_duration(stats.last_ns - stats.first_ns), events + pauses)
     if len(steps := data.steps):
         median = format_duration(int(steps["duration_ns"].median()))
         yield tile("Median step", median, plural(steps["step"].nunique(), "step"))

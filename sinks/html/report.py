@@ -85,7 +85,7 @@ def _reports(data: ReportData) -> Iterator[Section]:
         if report.section:
             tabs.setdefault(report.section, {})[report.title] = partial(report_table, data, report)
     for title, makers in tabs.items():
-        section = Section(title, search=f"Search {title.lower()}" * (title in _SEARCHED))
+        section = Section(title, search=f"Search {title.lower()}".replace("python", "Python") * (title in _SEARCHED))
         if title == "Ranks" and not section.add({"": lambda: bars.ranks(data)}).groups:
             yield section
         elif len(makers) == 1:

@@ -47,12 +47,17 @@ def test_ranks_with_no_ops_as_after_a_pause_are_told_apart_and_grouped_by_their_
     host = Host(ranks=range(4))
     for _ in range(20):
         host.pass_time(1)
+        host.sample(0, 99, 99, "poll", MAIN, (f"{LIB}/multiprocessing/process.py", 149, "join"))  # the launcher
         for rank, line in enumerate([9, 9, 12, None]):
             frames = [("train.py", line, "main"), ALL_REDUCE] if line else [MAIN, WAIT]
             host.sample(rank, 100 + rank, 100 + rank, "lock", *frames)
     lines = verdict(host.pass_time(0).status())[1]
     assert lines[0] == "hang: ranks 0-2 wait for rank 3"
     assert [line.split(" (")[0] for line in lines[1:] if line[0] != " "] == ["rank 3", "rank 2", "ranks 0-1"]
+    for rank in host.ranks:
+        host.end(rank)
+    host.stand(0, 5, (99, 99, None, MAIN))
+    assert verdict(host.status(state="interrupted"))[1][0] == "hang: ranks 0-2 waited for rank 3"
 
 
 def test_a_deadlock_is_a_hang_despite_a_heartbeat_and_is_still_known_after_ctrl_c():
@@ -69,6 +74,15 @@ def test_a_deadlock_is_a_hang_despite_a_heartbeat_and_is_still_known_after_ctrl_
         warnings.check("job", diagnosis)
         warnings.check("job", diagnosis)
     assert len(warned) == 1
+
+
+def test_a_deadlock_is_still_known_long_after_its_process_was_killed():
+    host = Host(ranks=[0]).stand(0, 20, *DEADLOCK)
+    for _ in range(10):
+        host.status()
+        host.pass_time(1)
+    diagnosis, lines = verdict(host.status(state="interrupted"))
+    assert diagnosis.hung and "train.py:20 in save" in stack_lines(lines)
 
 
 @pytest.mark.parametrize(
