@@ -66,7 +66,7 @@ function enliven(table) {
   refresh();
 }
 
-document.querySelectorAll("table").forEach(enliven);
+document.querySelectorAll("table[data-unfolded]").forEach(enliven);
 
 for (const list of document.querySelectorAll("[role=tablist]")) {
   const panels = list.parentElement.querySelectorAll("[role=tabpanel]");

@@ -86,6 +86,15 @@ def test_ranges_and_the_ops_that_pytorch_writes_as_ranges(tmp_path):
     assert json.loads(session.kernels.op_stack[0]) == ["aten::linear", "aten::mm"]
 
 
+def test_a_servers_labels_are_steps(tmp_path):
+    ranges = [
+        nvtx("execute_context_1(9)_generation_0(0)", 10, 30),
+        nvtx("execute_context_0(0)_generation_1(1)", 40, 50),
+    ]
+    steps = optap.load(export(tmp_path / "r.sqlite", NVTX_EVENTS=ranges, **{KERNEL: [work(shortName=0)]})).steps
+    assert steps[["stage", "duration_ns", "new_tokens"]].values.tolist() == [["prefill", 30, 0], ["decode", 10, 1]]
+
+
 def test_copies_fills_graphs_and_allocations_without_a_kernel_table(tmp_path):
     tables = {
         MEMCPY: [work(start=kind, copyKind=kind, bytes=64) for kind in (1, 2, 8, 10)],

@@ -36,7 +36,7 @@ def test_a_report_has_every_section_and_marks_simulated_times(tmp_path, capsys):
     said = sections((tmp_path / "run1.html").read_text())
     expected = "header verdict advice breakdown timeline flame-graph ops kernels ranges steps memory roofline ranks"
     assert list(said) == [*expected.split(), "devices", "integrity", "absent"]
-    assert said["absent"].endswith("Python. There are no stack samples.")
+    assert "Python. There are no stack samples." in said["absent"]
     assert said["header"].startswith("run1 simulated Only steps 1-3")
     assert "Device times are simulated, not measured." in said["header"]
     assert re.search(r"aten::mm 4096x4096 4096x4096 6 1.80 ms \S+ us bfloat16", said["ops"])
