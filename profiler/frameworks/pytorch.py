@@ -49,7 +49,7 @@ PYTORCH = Framework(
         Role.CONDITION: _aten("is_nonzero"),
         Role.DATA_DEPENDENT: _aten("nonzero nonzero_numpy where index index_put_ masked_select _unique2"),
         Role.STEP: r"ProfilerStep($|\s*#)",
-        Role.ANNOTATION: ".*#",
+        Role.ANNOTATION: r".*#|execute_(\d+_)?context_\d|step\[\w+ ",  # with the labels that serving.py reads
         Role.FETCH: _FETCH,
         Role.FETCH_FROM_WORKERS: f"{_FETCH}.*MultiProcessing",
         Role.WORKER_BATCH: _WORKER_BATCH,

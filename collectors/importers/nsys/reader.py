@@ -18,6 +18,7 @@ from optap.collectors.importers.parsing.host_ops import HostEvents, HostOps, pro
 from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional, possible
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, step_number
+from optap.frameworks.serving import step_label
 from optap.records import KERNELS, MEMORY, OVERHEADS, RANGES, RUNTIME_CALLS, SYNCS, TRANSFERS, Batch
 from optap.util.arrays import Integers, int_array, text_array
 
@@ -276,7 +277,7 @@ def _torch_op(name: str, codes: Codes[str]) -> tuple[int, int, int]:
     if found := _TORCH_OP.match(name):
         shapes = _SHAPES.search(name)
         return codes[found[1]], int(found[2] or ABSENT), codes[shapes[1]] if shapes else ABSENT
-    return codes[name] if step_number(name) is not None else ABSENT, ABSENT, ABSENT
+    return codes[name] if step_number(name) is not None or step_label(name) else ABSENT, ABSENT, ABSENT
 
 
 def _thread(chunk: TableRows) -> tuple[Integers, Integers]:
