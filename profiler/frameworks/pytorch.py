@@ -8,6 +8,9 @@ from optap.frameworks import pytorch_costs
 from optap.frameworks.framework import Framework, Role
 
 STEP_PREFIX = "ProfilerStep#"  # which trace viewers know too
+# On the stack of a thread that waits: in a collective, for a loader's workers, and for the ranks that it started.
+COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
+LOADER_FOLDER, SPAWN_FOLDER = "torch/utils/data/", "torch/multiprocessing/"
 
 
 def _aten(names: str) -> str:

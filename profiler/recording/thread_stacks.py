@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from optap.frameworks.pytorch import COLLECTIVES_FILE, LOADER_FOLDER, SPAWN_FOLDER
 from optap.recording.batch_rows import RankWork, clipped, groups
 from optap.records import SAMPLES
 from optap.transport.health import MAX_FRAMES, MAX_STACKS, Process, RankHealth, StackFrame, ThreadStack
@@ -20,9 +21,8 @@ _STILL_NS = 10**9  # in one stack
 _SHOWN_AFTER_NS = 1_500_000_000  # so that a job which advances sends no stacks
 _GONE_NS = 3 * 10**9  # a thread that lives has a row every second
 _PRIVATE = re.compile(r"(^|\.)(_(?!_next__)|wrap|decorate)\w*$")
-_COLLECTIVES = "torch/distributed/distributed_c10d.py"
-_JOINS = ("multiprocessing/process.py", "torch/multiprocessing/", "subprocess.py")
-_WAITS_FOR_PROCESSES = ("torch/utils/data/", "multiprocessing/", "concurrent/futures/", *_JOINS)
+_JOINS = ("multiprocessing/process.py", SPAWN_FOLDER, "subprocess.py")
+_WAITS_FOR_PROCESSES = (LOADER_FOLDER, "multiprocessing/", "concurrent/futures/", *_JOINS)
 
 
 @dataclass
@@ -194,7 +194,7 @@ def _is_locked(threads: list[_Thread], main: _Stay | None, idle_ns: int) -> bool
 def _collective(stay: _Stay) -> str | None:
     """One that began during a pause has no op."""
     file, _, function = stay.frames[-1]
-    return clipped(function) if file.endswith(_COLLECTIVES) and not _PRIVATE.search(function) else None
+    return clipped(function) if file.endswith(COLLECTIVES_FILE) and not _PRIVATE.search(function) else None
 
 
 def _stacks(threads: list[_Thread], main: _Stay | None, rank: _Rank) -> list[ThreadStack]:

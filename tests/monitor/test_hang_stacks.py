@@ -1,10 +1,16 @@
 """From stack samples to the words of a hang, through the producer's real HealthTracker."""
 
+import asyncio
+import itertools
+import warnings
+
 import pytest
 
-from monitor.hosts import Host, verdict
+import optap
+from monitor.hosts import Host, bus, packet, verdict
 from optap.errors import OptapWarning
 from optap.monitor.hang_warnings import HangWarnings
+from support import TIMEOUT_S
 
 LIB, TORCH = "/usr/lib/python3.11", "/usr/lib/python3.11/site-packages/torch"
 MAIN = ("train.py", 9, "main")
@@ -70,9 +76,9 @@ def test_a_deadlock_is_a_hang_despite_a_heartbeat_and_is_still_known_after_ctrl_
     diagnosis, after = verdict(host.status(state="finished", exit_status=-2))
     assert diagnosis.hung and stack_lines(after) == stack_lines(lines)
     with pytest.warns(OptapWarning, match="train.py:20 in save") as warned:
-        warnings = HangWarnings()
-        warnings.check("job", diagnosis)
-        warnings.check("job", diagnosis)
+        hangs = HangWarnings()
+        hangs.check("job", diagnosis)
+        hangs.check("job", diagnosis)
     assert len(warned) == 1
 
 
@@ -102,3 +108,18 @@ def test_a_program_with_no_ops_hangs_only_if_nothing_can_wake_it(threads, state)
 
 def test_a_capture_that_finds_nothing_is_not_a_start():
     assert verdict(Host().status(switched_ns=1))[0].state == "idle"
+
+
+def test_watch_warns_of_a_hang_on_a_broker():
+    status = Host(ranks=[0]).stand(0, 20, *DEADLOCK).status()
+
+    async def watch_until_warned():
+        async with bus() as (address, client):
+            update = asyncio.ensure_future(anext(optap.watch(str(address))))
+            for sequence in itertools.count(1):  # until the listener has subscribed
+                await client.publish(*packet(sequence, status))
+                if (await asyncio.wait([update], timeout=0.05))[0]:
+                    update.result()
+
+    with warnings.catch_warnings(action="error", category=OptapWarning), pytest.raises(OptapWarning, match="in save"):
+        asyncio.run(asyncio.wait_for(watch_until_warned(), TIMEOUT_S))

@@ -36,20 +36,8 @@ def test_it_is_whole_and_every_analysis_reads_it():
     session = optap.load(FORMAT_1)
     assert session.integrity.finished and not session.integrity.dropped
     empty = {name for name, report in REPORTS.items() if report.run(session.query).empty}
-    assert empty == {
-        *[
-            "collective",
-            "request",
-            "function",
-            "python-line",
-            "thread",
-            "memory-line",
-            "oom",
-            "oom-holder",
-            "compile",
-            "fusion",
-        ]
-    }
+    lacking = "collective request function python-line thread memory-line oom oom-holder compile fusion"
+    assert empty == {*lacking.split()}
     assert session.op_summary()["calls"].sum() == ROWS["ops"] - 2  # two are inside an op of their own name
     assert session.check()[["kind", "line"]].values.tolist() == [["raw_race", 12]]
 
