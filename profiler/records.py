@@ -362,6 +362,7 @@ SAMPLES = declare(
     "Stack samples of every Python thread. Equal samples of a thread that follow each other share a row.",
     *_START,
     *ints("duration_ns", "The time that these samples stand for"),
+    *ints("lead_ns?", "From the start to the first of them. The last is as far from the end as the next row's first"),
     *ints("count", "How many samples"),
     *texts(
         "state",

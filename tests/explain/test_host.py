@@ -174,3 +174,14 @@ def test_the_first_imports_are_the_warm_up_of_a_program_with_no_steps(tmp_path):
     rows = build.load().explain()
     assert times(rows, "line") == {5: 30, 6: 5} and "The first 60.0 ms went on imports" in rows.attrs["scope"]
     assert times(build.load(time=(0, None)).explain(), "line") == {1: 60, 5: 30, 6: 5}
+
+
+def test_a_sample_counts_where_it_was_taken_and_not_in_the_middle_of_its_row(tmp_path):
+    main = Thread(build := on_cpu(tmp_path), sampled=False)
+    main.python(3 * MS, 0)
+    main.op("aten::mm", 17 * MS)
+    main.step()
+    sample = {"count": 1, "state": "running", "file": "train.py", "stack": "[]"}
+    build.add("samples", 0, 8 * MS, lead_ns=2 * MS, line=11, holds_gil=True, **sample)
+    build.add("samples", 8 * MS, 20 * MS, lead_ns=6 * MS, line=50, holds_gil=False, **sample)
+    assert times(build.load().explain(), "cause", "line") == {("python", 11): 3, ("compute", 50): 17}

@@ -18,9 +18,10 @@ from optap.util.stacks import Site
 _SITE, _NEW_ROW, _SAME_ROW, _LAST_ROW, _PROCESS_ENDED = range(5)
 _HEAD = struct.Struct("II")
 _SITE_RECORD = struct.Struct("8xIIiHHI")
-_ROW_RECORD = struct.Struct("8xIiqQ32s")  # the last field is the sample: its stack's hash, and what the thread did
+_ROW_RECORD = struct.Struct("8xIiqII32s")  # the last field is the sample: its stack's hash, and what the thread did
 _ACTIVITY = struct.Struct("8xB?22s")
 _REMEMBERED_SAMPLES = 1024
+_LEAD_STEP_US = 50  # reading a stack takes about as long, and a finer figure would only take room
 _STATES = ("running", "gil", "blocked")
 _CHARACTERS = {1: "B", 2: "H", 4: "I"}
 _LEFT_OUT = Site("", 0, "(frames left out)")
@@ -54,11 +55,11 @@ class SampleDecoder:
         self._own_code = OwnCode()
         self._sites: dict[int, tuple[Site, str]] = {0: (_LEFT_OUT, _as_json(_LEFT_OUT))}
         self._known: dict[bytes, _Sample] = {}
-        self._open: dict[tuple[int, int], tuple[int, _Sample]] = {}  # by process and thread, with its start
+        self._open: dict[tuple[int, int], tuple[int, int, _Sample]] = {}  # by process and thread, with start and lead
 
     def decode(self, records: bytes, processes: Mapping[int, Identified]) -> tuple[Batch | None, list[int]]:
         """Returns the rows that have ended, and the keys of the processes that have."""
-        rows: list[tuple[int, int, int, int, int, int]] = []
+        rows: list[tuple[int, ...]] = []
         samples: list[_Sample] = []
         ended, position = [], 0
         forgotten = []  # last, since a stack that was being read may still name one
@@ -68,19 +69,20 @@ class SampleDecoder:
             if kind == _SITE:
                 forgotten.append(self._define(record))
                 continue
-            key, tid, at_ns, count, identity = _ROW_RECORD.unpack_from(record)
+            key, tid, at_ns, count, lead_us, identity = _ROW_RECORD.unpack_from(record)
             if kind == _PROCESS_ENDED:
                 ended.append(key)
                 continue
             if count:
-                start_ns, sample = self._open.pop((key, tid))
+                start_ns, lead_ns, sample = self._open.pop((key, tid))
                 process = processes[key]
-                rows.append((start_ns + self._epoch_offset_ns, at_ns - start_ns, count, process.rank, process.pid, tid))
+                times = start_ns + self._epoch_offset_ns, at_ns - start_ns, lead_ns
+                rows.append((*times, count, process.rank, process.pid, tid))
                 samples.append(sample)
             if kind == _NEW_ROW:
                 sample = self._known.get(identity) or self._describe(identity, record[_ROW_RECORD.size :])
             if kind != _LAST_ROW:
-                self._open[key, tid] = at_ns, sample
+                self._open[key, tid] = at_ns, lead_us // _LEAD_STEP_US * _LEAD_STEP_US * 1000, sample
         for number in filter(None, forgotten):
             del self._sites[number]
         return _batch(rows, samples) if rows else None, ended
@@ -124,11 +126,15 @@ def _as_json(site: Site) -> str:
     return json.dumps(site, ensure_ascii=False, separators=(",", ":"))
 
 
-def _batch(rows: list[tuple[int, int, int, int, int, int]], samples: list[_Sample]) -> Batch:
+def _batch(rows: list[tuple[int, ...]], samples: list[_Sample]) -> Batch:
     numbers = np.array(rows, np.int64)
     order = np.argsort(numbers[:, 0], kind="stable")
     columns: dict[str, Any] = dict(
-        zip(("start_ns", "duration_ns", "count", "rank_id", "pid", "tid"), numbers[order].T.copy(), strict=True)
+        zip(
+            ("start_ns", "duration_ns", "lead_ns", "count", "rank_id", "pid", "tid"),
+            numbers[order].T.copy(),
+            strict=True,
+        )
     )
     for name, values in zip(_Sample._fields, zip(*samples, strict=True), strict=True):
         if name in _TEXTS:

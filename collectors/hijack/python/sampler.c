@@ -58,11 +58,13 @@ void append(struct buffer *buffer, const void *bytes, size_t length) {
 
 /* Ends the thread's open row, if any, and unless `kind` is LAST_ROW begins one with its latest sample. */
 static void cut_row(struct sampler *sampler, const struct process *process, struct thread *thread, enum record_kind kind,
-                    int64_t at_ns) {
+                    int64_t now_ns) {
     if (kind == LAST_ROW && !thread->count) return;
+    /* A sample stands for the time from halfway after the one before to halfway before the next. */
+    int64_t lead_ns = thread->sampled_ns ? (now_ns - thread->sampled_ns) / 2 : 0, at_ns = now_ns - lead_ns;
     size_t site_bytes = kind == NEW_ROW ? thread->stack.depth * sizeof *thread->stack.sites : 0;
     struct row_record record = {kind, (uint32_t)(sizeof record + site_bytes), process->key, thread->task.tid, at_ns,
-                                thread->count, thread->stack.hash, thread->activity};
+                                (uint32_t)thread->count, (uint32_t)(lead_ns / 1000), thread->stack.hash, thread->activity};
     bool has_room = reserve(&sampler->records, record.size);
     if (has_room) {
         append(&sampler->records, &record, sizeof record);
@@ -73,14 +75,9 @@ static void cut_row(struct sampler *sampler, const struct process *process, stru
     thread->count = has_room && kind != LAST_ROW;
 }
 
-/* A sample stands for the time from halfway after the one before to halfway before the next. */
-static int64_t halfway(const struct thread *thread, int64_t now_ns) {
-    return thread->sampled_ns ? thread->sampled_ns + (now_ns - thread->sampled_ns) / 2 : now_ns;
-}
-
 static void end_rows(struct sampler *sampler, const struct process *process) {
     for (struct thread *thread = process->threads; thread; thread = thread->next) {
-        cut_row(sampler, process, thread, LAST_ROW, halfway(thread, optap_now()));
+        cut_row(sampler, process, thread, LAST_ROW, optap_now());
         thread->sampled_ns = 0;
     }
 }
@@ -89,7 +86,7 @@ static void end_rows(struct sampler *sampler, const struct process *process) {
 
 static void remove_thread(struct sampler *sampler, const struct process *process, struct thread **link) {
     struct thread *thread = *link;
-    cut_row(sampler, process, thread, LAST_ROW, halfway(thread, optap_now()));
+    cut_row(sampler, process, thread, LAST_ROW, optap_now());
     close_task(&thread->task);
     *link = thread->next;
     free(thread);
@@ -139,7 +136,7 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
     bool may_have_moved = thread->task.has_run || thread->activity.state == RUNNING || !thread->sampled_ns;
     if (may_have_moved) thread->ran_ns = now_ns;
     if (sampler->records.length > sampler->most_bytes) {
-        cut_row(sampler, process, thread, LAST_ROW, halfway(thread, now_ns));
+        cut_row(sampler, process, thread, LAST_ROW, now_ns);
         thread->sampled_ns = 0;
         sampler->dropped++;
         return true;
@@ -162,7 +159,7 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
     thread->activity = activity;
     enum record_kind next = !thread->stack.depth ? LAST_ROW : is_same ? SAME_ROW : NEW_ROW;
     if (is_same && now_ns - thread->row_start_ns < LONGEST_ROW_NS) thread->count++;
-    else cut_row(sampler, process, thread, next, halfway(thread, now_ns));
+    else cut_row(sampler, process, thread, next, now_ns);
     thread->sampled_ns = now_ns;
     return true;
 }

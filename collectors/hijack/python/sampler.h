@@ -95,7 +95,8 @@ struct row_record {
     uint32_t kind, size, key;
     int32_t tid;
     int64_t at_ns;
-    uint64_t count, stack_hash;
+    uint32_t count, lead_us; /* the second is from `at_ns` to the next row's first sample */
+    uint64_t stack_hash;
     struct activity activity;
 };
 

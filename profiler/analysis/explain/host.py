@@ -9,7 +9,8 @@ import pandas as pd
 
 from optap.analysis.explain.pieces import NONE, covering, in_order, share_out
 from optap.analysis.scope import Scope
-from optap.query.grouping import Groups
+from optap.query.columns import MISSING
+from optap.query.grouping import Groups, locate_rows, pick
 from optap.query.intervals import Intervals, bounds
 from optap.records import GARBAGE_COLLECTIONS, OFF_CPU, SAMPLES
 from optap.util.arrays import Flags, Integers
@@ -24,7 +25,7 @@ _SAMPLES_TO_STAND_ALONE = 3
 class HostRecords:
     def __init__(self, scope: Scope, rank: int, during: Intervals) -> None:
         thread = ("pid", "tid")
-        described = ("count", "state", "holds_gil", "blocked_in", *OWN_FRAME, *LIBRARY_FRAME)
+        described = ("count", "lead_ns", "state", "holds_gil", "blocked_in", *OWN_FRAME, *LIBRARY_FRAME)
         self.samples = scope.overlapping(SAMPLES, rank, during, *thread, *described)
         self.off_cpu = scope.overlapping(OFF_CPU, rank, during, *thread, "state", "off_cpu_ns")
         self.collections = scope.overlapping(GARBAGE_COLLECTIONS, rank, during, *thread, "generation")
@@ -72,7 +73,12 @@ class HostRecords:
         counts = np.maximum(self.samples["count"].to_numpy()[rows], 1)
         counts = -(-counts // (1 + counts.sum() // _MOST_MOMENTS)) * (len(pieces) > 0)
         each = np.repeat(np.arange(len(rows)), counts)
-        periods = np.maximum((ends - starts)[each] // counts[each], 1)
-        moments = starts[each] + periods // 2 + periods * (np.arange(len(each)) - (np.cumsum(counts) - counts)[each])
+        periods = np.maximum((ends - starts) // np.maximum(counts, 1), 1)
+        # Samples are taken at irregular times, and only a row's first and last are known. The rest are spread between.
+        leads, tids = self.samples["lead_ns"].to_numpy()[rows], self.samples["tid"].to_numpy()[rows]
+        following = locate_rows(pd.DataFrame({"tid": tids, "at": starts}), pd.DataFrame({"tid": tids, "at": ends}))
+        lead, tail = (np.where(known == MISSING, periods // 2, known) for known in (leads, pick(leads, following)))
+        apart = np.maximum(ends - starts - lead - tail, 0) // np.maximum(counts - 1, 1)
+        moments = (starts + lead)[each] + apart[each] * (np.arange(len(each)) - (np.cumsum(counts) - counts)[each])
         order = np.argsort(moments, kind="stable")
-        return rows[each][order], moments[order], periods[order]
+        return rows[each][order], moments[order], periods[each][order]
