@@ -27,7 +27,7 @@ SOURCES = [Path(__file__).with_name(name) for name in ("sampler.c", "stacks.c", 
 
 _HIGHEST_RATE = 2000
 _MOST_WAITING_BYTES = 16 << 20
-_BATCH_S = 0.8  # storing a batch costs as much as half a second of sampling, however few its rows
+_BATCH_S = 1.5  # storing a batch costs as much as half a second of sampling, however few its rows
 # What the loop may take from a full machine, for every two cores. A rate above the default raises it in step.
 _SHARE_OF_A_CORE = 0.005
 _MOST_PAIRS_OF_CORES = 8
