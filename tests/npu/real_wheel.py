@@ -6,8 +6,9 @@ from contextlib import closing
 
 from interpose.hooked import Recording, prepared
 from optap.collectors.hijack.collector import HijackCollector
+from optap.collectors.simulator.ascend.runtime import replace_runtime
 from optap.plugins import Options
-from support import ROOT, execute, missing, python_script
+from support import ROOT, environment, execute, missing, python_script
 
 CHIP = "Ascend910B3"
 
@@ -31,8 +32,9 @@ def cann_folder(folder):
 def record(folder, *sources, may_warn=None, **env):
     """Without the bus. Returns the Recording, with the finished process as .done."""
     program = python_script(folder, "import torch\n" + "".join(map(textwrap.dedent, sources)))
+    replace_runtime(simulated := environment(with_wheel(**env)), CHIP)
     with closing(HijackCollector(Options(simulate=CHIP))) as collector:
-        done = execute(program, env=prepared(collector, with_wheel(**env)))
+        done = execute(program, env=prepared(collector, simulated))
         recording = Recording(collector).collect(final=True)
     assert done.returncode == 0, done.stderr
     warnings = [warning for warning in recording.warnings if not may_warn or may_warn not in warning]
