@@ -11,7 +11,8 @@ import pyarrow as pa
 from common import OPTAP, Figure, alternate, scratch
 
 import optap
-from optap.advice.advisor import AT_EXIT, advise
+from optap.advice.advisor import advise
+from optap.advice.examination import AT_EXIT
 from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, Batch
 from optap.store.manifest import create_session

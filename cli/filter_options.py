@@ -56,8 +56,8 @@ class FilterOptions(NamedTuple):
 def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives the command one argument, `chosen`."""
 
-    @click.option("--steps", callback=_numbers, metavar="LIST", help="Only these steps, such as 3,10-12.")
-    @click.option("--ranks", callback=_numbers, metavar="LIST", help="Only these ranks.")
+    @steps_option
+    @ranks_option
     @click.option("--devices", callback=_devices, metavar="LIST", help="Only these devices, such as gpu0-3 or cpu.")
     @click.option(
         "--time", callback=_time_range, metavar="FROM-TO", help="Only this time after the first record: 1.5-2s, 300ms-."
@@ -91,6 +91,10 @@ def _numbers(_context: click.Context, _option: click.Parameter, given: str | Non
             raise click.BadParameter(f"it lists more than {_MAX_NUMBERS:,} numbers")
         numbers += span
     return tuple(numbers)
+
+
+steps_option = click.option("--steps", callback=_numbers, metavar="LIST", help="Only these steps, such as 3,10-12.")
+ranks_option = click.option("--ranks", callback=_numbers, metavar="LIST", help="Only these ranks.")
 
 
 def _devices(context: click.Context, option: click.Parameter, given: str | None) -> tuple[int | str, ...] | None:

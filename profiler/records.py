@@ -63,6 +63,8 @@ DEVICES = declare(
     *texts("runtime", "`host`, `cuda`, `hip`, `ascend`, `opencl`, `other` or `simulator`"),
     *texts("uuid?", "As the runtime reports them"),
     *ints("cores? memory_bytes?", "As the runtime reports them"),
+    *ints("allowed_cores?", "Of a CPU: the cores in the affinity mask of the rank's first process"),
+    *ints("quota_millicores?", "Of a CPU: the limit of that process's cgroup, in thousandths of a core"),
     *_PROCESS,
     packet_kind="device_summary",
 )

@@ -15,6 +15,7 @@ import pyarrow as pa
 from optap.collectors.ring.layout import RUNTIMES
 from optap.collectors.ring.reader import Records
 from optap.collectors.ring.texts import Texts
+from optap.hardware.cpu_limits import allowed_cores, quota_millicores
 from optap.hardware.identity import Identity, resolve
 from optap.records import DEVICES, Batch
 from optap.util import text
@@ -44,8 +45,9 @@ class HostDevices:
         if rank not in self._cpus:
             self.rank_pids[rank] = pid
             memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            limits = {"allowed_cores": allowed_cores(pid), "quota_millicores": quota_millicores(pid)}
             self._cpus[rank] = self.add(
-                _HOST, _cpu_identity(), rank, pid, cores=os.cpu_count(), memory_bytes=memory_bytes
+                _HOST, _cpu_identity(), rank, pid, cores=os.cpu_count(), memory_bytes=memory_bytes, **limits
             )
         return self._cpus[rank]
 

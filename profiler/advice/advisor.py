@@ -16,18 +16,23 @@ from optap.advice import (
     copies,
     cores,
     fallback,
+    host_causes,
     loading,
     overhead,
+    preemption,
     stalls,
     waiting,
 )
+from optap.advice.bound import bound
 from optap.advice.costed_calls import CostedCalls
-from optap.advice.findings import Finding, listed, sentences, took
+from optap.advice.examination import THOROUGH, Effort, Examination
+from optap.advice.findings import NO_SOURCE, Finding, listed, sentences, took
 from optap.advice.growth import memory_growth
-from optap.advice.timeline import ProcessTimeline
+from optap.advice.timeline import ProcessTimeline, hottest, main_cause, source_of
 from optap.analysis.ranks import missing_ranks
-from optap.analysis.scope import Scope, choose_processes, choose_scope, find_processes, last_stored, outside_steps_ns
+from optap.analysis.scope import ExaminedProcess, Scope, choose_processes, find_processes, last_stored, outside_steps_ns
 from optap.query.columns import MISSING, optional
+from optap.query.intervals import Intervals
 from optap.query.query import Query
 from optap.query.totals import categorical
 from optap.util.text import plural, sentence
@@ -42,17 +47,6 @@ _MUCH_OUTSIDE_STEPS = 0.2  # of the time examined
 _PROJECTED = "The CPU's time in ops is replaced by that of the simulated kernels."
 
 
-@dataclass(frozen=True)
-class Effort:
-    events: int
-    timelines: int
-    only_last_stored: bool = False  # reads nothing else, so that the cost does not grow with the run
-
-
-THOROUGH = Effort(events=1_000_000, timelines=8)
-AT_EXIT = Effort(events=60_000, timelines=1, only_last_stored=True)
-
-
 @dataclass(frozen=True, eq=False)
 class _Claim:
     finding: Finding
@@ -60,37 +54,42 @@ class _Claim:
     saving_ns: int
     length_ns: int
     simulated: bool
+    cause: str | None = None
+    cause_ns: int = 0  # the part of the saving that has that cause
 
 
 def advise(query: Query, effort: Effort = THOROUGH) -> pd.DataFrame:
-    # Twice as many rows as are examined, since they arrive a little out of order.
-    within_reach = last_stored(query, 2 * effort.events) if effort.only_last_stored else query
-    scope = choose_scope(within_reach, effort.events)
-    processes = find_processes(scope)
+    return advice_on(Examination(query, effort))
+
+
+def advice_on(examination: Examination) -> pd.DataFrame:
+    query, scope, effort, first = examination.query, examination.scope, examination.effort, examination.process
+    processes = find_processes(scope) or [*filter(None, [first])]
     ranks = communication.summarize_ranks(scope.query, processes)
     missing = missing_ranks(query, ranks["rank_id"]) if len(ranks) else None
-    chosen = choose_processes(processes, ranks, effort.timelines)
+    others = [it for it in choose_processes(processes, ranks, effort.timelines) if not _is_same(it, first)]
+    chosen = [first, *others][: effort.timelines] if first else []
     examined = [process.rank for process in chosen]
-    waits = dict(ranks.loc[ranks["matched"] > 0, ["rank_id", "wait_ns"]].to_numpy().tolist())
+    matched = set(ranks.loc[ranks["matched"] > 0, "rank_id"])
     claims: list[_Claim] = []
     length_ns, is_projected, lacks_kernels, has_waits = 0, False, False, False
-    for process in chosen:
-        timeline = ProcessTimeline(scope, process)
-        claims += _claims(timeline, waits.get(process.rank), bool(missing))
+    for timeline in map(examination.timeline, chosen):
+        claims += _claims(timeline, timeline.rank in matched, bool(missing))
         length_ns = max(length_ns, timeline.length_ns)
         is_projected |= timeline.is_projected
-        has_waits |= timeline.between_requests.total_ns * 10 > timeline.length_ns
+        has_waits |= timeline.waits_for_requests.total_ns * 10 > timeline.length_ns
         lacks_kernels |= not (timeline.on_device or timeline.on_cpu)
     claims = _one_for_all_ranks(claims, examined)
     simulated = any(process.device is not None and process.device["simulated"] for process in processes)
     for finding, rank, saving_ns in communication.stragglers(ranks, missing):
         if saving_ns >= finding.least_share * length_ns > 0:
-            claims.append(_Claim(finding, rank, min(saving_ns, length_ns), length_ns, simulated))
+            lost_ns = min(saving_ns, length_ns)
+            claims.append(_Claim(finding, rank, lost_ns, length_ns, simulated, "straggler", lost_ns))
     for finding, rank, is_simulated in memory_growth(last_stored(query, effort.events // 4)):
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
     outside_ns = max(
-        (outside_steps_ns(within_reach, scope, process.rank, process.pid) for process in chosen), default=0
+        (outside_steps_ns(examination.within_reach, scope, process.rank, process.pid) for process in chosen), default=0
     )
     advice.attrs = {
         "scope": sentences(
@@ -101,13 +100,14 @@ def advise(query: Query, effort: Effort = THOROUGH) -> pd.DataFrame:
             is_projected and _PROJECTED,
             lacks_kernels and _NO_KERNELS,
         ),
+        "bound": bound(examination.first) if examination.first else "",
         "steps": len(scope.steps),
         "examined_ns": length_ns,
     }
     return advice
 
 
-def _findings(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
+def _findings(timeline: ProcessTimeline, is_matched: bool, lacks_ranks: bool) -> Iterator[Finding]:
     """In the order in which they get to claim time: a known cause before a symptom."""
     yield from compiled.recompiled_functions(timeline)
     yield from waiting.recompilation(timeline)
@@ -119,10 +119,11 @@ def _findings(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: boo
     yield from fallback.ai_cpu_fallback(timeline)
     yield from copies.pageable_copies(timeline)
     yield from copies.small_copies(timeline)
-    yield from communication.exposed_communication(timeline, waited_ns, lacks_ranks)
+    yield from communication.exposed_communication(timeline, is_matched, lacks_ranks)
     yield from copies.exposed_copies(timeline)
     yield from overhead.launch_bound(timeline)
     yield from overhead.tiny_ops(timeline)
+    yield from host_causes.host_causes(timeline)
     yield from stalls.host_stall(timeline)
     costed = CostedCalls(timeline)
     yield from arithmetic.unaligned_shapes(timeline, costed)
@@ -130,16 +131,34 @@ def _findings(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: boo
     yield from arithmetic.under_roofline(timeline, costed)
     yield from arithmetic.wide_matmuls(timeline, costed)
     yield from arithmetic.weight_bound(timeline, costed)
+    yield from preemption.too_few_cores(timeline)
 
 
-def _claims(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[_Claim]:
+def _claims(timeline: ProcessTimeline, is_matched: bool, lacks_ranks: bool) -> Iterator[_Claim]:
     """No moment is claimed twice, so one timeline's savings add up to no more than its length."""
-    for finding in _findings(timeline, waited_ns, lacks_ranks):
-        saved = (finding.saved & timeline.whole) - timeline.claimed
-        if saved.total_ns >= finding.least_share * max(timeline.length_ns, 1):
-            timeline.claimed |= saved
-            finding = dataclasses.replace(finding, saved=saved)
-            yield _Claim(finding, timeline.rank, saved.total_ns, timeline.length_ns, timeline.simulated)
+    for finding in _findings(timeline, is_matched, lacks_ranks) if timeline.length_ns else ():
+        least_ns = finding.least_share * timeline.length_ns
+        if (unclaimed := (finding.saved & timeline.whole) - timeline.claimed).total_ns < least_ns:
+            continue
+        pieces = timeline.pieces_in(unclaimed, *finding.causes)
+        if (saved := Intervals.of(pieces)).total_ns < least_ns:
+            continue
+        timeline.claimed |= saved
+        cause, cause_ns, source = finding.causes[0], 0, finding.source
+        if len(pieces):
+            main = main_cause(pieces)
+            cause, cause_ns = main["cause"].iloc[0], int(main["duration_ns"].sum())
+            if source == NO_SOURCE and cause != "preempted":  # which is no line's fault
+                source = source_of(hottest(main))
+        finding = dataclasses.replace(finding, saved=saved, source=source)
+        yield _Claim(finding, timeline.rank, saved.total_ns, timeline.length_ns, timeline.simulated, cause, cause_ns)
+
+
+def _is_same(one: ExaminedProcess, other: ExaminedProcess | None) -> bool:
+    def identity(process: ExaminedProcess) -> tuple[int, int, int]:
+        return process.rank, process.pid, MISSING if process.device is None else process.device["device"]
+
+    return other is not None and identity(one) == identity(other)
 
 
 def _one_for_all_ranks(claims: list[_Claim], ranks: list[int]) -> list[_Claim]:
@@ -192,13 +211,16 @@ def _frame(claims: list[_Claim]) -> pd.DataFrame:
             "rank_id": np.array([claim.rank for claim in claims], np.int64),
             "overlaps": categorical([", ".join(rules) or None for rules in overlaps]),
             "simulated": np.array([claim.simulated for claim in claims], np.bool_),
+            "cause": categorical([claim.cause for claim in claims]),
+            "cause_ns": np.array([claim.cause_ns for claim in claims], np.int64),
+            "function": categorical([finding.source.function for finding in findings]),
         }
     )
 
 
 def _describe(scope: Scope, length_ns: int, ranks: list[int], processes: int) -> str:
     if not processes:
-        return "There are no ops, kernels or transfers to examine."
+        return "There are no ops, kernels, transfers or stack samples to examine."
     steps = scope.steps
     if not steps:
         what = f"{'the last ' if scope.is_cut_short else ''}{took(length_ns)}"

@@ -32,22 +32,23 @@ _LEAST_MESSAGES = 10
 _SLOWER_THAN_PEERS = 1.05
 
 
-def exposed_communication(timeline: ProcessTimeline, waited_ns: int | None, lacks_ranks: bool) -> Iterator[Finding]:
-    """`waited_ns` is this rank's wait for the others, or None if its collectives were matched with none of theirs."""
+def exposed_communication(timeline: ProcessTimeline, is_matched: bool, lacks_ranks: bool) -> Iterator[Finding]:
+    """`is_matched` says whether any of this rank's collectives were matched with other ranks'."""
     calls = timeline.tasks[timeline.tasks["communication"]]
     if calls.empty:
         return
     compute = Intervals.of(timeline.kernels) if timeline.on_device else _cpu_compute(timeline.top_ops)
-    exposed = timeline.faster(calls, calls["duration_ns"]) - compute
+    exposed = timeline.faster(calls, calls["duration_ns"]) if timeline.on_device else Intervals.of(calls)
+    exposed &= timeline.explanation.during("communication", "straggler")
     if not exposed.total_ns:
         return
     exposed_ns = exposed.within(*bounds(calls))
     names = without_serials(first_known(calls["op_type"], calls["name"]))
     costliest = largest(names, exposed_ns)
     kinds = [f"{kernel_label(name)} ({took(ns)})" for name, ns in costliest]
-    waited = min(waited_ns or 0, exposed.total_ns)
+    waited = timeline.explanation.during("straggler").overlap_ns(exposed)
     longest = calls["duration_ns"].max()
-    has_outlier = waited_ns is None and len(calls) > 2 and exposed_ns.max() * 2 > exposed.total_ns
+    has_outlier = not is_matched and len(calls) > 2 and exposed_ns.max() * 2 > exposed.total_ns
     sizes = calls.loc[calls["bytes"] >= 0, "bytes"]
     are_small = len(sizes) >= _LEAST_MESSAGES * max(1, len(timeline.steps)) and sizes.mean() < _SMALL_MESSAGE_BYTES
     if has_outlier:
@@ -82,13 +83,14 @@ def exposed_communication(timeline: ProcessTimeline, waited_ns: int | None, lack
             f"{took(exposed.total_ns)}, mostly in {listed(kinds)}. Compute took {took(compute.total_ns)}.",
             are_small and f"The mean message size is {format_bytes(int(sizes.mean()))}.",
             has_outlier and f"One call alone took {took(longest)}, which suggests a wait for another rank.",
-            (waited_ns is None or lacks_ranks) and not has_outlier and _UNSEEN_WAITS,
+            (not is_matched or lacks_ranks) and not has_outlier and _UNSEEN_WAITS,
             waited * 20 > exposed.total_ns and f"The {took(waited)} spent waiting for other ranks is not counted.",
         ),
         remedy,
-        Intervals.ending_at(exposed.ends, (exposed.ends - exposed.starts) * (1 - waited / exposed.total_ns)),
+        exposed,
         source=timeline.source(calls["op"], exposed_ns),
         least_share=0.05,
+        causes=("communication",),
     )
 
 

@@ -16,6 +16,7 @@ from optap.frameworks.kernel_costs import kernel_cost
 from optap.frameworks.ops import matcher, op_cost
 from optap.frameworks.tensors import MalformedInputs, dtype_bytes
 from optap.query.grouping import Groups, locate, matches, pick, ratio, stack, sum_by
+from optap.query.intervals import bounds
 from optap.util.arrays import Integers
 
 _KEYS = ["name", "input_shapes", "input_dtypes"]
@@ -38,8 +39,9 @@ class CostedCalls:
             ops = ops[timeline.tree.with_descendants(is_product)[ops.index] == 1]  # the innermost does the work
             codes, groups = _costed(ops, ops["duration_ns"], of_ops=True)
             self.rows = ops.assign(op=ops.index, group=codes)
-            # The fastest call, since a host's scheduler can make any of them slow.
-            groups["time_ns"] = self.rows[codes >= 0].groupby("group")["duration_ns"].min()
+            # The fastest call that had a core throughout. Without records of that, any call may have lost it.
+            had_core = timeline.explanation.during("preempted").within(*bounds(ops)) * 10 <= ops["duration_ns"]
+            groups["time_ns"] = self.rows[(codes >= 0) & had_core].groupby("group")["duration_ns"].min()
         self.groups = groups.assign(ideal_ns=_ideal_ns(timeline, groups))
 
     def of_rows(self, values: npt.ArrayLike) -> npt.NDArray[np.float64]:

@@ -20,6 +20,9 @@ from optap.util.text import format_duration
 LEAST_SHARE = 0.02
 LEAST_REPEATS = 3  # without steps, what happens less often may be the program's start-up
 
+# No change to an op or a launch gains the rest, such as a wait for a core or the profiler's own cost.
+OWN_WORK = ("compute", "communication", "copy", "launch", "sync", "python", "compile", "host", "other")
+
 _LONGEST_NAME = 60
 
 
@@ -27,6 +30,7 @@ class SourceLine(NamedTuple):
     file: str | None = None
     line: int | None = None
     module: str | None = None
+    function: str | None = None
 
 
 NO_SOURCE = SourceLine()
@@ -42,6 +46,7 @@ class Finding:
     key: str = ""  # tells a rule's findings apart, and is the same on every rank
     source: SourceLine = NO_SOURCE
     least_share: float = LEAST_SHARE  # of the time examined. A smaller saving is not worth a reader's attention
+    causes: tuple[str, ...] = OWN_WORK  # it claims only the part of `saved` that the explanation gives to these
 
 
 def sentences(*parts: object) -> str:

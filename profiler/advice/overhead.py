@@ -59,14 +59,22 @@ def launch_bound(timeline: ProcessTimeline) -> Iterator[Finding]:
                 if (ops >= 0).mean() >= 0.5
                 else f"The commonest were {listed(kernels)}.",
                 not timeline.knows_launches and "No launch was recorded, so this is inferred from the gaps.",
-                not timeline.simulated and "Profiling slows the host, so the real gain is smaller.",
+                not timeline.simulated and _own_cost(timeline, Intervals.of(own)),
             ),
             _FUSED_OPTIMIZER if of_optimizer else _fewer_launches(timeline),
             Intervals.of(own) & idle,
             "optimizer" if of_optimizer else "",
             timeline.source(ops, own["lost_ns"]),
             least_share=0.02 if of_optimizer else 0.05,
+            causes=("launch", "sync", "other"),  # the last where the host was not recorded
         )
+
+
+def _own_cost(timeline: ProcessTimeline, during: Intervals) -> str:
+    if timeline.pieces_in(during, "profiler")["detail"].eq("recording ops").any():
+        cost_ns = timeline.explanation.during("profiler").overlap_ns(during)
+        return f"The profiler's own cost there, {took(cost_ns)}, is not counted."
+    return "Profiling slows the host by an unknown amount, so the real gain is smaller."
 
 
 def _fewer_launches(timeline: ProcessTimeline) -> str:
@@ -118,17 +126,20 @@ def tiny_ops(timeline: ProcessTimeline) -> Iterator[Finding]:
         if len(own) < _LEAST_TINY_OPS:
             continue
         starts = own["start_ns"].to_numpy()
+        # Recording an op makes it longer, and the dispatch comes on top of that.
+        dispatch_ns = _DISPATCH_NS + timeline.explanation.during("profiler").within(*bounds(own))
+        saved = Intervals.between(starts - own["python_ns"], starts + np.minimum(own["duration_ns"], dispatch_ns))
         yield Finding(
             "tiny_ops",
             f"{'The optimizer' if of_optimizer else 'The program'} spends its time calling tiny ops",
             f"{plural(len(own), 'op')} ({percent(len(own) / len(timeline.top_ops))} of those called) took a median of "
             f"{took(own['duration_ns'].median())} each, with {took(own['python_ns'].median())} of Python between "
-            f"them. The commonest were {commonest(own['name'])}. Profiling adds to each, so the real gain is smaller.",
+            f"them. The commonest were {commonest(own['name'])}. {_own_cost(timeline, saved)}",
             _FUSED_OPTIMIZER
             if of_optimizer
             else "Replace loops over elements or samples with ops on whole tensors, use a larger batch, or fuse the "
             "ops with torch.compile.",
-            Intervals.between(starts - own["python_ns"], starts + np.minimum(own["duration_ns"], _DISPATCH_NS)),
+            saved,
             "optimizer" if of_optimizer else "",
             timeline.source(own.index),
             least_share=0.05 if of_optimizer else 0.1,

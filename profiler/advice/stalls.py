@@ -1,4 +1,4 @@
-"""The rule for long stalls that no other rule explains. It can only say where they were."""
+"""The rule for long stalls in ops, in the runtime, or where there are no samples. It can only say where they were."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
+from optap.advice import host_causes
 from optap.advice.findings import LEAST_REPEATS, Finding, kernel_label, label, sentences, took
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.activity import LONG_GAP_NS
@@ -33,9 +34,9 @@ _REMEDIES = {
     "thread that holds the runtime's lock, and for the profiler's own cost.",
     "op": "Check whether those ops run on CPU tensors, or go through long lists of tensors. Move that work to the "
     "device, or out of the loop.",
-    "python": "See what runs there with a Python profiler such as py-spy, or mark the suspects with optap.range. Move "
+    "python": "Record the program with optap run, whose stack samples name the line. Move "
     "loading, logging and checkpoints to another thread or process, or do them less often.",
-    "native": "See what the host runs there with a CPU profiler, and queue device work before it rather than after.",
+    "native": "Queue device work before the host's own rather than after. optap run names the line, if it is Python.",
     "unrecorded": "Record the host as well, as optap run does, to see what it was doing.",
 }
 _BUSY_WITH = {
@@ -47,9 +48,9 @@ _BUSY_WITH = {
 
 
 def host_stall(timeline: ProcessTimeline) -> Iterator[Finding]:
-    if not (timeline.on_device or (timeline.on_cpu and len(timeline.ops))):
+    if not (timeline.on_device or (timeline.on_cpu and len(timeline.ops) and not timeline.explanation.is_sampled)):
         return
-    idle = timeline.waiting_for_host()
+    idle = timeline.waiting_for_host() - timeline.explanation.during(*host_causes.CAUSES, "preempted")
     if timeline.on_cpu:
         idle -= timeline.in_ops | timeline.busy
     # What is left of a stall beside a known cause is a stall of its own, if it is long enough.
@@ -105,6 +106,7 @@ def _finding(timeline: ProcessTimeline, cause: str, stalls: pd.DataFrame) -> Fin
         cause,
         source=timeline.source(worst["op"], worst["duration_ns"]),
         least_share=0.05 if timeline.on_device and sees_host and len(timeline.steps) else 0.1,
+        causes=("host", "launch", "other"),
     )
 
 

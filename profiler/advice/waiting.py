@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from optap.advice.findings import LEAST_REPEATS, Finding, label, sentences, took
-from optap.advice.timeline import ProcessTimeline
+from optap.advice import host_causes
+from optap.advice.findings import LEAST_REPEATS, NO_SOURCE, OWN_WORK, Finding, label, sentences, took
+from optap.advice.timeline import ProcessTimeline, hottest, main_cause
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, matcher
 from optap.query.grouping import first_known, matches
@@ -19,6 +20,7 @@ from optap.util.text import plural
 
 _COMPILERS = re.compile(r"aclopCompile|cl(Build|Compile)Program|(nvrtc|hiprtc)CompileProgram")
 _LEAST_COMPILATIONS = 5
+_LOADING = (*OWN_WORK, *host_causes.CAUSES)  # workers that lack cores are not helped by more workers
 
 _READ_BACK = (
     "Keep the value on the device: add losses and metrics up as tensors, and read them once every so many steps."
@@ -87,6 +89,10 @@ def data_wait(timeline: ProcessTimeline) -> Iterator[Finding]:
         remedy = (
             f"The workers cannot keep up: raise num_workers{enough}, or decode and transform the data ahead of time."
         )
+    if (pieces := timeline.pieces_in(saved, *_LOADING)).empty:
+        return
+    main = main_cause(pieces)
+    evidence, cure = _slow_part(timeline, main)
     inside = timeline.top_ops[fetching.contains(timeline.top_ops["start_ns"])]
     yield Finding(
         "data_wait",
@@ -97,12 +103,29 @@ def data_wait(timeline: ProcessTimeline) -> Iterator[Finding]:
             timeline.on_device and f"The device was idle for {took(saved.total_ns)} of that.",
             len(making_ns) and f"A worker takes {took(making_ns.mean())} to make a batch.",
             not has_workers and "The loader has no worker processes.",
+            evidence,
         ),
-        sentences(remedy, timeline.on_cpu and "Workers need cores that the model is not using."),
+        sentences(remedy, timeline.on_cpu and "Workers need cores that the model is not using.", cure),
         saved,
-        source=timeline.source(inside.index, inside["duration_ns"]),
+        source=NO_SOURCE if evidence else timeline.source(inside.index, inside["duration_ns"]),
         least_share=0.05 if timeline.on_cpu else 0.02,
+        causes=_LOADING,
     )
+
+
+def _slow_part(timeline: ProcessTimeline, pieces: pd.DataFrame) -> tuple[str, str]:
+    """The evidence and the remedy for the main cause of a wait for data, if samples found its line."""
+    top = hottest(pieces)
+    if not (place := host_causes.where(pieces)) or top["detail"] == "the loader's workers":
+        return "", ""
+    cause = top["cause"]
+    what = f"{cause} ({label(top['detail'])})" if cause in ("blocked", "compute") and pd.notna(top["detail"]) else cause
+    whose = " in a worker" * bool(top["worker"])
+    evidence = f"The main cause is {what}{whose}: {took(pieces['duration_ns'].sum())}{place}."
+    if cause not in host_causes.CAUSES:
+        return evidence, ""
+    found = host_causes.diagnose(timeline, pieces)
+    return sentences(evidence, found.evidence), f"Or mend that line. {found.remedy}"
 
 
 def _workers_at_once(batches: pd.DataFrame) -> int:
@@ -139,6 +162,7 @@ def host_sync(timeline: ProcessTimeline) -> Iterator[Finding]:
             Intervals.between(starts[rows], ends[rows]) & idle,
             name,
             timeline.source(ops[rows], lost_ns[rows]),
+            causes=("sync", "host"),  # where samples name the host's work after it, that has a finding of its own
         )
 
 

@@ -165,15 +165,6 @@ class ProcessActivity:
         return ranges[matches(ranges["name"], matcher(Role.WORKER_BATCH))]
 
     @cached_property
-    def whole(self) -> Intervals:
-        """A device may still be running a step's work after the host has ended it."""
-        return self.examined | self.busy
-
-    @property
-    def length_ns(self) -> int:
-        return self.whole.total_ns
-
-    @cached_property
     def busy(self) -> Intervals:
         return Intervals.of(self.tasks)
 

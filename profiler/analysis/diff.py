@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from optap.analysis.cause_diff import cause_rows
 from optap.analysis.estimates import AMOUNTS, KEYS, Calls, estimate, paired_variance, read_calls
 from optap.analysis.noise import Change, blamed_on_scheduler, compare, host_drift
 from optap.analysis.ranks import rank_list, ranks_in
@@ -21,7 +22,8 @@ from optap.records import DEVICES, KERNELS, OPS
 
 TOTAL = "(total)"
 
-_SECTIONS = [*LEADING, "range", "outside", "rest", "total", "op", "kernel"]
+_SECTIONS = [*LEADING, "cause", "range", "outside", "rest", "total", "op", "kernel"]
+_OF_A_CAUSE = ["cause", "file", "line", "function"]
 # A smaller change, as a share of all time on its clock, is not worth anyone's attention.
 _NOTABLE_SHARE = {"device": 0.001, "host": 0.01}
 _STANDARD_ERRORS = 3
@@ -32,6 +34,20 @@ _HARDLY_ATTRIBUTED = 0.1
 
 
 def diff(before: Query, after: Query) -> pd.DataFrame:
+    """The causes follow the step. They are added last, so that no other row's verdict depends on them."""
+    rows = _measured_rows(before, after)
+    step = rows[rows["kind"].isin(LEADING)]
+    found = cause_rows([before, after], next(iter(step.to_dict("records")), None))
+    causes = pd.DataFrame([*found], columns=["name", "kind", "clock", "change", "a_ns", "b_ns", *_OF_A_CAUSE])
+    causes = _with_differences(causes.assign(calls_a=np.nan, calls_b=np.nan)).join(causes[_OF_A_CAUSE])
+    parts = [part for part in (rows, causes) if len(part)] or [rows]
+    result = pd.concat(parts, ignore_index=True).reindex(columns=causes.columns)
+    order = np.lexsort((-result["delta_ns"].abs(), result["clock"] == "host", result["kind"].map(_SECTIONS.index)))
+    texts = dict.fromkeys(["name", "kind", "clock", "change", "short_name", "cause", "file", "function"], "category")
+    return result.take(order).reset_index(drop=True).astype({**texts, "line": "Int64"})
+
+
+def _measured_rows(before: Query, after: Query) -> pd.DataFrame:
     crosses_vendors = _compare_devices(before, after)
     _compare_ranks(before, after)
     runs = comparable_runs([before, after])
@@ -160,10 +176,13 @@ def _verdicts_given_the_step(rows: pd.DataFrame, drift: float) -> pd.Series[str]
 
 
 def _result(rows: pd.DataFrame, drift: float = 1) -> pd.DataFrame:
-    a_ns, b_ns = (rows[name].round().astype(np.int64) for name in ("a_ns", "b_ns"))
+    return _with_differences(rows.assign(change=_verdicts_given_the_step(rows, drift)))
+
+
+def _with_differences(rows: pd.DataFrame) -> pd.DataFrame:
+    a_ns, b_ns = (rows[name].astype(np.float64).round().astype(np.int64) for name in ("a_ns", "b_ns"))
     short = short_names(rows.loc[rows["kind"] == "kernel", "name"])
-    result = rows[["name", "kind", "clock"]].assign(
-        change=_verdicts_given_the_step(rows, drift),
+    return rows[["name", "kind", "clock", "change"]].assign(
         a_ns=a_ns,
         b_ns=b_ns,
         delta_ns=b_ns - a_ns,
@@ -172,9 +191,6 @@ def _result(rows: pd.DataFrame, drift: float = 1) -> pd.DataFrame:
         b_calls=rows["calls_b"].astype(np.float64),
         short_name=rows["name"].map(short).where(rows["kind"] == "kernel", rows["name"]),
     )
-    order = np.lexsort((-result["delta_ns"].abs(), result["clock"] == "host", result["kind"].map(_SECTIONS.index)))
-    texts = dict.fromkeys(["name", "kind", "clock", "change", "short_name"], "category")
-    return result.take(order).reset_index(drop=True).astype(texts)
 
 
 def _called_more(rows: pd.DataFrame, more: str, fewer: str) -> pd.Series[bool]:

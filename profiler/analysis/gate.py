@@ -32,7 +32,7 @@ def check_threshold(percent: float) -> None:
 def gate(changes: pd.DataFrame, queries: Sequence[Query], names: Sequence[str], above_percent: float) -> GateResult:
     """`changes` is the diff of the two queries. A gate that compared nothing must not pass, so that is an error."""
     (before, after), (a, b) = queries, names
-    if changes.empty:
+    if (changes["kind"] == "cause").all():  # those only inform
         raise OptapError(f"{a} and {b} have no ops or kernels to compare")
     if before.timings() and not after.timings():
         raise OptapError(f"{b} has no device times to compare with those of {a}")

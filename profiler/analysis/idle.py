@@ -1,4 +1,4 @@
-"""Why each device was idle. A gap is explained by the launch of the task that ended it."""
+"""Each device's idle time over a session of any length. A gap is divided by the launch of the task that ended it."""
 
 from __future__ import annotations
 
@@ -36,11 +36,15 @@ def read_syncs(rows: Scannable, *columns: str) -> pd.DataFrame:
     return read(Filtered(rows, ["name"], lambda calls: named(calls, _BLOCKING.search)), RUNTIME_CALLS, "name", *columns)
 
 
-def idle_summary(query: Query) -> pd.DataFrame:
+def idle_by_launch(query: Query) -> pd.DataFrame:
+    """With each device's `first_ns` and `last_ns` of work."""
     known = observed(query, ["device"])
     within = query.map_time_slices([KERNELS, TRANSFERS], partial(_in_slice, known), _merged, LAUNCHERS_BY_ID)
     # The gaps that cross from one time slice into another are those between the envelopes.
-    return _added(within.sums, _explain(_in_order(within.envelopes), query, known))
+    sums = _added(within.sums, _explain(_in_order(within.envelopes), query, known))
+    starts, ends = bounds(within.envelopes)
+    edges = within.envelopes[["device"]].assign(first_ns=starts, last_ns=ends)
+    return sums.join(edges.groupby("device").agg({"first_ns": "min", "last_ns": "max"}), on="device")
 
 
 def _in_slice(known: Observed, time_slice: TimeSlice) -> _Explained:

@@ -25,6 +25,8 @@ from optap.records import DEVICES, OPS, RANGES, SERVING_SOURCES, STEPS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
 
+MOST_EXAMINED = 1_000_000  # events
+
 _DEVICE_COLUMNS = (
     *("device", "ordinal", "name", "vendor", "family", "runtime", "cores", "memory_bytes", "simulated", "rank_id"),
 )

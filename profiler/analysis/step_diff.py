@@ -20,7 +20,7 @@ from optap.util.text import format_duration
 STEP, OUTSIDE_OPS, OUTSIDE_STEPS = "(step)", "(outside ops)", "(outside steps)"
 LEADING = ["step", "run"]  # the kinds of the first row
 
-Row = dict[str, Any]
+Row = dict[Any, Any]
 
 _MOST_RANGES = 200
 _LEAST_CHANGE = 0.1  # the parts of a step vary more between runs than their sum does

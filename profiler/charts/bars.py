@@ -10,7 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.breakdown import breakdown as device_times
-from optap.analysis.idle import idle_summary
+from optap.analysis.idle_causes import CAUSE_COLUMNS, idle_summary
 from optap.analysis.ranks import rank_summary
 from optap.analysis.summaries import UNATTRIBUTED, has_ops
 from optap.charts import style
@@ -25,7 +25,22 @@ from optap.util.text import format_duration
 
 _TOP, _MOST_DEVICES, _MOST_RANKS = 10, 64, 256
 _ROW_PIXELS = 26
-_IDLE = {"host": "#f3bcb5", "sync": "#ea8c82", "other": "#c3cad5"}
+_IDLE = {  # pale, beside the strong colours of work
+    "communication": "#f9d3a5",
+    "straggler": "#f0b77a",
+    "launch": "#f3bcb5",
+    "sync": "#ea8c82",
+    "python": "#f5e3a1",
+    "gc": "#c5dfa8",
+    "gil": "#9fd3b4",
+    "blocked": "#b4d6ee",
+    "preempted": "#a9b8ec",
+    "compile": "#d5bdea",
+    "profiler": "#d8c9b6",
+    "host": "#f1c4dd",
+    "other": "#c3cad5",
+    "": "#e3e7ed",
+}
 _CHANGES = {"slower": style.RED, "new": style.ORANGE, "faster": style.GREEN, "gone": style.TEAL, "unclear": style.GREY}
 
 
@@ -87,15 +102,15 @@ def breakdown(data: ReportData) -> Chart:
         notes += (f"Shows the first {_MOST_DEVICES} of {len(times):,} devices.",)
     idle = data.analyze(idle_summary, *TIMED_FRAMES)[0].drop(columns="idle_ns")
     rows = BREAKDOWN.prepare(times).merge(idle, on="device").head(_MOST_DEVICES)
-    has_reasons = rows["host_ns"].any() or rows["sync_ns"].any()
+    causes = {f"idle: {cause}": (rows[column], _IDLE[cause]) for cause, column in CAUSE_COLUMNS.items()}
+    has_causes = (rows["unexamined_ns"] < rows["idle_ns"]).any()
     parts = {
         "compute": (rows["compute_ns"] - rows["overlap_ns"], style.BLUE),
         "compute and communication": (rows["overlap_ns"], style.TEAL),
         "exposed communication": (rows["exposed_ns"], style.ORANGE),
         "copies": (rows["copies_ns"], style.PURPLE),
-        "idle: host late": (rows["host_ns"], _IDLE["host"]),
-        "idle: host in a sync": (rows["sync_ns"], _IDLE["sync"]),
-        "idle: other" if has_reasons else "idle": (rows["other_ns"], _IDLE["other"]),
+        **causes,
+        "idle: not examined" if has_causes else "idle": (rows["unexamined_ns"], _IDLE[""]),
     }
     unit, spans = time_unit(rows["span_ns"].max()), np.maximum(rows["span_ns"], 1)
     traces = [

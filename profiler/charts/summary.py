@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
+from optap.advice.examination import AT_A_GLANCE
 from optap.analysis.caveats import losses
 from optap.analysis.summaries import has_ops
 from optap.charts.markup import Markup, clipped, tag
@@ -14,7 +15,7 @@ from optap.query.excerpts import EVENT_FRAMES
 from optap.query.query import Query
 from optap.reports.columns import ReportColumn
 from optap.reports.data import ReportData, describe
-from optap.reports.explanation import AT_A_GLANCE, Explained, explain
+from optap.reports.explanation import Explained, explain
 from optap.reports.kernels import TYPE
 from optap.reports.ops import OP
 from optap.reports.verdict import HEADLINES

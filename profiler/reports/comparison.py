@@ -20,8 +20,10 @@ _RANGES_SHOWN = 6
 
 DIFF = TableLayout(
     columns=[
-        ReportColumn("name", "name", "name", "The range, op or kernel, or a total in parentheses."),
-        ReportColumn("kind", "text", "kind", "What the row measures, such as `step`, `range`, `op` or `kernel`."),
+        ReportColumn("name", "name", "name", "The cause, range, op or kernel, or a total in parentheses."),
+        ReportColumn(
+            "kind", "text", "kind", "What the row measures, such as `step`, `cause`, `range`, `op` or `kernel`."
+        ),
         ReportColumn("clock", "text", "clock", "Whether the times are the `host`'s or the `device`'s."),
         ReportColumn("change", "text", "change", "`new`, `gone`, `slower`, `faster`, `same`, or `unclear` in noise."),
         ReportColumn("a_ns", "ns", "A", "Its time per step in the first run."),
@@ -31,6 +33,11 @@ DIFF = TableLayout(
         ReportColumn("a_calls", "count", "A calls", "Its calls per step in A. For the step, the steps compared."),
         ReportColumn("b_calls", "count", "B calls", "The same in B."),
         SHORT_NAME,
+        ReportColumn("cause", "text", "cause", "Of a row of that kind: the cause, as in `optap explain`."),
+        *(
+            ReportColumn(name, "name", name, "Of a cause: the line of your own code whose time changed most.")
+            for name in ("file", "line", "function")
+        ),
     ],
     shown="name kind clock change a_ns b_ns delta_ns percent? a_calls? b_calls?",
     bars="delta_ns",
@@ -40,13 +47,15 @@ DIFF = TableLayout(
 def _notable_rows(changes: pd.DataFrame) -> pd.DataFrame:
     kinds, sizes = changes["kind"].astype(str), changes["delta_ns"].abs()
     longest_ranges = changes.loc[kinds == "range", "a_ns"].nlargest(_RANGES_SHOWN).index
-    always = ~kinds.isin(["range", "op", "kernel"]) | changes.index.isin(longest_ranges)
+    always = ~kinds.isin(["cause", "range", "op", "kernel"]) | changes.index.isin(longest_ranges)
     # The largest changes of every kind come before the cut.
     order = sizes.mask(always, 2**62)[always | (changes["change"] != "same")].sort_values(
         ascending=False, kind="stable"
     )
     clocks = changes["clock"].astype(str)
-    measured = clocks.mask(kinds.isin(["step", "run", "kernel"]), kinds).mask(kinds == "range", "range, " + clocks)
+    measured = clocks.mask(kinds.isin(["step", "run", "cause", "kernel"]), kinds).mask(
+        kinds == "range", "range, " + clocks
+    )
     shown = changes.assign(kind=measured).loc[[*order.index[:ROWS_SHOWN].sort_values(), *order.index[ROWS_SHOWN:]]]
     work = shown[kinds[shown.index].isin(["op", "kernel"])]
     return shown.drop(columns=["a_calls", "b_calls"]) if work["a_calls"].equals(work["b_calls"]) else shown

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from optap.analysis.breakdown import breakdown
-from optap.analysis.idle import idle_summary
+from optap.analysis.idle_causes import CAUSE_COLUMNS, idle_summary
 from optap.hardware.device_names import device_name
 from optap.query.grouping import ratio
 from optap.query.query import Query
@@ -18,6 +18,7 @@ from optap.reports.data import ReportData
 from optap.reports.declaration import Report
 
 _IDLE_CPU = "on a CPU only collectives are tasks, so its time in ops counts as idle here: see --by rank or --by step"
+_EXAMINED = "the causes cover the time that optap explain examines: choose another part with --steps, --time or --ranks"
 
 
 def _with_parts(rows: pd.DataFrame) -> pd.DataFrame:
@@ -49,8 +50,24 @@ BREAKDOWN = Report(
 def _unexplained(rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
     if data.on_cpu:
         yield _IDLE_CPU
+    elif _is_mostly_examined(rows):
+        if rows["unexamined_ns"].any():
+            yield _EXAMINED
     elif rows["idle_ns"].any() and rows["other_ns"].equals(rows["idle_ns"]):
         yield "no task is known to have been launched late, so all idle time counts as other"
+    elif rows["idle_ns"].any():
+        yield "most of this time is outside what optap explain examines: choose a part with --steps to see its causes"
+
+
+def _is_mostly_examined(rows: pd.DataFrame) -> bool:
+    return bool(rows["unexamined_ns"].sum() * 2 < rows["idle_ns"].sum())
+
+
+def _by_cause_or_launch(rows: pd.DataFrame) -> pd.DataFrame:
+    """Two divisions of the same time would confuse, so the coarser shows only where the causes leave most of it out."""
+    if _is_mostly_examined(rows):
+        return rows.drop(columns=["host_ns", "sync_ns", "other_ns", "after_sync_ns"])
+    return rows.drop(columns=[*CAUSE_COLUMNS.values(), "unexamined_ns"])
 
 
 IDLE = Report(
@@ -68,8 +85,15 @@ IDLE = Report(
         ReportColumn("after_sync_ns", "ns", "after sync", "The part of `host_ns` in gaps that began with a sync."),
         ReportColumn("gaps", "count", "gaps", "How many times the device went idle."),
         ReportColumn("longest_gap_ns", "ns", "longest", "The longest of those gaps."),
+        *(
+            ReportColumn(column, "ns", cause, f"The idle time that `optap explain` gives the cause `{cause}`.")
+            for cause, column in CAUSE_COLUMNS.items()
+        ),
+        ReportColumn("unexamined_ns", "ns", "not examined", "The rest of `idle_ns`, which has no cause."),
     ],
-    shown="device idle_ns host_ns sync_ns other_ns after_sync_ns? gaps longest_gap_ns",
+    prepare=_by_cause_or_launch,
+    shown=f"device idle_ns {'? '.join(CAUSE_COLUMNS.values())}? unexamined_ns? "
+    "host_ns sync_ns other_ns after_sync_ns? gaps longest_gap_ns",
     needs="kernels or transfers",
     remarks=_unexplained,
     lists_ranks=True,

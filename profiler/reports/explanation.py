@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import pandas as pd
 
-from optap.advice.advisor import THOROUGH, Effort
+from optap.advice.examination import THOROUGH, Effort, Examination
 from optap.advice.findings import percent, sentences, took
 from optap.advice.growth import memory_growth
-from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
 from optap.analysis.explain.examined import first_imports
-from optap.analysis.explain.explanation import Explanation, explain_process
-from optap.analysis.explain.subject import choose_process
+from optap.analysis.explain.explanation import Explanation
 from optap.analysis.explain.table import COLUMNS, summed
 from optap.analysis.graph_breaks import PLACE, read_compilations
 from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
-from optap.analysis.scope import choose_scope, last_stored, outside_steps_ns
+from optap.analysis.scope import outside_steps_ns
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
@@ -29,9 +26,6 @@ from optap.reports.columns import ReportColumn
 from optap.reports.declaration import TableLayout
 from optap.reports.verdict import Verdict, as_text, place, verdict
 from optap.util.text import plural, sentence
-
-AT_A_GLANCE = Effort(events=150_000, timelines=1)
-AT_EXIT = dataclasses.replace(AT_A_GLANCE, only_last_stored=True)
 
 _NOTHING = "There are no ops, kernels, transfers or stack samples to examine."
 _MUCH_OUTSIDE_STEPS, _WORTH_A_NOTE = 0.2, 0.02  # of the time examined
@@ -82,11 +76,12 @@ class Explained(NamedTuple):
 
 
 def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
-    # Twice as many rows as are examined, since they arrive a little out of order.
-    within_reach = last_stored(query, 2 * effort.events) if effort.only_last_stored else query
-    scope = choose_scope(within_reach, effort.events)
-    process, is_straggler = choose_process(scope)
-    found = explain_process(ProcessActivity(scope, process)) if process else None
+    return explanation_of(Examination(query, effort))
+
+
+def explanation_of(examination: Examination) -> Explained:
+    query, within_reach, effort = examination.query, examination.within_reach, examination.effort
+    found, is_straggler = examination.first.explanation if examination.first else None, examination.is_straggler
     if found is None or found.pieces.empty:
         empty = pd.DataFrame({name: pd.Series(dtype=_dtype(name)) for name in COLUMNS})
         empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": _NOTHING, "verdict": ""}

@@ -56,7 +56,7 @@ def diff_page(queries: Sequence[Query], names: Sequence[str], changes: pd.DataFr
     }
     hint = "A change counts if it is larger than the noise, or explains the step's change. Ops show self time."
     sections = [
-        Section("Step and ranges").add({"": lambda: _table(parts, "There is nothing to compare.")}),
+        Section("Step, causes and ranges").add({"": lambda: _table(parts, "There is nothing to compare.")}),
         Section("Largest changes").add(charts),
         Section("Ops and kernels", hint, "Search ops and kernels").add(tables, as_tabs=True),
     ]

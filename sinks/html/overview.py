@@ -99,7 +99,8 @@ def advice(query: Query) -> Markup:
     ]
     cut = f" Shows the first {_MOST_FINDINGS} of {len(found):,} findings." * (len(found) > _MOST_FINDINGS)
     return join(
-        findings or tag("p", "No rule found anything to change."), tag("p", found.attrs["scope"] + cut, class_="note")
+        findings or tag("p", clipped(f"No rule found a fault. {found.attrs['bound']}", _TEXT_CHARACTERS)),
+        tag("p", found.attrs["scope"] + cut, class_="note"),
     )
 
 
@@ -111,6 +112,7 @@ def _finding(row: dict[Any, Any], unfolded: bool) -> Markup:
     ]
     remarks = [
         row["rule"],
+        None if pd.isna(row["cause"]) else f"cause: {row['cause']}",
         None if pd.isna(row["file"]) else f"{row['file']}:{row['line']}",
         None if pd.isna(row["module"]) else f"in {row['module']}",
         None if pd.isna(row["overlaps"]) else f"overlaps with {row['overlaps']}",

@@ -14,18 +14,22 @@ from optap.util.text import format_duration, plural
 
 _INDENT = "   "
 _LABEL_WIDTH = 10
+_MINOR = 0.2  # findings that save less than this share leave the step bound as it was
 
 
 def write_advice(advice: pd.DataFrame, file: IO[str], *, limit: int | None = None) -> None:
     page = Page(file)
     page.write(advice.attrs["scope"], "dim")
     if advice.empty and advice.attrs["examined_ns"]:
-        page.write("No rule found anything worth changing.")
+        page.write(f"No rule found a fault. {advice.attrs['bound']}")
+    elif len(advice) and advice["saving_share"].sum() < _MINOR:
+        page.write(advice.attrs["bound"])
     for number, finding in enumerate(advice.iloc[:limit].to_dict("records"), 1):
         page.write()
         page.write(finding["message"], "bold", lead=f"{number}. ", note=f"[{finding['rule']}]")
         parts = {
             "Saving": _saving(finding, advice.attrs["steps"]),
+            "Cause": _cause(finding),
             "Evidence": finding["evidence"],
             "Where": _where(finding),
             "Remedy": finding["remedy"],
@@ -54,7 +58,6 @@ def write_top_advice(advice: pd.DataFrame, file: IO[str], limit: int, command: s
             page.write(where, lead=_INDENT, wrap=False)
         page.write(finding["remedy"], lead=_INDENT)
     more = f" and {plural(len(advice) - limit, 'more finding')}" if len(advice) > limit else ""
-    page.write(advice.attrs["scope"], "dim")
     page.write(f"For the evidence{more}: {command}", "dim", wrap=False)
 
 
@@ -68,9 +71,17 @@ def _saving(finding: dict[Any, Any], steps: int) -> str:
     return text + (f" Overlaps with {finding['overlaps']}." if isinstance(finding["overlaps"], str) else "")
 
 
+def _cause(finding: dict[Any, Any]) -> str:
+    if not isinstance(cause := finding["cause"], str):
+        return ""
+    is_whole = finding["cause_ns"] >= 0.95 * finding["saving_ns"]
+    return cause if is_whole else f"{cause}, for {percent(finding['cause_ns'] / finding['saving_ns'])} of the saving"
+
+
 def _where(finding: dict[Any, Any]) -> str:
     if not isinstance(file := finding["file"], str):
         return ""
     with suppress(OSError):  # the working folder may be gone
         file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
-    return f"{file}:{finding['line']}" + (f", in {finding['module']}" if isinstance(finding["module"], str) else "")
+    within = [name for name in (finding["module"], finding["function"]) if isinstance(name, str) and name != "<module>"]
+    return f"{file}:{finding['line']}" + (f", in {within[0]}" if within else "")

@@ -45,7 +45,5 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
     if not is_distorted and (has_work or totals.rows["samples"]):
         from optap.sinks.terminal import outcome_tables
 
-        outcome_tables.show_verdict(consumer.directory, has_work)
-        if has_work:
-            outcome_tables.show_advice(consumer.directory)
+        outcome_tables.show_verdict_and_advice(consumer.directory, has_work)
     say_memory(consumer.directory, totals.rows, outcome.status.exit_status)

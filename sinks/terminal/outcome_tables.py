@@ -8,10 +8,11 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from optap.advice.advisor import AT_EXIT, advise
+from optap.advice.advisor import advice_on
+from optap.advice.examination import AT_EXIT, Examination
 from optap.analysis.summaries import RunningTotals, has_ops
 from optap.query.query import Query
-from optap.reports import explanation
+from optap.reports.explanation import explanation_of
 from optap.reports.kernels import KERNEL
 from optap.reports.ops import OP
 from optap.sinks.terminal.advice import write_top_advice
@@ -35,18 +36,14 @@ def show_totals(totals: RunningTotals) -> None:
             sys.stderr.write("\n")
 
 
-def show_verdict(directory: Path, has_work: bool) -> None:
-    """Says nothing if it fails, since the run itself has not: `optap explain` shows the error."""
+def show_verdict_and_advice(directory: Path, has_work: bool) -> None:
+    """Says no more if it fails, since the run itself has not: `optap explain` and `optap advise` show the error."""
     with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
-        explained = explanation.explain(Query.open(directory), explanation.AT_EXIT)
-        if explained.rows.attrs["examined_ns"] > (0 if has_work else _WORTH_A_VERDICT_NS):
-            sys.stderr.write("\n")
-            write_verdict(explained, sys.stderr, f"optap explain {shlex.quote(str(directory))}")
-
-
-def show_advice(directory: Path) -> None:
-    """Says nothing if it fails, since the run itself has not: `optap advise` shows the error."""
-    with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
-        advice = advise(Query.open(directory), AT_EXIT)
-        if len(advice):
-            write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {shlex.quote(str(directory))}")
+        examination, session = Examination(Query.open(directory), AT_EXIT), shlex.quote(str(directory))
+        explained = explanation_of(examination)
+        if explained.rows.attrs["examined_ns"] <= (0 if has_work else _WORTH_A_VERDICT_NS):
+            return
+        sys.stderr.write("\n")
+        write_verdict(explained, sys.stderr, f"optap explain {session}")
+        if len(advice := advice_on(examination)):
+            write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {session}")

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from advice.loops import MS, US, Loop, only, rules, run
 from analysis.building import Build
-from optap.advice.advisor import Effort, advise
+from optap.advice.advisor import advise
+from optap.advice.examination import Effort
 from optap.cli.commands.advise import advise as command
 from optap.query.intervals import Intervals
 from optap.sinks.terminal import outcome_tables
@@ -21,6 +22,7 @@ from optap.store import snapshot
 from support import assert_one_clear_line, cli
 
 COLUMNS = "rule message saving_ns saving_share evidence remedy file line module rank_id overlaps simulated".split()  # noqa: SIM905
+COLUMNS += ["cause", "cause_ns", "function"]
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 HOSTILE = "=evil\x1b[2J[bold]\nkernel" + "x" * 500
 
@@ -160,15 +162,15 @@ def test_simulated_times_are_called_so(tmp_path, capsys):
     loop = run(tmp_path, many_faults, simulated=True)
     assert loop.advice["simulated"].all() and loop.advice.attrs["simulated"]
     assert "from simulated times" in " ".join(CliRunner().invoke(command, [str(loop.build.save())]).stdout.split())
-    outcome_tables.show_advice(loop.build.save())
+    outcome_tables.show_verdict_and_advice(loop.build.save(), has_work=True)
     shown = " ".join(capsys.readouterr().err.split())
-    assert shown.count(", simulated)") == 1 and "2. " not in shown and "4 more findings: optap advise" in shown
+    assert shown.count(", simulated)") == 1 and " 2. " not in shown and "4 more findings: optap advise" in shown
 
 
 def test_a_failure_at_exit_is_not_the_runs(tmp_path, capsys):
     folder = run(tmp_path, many_faults).build.save()
     next(folder.glob("ops/*")).write_bytes(b"damaged")
-    outcome_tables.show_advice(folder)
+    outcome_tables.show_verdict_and_advice(folder, has_work=True)
     assert capsys.readouterr().err == ""
     assert_one_clear_line(cli("advise", folder), "is damaged")
 

@@ -16,7 +16,7 @@ VERDICTS = {
     "kineto/b200_eager.json.gz": ["launch_bound", "host_stall"],
     "kineto/h100_bert_small.json.gz": ["launch_bound"],
     "kineto/mi300_bert_small.json.gz": ["launch_bound"],
-    "kineto/two_ranks": ["host_stall", "exposed_communication", "straggler", "host_stall"],
+    "kineto/two_ranks": ["exposed_communication", "host_stall", "straggler", "host_stall"],
     "kineto/mi210_gpu_only.json.gz": [],
     "kineto/vllm_decode_graph.json.gz": [],
     "kineto/torch_compile_triton.json.gz": [],
