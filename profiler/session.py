@@ -182,7 +182,7 @@ class Session:
         return check_session(self.query, checks).frame()
 
     def diff(self, other: Session) -> pd.DataFrame:
-        """The step, then its ranges, ops and kernels: whether each is new, gone, slower or faster in `other`."""
+        """The step, then its causes, ranges, ops and kernels: whether each is new, gone, slower or faster in `other`."""
         return compare(self.query, other.query)
 
     def regressions(self, other: Session, *, fail_above: float) -> pd.DataFrame:
@@ -191,7 +191,8 @@ class Session:
         Empty if `other` passes. Raises OptapError if a regression cannot be ruled out, as when `other` is incomplete.
         """
         check_threshold(fail_above)
-        result = gate(self.diff(other), [self.query, other.query], ["the baseline", "the new run"], fail_above)
+        changes = compare(self.query, other.query, with_causes=False)
+        result = gate(changes, [self.query, other.query], ["the baseline", "the new run"], fail_above)
         if result.doubt:
             raise OptapError(result.doubt)
         found = result.regressions.reset_index(drop=True)

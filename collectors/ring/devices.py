@@ -45,7 +45,7 @@ class HostDevices:
         if rank not in self._cpus:
             self.rank_pids[rank] = pid
             memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            limits = {"allowed_cores": allowed_cores(pid), "quota_millicores": quota_millicores(pid)}
+            limits: dict[str, Any] = {"allowed_cores": allowed_cores(pid), "quota_millicores": quota_millicores(pid)}
             self._cpus[rank] = self.add(
                 _HOST, _cpu_identity(), rank, pid, cores=os.cpu_count(), memory_bytes=memory_bytes, **limits
             )

@@ -22,7 +22,7 @@ CAUSES = ("python", "gc", "gil", "blocked")
 _LEAST_SHARE = 0.05
 _LEAST_PYTHON_ON_CPU = 0.1  # any model spends some time between its ops
 _FULL = 2
-_YOUNGER_BEFORE_FULL = 10  # Python starts a full collection only after so many of generation 1
+_YOUNGER_BEFORE_FULL = 10  # the third of gc.get_threshold()
 _HISTORY_NS = 600_000_000_000
 
 
@@ -148,7 +148,7 @@ def _python(timeline: ProcessTimeline, pieces: pd.DataFrame, top: pd.Series[Any]
             "The Python between ops is slow",
             "Call fewer, larger ops: use a larger batch, or torch.compile. Remove hooks that are not needed.",
         )
-    is_named = isinstance(top["function"], str) and top["function"] != "<module>"
+    is_named = isinstance(top["function"], str) and not top["function"].startswith("<")
     return Diagnosis(
         f"Python code in {label(top['function'])} is slow" if is_named else "Python code is slow",
         "Do that work once and keep the result, do it less often, or replace its loops with array operations. "
@@ -160,9 +160,7 @@ def _collections(timeline: ProcessTimeline, during: Intervals, in_worker: bool) 
     history = Intervals.between(during.starts[:1] - _HISTORY_NS, during.ends[-1:])
     rows = timeline.scope.overlapping(GARBAGE_COLLECTIONS, timeline.rank, history, "pid", "generation", "collected")
     rows = rows[(rows["pid"] != timeline.pid) == in_worker].sort_values("start_ns")
-    younger = (rows["generation"] == _FULL - 1).groupby(rows["pid"]).cumsum()[rows["generation"] == _FULL]
-    since_last = younger - younger.groupby(rows["pid"]).shift(fill_value=0)
-    rows["is_called"] = rows.index.isin(since_last.index[since_last < _YOUNGER_BEFORE_FULL])
+    rows["is_called"] = _are_called(rows)
     # A worker's collections come before the wait that they cause.
     rows = rows[(timeline.whole if in_worker else during).within(*bounds(rows)) > 0]
     if rows.empty:
@@ -174,11 +172,20 @@ def _collections(timeline: ProcessTimeline, during: Intervals, in_worker: bool) 
         return Diagnosis(
             "gc.collect() stops the program",
             "Remove the call, or make it once every few hundred steps. gc.freeze() after start-up makes it quicker.",
-            f"{evidence} The program asked for them: Python would not start full collections so often.",
+            f"{evidence} The program asked for them: Python would not have started full collections then.",
         )
     return Diagnosis(
         "Automatic garbage collection stops the program",
         "Call gc.freeze() once the model and data are loaded, and collect less often, as with "
         "gc.set_threshold(100_000). Or create fewer Python objects in each step.",
-        f"{evidence} They came as often as Python starts them by itself, so the line is only where objects were made.",
+        f"{evidence} They came when Python starts them by itself, so the line is only where objects were made.",
     )
+
+
+def _are_called(collections: pd.DataFrame) -> pd.Series[bool]:
+    """Python starts a full collection only straight after one of generation 1, and after enough of those."""
+    generations, pids = collections["generation"], collections["pid"]
+    is_full = generations == _FULL
+    younger = (generations == _FULL - 1).astype(int).groupby(pids).cumsum().where(is_full)
+    since_last = younger - younger.groupby(pids).ffill().groupby(pids).shift().fillna(0)
+    return is_full & ((since_last < _YOUNGER_BEFORE_FULL) | (generations.groupby(pids).shift() != _FULL - 1))

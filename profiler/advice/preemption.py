@@ -41,7 +41,9 @@ def too_few_cores(timeline: ProcessTimeline) -> Iterator[Finding]:
         remedy = sentences(
             f"Other programs {'took' if limit else 'or a CPU limit took'} the cores. Stop them, or give this job "
             "cores of its own.",
-            len(busy) > 1 and f"Until then, {_FEWER_THREADS}: an op waits for the slowest of its threads.",
+            len(busy) > 1
+            and len(timeline.ops)
+            and f"Until then, {_FEWER_THREADS}: an op waits for the slowest of its threads.",
         )
     processes = busy.index.get_level_values("pid").nunique()
     yield Finding(

@@ -125,7 +125,7 @@ def _slow_part(timeline: ProcessTimeline, pieces: pd.DataFrame) -> tuple[str, st
     if cause not in host_causes.CAUSES:
         return evidence, ""
     found = host_causes.diagnose(timeline, pieces)
-    return sentences(evidence, found.evidence), f"Or mend that line. {found.remedy}"
+    return sentences(evidence, found.evidence), f"Or, at that line: {found.remedy[0].lower()}{found.remedy[1:]}"
 
 
 def _workers_at_once(batches: pd.DataFrame) -> int:

@@ -33,11 +33,11 @@ _ACCOUNTS_FOR, _OWN_CHANGE = 0.1, 1.05
 _HARDLY_ATTRIBUTED = 0.1
 
 
-def diff(before: Query, after: Query) -> pd.DataFrame:
+def diff(before: Query, after: Query, with_causes: bool = True) -> pd.DataFrame:
     """The causes follow the step. They are added last, so that no other row's verdict depends on them."""
     rows = _measured_rows(before, after)
     step = rows[rows["kind"].isin(LEADING)]
-    found = cause_rows([before, after], next(iter(step.to_dict("records")), None))
+    found = cause_rows([before, after], next(iter(step.to_dict("records")), None)) if with_causes else ()
     causes = pd.DataFrame([*found], columns=["name", "kind", "clock", "change", "a_ns", "b_ns", *_OF_A_CAUSE])
     causes = _with_differences(causes.assign(calls_a=np.nan, calls_b=np.nan)).join(causes[_OF_A_CAUSE])
     parts = [part for part in (rows, causes) if len(part)] or [rows]

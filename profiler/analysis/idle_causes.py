@@ -42,7 +42,8 @@ def idle_summary(query: Query) -> pd.DataFrame:
 
 
 def _idle_pieces(query: Query) -> dict[int, pd.DataFrame]:
-    scope, idle = choose_scope(query, MOST_EXAMINED), {}
+    scope = choose_scope(query, MOST_EXAMINED)
+    idle: dict[int, pd.DataFrame] = {}
     for process in find_processes(scope):
         if process.device is not None and len(idle) < _MOST_DEVICES:
             pieces = explain_process(ProcessActivity(scope, process)).pieces

@@ -88,7 +88,7 @@ class Plots:
 
     def diff(self, other: _HasQuery, clock: Clock | None = None) -> go.Figure:
         """The largest changes from this session to `other`."""
-        chosen, changes = self._clock(clock), compare(self._data.query, other.query)
+        chosen, changes = self._clock(clock), compare(self._data.query, other.query, with_causes=False)
         title = f"Largest changes on the {chosen}"
         return self._figure(title, lambda _: bars.changes(changes, chosen), changes.attrs["simulated"])
 

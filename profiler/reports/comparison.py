@@ -66,8 +66,8 @@ NOTABLE_CHANGES = replace(
 )
 
 
-def compare(before: Query, after: Query) -> pd.DataFrame:
-    return DIFF.described(diff(before, after), before, after)
+def compare(before: Query, after: Query, with_causes: bool = True) -> pd.DataFrame:
+    return DIFF.described(diff(before, after, with_causes), before, after)
 
 
 def caveats(queries: Sequence[Query], names: Sequence[str]) -> Iterator[str]:

@@ -51,7 +51,7 @@ def _unexplained(rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
     if data.on_cpu:
         yield _IDLE_CPU
     elif _is_mostly_examined(rows):
-        if rows["unexamined_ns"].any():
+        if rows["unexamined_ns"].sum() * 100 > rows["idle_ns"].sum():
             yield _EXAMINED
     elif rows["idle_ns"].any() and rows["other_ns"].equals(rows["idle_ns"]):
         yield "no task is known to have been launched late, so all idle time counts as other"

@@ -87,7 +87,7 @@ def test_each_cause_has_its_own_finding_with_the_explanations_size_and_line(tmp_
     (finding,), top = session.advice().to_dict("records"), session.explain().iloc[0]
     assert message in finding["message"] and evidence in finding["evidence"] and remedy in finding["remedy"]
     assert (finding["cause"], finding["line"]) == (top["cause"], top["line"]) == (cause, 31)
-    assert finding["saving_ns"] == finding["cause_ns"] == top["time_ns"] == pytest.approx(STEPS * 12 * MS, abs=US)
+    assert finding["saving_ns"] == finding["cause_ns"] == pytest.approx(top["time_ns"], abs=US) == STEPS * 12 * MS
 
 
 @pytest.mark.parametrize(

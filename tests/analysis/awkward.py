@@ -21,7 +21,7 @@ def awkward(directory, seed, *, paused=False):
             for step in range(STEPS):
                 build.step(step, step * STEP_NS, (step + 1) * STEP_NS - chance.choice([0, 20]), **process)
             for start, end in [(0, 120), (180 + rank, 260), (300, 400)] * paused:
-                build._add("windows", start, end, **process)
+                build.add("windows", start, end, **process)
         for tid in range(threads):
             _fill(build, chance, 0, STEPS * STEP_NS, None, 3, {**process, "tid": tid})
             for _ in range(chance.choice([0, 5, 5])):

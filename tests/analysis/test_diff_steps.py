@@ -278,7 +278,7 @@ def test_without_steps_the_whole_run_leads(tmp_path):
 
 def test_a_run_that_paused_needs_steps(tmp_path):
     a, b = without_steps(tmp_path / "a", 10), without_steps(tmp_path / "b", 10)
-    b._add("windows", 0, 100 * MS)
+    b.add("windows", 0, 100 * MS)
     done = cli("diff", a.save(), b.save(), "--fail-above", 5)
     assert done.returncode == 2 and "no length to compare" in done.stderr and "(step)" not in done.stdout
 

@@ -68,7 +68,7 @@ def test_idle_time_is_split_by_cause(build):
     launch(build, 345, 350, 400)  # 11 in the sync, then 39
     build.kernel("no launch", 413, 420)
     session = build.load()
-    assert rows(session.idle_summary()) == [(0, 108, 74, 11, 23, 39, 4, 50)]
+    assert rows(session.idle_summary().loc[:, :"longest_gap_ns"]) == [(0, 108, 74, 11, 23, 39, 4, 50)]
     assert list(session.breakdown()["idle_ns"]) == [108]
 
 

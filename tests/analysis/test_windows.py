@@ -16,7 +16,7 @@ def paused(tmp_path):
     build = Build(tmp_path / "paused")
     build.device()
     for start, end in ((0, 100), (1000, 1100)):
-        build._add("windows", start, end)
+        build.add("windows", start, end)
     for launched, start, end in (
         (10, 20, 30),
         (20, 50, 1010),

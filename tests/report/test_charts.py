@@ -166,7 +166,7 @@ def test_blocks_followed_slice_by_slice_give_the_same_levels(tmp_path, monkeypat
 def test_pauses_are_shaded(tmp_path):
     build = many_ops(tmp_path / "session", 1000)
     for start_us, end_us in ((0, 2000), (7000, 10_000)):
-        build._add("windows", start_us * US, end_us * US)
+        build.add("windows", start_us * US, end_us * US)
     figure = build.load().plot.timeline()
     assert [(shape.x0, shape.x1) for shape in figure.layout.shapes if shape.type == "rect"] == [(2, 7)]
     assert "paused" in subtitle(figure)
