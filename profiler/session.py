@@ -182,7 +182,7 @@ class Session:
         return check_session(self.query, checks).frame()
 
     def diff(self, other: Session) -> pd.DataFrame:
-        """The step, then its causes, ranges, ops and kernels: whether each is new, gone, slower or faster in `other`."""
+        """The step, then its causes, ranges, ops and kernels: which are new, gone, slower or faster in `other`."""
         return compare(self.query, other.query)
 
     def regressions(self, other: Session, *, fail_above: float) -> pd.DataFrame:

@@ -57,7 +57,7 @@ def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path |
             raise OptapError(f"{name}: {error}") from None
     with warnings_noted() as remarks:
         queries = [session.narrow(**chosen).query for session in sessions]
-        changes = comparison.compare(*queries)
+        changes = comparison.compare(queries[0], queries[1])
     result = None if fail_above is None else gate(changes, queries, names, fail_above)
     names = titles(a, b) if format == "html" else names
     remarks += comparison.caveats(queries, names)

@@ -18,7 +18,7 @@ from optap.analysis.graph_breaks import PLACE, read_compilations
 from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
-from optap.analysis.scope import outside_steps_ns
+from optap.analysis.scope import last_stored, outside_steps_ns
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query

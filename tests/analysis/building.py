@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import optap
 from optap.records import FRAMES
+from optap.reports.comparison import compare
 from store.sessions import store
 
 EPOCH = 1_700_000_000_000_000_001  # odd and above 2^53, so a detour through float64 shows
@@ -111,6 +112,11 @@ class Build:
 
 def _batch(frame, rows):
     return frame.batch(len(rows), **{it: [row.get(it, _DEFAULTS.get(it)) for row in rows] for it in frame.schema.names})
+
+
+def measured_diff(before, after):
+    """Of two sessions, without the causes, which take most of the time and are tested beside the advice."""
+    return compare(before.query, after.query, with_causes=False)
 
 
 def rows(frame, *columns):

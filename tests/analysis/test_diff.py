@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import optap
-from analysis.building import Build
+from analysis.building import Build, measured_diff
 from optap.analysis.gate import regressions
 from optap.cli.commands.diff import diff
 from support import cli
@@ -62,15 +62,15 @@ def test_a_longer_run_of_the_same_code_is_the_same_per_step(tmp_path):
 
 def test_a_renamed_kernel_is_no_regression(tmp_path):
     a, b = (on_device(tmp_path / name, {("mm", name): 100}).load() for name in ("old", "new"))
-    assert changed(a.diff(b), "kernel") == {"old": "gone", "new": "new"}
-    assert regressions(a.diff(b), 0).empty
+    assert changed(measured_diff(a, b), "kernel") == {"old": "gone", "new": "new"}
+    assert regressions(measured_diff(a, b), 0).empty
 
 
 def test_vendors_are_compared_by_the_ops_that_both_have(tmp_path):
     a = on_device(tmp_path / "a", {("conv", "cudnn_conv", "sm90"): 100})
     b = on_device(tmp_path / "b", {("conv", "miopen_conv", "igemm"): 150}, vendor="amd")
     with pytest.warns(optap.OptapWarning, match="devices differ: nvidia card against amd card"):
-        changes = a.load().diff(b.load())
+        changes = measured_diff(a.load(), b.load())
     assert changed(changes, "op") == {"conv": "slower"} and "kernel" not in set(changes["kind"])
 
 
@@ -79,25 +79,25 @@ def test_a_busy_host_is_no_regression_but_a_slower_op_on_it_is(tmp_path):
     micros = {f"op{number}": 100 for number in range(12)}
     busy = {name: 1.4 * typical for name, typical in micros.items()}
     quiet = on_host(tmp_path / "a", micros).load()
-    changes = quiet.diff(on_host(tmp_path / "b", busy, stalled=0.4).load())
+    changes = measured_diff(quiet, on_host(tmp_path / "b", busy, stalled=0.4).load())
     assert set(changed(changes, "op", "host").values()) == {"unclear"} and regressions(changes, 0).empty
     slower = on_host(tmp_path / "c", {**busy, "op3": 280}, stalled=0.4).load()
-    assert list(quiet.diff(slower).query("kind == 'op' and change == 'slower'")["name"]) == ["op3"]
+    assert list(measured_diff(quiet, slower).query("kind == 'op' and change == 'slower'")["name"]) == ["op3"]
 
 
 def test_a_host_so_busy_that_an_op_never_ran_undisturbed_is_no_regression(tmp_path):
     quiet = on_host(tmp_path / "a", {"mm": 100, "add": 100, "sum": 100}).load()
     with pytest.warns(optap.OptapWarning, match="vary severalfold"):
-        changes = quiet.diff(on_host(tmp_path / "b", {"mm": 100, "add": 100, "sum": 400}, stalled=0.8).load())
+        changes = measured_diff(quiet, on_host(tmp_path / "b", {"mm": 100, "add": 100, "sum": 400}, stalled=0.8).load())
     assert regressions(changes, 0).empty
 
 
 def test_a_time_slice_lost_in_every_parallel_call_is_no_regression_but_one_slow_op_is(tmp_path):
     quiet = on_host(tmp_path / "a", {"mm": 300, "add": 20, "view": 1}).load()
     with pytest.warns(optap.OptapWarning, match="stalled"):
-        changes = quiet.diff(on_host(tmp_path / "b", {"mm": 4300, "add": 4020, "view": 3}).load())
+        changes = measured_diff(quiet, on_host(tmp_path / "b", {"mm": 4300, "add": 4020, "view": 3}).load())
     assert changed(changes, "op", "host") == {"mm": "unclear", "add": "unclear"} and regressions(changes, 0).empty
-    changes = quiet.diff(on_host(tmp_path / "c", {"mm": 4300, "add": 20, "view": 3}).load())
+    changes = measured_diff(quiet, on_host(tmp_path / "c", {"mm": 4300, "add": 20, "view": 3}).load())
     assert changed(changes, "op", "host") == {"mm": "slower"}
 
 
@@ -106,7 +106,7 @@ def test_a_kernel_of_many_sizes_is_compared_call_by_call(tmp_path):
     for build, scale in ((a, 1000), (b, 1150)):
         for position, size in enumerate([5, 900, 20, 7, 300, 11]):
             build.kernel("norm", position * 10**7, position * 10**7 + size * scale)
-    assert changed(a.load().diff(b.load()), "kernel") == {"norm": "slower"}
+    assert changed(measured_diff(a.load(), b.load()), "kernel") == {"norm": "slower"}
 
 
 def test_twice_the_calls_is_slower_whatever_the_spread(tmp_path):
@@ -114,7 +114,7 @@ def test_twice_the_calls_is_slower_whatever_the_spread(tmp_path):
     for build, calls in ((a, 12), (b, 24)):
         for call in range(calls):
             build.op("mm", 0, (100 + 80 * (call % 3)) * US)
-    assert changed(a.load().diff(b.load()), "op", "host") == {"mm": "slower"}
+    assert changed(measured_diff(a.load(), b.load()), "op", "host") == {"mm": "slower"}
 
 
 def test_time_blocked_in_a_sync_is_not_the_hosts(tmp_path):
@@ -122,7 +122,7 @@ def test_time_blocked_in_a_sync_is_not_the_hosts(tmp_path):
     for build, blocked in ((a, 1000), (b, 900_000)):
         for _ in range(10):
             build.call("cudaStreamSynchronize", 0, blocked, op=build.op("item", 0, blocked + 500))
-    assert set(a.load().diff(b.load()).query("kind != 'run'")["delta_ns"]) == {0}
+    assert set(measured_diff(a.load(), b.load()).query("kind != 'run'")["delta_ns"]) == {0}
 
 
 def test_the_gate(tmp_path):
@@ -183,7 +183,7 @@ def test_collectives_are_compared_without_their_serial_numbers(tmp_path):
         for call in range(4):
             build.kernel(f"hcom_allReduce__{group}_{call}_1", call * length, (call + 1) * length, communication=True)
         build.kernel("gemm_64_64", 0, US)
-    kernels = a.load().diff(b.load()).query("kind == 'kernel'")
+    kernels = measured_diff(a.load(), b.load()).query("kind == 'kernel'")
     assert kernels[["name", "a_ns", "b_ns"]].to_numpy().tolist() == [
         ["hcom_allReduce", 400 * US, 600 * US],
         ["gemm_64_64", US, US],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optap
-from analysis.building import Build, rows
+from analysis.building import Build, measured_diff, rows
 from optap.analysis.gate import regressions
 from optap.analysis.noise import compare
 from support import cli, sample
@@ -44,13 +44,13 @@ def queued(directory, kernels_ms, host_ms=1):
 
 
 def step_of(a, b):
-    [row] = rows(a.load().diff(b.load())[:1], "name", "change", "a_ns", "b_ns")
+    [row] = rows(measured_diff(a.load(), b.load())[:1], "name", "change", "a_ns", "b_ns")
     assert row[0] == "(step)"
     return row[1], row[2] / MS, row[3] / MS
 
 
 def failing(a, b, above=5):
-    return list(regressions(a.load().diff(b.load()), above)["name"])
+    return list(regressions(measured_diff(a.load(), b.load()), above)["name"])
 
 
 def verdict(a_ms, b_ms):
@@ -65,7 +65,7 @@ def noisy(random, steps, millis, spell=0.0):
 
 def test_the_step_leads_and_its_parts_add_up(tmp_path):
     a, b = loop(tmp_path / "a", [72] * 9, {"mm": 300}), loop(tmp_path / "b", [272] * 9, {"mm": 357})
-    assert rows(a.load().diff(b.load()), "name", "kind", "change", "a_ns", "b_ns") == [
+    assert rows(measured_diff(a.load(), b.load()), "name", "kind", "change", "a_ns", "b_ns") == [
         ("(step)", "step", "slower", 372 * MS, 629 * MS),
         ("forward", "range", "slower", 300 * MS, 357 * MS),
         ("(outside ops)", "outside", "slower", 72 * MS, 272 * MS),
@@ -155,7 +155,7 @@ def test_the_slowest_rank_sets_the_step(tmp_path):
 def test_a_host_that_runs_ahead_does_not_hide_a_slower_device(tmp_path):
     a, b = queued(tmp_path / "a", {"gemm": 10}), queued(tmp_path / "b", {"gemm": 12})
     assert step_of(a, b) == ("slower", 10, 12)
-    ranges = a.load().diff(b.load()).query("kind == 'range'")
+    ranges = measured_diff(a.load(), b.load()).query("kind == 'range'")
     assert rows(ranges, "clock", "change", "b_ns") == [("device", "slower", 12 * MS), ("host", "same", 20 * US)]
 
 
@@ -197,7 +197,7 @@ def test_a_step_that_lost_time_in_a_few_calls_of_every_op_is_unclear(tmp_path):
 
     quiet = preempted("quiet", lambda step: None)
     assert step_of(quiet, preempted("busy", lambda step: step % 12)) == ("unclear", 36, 48)
-    changes = quiet.load().diff(preempted("slow", lambda step: 3).load())
+    changes = measured_diff(quiet.load(), preempted("slow", lambda step: 3).load())
     assert rows(changes.query("change == 'slower'"), "name") == [("(step)",), ("(total)",), ("op3",)]
 
 
@@ -221,7 +221,7 @@ def validating(directory, wait_ms, epochs=3, source="optimizer", op_ms=1):
 
 def test_waits_between_and_after_steps_fail_the_gate(tmp_path):
     a, b = validating(tmp_path / "a", 30), validating(tmp_path / "b", 600)
-    rest = rows(a.load().diff(b.load()).query("kind == 'rest'"), "change", "a_ns", "b_ns")
+    rest = rows(measured_diff(a.load(), b.load()).query("kind == 'rest'"), "change", "a_ns", "b_ns")
     assert rest == [("slower", round(93 * MS / 23), round(1803 * MS / 23))]
     assert failing(a, b) == ["(outside steps)"] and not failing(b, a) and not failing(b, b)
 
@@ -244,13 +244,13 @@ def test_a_servers_waits_and_steps_left_out_are_no_time_between_steps(tmp_path):
     a, b = (validating(tmp_path / str(wait_ms), wait_ms, source="decoding") for wait_ms in (30, 600))
     assert not failing(a, b)
     some = optap.load(loop(tmp_path / "c", [9] * 20).save(), steps=[2, 3, 4, 15, 16])
-    assert "rest" not in set(some.diff(some)["kind"])
+    assert "rest" not in set(measured_diff(some, some)["kind"])
 
 
 def test_much_time_outside_unequal_numbers_of_steps_is_mentioned(tmp_path):
     a, b = validating(tmp_path / "a", 30), validating(tmp_path / "b", 600, epochs=2)
     with pytest.warns(optap.OptapWarning, match="outside steps, 93.0 ms against 1.20 s, is not compared"):
-        a.load().diff(b.load())
+        measured_diff(a.load(), b.load())
 
 
 def test_steps_and_ranges_alone_can_be_compared(tmp_path):
@@ -259,7 +259,7 @@ def test_steps_and_ranges_alone_can_be_compared(tmp_path):
         for step in range(9):
             build.step(step, step * length, (step + 1) * length)
             build.range("request", step * length, (step + 1) * length)
-    assert rows(a.load().diff(b.load()), "name", "change") == [("(step)", "slower"), ("request", "slower")]
+    assert rows(measured_diff(a.load(), b.load()), "name", "change") == [("(step)", "slower"), ("request", "slower")]
 
 
 def without_steps(directory, gap_ms):
@@ -287,7 +287,7 @@ def test_a_run_without_op_types_makes_no_op_new_or_gone():
     level0, level1 = (optap.load(sample(f"ascend/level{level}")) for level in (0, 1))
     for a, b in ((level0, level1), (level1, level0)):
         with pytest.warns(optap.OptapWarning, match="device times are not compared"):
-            assert set(a.diff(b)["kind"]) == {"step", "outside", "total", "kernel"}
+            assert set(measured_diff(a, b)["kind"]) == {"step", "outside", "total", "kernel"}
 
 
 PROGRAM = """
