@@ -46,6 +46,7 @@ def visit(browser):
 
     def visit(path, *, ever_idle=True):
         if not ever_idle:
+            page.set_viewport_size({"width": 1280, "height": 1800})  # to the first chart, below the verdict
             page.add_init_script("window.requestIdleCallback = () => 1")
         page.goto(path.as_uri())
         if ever_idle:
