@@ -76,6 +76,7 @@ class HijackCollector:
             self._switch = Switch(self._folder, self._core, self._options.duty)
         cache = self._core.parent if self._core else None
         self._descendants = Descendants(self._options.parent or os.getpid(), self._folder, runtimes, cache)
+        self._descendants.is_followed = self._pythons.follows
 
     @staticmethod
     @contextmanager

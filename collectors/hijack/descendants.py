@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -22,8 +22,13 @@ _INTERVAL_S = 0.2
 _SHARE_OF_A_CORE = 0.005
 _SETTLING_S, _SETTLING_PASSES = 0.005, 20
 _RUNTIME_SIZED_BYTES = 20 << 20  # of library code
-_INTERPRETER = re.compile(r"(lib)?i?python[\d.]*t?(\.so.*)?|(ba|da|k|z)?sh|busybox|make")
+_PYTHON = re.compile(r"(lib)?i?python[\d.]*t?(\.so.*)?")
+_INTERPRETER = re.compile(f"{_PYTHON.pattern}|(ba|da|k|z)?sh|busybox|make")
 _OUT_OF_REACH = "it was started in a way that optap cannot follow, as by sudo or a static launcher that drops variables"
+_SANDBOXED = (
+    "a Python process has no stack samples, garbage collections or time off the CPU: "
+    "it began under a seccomp filter of the program's, which might kill it for calling optap"
+)
 
 
 @dataclass
@@ -40,6 +45,8 @@ class Descendants:
         self._token = folder.address.name.encode()
         self._has_probes = cache is not None
         self._reaches_all_users = os.geteuid() == 0 and cache is not None and _is_public(cache)
+        self.is_followed: Callable[[int], bool] = lambda _pid: True  # of a Python process
+        self._seccomp_level, self._has_seen_sandbox = processes.seccomp_level(os.getpid()), False
         self._ours: dict[int, _Descendant] = {}
         self._others = processes.all_pids()
         self._lock, self._stopped = threading.Lock(), threading.Event()
@@ -132,10 +139,18 @@ class Descendants:
             return
         if any(file.startswith("liboptap-watcher") for file in files):
             each.settled = True
+            self._note_sandbox(pid, files)
         elif (used := self._runtimes_among(files)) and processes.stat(pid) == stat:
             each.settled = True
             reason = f"its use of {' and '.join(used)} is not recorded" + f": {_OUT_OF_REACH}" * self._has_probes
             self._inbox.put(Message("unrecorded", reason, pid, processes.command(pid)))
+
+    def _note_sandbox(self, pid: int, files: set[str]) -> None:
+        if self._has_seen_sandbox or not any(map(_PYTHON.fullmatch, files)):
+            return
+        if processes.seccomp_level(pid) > self._seccomp_level and not self.is_followed(pid):
+            self._has_seen_sandbox = True
+            self._inbox.put(Message("warning", _SANDBOXED))
 
     def _suspect(self, pid: int, each: _Descendant) -> None:
         """Another user's process shows only how much it has loaded."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +61,11 @@ def running_files(pid: int) -> set[str]:
         return set()
     rows = (line.split(maxsplit=5) for line in maps.splitlines())
     return {text.from_bytes(row[5].rpartition(b"/")[2]) for row in rows if len(row) == 6 and b"x" in row[1]}
+
+
+def seccomp_level(pid: int) -> int:
+    """Its mode and its number of filters, added up. That can only rise, and children inherit it."""
+    return sum(map(int, re.findall(rb"\nSeccomp\w*:\t(\d+)", read(pid, "status"))))
 
 
 def library_bytes(pid: int) -> int:

@@ -92,7 +92,7 @@ static inline bool send_files(int line, const char *address, const char *kind, c
         {(void *)token, strlen(token) + 1},
         {(void *)kind, strlen(kind) + 1},
         {(void *)text, strlen(text) + 1},
-        {command, count || !strcmp(kind, "unrecorded") ? read_own_command(command) : 0},
+        {command, !strcmp(kind, "ring") || !strcmp(kind, "unrecorded") ? read_own_command(command) : 0},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = sizeof parts / sizeof *parts};
     size_t bytes = count * sizeof *files;

@@ -17,7 +17,7 @@ from optap.collectors.ring.folder import is_locked
 from optap.collectors.ring.inbox import Inbox, Message
 
 HEADER = struct.Struct("ii3BxIQ")  # how `struct python_file` begins
-_DESCRIPTORS_EACH = 8  # it takes two, and rings and the pipeline need theirs
+_DESCRIPTORS_EACH = 8  # it takes three, and rings and the pipeline need theirs
 
 
 class PythonProcess:
@@ -34,7 +34,6 @@ class PythonProcess:
         self.version: tuple[int, int, int] = (major, minor, micro)
         self.runtime_address: int = runtime  # of _PyRuntime
         self.capacity: int = capacity
-        self.command = announcement.command
 
     def is_alive(self) -> bool:
         """Not after it has called exec, or left its `optap.profile()` block."""
@@ -67,6 +66,9 @@ class PythonProcesses:
             if not self._processes:
                 self.has_any.clear()
         return ended
+
+    def follows(self, outer_pid: int) -> bool:
+        return any(process.outer_pid == outer_pid for process in self._processes)
 
     def set_rank(self, pid: int, rank: int) -> None:
         """A process may learn its rank late, and its ring then has it."""

@@ -11,8 +11,9 @@ import struct
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
+
+from optap.collectors.hijack.processes import seccomp_level
 
 _SYSTEM_CALL = {"x86_64": 298, "aarch64": 241}.get(os.uname().machine)
 _SOFTWARE, _DUMMY, _SAMPLE_TIME, _CLOSE_ON_EXEC = 1, 9, 1 << 2, 1 << 3
@@ -73,7 +74,7 @@ class SwitchRecords:
 @functools.cache
 def _is_safe_to_ask() -> bool:
     """A seccomp filter may kill whoever asks, as systemd's do. So under one, a child asks first."""
-    if _SYSTEM_CALL is None or b"\nSeccomp:\t2" not in Path("/proc/self/status").read_bytes():
+    if _SYSTEM_CALL is None or not seccomp_level(os.getpid()):
         return _SYSTEM_CALL is not None
     trial = "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); "
     trial += f"ctypes.CDLL(None).syscall({_SYSTEM_CALL}, None, 0, -1, -1, 0)"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
+from optap.collectors.hijack.processes import seccomp_level
 from optap.collectors.probe.compiler import CARRIED_VARIABLE, BuildError, build_library
 
 _FOLDER = Path(__file__).parent
@@ -28,6 +29,7 @@ def preload_watcher(environment: MutableMapping[str, str], names: Iterable[str],
     for_loader = {"LD_PRELOAD": str(build_watcher()), "ASAN_OPTIONS": _ASAN_OPTION}
     settings = [f"{_LISTS[name]}={item}" for name, item in for_loader.items()]
     settings.append(f"DOPTAP_RUNTIMES={' '.join(runtimes)}")
+    settings.append(f"DOPTAP_SECCOMP={seccomp_level(os.getpid())}")
     for name in dict.fromkeys([*names, *_CHOICES]):
         if (value := environment.get(name)) is not None and _SEPARATOR not in value:
             settings.append(f"{_LISTS[name]}={value.split(':')[0]}" if name in _LISTS else f"D{name}={value}")

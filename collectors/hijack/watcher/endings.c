@@ -49,7 +49,7 @@ static char *write_backwards(char *end, int number) {
 
 static void report(pid_t child, int signal) {
     const char *address = carried_setting("OPTAP_RINGS");
-    if (!address) return;
+    if (!address || is_sandboxed()) return;
     int program_errno = errno;
     char text[32] = "", *start = write_backwards(text + sizeof text - 1, signal);
     *--start = ' ';

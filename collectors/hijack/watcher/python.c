@@ -57,20 +57,29 @@ static void let_look(int line) {
         prctl(SET_PTRACER, (unsigned long)peer.pid, 0, 0, 0);
 }
 
-/* A process may always open its own memory, where Yama or a change of user would keep the collector out. */
+/* A program that embeds Python has run code of its own by now, such as MPI_Init. */
+static bool is_python_command(void) {
+    char path[PATH_MAX];
+    ssize_t length = readlink("/proc/self/exe", path, sizeof path - 1);
+    path[length > 0 ? length : 0] = 0;
+    return strncmp(last_part(path, path + strlen(path)), "python", strlen("python")) == 0;
+}
+
+/* A process may always open its own memory, where Yama or a change of user would keep the collector out. That goes
+ * only to root or to its own user: once optap is gone, anybody could make a folder of the same name. */
 static void announce(bool is_new) {
     int program_errno = errno;
     withdraw();
-    int line = dial(address, WITHOUT_WAITING);
-    if (line >= 0) {
+    int line = is_sandboxed() ? -1 : dial(address, WITHOUT_WAITING);
+    if (line >= 0 && is_trusted(line)) {
         if (is_new) let_look(line);
         int files[] = {create_memory_file("optap-python"), open("/proc/self/mem", O_RDONLY | O_CLOEXEC)};
         python_file = map_new_file(files[0]);
         if (python_file && !send_files(line, address, "python", "", files, files[1] < 0 ? 1 : 2)) withdraw();
         for (int i = 0; i < 2; i++)
             if (files[i] >= 0) close(files[i]);
-        close(line);
     }
+    if (line >= 0) close(line);
     errno = program_errno;
 }
 
@@ -91,19 +100,20 @@ static void join(const char *collector, bool is_new) {
     if (!follows_forks && !(follows_forks = __register_atfork(NULL, NULL, announce_child, NULL) == 0)) return;
     strcpy(address, collector);
     read_version();
-    if (!python_file) announce(is_new);
+    if (!python_file) announce(is_new && is_python_command());
     if (python_file) time_collections();
 }
 
 /* For optap.profile(), which calls these with the GIL. */
 EXPORT void optap_join_python(const char *collector) {
     withdraw();
+    accept_sandbox();
     if (python._PyRuntime) join(collector, false);
 }
 
 EXPORT void optap_leave_python(void) {
     const char *warning = "the program emptied gc.callbacks, so later garbage collections are missing: use `optap run`";
-    if (!stop_timing_collections()) post(address, WAITING_BRIEFLY, "warning", warning, -1);
+    if (!stop_timing_collections() && !is_sandboxed()) post(address, WAITING_BRIEFLY, "warning", warning, -1);
     withdraw();
 }
 

@@ -28,6 +28,14 @@ bool is_preloaded(void);
 /* Whether the process may vanish now without having been killed. */
 void expect_end(bool expected);
 
+/* ---- sandbox.c ---- */
+
+/* Whether this thread has a seccomp filter that optap itself has not. Safe in a signal handler. */
+bool is_sandboxed(void);
+
+/* For optap.profile(), whose recorder runs under this thread's filters. */
+void accept_sandbox(void);
+
 /* ---- python.c ---- */
 
 /* If this program or library is CPython, has it announce itself when it starts. */
