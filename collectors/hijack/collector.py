@@ -73,7 +73,7 @@ class HijackCollector:
         if self._core and self._options.sample_rate:
             self._prepare_sampler()
         if self._core and self.can_pause:
-            self._switch = Switch(self._folder, self._core, self._options.duty)
+            self._switch = Switch(self._folder, self._core, self._options.duty, self._observer.wake)
         cache = self._core.parent if self._core else None
         self._descendants = Descendants(self._options.parent or os.getpid(), self._folder, runtimes, cache)
         self._descendants.is_followed = self._pythons.follows

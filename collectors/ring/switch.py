@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from optap.collectors.ring.folder import RingFolder
@@ -17,9 +18,9 @@ _AFTERMATH_NS = 2 * 10**9  # in which a window's ops end and its kernels are rep
 class Switch:
     """It has a thread of its own, so that a window closes on time however busy or stuck the pipeline is."""
 
-    def __init__(self, folder: RingFolder, core: Path, duty: Duty | None) -> None:
+    def __init__(self, folder: RingFolder, core: Path, duty: Duty | None, on_switch: Callable[[], None]) -> None:
         self._folder, self._core, self._duty = folder, ctypes.CDLL(str(core)), duty
-        self._changed = threading.Condition()
+        self._on_switch, self._changed = on_switch, threading.Condition()
         self._capture_until_ns = 0
         self._closed_windows: list[tuple[int, int]] = []
         self._paused, self._stopped = True, False
@@ -68,6 +69,7 @@ class Switch:
         if paused != self._paused:
             self._paused = paused
             self._core.optap_switch(ctypes.byref(self._folder.control), ctypes.c_bool(not paused))
+            self._on_switch()
             if paused:
                 self._closed_windows.append(self._latest_window())
         return capture_ns if capture_ns > 0 else duty_ns

@@ -20,6 +20,7 @@ USUAL_PACKET_BYTES = 960 << 10  # with its topic, under the 1 MB that brokers co
 MAX_PACKET_BYTES = 64 << 20  # larger than usual are only a single huge row, and what older spools hold
 MAX_TEXT_BYTES = 128 << 20  # in one column, with every row's text spelled out
 MAX_STATUS_BYTES = 2 << 20
+_MOST_FRAMES_IN_ALL = 1024  # of the stacks in a status that is too large
 
 _CLIPPED_TEXT = 200
 _FRAMES_BY_KIND = {frame.packet_kind: frame for frame in FRAMES.values()}
@@ -121,7 +122,7 @@ def encode_packet(session: str, producer: str, sequence: int, content: Batch | S
     fields = {"version": WIRE_VERSION, "kind": "status", "session": session, "producer": producer, "sequence": sequence}
     if isinstance(content, Status):
         payload = encode_message({**fields, "status": content})
-        for shorten in (_clip_texts, abridge):
+        for shorten in (_clip_texts, _thin_stacks, abridge):
             if len(payload) > USUAL_PACKET_BYTES:
                 payload = encode_message({**fields, "status": shorten(content)})
         return payload
@@ -167,6 +168,16 @@ def _clip_texts(status: Status) -> Status:
     }
     command, warnings = _clipped(status.command, 256), _clipped(status.warnings, 100)
     return msgspec.structs.replace(status, command=command, warnings=warnings, stuck=stuck)
+
+
+def _thin_stacks(status: Status) -> Status:
+    """Stacks must not cost a large job its health. Each rank keeps the end of its first."""
+    replace, frames = msgspec.structs.replace, _MOST_FRAMES_IN_ALL // max(1, len(status.health.ranks))
+    ranks = [
+        replace(rank, stacks=[replace(stack, frames=stack.frames[-frames:]) for stack in rank.stacks[:1] if frames])
+        for rank in status.health.ranks
+    ]
+    return replace(_clip_texts(status), health=replace(status.health, ranks=ranks))
 
 
 def _clipped(texts: list[str], most: int) -> list[str]:

@@ -10,6 +10,8 @@ import optap
 from monitor.hosts import Host, bus, packet, verdict
 from optap.errors import OptapWarning
 from optap.monitor.hang_warnings import HangWarnings
+from optap.transport.health import MAX_FRAMES, MAX_STACKS, JobHealth, RankHealth, ThreadStack
+from optap.transport.packets import decode_from_producer, encode_packet
 from support import TIMEOUT_S
 
 LIB, TORCH = "/usr/lib/python3.11", "/usr/lib/python3.11/site-packages/torch"
@@ -123,3 +125,12 @@ def test_watch_warns_of_a_hang_on_a_broker():
 
     with warnings.catch_warnings(action="error", category=OptapWarning), pytest.raises(OptapWarning, match="in save"):
         asyncio.run(asyncio.wait_for(watch_until_warned(), TIMEOUT_S))
+
+
+def test_the_stacks_of_a_large_job_do_not_crowd_out_its_health():
+    frames = tuple((f"/{'folder/' * 30}train.py", line, "main") for line in range(MAX_FRAMES))
+    stacks = [ThreadStack(kind="main", state="blocked", frames=frames)] * MAX_STACKS
+    status = Host(ranks=[0]).train().status()
+    status.health = JobHealth(ranks=[RankHealth(rank_id=rank, stacks=stacks) for rank in range(128)])
+    ranks = decode_from_producer(encode_packet("job", "host", 1, status)).content.health.ranks
+    assert [rank.stacks[0].frames[-1] for rank in ranks] == [frames[-1]] * 128

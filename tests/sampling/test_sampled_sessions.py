@@ -7,7 +7,7 @@ import time
 import pytest
 
 import optap
-from optap.collectors.hijack.python import sampler
+from optap.collectors.hijack.python import ranks, sampler
 from sampling.sampled import sampled
 from support import OPTAP, assert_one_clear_line, cli, profile, python_script, wait_until
 
@@ -135,3 +135,12 @@ def test_samples_have_the_ranks_of_ops_and_a_launcher_has_none(tmp_path, launche
     first = asleep.loc[asleep["start_ns"].idxmin()]
     woke_ns = ops[ops["pid"] == first["pid"]]["start_ns"].min()
     assert abs(first["start_ns"] - (woke_ns - 2 * 10**8)) < 10**9  # on the same clock
+
+
+def test_a_chain_of_forks_may_be_deeper_than_the_recursion_limit():
+    member = launcher = ranks._Member(0, 0, None, is_certain=False, arrived_s=0, seen_s=5)
+    for _ in range(5000):
+        member = ranks._Member(0, 0, member, is_certain=False, arrived_s=0, seen_s=5)
+    assert (member.best_rank, member.is_in_doubt(5)) == (0, False)
+    launcher.is_launcher = True
+    assert member.best_rank == ranks.NO_RANK

@@ -26,18 +26,28 @@ def totals(tid):
 def spin(data=bytes(1 << 20)):
     while True:
         hashlib.sha256(data)  # without the GIL
+        if (tid := threading.get_native_id()) not in readings:
+            readings[tid] = totals(tid)
 
+def all_totals():  # each reads its own, since the kernel counts a wait for a core only once it has ended
+    readings.clear()
+    readings[os.getpid()] = totals(os.getpid())
+    while len(readings) < len(tids):
+        time.sleep(0.005)
+    return [readings[tid] for tid in tids]
+
+readings = {}
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 rivals = [threading.Thread(target=spin, daemon=True) for _ in range(2)]
 [rival.start() for rival in rivals]
 tids = [os.getpid(), *(rival.native_id for rival in rivals)]
 while not select.select([0], [], [], 0.01)[0]:
     pass
-before = list(map(totals, tids))
+before = all_totals()
 for _ in range(int(sys.argv[1])):
     time.sleep(0.01)
     hashlib.sha256(bytes(1 << 21))
-print(json.dumps(list(zip(tids, before, map(totals, tids)))), flush=True)
+print(json.dumps(list(zip(tids, before, all_totals()))), flush=True)
 input(), input()
 """
 

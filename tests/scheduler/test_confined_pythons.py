@@ -64,18 +64,18 @@ def test_a_filter_that_optap_has_too_hides_nothing(tmp_path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can listen as another user")
 @pytest.mark.parametrize(("user", "descriptors"), [(0, 2), (65534, 0)])
 def test_memory_goes_to_no_other_user(user, descriptors):
-    with closing(HijackCollector(Options())) as collector, tempfile.TemporaryDirectory() as folder:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(f"{folder}/socket")
-            os.seteuid(user)
-            try:
-                listener.listen()
-            finally:
-                os.seteuid(0)
-            execute([sys.executable, "-Sc", ""], env={**prepared(collector), "OPTAP_RINGS": f"{folder}/control"})
-            listener.setblocking(False)
-            with listener.accept()[0] as line:
-                files = socket.recv_fds(line, 8192, 2)[1]
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with listener, closing(HijackCollector(Options())) as collector, tempfile.TemporaryDirectory() as folder:
+        listener.bind(f"{folder}/socket")
+        os.seteuid(user)
+        try:
+            listener.listen()
+        finally:
+            os.seteuid(0)
+        execute([sys.executable, "-Sc", ""], env={**prepared(collector), "OPTAP_RINGS": f"{folder}/control"})
+        listener.setblocking(False)
+        with listener.accept()[0] as line:
+            files = socket.recv_fds(line, 8192, 2)[1]
     for file in files:
         os.close(file)
     assert len(files) == descriptors

@@ -1,14 +1,16 @@
 import errno
 import json
 import os
+import resource
 import sys
 import threading
 import time
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
-from optap.collectors.hijack.python.scheduler import _needs_records
+from optap.collectors.hijack.python.scheduler import _needs_records, _share_out_records
 from optap.collectors.hijack.python.switches import Switch, SwitchRecords
 from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
 from scheduler.crowding import measure
@@ -84,6 +86,31 @@ def test_running_time_that_was_counted_late_is_not_blocked():
 )
 def test_only_a_thread_with_some_waits_gets_records(ran_ms, turns, expected):
     assert _needs_records(Totals(0, 0, 0, 0), Totals(1000 * MS, ran_ms * MS, 0, turns)) == expected
+
+
+def chosen(processes, switches_per_s):
+    """Whether each thread that gets records is a main one, where every process has a worker and a main thread."""
+
+    def thread(is_main):
+        it = SimpleNamespace(is_main=is_main, records=None, needs_records=True, switches_per_s=switches_per_s)
+        it.start_records = lambda _found: setattr(it, "records", True)
+        return it
+
+    by_process = [[thread(False), thread(True)] for _ in range(processes)]
+    _share_out_records(by_process, [])
+    return [it.is_main for own in by_process for it in own if it.records]
+
+
+@pytest.mark.parametrize(
+    ("locked_kib", "switches_per_s", "most"),
+    [(1 << 20, 500, 6), (400, 1, 5), (64, 1, 0)],
+    ids=["rate", "memory", "none"],
+)
+def test_records_keep_to_the_hosts_totals(monkeypatch, locked_kib, switches_per_s, most):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(resource, "getrlimit", lambda _kind: (locked_kib << 10,) * 2)
+    monkeypatch.setattr("optap.collectors.hijack.python.scheduler.MAPPED_BYTES", 20 << 10)
+    assert chosen(64, switches_per_s) == [True] * most
 
 
 def test_records_are_whole_or_known_to_be_lost(own_switches):

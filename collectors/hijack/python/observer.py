@@ -12,7 +12,7 @@ from optap.collectors.ring.folder import RingFolder
 from optap.plugins import Harvest
 from optap.util.text import plural
 
-_INTERVAL_S, _LONGEST_INTERVAL_S = 0.05, 0.25
+_INTERVAL_S, _LONGEST_INTERVAL_S, _PAUSED_INTERVAL_S = 0.05, 0.25, 0.5
 _SHARE_OF_EACH_CORE, _MOST_CORES_COUNTED = 0.003, 16  # once for main threads and once for the rest
 _MOST_WAITING = 1 << 17  # of each kind, while the pipeline is behind
 _MOST_WAITING_COLLECTIONS = 8 * _MOST_WAITING
@@ -30,12 +30,12 @@ class Observer:
         self._collections: list[tuple[PythonProcess, bytes]] = []
         self._waits: list[scheduler.Wait] = []
         self._collection_count = self._dropped = 0
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._lock, self._woken, self._stopped = threading.Lock(), threading.Event(), False
         self._thread = threading.Thread(target=self._keep_looking, name="optap-python", daemon=True)
         self._thread.start()
 
     def collect(self, harvest: Harvest, *, final: bool) -> None:
-        if final and not self._stopped.is_set():
+        if final and not self._stopped:
             self.stop()
             self._explain_gaps(harvest)
         with self._lock:
@@ -46,19 +46,25 @@ class Observer:
         if waits:
             harvest.batches.append(scheduler.off_cpu_rows(waits, self._folder.epoch_offset_ns))
 
+    def wake(self) -> None:
+        """At a pause or its end."""
+        self._woken.set()
+
     def stop(self) -> None:
-        self._stopped.set()
+        self._stopped = True
+        self.wake()
         self._pythons.has_any.set()
         self._thread.join()
 
     def _keep_looking(self) -> None:
-        while self._pythons.has_any.wait() and not self._stopped.is_set():
+        while not self._stopped and self._pythons.has_any.wait():
             began_s = time.thread_time()
             followed = self._look(final=False)
             pause_s = (time.thread_time() - began_s) / self._share
             self._look_at_the_rest(followed)
-            if self._stopped.wait(min(max(_INTERVAL_S, pause_s), _LONGEST_INTERVAL_S)):
-                break
+            is_paused = self._folder.control.switches & 1
+            self._woken.wait(_PAUSED_INTERVAL_S if is_paused else min(max(_INTERVAL_S, pause_s), _LONGEST_INTERVAL_S))
+            self._woken.clear()
         self._look(final=True)
 
     def _look(self, *, final: bool) -> list[PythonProcess]:

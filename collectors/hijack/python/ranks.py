@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from optap.collectors.hijack import processes
@@ -36,25 +39,34 @@ class _Member:
     is_certain: bool  # by its RANK, or by records in its ring
     arrived_s: float
     seen_s: float
-    has_pytorch: bool | None = None
     is_launcher: bool = False
     waiting: list[Batch] = field(default_factory=list)
 
     @property
     def best_rank(self) -> int:
-        is_outside = self.is_launcher or (self.parent is not None and self.parent.best_rank == NO_RANK)
-        return NO_RANK if is_outside and not self.is_certain else self.rank
+        unsure = takewhile(lambda member: not member.is_certain, self._lineage())
+        return NO_RANK if any(member.is_launcher or member.rank == NO_RANK for member in unsure) else self.rank
 
     def is_in_doubt(self, now_s: float) -> bool:
-        age_s = now_s - self.arrived_s
-        if self.is_certain or age_s > _LONGEST_DOUBT_S or self.seen_s < now_s:
-            return False
-        if self.parent and (age_s < _LOADS_PYTORCH_WITHIN_S or self.parent.is_in_doubt(now_s)):
-            return True
-        if self.has_pytorch is None:
-            with suppress(OSError):
-                self.has_pytorch = any(file.startswith("libtorch") for file in processes.running_files(self.outer_pid))
-        return bool(self.has_pytorch)
+        for member in self._lineage():
+            age_s = now_s - member.arrived_s
+            if member.is_certain or age_s > _LONGEST_DOUBT_S or member.seen_s < now_s:
+                break
+            if (member.parent and age_s < _LOADS_PYTORCH_WITHIN_S) or member.has_pytorch:
+                return True
+        return False
+
+    @cached_property
+    def has_pytorch(self) -> bool:
+        with suppress(OSError):
+            return any(file.startswith("libtorch") for file in processes.running_files(self.outer_pid))
+        return False
+
+    def _lineage(self) -> Iterator[_Member]:
+        member: _Member | None = self
+        while member:
+            yield member
+            member = member.parent
 
 
 class Ranks:

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from optap.collectors.hijack import processes
 from optap.collectors.hijack.python.processes import PythonProcess
-from optap.collectors.hijack.python.switches import SwitchRecords
+from optap.collectors.hijack.python.switches import MAPPED_BYTES, SwitchRecords
 from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
 
 if TYPE_CHECKING:
     from optap.records import Batch
 
 MOST_SWITCHES_PER_S = 2000  # recorded in one process, whose threads pay for each
-_MOST_BUFFERS = 128  # they are locked memory, of which the program may need its share
+_MOST_SWITCHES_PER_S_IN_ALL = 4000  # each takes optap's time, and up to two rows
+_MOST_BUFFERS, _SHARE_OF_LOCKED_MEMORY = 128, 0.25
 _RETRY_NS = 10**9
 _TRIAL_NS, _LEAST_SHARE_OFF_CPU = 250_000_000, 0.05
 _IDLE_NS, _IDLE_INTERVAL_NS = 2 * 10**9, 500_000_000
@@ -146,16 +147,16 @@ class Scheduler:
     def look_at_the_rest(self, live: list[PythonProcess]) -> list[Wait]:
         """Also finds new threads, and chooses whose switches to record."""
         found: list[Wait] = []
-        known = [thread for threads in self._threads.values() for thread in threads.values()]
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_SHARE - len(known)
-        buffers = _MOST_BUFFERS - sum(thread.records is not None for thread in known)
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_SHARE - sum(
+            map(len, self._threads.values())
+        )
         for process in live:
             threads = self._threads.setdefault(process, {})
             _look_at(threads, threads.keys() - {process.outer_pid}, found)
-            for tid in sorted(_tids(process) - threads.keys(), key=lambda tid: tid != process.outer_pid):
+            for tid in sorted(_tids(process) - threads.keys()):
                 with suppress(OSError):
                     threads[tid] = _Thread(process, tid, keeps_file=(files := files - 1) > 0)
-            buffers = _share_out_records(list(threads.values()), buffers, found)
+        _share_out_records([list(threads.values()) for threads in self._threads.values()], found)
         return found
 
 
@@ -175,11 +176,14 @@ def _look_at(threads: dict[int, _Thread], tids: set[int], found: list[Wait]) -> 
             threads.pop(tid).finish(found)
 
 
-def _share_out_records(threads: list[_Thread], buffers: int, found: list[Wait]) -> int:
-    """Returns how many buffers are left. Half are kept for main threads."""
-    allowance = float(MOST_SWITCHES_PER_S)
-    for thread in threads:
-        kept_back = 0 if thread.is_main else _MOST_BUFFERS // 2
+def _share_out_records(by_process: list[list[_Thread]], found: list[Wait]) -> None:
+    """Main threads come first, and half of the buffers are kept for them."""
+    most_buffers, allowances = _most_buffers(), [float(MOST_SWITCHES_PER_S)] * len(by_process)
+    threads = [(thread, process) for process, own in enumerate(by_process) for thread in own]
+    buffers = most_buffers - sum(thread.records is not None for thread, _ in threads)
+    left_in_all = float(_MOST_SWITCHES_PER_S_IN_ALL)
+    for thread, process in sorted(threads, key=lambda each: not each[0].is_main):
+        allowance, kept_back = min(allowances[process], left_in_all), 0 if thread.is_main else most_buffers // 2
         if thread.records and ((thread.is_idle and not thread.is_main) or thread.switches_per_s > allowance):
             thread.stop_records(found)
         elif (
@@ -191,8 +195,16 @@ def _share_out_records(threads: list[_Thread], buffers: int, found: list[Wait]) 
             thread.start_records(found)
             buffers -= thread.records is not None
         if thread.records:
-            allowance -= thread.switches_per_s
-    return buffers
+            allowances[process] -= thread.switches_per_s
+            left_in_all -= thread.switches_per_s
+
+
+def _most_buffers() -> int:
+    """The kernel charges them to the user's locked memory, which the program may need for io_uring or perf."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or os.geteuid() == 0:
+        return _MOST_BUFFERS
+    return min(_MOST_BUFFERS, int(limit * _SHARE_OF_LOCKED_MEMORY) // MAPPED_BYTES)
 
 
 def _tids(process: PythonProcess) -> set[int]:

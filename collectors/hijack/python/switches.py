@@ -25,6 +25,7 @@ _RECORD = struct.Struct("4xH2xq")  # flags and time; such an event writes no oth
 _OUT, _PREEMPTED = 1 << 13, 1 << 14
 _HEAD, _TAIL = 128, 129  # words of the first page
 _BUFFER_BYTES = max(16 << 10, mmap.PAGESIZE)
+MAPPED_BYTES = mmap.PAGESIZE + _BUFFER_BYTES
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -43,7 +44,7 @@ class SwitchRecords:
         if event < 0:
             raise OSError(ctypes.get_errno(), "perf_event_open failed")
         try:
-            self._mapping = mmap.mmap(event, mmap.PAGESIZE + _BUFFER_BYTES)
+            self._mapping = mmap.mmap(event, MAPPED_BYTES)
         finally:
             os.close(event)
         self._words = memoryview(self._mapping).cast("Q")
