@@ -1,6 +1,6 @@
 """Trains a classifier with two common faults, each of which a flag cures. See docs/slow-step.md.
 
-optap run --stacks -o slow -- python examples/slow_step.py
+optap run -o slow -- python examples/slow_step.py
 """
 
 import argparse

@@ -14,7 +14,7 @@ from optap.analysis.explain.subject import choose_process
 from optap.analysis.noise import compare
 from optap.analysis.scope import MOST_EXAMINED, choose_scope
 from optap.analysis.step_diff import Row
-from optap.query.columns import MISSING
+from optap.query.columns import MISSING, warn
 from optap.query.grouping import Groups
 from optap.query.query import Query
 from optap.util.stacks import short_file
@@ -32,6 +32,9 @@ def cause_rows(queries: Sequence[Query], step: Row | None) -> Iterator[Row]:
     """
     a, b = (_explained(query) for query in queries)
     if a is None or b is None or (a["step"] == MISSING).all() != (b["step"] == MISSING).all():
+        return
+    if a["is_sampled"].any() != b["is_sampled"].any():
+        warn("only one of the two runs has stack samples, so their causes are not compared")
         return
     steps = [np.unique(side["step"]) for side in (a, b)]
     rows = pd.concat([a.assign(side=0), b.assign(side=1)], ignore_index=True)
@@ -65,11 +68,11 @@ def _explained(query: Query) -> pd.DataFrame | None:
     process, _ = choose_process(scope)
     if process is None or (not scope.steps and (scope.is_cut_short or scope.windows)):
         return None
-    pieces = explain_process(ProcessActivity(scope, process)).pieces
-    if pieces.empty:
+    found = explain_process(ProcessActivity(scope, process))
+    if (pieces := found.pieces).empty:
         return None
     alike = Groups(pieces, ["step", "cause", "file", "line", "function", "detail"])
-    rows = alike.keys.assign(time_ns=alike.sum(pieces["duration_ns"]))
+    rows = alike.keys.assign(time_ns=alike.sum(pieces["duration_ns"]), is_sampled=found.is_sampled)
     for name in ("cause", "file", "function", "detail"):
         rows[name] = rows[name].astype(object).fillna("").astype(str)
     has_line = rows["cause"].isin(_OF_A_FUNCTION) & (rows["file"] != "")

@@ -195,6 +195,13 @@ def test_a_diff_names_the_cause_and_line_and_does_not_gate_on_them(tmp_path):
     assert done.exit_code == 0 and "gc at train.py:31" in done.stdout and "2 steps of A" in done.stderr
 
 
+def test_causes_are_not_compared_with_a_run_that_has_no_samples(tmp_path):
+    builds = [looping(tmp_path / name, lambda main, _: main.python(12 * MS, 25)) for name in "ab"]
+    builds[0].rows["samples"].clear()
+    with pytest.warns(optap.OptapWarning, match="only one of the two runs has stack samples"):
+        assert builds[0].load().diff(builds[1].load())["cause"].isna().all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in VERDICTS if "hip_api" not in name])
 def test_a_real_trace(name):
