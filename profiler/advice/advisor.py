@@ -71,10 +71,14 @@ def advice_on(examination: Examination) -> pd.DataFrame:
     chosen = [first, *others][: effort.timelines] if first else []
     examined = [process.rank for process in chosen]
     matched = set(ranks.loc[ranks["matched"] > 0, "rank_id"])
+    waiting = matched - set(ranks.loc[ranks["straggler"].astype(bool), "rank_id"])
     claims: list[_Claim] = []
+    waits_ns: list[int] = []
     length_ns, is_projected, lacks_kernels, has_waits = 0, False, False, False
     for timeline in map(examination.timeline, chosen):
         claims += _claims(timeline, timeline.rank in matched, bool(missing))
+        if timeline.rank in waiting:
+            waits_ns.append(timeline.explanation.during("straggler").total_ns)
         length_ns = max(length_ns, timeline.length_ns)
         is_projected |= timeline.is_projected
         has_waits |= timeline.waits_for_requests.total_ns * 10 > timeline.length_ns
@@ -82,8 +86,9 @@ def advice_on(examination: Examination) -> pd.DataFrame:
     claims = _one_for_all_ranks(claims, examined)
     simulated = any(process.device is not None and process.device["simulated"] for process in processes)
     for finding, rank, saving_ns in communication.stragglers(ranks, missing):
-        if saving_ns >= finding.least_share * length_ns > 0:
-            lost_ns = min(saving_ns, length_ns)
+        # In part of its wait, a rank may have had other work or no core.
+        lost_ns = min(saving_ns, sum(waits_ns) // len(waits_ns) if waits_ns else length_ns)
+        if lost_ns >= finding.least_share * length_ns > 0:
             claims.append(_Claim(finding, rank, lost_ns, length_ns, simulated, "straggler", lost_ns))
     for finding, rank, is_simulated in memory_growth(last_stored(query, effort.events // 4)):
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))

@@ -37,7 +37,7 @@ def exposed_communication(timeline: ProcessTimeline, is_matched: bool, lacks_ran
     calls = timeline.tasks[timeline.tasks["communication"]]
     if calls.empty:
         return
-    compute = Intervals.of(timeline.kernels) if timeline.on_device else _cpu_compute(timeline.top_ops)
+    compute = Intervals.of(timeline.kernels) if timeline.on_device else timeline.explanation.during("compute")
     exposed = timeline.faster(calls, calls["duration_ns"]) if timeline.on_device else Intervals.of(calls)
     exposed &= timeline.explanation.during("communication", "straggler")
     if not exposed.total_ns:
@@ -45,7 +45,7 @@ def exposed_communication(timeline: ProcessTimeline, is_matched: bool, lacks_ran
     exposed_ns = exposed.within(*bounds(calls))
     names = without_serials(first_known(calls["op_type"], calls["name"]))
     costliest = largest(names, exposed_ns)
-    kinds = [f"{kernel_label(name)} ({took(ns)})" for name, ns in costliest]
+    kinds = [f"{kernel_label(name)} ({took(min(ns, exposed.total_ns))})" for name, ns in costliest]
     waited = timeline.explanation.during("straggler").overlap_ns(exposed)
     longest = calls["duration_ns"].max()
     has_outlier = not is_matched and len(calls) > 2 and exposed_ns.max() * 2 > exposed.total_ns

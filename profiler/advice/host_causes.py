@@ -11,9 +11,9 @@ import pandas as pd
 from optap.advice.findings import Finding, label, listed, sentences, took
 from optap.advice.timeline import ProcessTimeline, hottest, source_of
 from optap.analysis.activity import LONG_GAP_NS
-from optap.query.grouping import Groups
+from optap.query.grouping import Groups, matches
 from optap.query.intervals import Intervals, bounds
-from optap.records import GARBAGE_COLLECTIONS
+from optap.records import GARBAGE_COLLECTIONS, SAMPLES
 from optap.util.stacks import short_file
 from optap.util.text import plural
 
@@ -140,10 +140,19 @@ def _after_syncs(timeline: ProcessTimeline, saved: Intervals) -> str:
 
 
 def _python(timeline: ProcessTimeline, pieces: pd.DataFrame, top: pd.Series[Any]) -> Diagnosis:
+    during = Intervals.of(pieces)
+    samples = timeline.scope.overlapping(SAMPLES, timeline.rank, during, "tid", "stack")
+    imports = samples[(samples["tid"] == timeline.explanation.tid) & matches(samples["stack"], _is_importing)]
+    if Intervals.of(imports).overlap_ns(during) * 2 > during.total_ns:
+        return Diagnosis(
+            "The program is importing modules",
+            "A longer run does not pay this again. For a quicker start, import only what is used: "
+            "python -X importtime lists the costliest.",
+        )
     gaps = timeline.in_ops.gaps()
     is_short = gaps.ends - gaps.starts < LONG_GAP_NS
-    between_ns = Intervals(gaps.starts[is_short], gaps.ends[is_short]).overlap_ns(Intervals.of(pieces))
-    if between_ns * 2 > pieces["duration_ns"].sum() and not top["worker"]:
+    between_ns = Intervals(gaps.starts[is_short], gaps.ends[is_short]).overlap_ns(during)
+    if between_ns * 2 > during.total_ns and not top["worker"]:
         return Diagnosis(
             "The Python between ops is slow",
             "Call fewer, larger ops: use a larger batch, or torch.compile. Remove hooks that are not needed.",
@@ -154,6 +163,10 @@ def _python(timeline: ProcessTimeline, pieces: pd.DataFrame, top: pd.Series[Any]
         "Do that work once and keep the result, do it less often, or replace its loops with array operations. "
         "What the step does not need at once can go to another process.",
     )
+
+
+def _is_importing(stack: str) -> bool:
+    return "<frozen importlib" in stack
 
 
 def _collections(timeline: ProcessTimeline, during: Intervals, in_worker: bool) -> Diagnosis:

@@ -33,9 +33,10 @@ def too_few_cores(timeline: ProcessTimeline) -> Iterator[Finding]:
     allowed, quota = own["allowed_cores"].to_numpy().max(initial=0), own["quota_millicores"].to_numpy().max(initial=0)
     has_quota = 0 < quota / 1000 < (allowed or float("inf"))
     limit = quota / 1000 if has_quota else allowed
-    if has_quota and got > 0.8 * limit:
+    is_own_demand = limit > 0 and got > 0.8 * limit and wanted > 1.1 * limit
+    if is_own_demand and has_quota:
         remedy = f"Raise the container's CPU limit, or {_FEWER_THREADS} to fit it."
-    elif limit and got > 0.8 * limit:
+    elif is_own_demand:
         remedy = f"The job's threads compete with each other. Give it more cores, or {_FEWER_THREADS}."
     else:
         remedy = sentences(

@@ -152,6 +152,12 @@ def test_a_program_with_no_ops_gets_advice(build):
     ]
 
 
+def test_a_late_import_is_not_called_slow_code(build):
+    build.sample(0, 10 * MS, ("train.py", 2, "main"))
+    build.sample(10 * MS, 900 * MS, ("train.py", 3, "main"), ("<frozen importlib._bootstrap>", 9, "_find_and_load"))
+    assert only(build.load().advice(), "host_stall")["message"] == "The program is importing modules"
+
+
 def test_a_busy_device_is_told_what_bounds_it(tmp_path):
     loop = run(tmp_path, lambda loop: (loop.launch(7 * MS, kernel="attend"), loop.launch(3 * MS), loop.sync()))
     said = " ".join(CliRunner().invoke(advise, [str(loop.build.save())]).stdout.split())
