@@ -11,10 +11,11 @@ import pyarrow as pa
 from common import OPTAP, Figure, alternate, scratch
 
 import optap
-from optap.advice.advisor import advise
-from optap.advice.examination import AT_EXIT
+from optap.advice.advisor import advice_on
+from optap.advice.examination import AT_EXIT, Examination
 from optap.hardware.identity import resolve
 from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, STEPS, Batch
+from optap.reports.explanation import explanation_of
 from optap.store.manifest import create_session
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.store.writer import SessionWriter
@@ -73,8 +74,10 @@ def run_advise(folder):
 
 
 def at_exit(folder):
+    """What advice adds to the verdict, whose reading and explanation it shares."""
+    explanation_of(examination := Examination(optap.load(folder).query, AT_EXIT))
     began, cpu_began = time.monotonic(), time.process_time()
-    advise(optap.load(folder).query, AT_EXIT)
+    advice_on(examination)
     return time.monotonic() - began, time.process_time() - cpu_began
 
 
@@ -87,4 +90,4 @@ def measure(rounds):
         yield Figure(f"optap advise, {millions} M events", seconds, "s", 10, None, f"{cpu:.1f} s of CPU")
         yield Figure(f"Its peak memory, {millions} M events", megabytes, "MB", 1000)
         seconds, cpu = found["at_exit"]
-        yield Figure(f"Advice after the table, {millions} M events", seconds, "s", 0.5, None, f"{cpu:.2f} s of CPU")
+        yield Figure(f"Advice after the verdict, {millions} M events", seconds, "s", 0.5, None, f"{cpu:.2f} s of CPU")

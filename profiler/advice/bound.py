@@ -19,7 +19,8 @@ def bound(timeline: ProcessTimeline) -> str:
     pieces = timeline.explanation.pieces
     if not (length_ns := timeline.length_ns):
         return ""
-    pieces = timeline.pieces_in(timeline.whole, *pieces["cause"].cat.categories)
+    if timeline.waits_for_requests.total_ns:
+        pieces = timeline.pieces_in(timeline.whole, *pieces["cause"].cat.categories)
     main = main_cause(pieces)
     cause = main["cause"].iloc[0]
     what = ("kernels" if timeline.on_device else "ops on the CPU") if cause == "compute" else f"the cause `{cause}`"
