@@ -19,7 +19,7 @@ def bound(timeline: ProcessTimeline) -> str:
     pieces = timeline.explanation.pieces
     if not (length_ns := timeline.length_ns):
         return ""
-    if timeline.waits_for_requests.total_ns:
+    if length_ns < pieces["duration_ns"].sum():
         pieces = timeline.pieces_in(timeline.whole, *pieces["cause"].cat.categories)
     main = main_cause(pieces)
     cause = main["cause"].iloc[0]

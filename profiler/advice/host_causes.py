@@ -11,9 +11,9 @@ import pandas as pd
 from optap.advice.findings import Finding, label, listed, sentences, took
 from optap.advice.timeline import ProcessTimeline, hottest, source_of
 from optap.analysis.activity import LONG_GAP_NS
-from optap.query.grouping import Groups, matches
+from optap.query.grouping import Groups
 from optap.query.intervals import Intervals, bounds
-from optap.records import GARBAGE_COLLECTIONS, SAMPLES
+from optap.records import GARBAGE_COLLECTIONS
 from optap.util.stacks import short_file
 from optap.util.text import plural
 
@@ -21,6 +21,7 @@ CAUSES = ("python", "gc", "gil", "blocked")
 
 _LEAST_SHARE = 0.05
 _LEAST_PYTHON_ON_CPU = 0.1  # any model spends some time between its ops
+_LEAST_WITHOUT_STEPS_NS = 100_000_000  # nothing shows that it comes again
 _FULL = 2
 _YOUNGER_BEFORE_FULL = 10  # the third of gc.get_threshold()
 _HISTORY_NS = 600_000_000_000
@@ -63,8 +64,8 @@ def host_causes(timeline: ProcessTimeline) -> Iterator[Finding]:
     for topic in np.flatnonzero(topics.sum(pieces["duration_ns"]) >= _LEAST_SHARE * timeline.length_ns):
         own = pieces[topics.codes == topic]
         top, saved = hottest(own), Intervals.of(own)
-        # With no steps, this is the interpreter's own start or end.
-        if timeline.steps.empty and not isinstance(top["file"], str):
+        # What has no line of the program's is the interpreter's own start or end.
+        if timeline.steps.empty and (saved.total_ns < _LEAST_WITHOUT_STEPS_NS or not isinstance(top["file"], str)):
             continue
         found = diagnose(timeline, own)
         is_common = top["cause"] == "python" and timeline.on_cpu
@@ -141,9 +142,7 @@ def _after_syncs(timeline: ProcessTimeline, saved: Intervals) -> str:
 
 def _python(timeline: ProcessTimeline, pieces: pd.DataFrame, top: pd.Series[Any]) -> Diagnosis:
     during = Intervals.of(pieces)
-    samples = timeline.scope.overlapping(SAMPLES, timeline.rank, during, "tid", "stack")
-    imports = samples[(samples["tid"] == timeline.explanation.tid) & matches(samples["stack"], _is_importing)]
-    if Intervals.of(imports).overlap_ns(during) * 2 > during.total_ns:
+    if timeline.importing(during).total_ns * 2 > during.total_ns:
         return Diagnosis(
             "The program is importing modules",
             "A longer run does not pay this again. For a quicker start, import only what is used: "
@@ -163,10 +162,6 @@ def _python(timeline: ProcessTimeline, pieces: pd.DataFrame, top: pd.Series[Any]
         "Do that work once and keep the result, do it less often, or replace its loops with array operations. "
         "What the step does not need at once can go to another process.",
     )
-
-
-def _is_importing(stack: str) -> bool:
-    return "<frozen importlib" in stack
 
 
 def _collections(timeline: ProcessTimeline, during: Intervals, in_worker: bool) -> Diagnosis:

@@ -15,6 +15,7 @@ from optap.analysis.explain.explanation import Explanation, explain_process
 from optap.analysis.explain.pieces import cut, rows_of
 from optap.query.grouping import Groups, matches, pick
 from optap.query.intervals import NEVER, Intervals, bounds
+from optap.records import SAMPLES
 from optap.util.arrays import Flags
 
 _BLOCKED_CALL_NS = 200_000
@@ -36,8 +37,17 @@ class ProcessTimeline(ProcessActivity):
 
     @cached_property
     def whole(self) -> Intervals:
-        """The time that is explained, less a server's waits."""
-        return Intervals.of(self.explanation.pieces) - self.waits_for_requests
+        """The time that is explained, less a server's waits and the imports that come before any op."""
+        whole = Intervals.of(self.explanation.pieces) - self.waits_for_requests
+        if len(self.steps) or self.ops.empty:
+            return whole
+        return whole - self.importing(whole & Intervals.between([0], self.in_ops.starts[:1]))
+
+    def importing(self, during: Intervals) -> Intervals:
+        """The part of some time in which samples show an import on the thread that is explained."""
+        samples = self.scope.overlapping(SAMPLES, self.rank, during, "tid", "stack")
+        imports = matches(samples["stack"], lambda stack: "<frozen importlib" in stack)
+        return Intervals.of(samples[imports & (samples["tid"] == self.explanation.tid)]) & during
 
     @property
     def length_ns(self) -> int:

@@ -143,12 +143,12 @@ def test_tiny_ops_are_not_charged_for_the_profiler(tmp_path):
 
 def test_a_program_with_no_ops_gets_advice(build):
     main = Thread(build)
-    main.python(30 * MS, 4, "parse")
-    main.blocked(70 * MS, 9, "socket")
+    main.python(300 * MS, 4, "parse")
+    main.blocked(700 * MS, 9, "socket")
     advice = assert_advice_agrees(build.load())
     assert advice[["cause", "line", "saving_ns"]].to_numpy().tolist() == [
-        ["blocked", 9, 70 * MS],
-        ["python", 4, 30 * MS],
+        ["blocked", 9, 700 * MS],
+        ["python", 4, 300 * MS],
     ]
 
 
@@ -156,6 +156,13 @@ def test_a_late_import_is_not_called_slow_code(build):
     build.sample(0, 10 * MS, ("train.py", 2, "main"))
     build.sample(10 * MS, 900 * MS, ("train.py", 3, "main"), ("<frozen importlib._bootstrap>", 9, "_find_and_load"))
     assert only(build.load().advice(), "host_stall")["message"] == "The program is importing modules"
+
+
+def test_imports_before_the_first_op_are_start_up(build):
+    build.sample(0, 990 * MS, ("train.py", 1, "main"), ("<frozen importlib._bootstrap>", 9, "_find_and_load"))
+    build.op("aten::mm", 990 * MS, 1000 * MS)
+    advice = build.load().advice()
+    assert advice.empty and advice.attrs["examined_ns"] == 10 * MS
 
 
 def test_a_busy_device_is_told_what_bounds_it(tmp_path):
