@@ -88,7 +88,7 @@ def test_whole_tensors_and_one_item_a_step(session):
 
 
 def test_a_slow_dataset_and_a_quick_one(session):
-    assert in_fastest_step(session, "slow_data").loc["data_wait", "saving_ns"] >= 10_000_000
+    assert in_fastest_step(session, "slow_data").loc["data_wait", "saving_ns"] >= 5_000_000  # less any wait for a core
     assert "data_wait" not in in_fastest_step(session, "quick_data").index
 
 
@@ -110,6 +110,6 @@ def test_a_run_ends_with_its_advice_and_its_own_status(tmp_path):
         sys.exit(3)
     """
     done = profile(tmp_path, python_script(tmp_path, source), status=3)
-    table, _, advice = done.stderr.partition("steps in ")
+    table, _, advice = done.stderr.partition("For every line")
     assert "aten::ones" in table and "The program waits for the DataLoader (saves up to " in advice
     assert advice.endswith(f"optap advise {tmp_path / 'session'}\n")
