@@ -32,6 +32,11 @@ _SPOOL_AFTER_S = 3.0
 _SHED_AFTER_S = 5.0
 _CHECK_INTERVAL_S = 0.05
 _MAX_TROUBLES = 4
+_OLD_DAEMON = "the daemon is older than this optap, and drops stack samples and other newer records: upgrade it"
+_FIRST_RELEASE_FRAMES = {
+    "devices", "ops", "runtime_calls", "kernels", "transfers", "memory", "memory_calls", "ranges", "steps", "windows",
+    "mstx",
+}  # fmt: skip
 
 
 @dataclass
@@ -87,11 +92,23 @@ async def _leave_to_daemon(
         silent_s = time.monotonic() - max(ending.reached_at, publisher.last_progress)
         return ending.reached.is_set() and (ending.hurried or silent_s > plan.drain_timeout_s)
 
+    def count_discarded() -> None:
+        """A daemon of the first release discards the frames that it does not know, and counts nothing."""
+        if publisher.last_ack.dropped is None and not publisher.last_ack.error:
+            lost = {name: rows for name, rows in totals.rows.items() if rows and name not in _FIRST_RELEASE_FRAMES}
+            producer.status.dropped += sum(lost.values())
+            totals.rows.update(dict.fromkeys(lost, 0))
+            if lost and _OLD_DAEMON not in producer.status.warnings:
+                producer.status.warnings.append(_OLD_DAEMON)
+                warn(_OLD_DAEMON)
+
+    producer.before_status = count_discarded
     delivered = await _publish(producer, publisher, ending, gives_up, warn)
+    count_discarded()
     if not delivered:
         await _leave_in_spool(producer, backlog, spool, warn)
     ack = publisher.last_ack
-    producer.status.dropped += ack.dropped  # only now: in a status that is sent, the session would count them twice
+    producer.status.dropped += ack.dropped or 0  # only now: in a status, the session would count them twice
     if delivered and ack.rows is not None:
         totals.rows = {name: ack.rows.get(name, 0) for name in totals.rows}
     return Outcome(producer.status, totals, None, delivered, ack.folder, ack.members)

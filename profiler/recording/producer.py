@@ -40,6 +40,7 @@ class Producer:
         )
         self.packer = Packer(plan.session, self.name, self.status)
         self.totals: RowCounts | None = None  # kept here only if no consumer in this process does
+        self.before_status: Callable[[], None] = lambda: None
         self.done = False
         self.wants_commit = False  # of all up to its latest packets
         self._sources, self._ending, self._warn = sources, ending, warn
@@ -84,6 +85,7 @@ class Producer:
         self.wants_commit = self.done or (status_is_due and self._schedule.stores_itself)
         if self.done or status_is_due:
             self._note_health(harvests)
+            self.before_status()
             packets.append(self.packer.pack_status())
         return packets
 

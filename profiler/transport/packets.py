@@ -97,7 +97,7 @@ class Ack(msgspec.Struct, tag="ack", tag_field="kind", kw_only=True):
     credit: Count = msgspec.field(default=0, name="window")
     members: Count = 1  # how many producers the session has
     folder: str = ""
-    dropped: Count = 0  # of this producer's records, by the consumer
+    dropped: Count | None = None  # of this producer's records, by the consumer. The first release does not say
     rows: dict[str, Count] | None = None  # what the session holds by frame, once anything has been dropped
 
 

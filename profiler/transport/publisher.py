@@ -52,7 +52,7 @@ class Publisher:
         self.backlog = backlog or PacketBacklog()
         self.trouble: str | None = None  # why nothing is getting through, when that is known
         self.last_progress = time.monotonic()
-        self.last_ack = Ack(stored=0, received=0)
+        self.last_ack = Ack(stored=0, received=0, dropped=0)
         self.forgotten = range(0)  # sequences that were acknowledged, and that the consumer has since lost
         self._clock = ClockEstimator() if measure_clock else None
         self._limit = SizeLimit()

@@ -74,7 +74,7 @@ class Tracks:
         return self._names
 
     def _host(self, rank: int, pid: int) -> int:
-        return self._track(None, f"rank {rank}, process {pid}", pid, order=2 * rank)
+        return self._track(None, f"{f'rank {rank}' if rank >= 0 else 'no rank'}, process {pid}", pid, order=2 * rank)
 
     def _device(self, device: int) -> int:
         row = self._devices.get(device, {"rank_id": 0, "name": "unknown", "simulated": False})

@@ -15,9 +15,11 @@ from daemon.daemons import DaemonProcess, serving, until
 from daemon.jobs import Job, assert_whole, until_stored
 from optap.daemon import sessions
 from optap.daemon.settings import Broker, Settings, Share, Store
-from optap.ingest import side_sinks
+from optap.ingest import intake, side_sinks
+from optap.records import GARBAGE_COLLECTIONS
 from optap.store.snapshot import Snapshot
 from optap.transport import publisher
+from optap.transport.packets import Ack
 from store.sessions import Disk, noisy_ops, ops
 from support import assert_one_clear_line, cli, execute
 from transport.brokers import Mosquitto
@@ -56,6 +58,17 @@ def test_a_daemon_needs_no_configuration(tmp_path):
         row, earlier = json.loads(cli("sessions", "--format", "json", **options).stdout)
     assert (row["name"], row["state"], row["hosts"], row["ranks"], row["dropped"]) == ("sim", "finished", 1, 1, 0)
     assert len(optap.load(row["path"]).steps) == len(optap.load(earlier["path"]).steps) == 2
+
+
+@pytest.mark.parametrize("dropped", [None, 0], ids=["first release", "current"])
+async def test_what_the_first_release_discards_is_counted_for_it(tmp_path, monkeypatch, dropped):
+    monkeypatch.setattr(intake, "Ack", lambda **fields: Ack(**{**fields, "dropped": dropped}))
+    async with serving(tmp_path) as daemon, Job(daemon.address, "job", tmp_path) as job:
+        job.add(GARBAGE_COLLECTIONS.batch(3, **{column.name: 1 for column in GARBAGE_COLLECTIONS.columns}))
+        await job.make(1)
+    lost, rows = 3 if dropped is None else 0, job.outcome.totals.rows
+    assert (job.outcome.status.dropped, rows["garbage_collections"], rows["ops"]) == (lost, 3 - lost, job.made)
+    assert sum("upgrade" in line for line in job.said) == bool(lost)
 
 
 async def test_many_sessions_at_once_and_the_ranks_of_one_together(tmp_path):

@@ -144,7 +144,8 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
     struct activity activity = thread->activity;
     if (now_ns - thread->ran_ns < IDLE_AFTER_NS) activity = read_activity(thread, process);
     bool is_same = thread->count && !memcmp(&activity, &thread->activity, sizeof activity);
-    if (may_have_moved) {
+    /* A new row needs a new reading: the thread may just have woken, and its old sites may have been forgotten. */
+    if (may_have_moved || (!is_same && thread->stack.depth)) {
         struct stack stack = {0};
         /* A native thread may have a thread state only while it calls Python. */
         bool has_state = read_word(process, thread->address + (uint64_t)process->layout.thread_number) == thread->number;
