@@ -46,7 +46,7 @@ class Descendants:
         self._has_probes = cache is not None
         self._reaches_all_users = os.geteuid() == 0 and cache is not None and _is_public(cache)
         self.is_followed: Callable[[int], bool] = lambda _pid: True  # of a Python process
-        self._seccomp_level, self._has_seen_sandbox = processes.seccomp_level(os.getpid()), False
+        self._seccomp_level, self._has_seen_sandbox = processes.seccomp_level(), False
         self._ours: dict[int, _Descendant] = {}
         self._others = processes.all_pids()
         self._lock, self._stopped = threading.Lock(), threading.Event()

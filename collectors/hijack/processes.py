@@ -31,7 +31,7 @@ def all_pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdecimal()}  # noqa: PTH208
 
 
-def read(pid: int, file: str) -> bytes:
+def read(pid: int | str, file: str) -> bytes:
     return Path(f"/proc/{pid}/{file}").read_bytes()
 
 
@@ -63,7 +63,7 @@ def running_files(pid: int) -> set[str]:
     return {text.from_bytes(row[5].rpartition(b"/")[2]) for row in rows if len(row) == 6 and b"x" in row[1]}
 
 
-def seccomp_level(pid: int) -> int:
+def seccomp_level(pid: int | str = "self") -> int:
     """Its mode and its number of filters, added up. That can only rise, and children inherit it."""
     return sum(map(int, re.findall(rb"\nSeccomp\w*:\t(\d+)", read(pid, "status"))))
 

@@ -75,7 +75,7 @@ class SwitchRecords:
 @functools.cache
 def _is_safe_to_ask() -> bool:
     """A seccomp filter may kill whoever asks, as systemd's do. So under one, a child asks first."""
-    if _SYSTEM_CALL is None or not seccomp_level(os.getpid()):
+    if _SYSTEM_CALL is None or not seccomp_level():
         return _SYSTEM_CALL is not None
     trial = "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); "
     trial += f"ctypes.CDLL(None).syscall({_SYSTEM_CALL}, None, 0, -1, -1, 0)"

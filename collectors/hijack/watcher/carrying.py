@@ -29,7 +29,7 @@ def preload_watcher(environment: MutableMapping[str, str], names: Iterable[str],
     for_loader = {"LD_PRELOAD": str(build_watcher()), "ASAN_OPTIONS": _ASAN_OPTION}
     settings = [f"{_LISTS[name]}={item}" for name, item in for_loader.items()]
     settings.append(f"DOPTAP_RUNTIMES={' '.join(runtimes)}")
-    settings.append(f"DOPTAP_SECCOMP={seccomp_level(os.getpid())}")
+    settings.append(f"DOPTAP_SECCOMP={seccomp_level()}")
     for name in dict.fromkeys([*names, *_CHOICES]):
         if (value := environment.get(name)) is not None and _SEPARATOR not in value:
             settings.append(f"{_LISTS[name]}={value.split(':')[0]}" if name in _LISTS else f"D{name}={value}")
