@@ -1,19 +1,19 @@
 """Whether `optap explain` finds a planted cause: its name, its line, and its size beside what removing it gains.
 
-The program runs under optap with default flags. Just before and after, it runs without the cause and without optap.
+Each program runs once under optap, with default flags: without the cause, with it, and without it again, so that a
+machine's drift falls on both alike. The steps with the cause are explained.
 `python benchmarks/planted.py FOLDER [NAME...]` also prints the verdicts, and keeps the sessions.
 """
 
-import multiprocessing
+import json
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import planted_workload
 from common import Figure, run, scratch
-from planted_workload import LEAKED_BYTES, PROGRAMS, mean_step_ns
+from planted_workload import LEAKED_BYTES, PROGRAMS
 
 import optap
 
@@ -24,14 +24,26 @@ def measure(rounds):
     """One run of each is judged, as a user would have only one."""
     with scratch() as folder:
         for name in PROGRAMS:
-            yield judged(name, folder / name)
+            yield judged(name, *recorded(name, folder))
 
 
-def judged(name, path):
-    before = unplanted_step_ns(name)
-    step_ns = run([sys.executable, WORKLOAD, name], session=path).result["step_ns"]
-    gain_ns = step_ns - np.mean([before, unplanted_step_ns(name)])
-    session, causes = optap.load(path), PROGRAMS[name][1].split()
+def recorded(name, folder):
+    """The part of the session that has the cause, and the mean step with it and without. An earlier run is reused."""
+    path, clock = folder / name, folder / f"{name}.json"
+    if not clock.exists():
+        clock.write_text(json.dumps(run([sys.executable, WORKLOAD, name], session=path).result))
+    ends = json.loads(clock.read_text())
+    steps = optap.load(path).steps
+    middles = steps["start_ns"] + steps["duration_ns"] // 2
+    steps = steps[middles.between(ends["planted"][0], ends["planted"][-1])]
+    first_ns = optap.load(path).query.origin_ns
+    span = [(edge - first_ns) / 1e9 for edge in (steps["start_ns"].min(), (steps["start_ns"] + steps["duration_ns"]).max())]
+    unplanted = np.r_[np.diff(ends["before"]), np.diff(ends["after"])]
+    return optap.load(path, time=span), np.diff(ends["planted"]).mean(), unplanted.mean()
+
+
+def judged(name, session, step_ns, unplanted_ns):
+    gain_ns, causes = step_ns - unplanted_ns, PROGRAMS[name][1].split()
     if causes == ["leak"]:
         top = session.memory_lines().iloc[0]
         size = top["step_growth_bytes"]
@@ -61,14 +73,7 @@ def is_planted(name, row):
     return bool(re.search(rf"# planted:.* {name}\b", WORKLOAD.read_text().splitlines()[row["line"] - 1]))
 
 
-def unplanted_step_ns(name):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch._dynamo", "pandas", "optap"])
-    with ProcessPoolExecutor(1, context) as process:
-        return process.submit(mean_step_ns, name, False).result()
-
-
 if __name__ == "__main__":
     for each in sys.argv[2:] or PROGRAMS:
-        kept = Path(sys.argv[1], each)
-        print(judged(each, kept), optap.load(kept).explain().attrs["verdict"], sep="\n", end="\n\n", flush=True)
+        part, *times = recorded(each, Path(sys.argv[1]))
+        print(judged(each, part, *times), part.explain().attrs["verdict"], sep="\n", end="\n\n", flush=True)

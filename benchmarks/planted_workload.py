@@ -1,6 +1,6 @@
-"""Small programs with one planted cause each: python planted_workload.py NAME [--removed]
+"""Small programs with one planted cause each: python planted_workload.py NAME
 
-Each takes `planted`, which is false to remove the cause, and returns its steps' times by its own clock. The comment
+Each takes `planted`, which is false to remove the cause, and returns when each step ended by its own clock. The comment
 `# planted: NAME` marks the lines that an explanation may name.
 """
 
@@ -53,10 +53,10 @@ def train(batches=None, model=None, after_step=None, steps=STEPS, threads=1):
         loss = model(batch).square().mean()  # planted: busy_neighbours too_many_threads
         loss.backward()  # planted: busy_neighbours too_many_threads slow_rank
         optimizer.step()  # planted: busy_neighbours too_many_threads
-        ends.append(time.perf_counter())
+        ends.append(time.time_ns())
         if after_step:
             after_step(step)
-    return np.diff(ends)
+    return ends
 
 
 @contextlib.contextmanager
@@ -216,7 +216,7 @@ def logs(planted):
         for index in range(600 * planted):
             log.info("step %d, sample %d", step, index)  # planted: logs
 
-    log = logging.getLogger("train")
+    log = logging.getLogger(f"train.{planted}")
     log.setLevel(logging.INFO)
     with tempfile.TemporaryFile("w") as file:
         log.addHandler(logging.StreamHandler(file))
@@ -327,8 +327,7 @@ def large_heap(planted):
     def remember(step):
         recent[:] = [[[] for _ in range(100)] for _ in range(600)]  # planted: large_heap
 
-    if not planted:
-        gc.disable()
+    gc.enable() if planted else gc.disable()
     times = train(after_step=remember, steps=60)
     del index
     return times
@@ -443,10 +442,6 @@ def leak(planted):
 LEAKED_BYTES = BATCH * 1024 * 4
 
 
-def mean_step_ns(name, planted):
-    multiprocessing.set_start_method("fork", force=True)
-    return float(np.mean(PROGRAMS[name][0](planted))) * 1e9
-
-
 if __name__ == "__main__":
-    print(json.dumps({"step_ns": mean_step_ns(sys.argv[1], "--removed" not in sys.argv)}))
+    function, _ = PROGRAMS[sys.argv[1]]
+    print(json.dumps({"before": function(False), "planted": function(True), "after": function(False)}))
