@@ -37,7 +37,9 @@ def recorded(name, folder):
     middles = steps["start_ns"] + steps["duration_ns"] // 2
     steps = steps[middles.between(ends["planted"][0], ends["planted"][-1])]
     first_ns = optap.load(path).query.origin_ns
-    span = [(edge - first_ns) / 1e9 for edge in (steps["start_ns"].min(), (steps["start_ns"] + steps["duration_ns"]).max())]
+    span = [
+        (edge - first_ns) / 1e9 for edge in (steps["start_ns"].min(), (steps["start_ns"] + steps["duration_ns"]).max())
+    ]
     unplanted = np.r_[np.diff(ends["before"]), np.diff(ends["after"])]
     return optap.load(path, time=span), np.diff(ends["planted"]).mean(), unplanted.mean()
 

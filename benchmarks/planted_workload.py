@@ -44,7 +44,7 @@ def network(width=WIDTH):
 
 def train(batches=None, model=None, after_step=None, steps=STEPS, threads=1):
     torch.set_num_threads(threads)
-    model = model or network()
+    model = network() if model is None else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
     batches = itertools.repeat(torch.randn(BATCH, WIDTH)) if batches is None else batches
     ends = []
@@ -401,6 +401,7 @@ def graph_break(planted):
                 x = self.layer(layer, x)
             return x
 
+    torch.compiler.reset()
     return train(itertools.repeat(torch.randn(8, 16)), torch.compile(Model()), steps=600)
 
 
@@ -410,6 +411,7 @@ def recompile(planted):
         def forward(self, x):  # planted: recompile
             return super().forward(x).relu()  # planted: recompile
 
+    torch.compiler.reset()
     batches = (torch.randn(BATCH + planted * (step // 15), WIDTH) for step in itertools.count())
     return train(batches, torch.compile(Model(WIDTH, WIDTH), dynamic=False, backend="aot_eager"))
 

@@ -1,4 +1,4 @@
-"""Unmodified programs give the same results under optap.
+"""Unmodified programs give the same results under optap, and little of their time is left unexplained.
 
 OLDEST_TORCH_PYTHON names an interpreter that has the oldest PyTorch that optap supports.
 """
@@ -22,14 +22,15 @@ ARGUMENTS = {
     "ResNet-18 with loader workers": [PROGRAMS / "resnet.py"],
     "two ranks on gloo": TWO_RANKS,
     "torch.compile": [PROGRAMS / "compiled.py"],
+    "Hugging Face's Trainer": [PROGRAMS / "trainer.py"],
 }
 
 
 def measure(rounds):
     for name, arguments in ARGUMENTS.items():
-        yield same_bits(name, [sys.executable, *arguments])
-    yield oldest_torch()
-    yield clpeak()
+        yield from same_bits(name, [sys.executable, *arguments])
+    yield from oldest_torch()
+    yield from clpeak()
 
 
 def same_bits(name, command):
@@ -39,7 +40,7 @@ def same_bits(name, command):
         profiled = run(command, session=folder / "session", options=["--stacks"], env=env)
         session = optap.load(profiled.session)
         detail = f"{len(session.ops):,} ops in {session.steps['step'].nunique()} steps"
-    return compared(name, bare.result, profiled.result, detail)
+        return compared(name, bare.result, profiled.result, detail), unexplained(name, session)
 
 
 def oldest_torch():
@@ -60,11 +61,12 @@ def clpeak():
     command = ["clpeak", "--kernel-latency"]
     with scratch() as folder:
         outputs = output_of(command), output_of([*OPTAP, "run", "-o", folder / "session", "--", *command])
-        kernels = len(optap.load(folder / "session").kernels)
+        session = optap.load(folder / "session")
+        kernels, other = len(session.kernels), unexplained("clpeak", session)
     if not kernels:
         sys.exit(f"no kernel of clpeak's was recorded:\n{outputs[1]}")
     bare, profiled = (re.sub(r"[\d.]+ (us|MHz)$", r"\1", text, flags=re.MULTILINE) for text in outputs)
-    return compared("clpeak", bare, profiled, f"{kernels:,} kernels; all its output but the timings is compared")
+    return compared("clpeak", bare, profiled, f"{kernels:,} kernels; all its output but the timings is compared"), other
 
 
 def output_of(command):
@@ -75,5 +77,12 @@ def compared(name, bare, profiled, detail):
     return Figure(f"Runs that differ: {name}", int(bare != profiled), "", at_most=0, detail=detail)
 
 
+def unexplained(name, session):
+    rows = session.explain()
+    shares = rows.groupby("cause", observed=False)["share"].sum() * 100
+    detail = f"{shares.idxmax()} {shares.max():.0f}%, host {shares['host']:.1f}%"
+    return Figure(f"Cause `other`: {name}", shares["other"], "% of the step", at_most=5, detail=detail)
+
+
 def skipped(name, reason):
-    return Figure(f"Runs that differ: {name}", float("nan"), "", detail=f"SKIPPED: {reason}")
+    return [Figure(f"Runs that differ: {name}", float("nan"), "", detail=f"SKIPPED: {reason}")]

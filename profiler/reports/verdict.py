@@ -75,7 +75,9 @@ def place(row: Mapping[Any, Any], prefix: str = "") -> str:
     file = _INSTALLED.sub("", file)
     with suppress(OSError):  # the working folder may be gone
         file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
-    return f"{file}:{line}" + (f" in {function}" if isinstance(function, str) and function != "<module>" else "")
+    return f"{file}:{line}" + (
+        f" in {function.replace('.<locals>', '')}" if isinstance(function, str) and function != "<module>" else ""
+    )
 
 
 def _length(found: Explanation, times: pd.Series[int]) -> str:

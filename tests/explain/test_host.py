@@ -66,7 +66,10 @@ def test_an_op_is_not_blamed_for_its_own_or_its_workers_wait_for_a_core(tmp_path
     assert times(build.load().explain(), "cause") == {"preempted": 20, "compute": 60}
 
 
-def test_a_wait_for_a_worker_is_divided_as_the_awaited_batch_was(tmp_path):
+@pytest.mark.parametrize(
+    ("waited_ms", "expected"), [(20, {("python", 6): 60}), (36, {("python", 6): 90, ("blocked", 5): 18})]
+)
+def test_a_wait_for_a_worker_goes_first_to_what_would_shorten_it_most(tmp_path, waited_ms, expected):
     build = on_cpu(tmp_path)
     main, worker = Thread(build), Thread(build, pid=7)
     for _ in range(3):
@@ -74,12 +77,16 @@ def test_a_wait_for_a_worker_is_divided_as_the_awaited_batch_was(tmp_path):
         worker.blocked(10 * MS, 5, "file")
         worker.python(30 * MS, 6, "__getitem__")
         worker.range("DataLoader worker: batch", began)
-        main.op("aten::mm", 20 * MS)
-        main.blocked(20 * MS, 30, "poll")
-        main.range(FETCH, began + 20 * MS)
+        main.op("aten::mm", (40 - waited_ms) * MS)
+        main.blocked(waited_ms * MS, 30, "poll")
+        main.range(FETCH, main.now - waited_ms * MS)
         main.step()
     rows = build.load().explain()
-    assert times(rows, "cause", "line") == {("compute", 50): 60, ("python", 6): 45, ("blocked", 5): 15}
+    found = times(rows, "cause", "line")
+    assert {key: round(ms) for key, ms in found.items() if ms > 0.1} == {
+        ("compute", 50): 120 - 3 * waited_ms,
+        **expected,
+    }
     assert set(rows.loc[rows["worker"], "phase"]) == {"data"}
 
 

@@ -32,6 +32,9 @@ from optap.query.intervals import Intervals, bounds
 from optap.query.phases import Phases
 from optap.query.steps import read_steps
 from optap.records import RANGES
+from optap.util.arrays import Integers
+
+_LEAST_WEIGHT = 1e-4  # for a batch that had none of the larger causes
 
 
 def host_pieces(
@@ -48,7 +51,7 @@ def host_pieces(
     tids = pick(backward["tid"], covering(backward, during["start_ns"]), tid)
     pieces = in_order(*(threads.pieces(activity.pid, each, during[tids == each]) for each in {tid, *tids.tolist()}))
     fetches = activity.ranges_of(Role.FETCH_FROM_WORKERS)
-    pieces = _with_workers(pieces, fetches[fetches["tid"] == tid], batches, threads, details)
+    pieces = _with_workers(pieces, fetches[fetches["tid"] == tid], batches, threads, host, details)
     if not activity.on_device:
         pieces = _with_collectives(pieces, activity, host, details)
     return pieces, host
@@ -66,9 +69,14 @@ def _backward_passes(activity: ProcessActivity, tid: int) -> pd.DataFrame:
 
 
 def _with_workers(
-    pieces: pd.DataFrame, fetches: pd.DataFrame, batches: pd.DataFrame, threads: Threads, details: Details
+    pieces: pd.DataFrame,
+    fetches: pd.DataFrame,
+    batches: pd.DataFrame,
+    threads: Threads,
+    host: HostRecords,
+    details: Details,
 ) -> pd.DataFrame:
-    """A wait is divided as the whole making of its batch was, since to shorten any part of that would shorten it."""
+    """A wait takes its causes from the whole making of its batch, since to shorten any part of that would shorten it."""
     if fetches.empty:
         return pieces
     # Of the batches that overlap a fetch, the awaited one was begun first.
@@ -88,11 +96,28 @@ def _with_workers(
         threads.pieces(int(own["pid"].iloc[0]), int(own["tid"].iloc[0]), own[["start_ns", "duration_ns", "batch"]])
         for _, own in batches.groupby(["pid", "tid"])
     )
-    pieces, takers = share_out(pieces, groups, making["batch"], making["duration_ns"])
+    weights = _largest_first(making, host, int(pieces["duration_ns"][groups >= 0].sum()))
+    pieces, takers = share_out(pieces, groups, making["batch"], weights)
     label(
         pieces, takers >= 0, **{name: pick(making[name], takers) for name in ("cause", "detail", "op", "sample", "pid")}
     )
     return pieces
+
+
+def _largest_first(making: pd.DataFrame, host: HostRecords, waited_ns: int) -> Integers:
+    """Weights that give the largest cause all that its removal would gain, and the next what is left of the wait.
+
+    The rest of the workers' time is hidden behind the step, so a wait divided in proportion would understate the first.
+    """
+    lengths = making["duration_ns"].to_numpy()
+    places = {name: pick(host.samples[name].cat.codes, making["sample"]) for name in ("file", "function")}
+    has_place = has_cause(making, Cause.PYTHON, Cause.BLOCKED)
+    topics = Groups(making.assign(**{name: codes * has_place for name, codes in places.items()}), ["cause", *places])
+    workers = lengths.sum() / Intervals.of(making).total_ns  # that were busy at a time
+    gains = pd.Series(topics.sum(lengths) / workers).sort_values(ascending=False)
+    shares = ((waited_ns - (gains.cumsum() - gains)) / gains).clip(_LEAST_WEIGHT, 1).sort_index().to_numpy()
+    weights: Integers = np.rint(lengths * shares[topics.codes]).astype(np.int64)
+    return weights
 
 
 def _with_collectives(

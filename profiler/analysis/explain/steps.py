@@ -42,4 +42,6 @@ def slow_steps(pieces: pd.DataFrame) -> SlowSteps | None:
     chosen = (pieces["cause"] == by_cause.idxmax()).to_numpy()
     kinds = Groups(pieces[chosen], ["cause", "phase", "worker", *OWN_FRAME, "detail", *LIBRARY_FRAME])
     reason = kinds.keys.iloc[kinds.sum(extra_ns[chosen]).argmax()]
-    return SlowSteps(slow.sort_values(ascending=False), int(extra_ns.sum()), reason, int(by_cause.max()))
+    return SlowSteps(
+        slow.sort_values(ascending=False), int(extra_ns.sum()), reason, int(min(by_cause.max(), extra_ns.sum()))
+    )

@@ -29,13 +29,14 @@ from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.query.columns import MISSING
 from optap.query.filters import LATEST
-from optap.query.grouping import locate, matches, pick
+from optap.query.grouping import Groups, locate, matches, pick, sum_by
 from optap.query.intervals import Intervals, bounds
 from optap.query.phases import Phases
 from optap.util.arrays import Flags, Integers
 
 _ONE_WAIT = 0.98  # a row of `off_cpu` that is this full says when the thread was away, and not just how long
 _PARALLEL_OP_NS = 100_000  # a shorter op is seldom worth dividing among threads
+_LENGTHS_NS = (100_000, 1_000_000)  # pieces of very different lengths are seldom the same code
 _AWAKE_IN_OPS = 0.5  # of the time. A pool's workers are, and a library's background threads are not
 
 
@@ -90,14 +91,21 @@ class Threads:
 
         is_own = (host.samples["pid"] == pid) & (host.samples["tid"] == tid)
         pieces["asleep"] = pieces["state"] == _State.BLOCKED
-        alike = ["phase", "cause", "zone", "asleep"]
-        pieces = host.with_samples(pieces, is_own, [[*alike, "detail"], alike], self._fits)
+        pieces["unknown"] = pieces["state"] == _State.UNKNOWN
+        lengths = np.searchsorted(_LENGTHS_NS, pieces["duration_ns"]) * (pieces["zone"] != _Zone.OPERATOR)
+        pieces = pieces.assign(length=lengths, brief=lengths == 0)
+        alike = ["phase", "cause", "zone", "asleep", "unknown", "brief"]
+        pieces = host.with_samples(pieces, is_own, [[*alike, "length", "detail"], alike], self._fits)
+        _spread_samples(pieces, covering(stated[0], pieces["start_ns"]))
+        pieces = self._with_summed_waits(pieces, off_cpu[~is_exact & (off_cpu["state"] == "blocked")])
         is_open = pieces["cause"].to_numpy() == NONE
         self._label_by_samples(pieces, is_open, bool(is_own.any()))
         pieces = _with_unsampled_waits(pieces)
         pieces = self._with_preemption(pieces, pid, top_ops, off_cpu[~is_exact & (off_cpu["state"] == "preempted")])
         pieces = self._with_own_cost(pieces, top_ops)
-        return self._with_gil_holders(pieces, pid, tid).drop(columns=["zone", "state", "asleep"])
+        return self._with_gil_holders(pieces, pid, tid).drop(
+            columns=["zone", "state", "asleep", "unknown", "length", "brief"]
+        )
 
     def _stated(self, pid: int, tid: int, compilations: pd.DataFrame, collections: pd.DataFrame) -> list[pd.DataFrame]:
         """Records that name their own cause. A later one overrules those before it."""
@@ -124,6 +132,27 @@ class Threads:
         fits: Flags = agrees & ~(in_such_op & holds_gil)
         return fits
 
+    def _with_summed_waits(self, pieces: pd.DataFrame, summed: pd.DataFrame) -> pd.DataFrame:
+        """Samples say where the waits that are known only as sums were. This gives them the size that the sums say."""
+        if summed.empty:
+            return pieces
+        rows, lengths = covering(summed, pieces["start_ns"]), pieces["duration_ns"].to_numpy()
+        is_summed = (rows >= 0) & pieces["unknown"].to_numpy()
+        covered_ns, off_ns = sum_by(rows[is_summed], lengths[is_summed], len(summed)), summed["off_cpu_ns"].to_numpy()
+        least_ns = np.maximum(off_ns - (summed["duration_ns"].to_numpy() - covered_ns), 0).sum()
+        any_waits = self._host.of_samples(self._host.samples["state"] != "running", pieces["sample"])
+        waits = is_summed & any_waits
+        seen_ns = lengths[waits].sum()
+        missing_ns = np.clip(seen_ns, least_ns, np.minimum(off_ns, covered_ns).sum()) - seen_ns
+        pieces = pieces.assign(pool=Groups(pieces, ["phase", "cause", "zone", "brief"]).codes)
+        if missing_ns > 0:
+            takers, gives = pieces[any_waits], is_summed & ~waits & np.isin(pieces["pool"], pieces["pool"][any_waits])
+        else:
+            takers, gives = pieces[is_summed & ~waits], waits
+        pieces, taken = carve(pieces, np.where(gives, 0, NONE), [abs(missing_ns)])
+        moved, found = share_out(pieces[taken], pieces["pool"][taken], takers["pool"], takers["duration_ns"])
+        return in_order(pieces[~taken], moved.assign(sample=pick(takers["sample"], found))).drop(columns="pool")
+
     def _label_by_samples(self, pieces: pd.DataFrame, is_open: Flags, is_sampled: bool) -> None:
         samples, zones = self._host.samples, pieces["zone"].to_numpy()
 
@@ -133,6 +162,7 @@ class Threads:
         # A compiled kernel keeps the GIL.
         in_python = seen(samples["holds_gil"] & ~matches(samples["library_file"], matcher(Role.GENERATED_FILE)))
         asleep = pieces["asleep"].to_numpy() | seen(samples["state"] == "blocked")
+        pieces["asleep"] = asleep
         label(pieces, is_open, cause=Cause.COMPUTE)
         label(pieces, is_open & (zones == _Zone.OUTSIDE), cause=Cause.PYTHON if is_sampled else Cause.HOST)
         label(pieces, is_open & (zones == _Zone.WRAPPER) & in_python, cause=Cause.PYTHON)
@@ -154,7 +184,9 @@ class Threads:
             label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
         if len(waits := self._waits_of_pool(pid, top_ops)):
             pieces = cut(pieces, waits)
-            shares = _chance_of_any(waits, pieces["start_ns"].to_numpy()) * has_cause(pieces, Cause.COMPUTE)
+            # With many more workers than cores each is mostly asleep, and the op's own thread sleeps until they end.
+            chances = (_chance_of_any(it, pieces["start_ns"].to_numpy()) for it in (waits, waits[waits["is_awake"]]))
+            shares = np.where(pieces["asleep"], *chances) * has_cause(pieces, Cause.COMPUTE)
             shares *= pick(self._activity.tree.ops["duration_ns"], pieces["op"]) >= _PARALLEL_OP_NS
             pieces, taken = carve(pieces, np.arange(len(pieces)), np.rint(shares * pieces["duration_ns"]))
             label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
@@ -169,7 +201,7 @@ class Threads:
         blocked = native[native["state"] == "blocked"]
         asleep_ns = (in_ops.within(*bounds(blocked)) * blocked["share"]).groupby(blocked["tid"]).sum()
         idle = asleep_ns.index[asleep_ns > (1 - _AWAKE_IN_OPS) * in_ops.total_ns]
-        waits = native[(native["state"] == "preempted") & ~native["tid"].isin(idle)]
+        waits = native.assign(is_awake=~native["tid"].isin(idle))[native["state"] == "preempted"]
         # Of the ops during one long wait, only the last can have needed that worker: the others ended without it.
         starts, ends = bounds(waits)
         last_begun = pick(top_ops["start_ns"], covering(top_ops, ends), LATEST)
@@ -214,6 +246,14 @@ class Threads:
     @cached_property
     def _ops_inside(self) -> Integers:
         return self._activity.tree.with_descendants(np.ones(len(self._activity.tree), np.int64))
+
+
+def _spread_samples(pieces: pd.DataFrame, collections: Integers) -> None:
+    """A collection is at one line, however many pieces it was cut into."""
+    samples = pieces["sample"].to_numpy()
+    known = (collections >= 0) & (samples != NONE)
+    found = pick(samples[known], locate(collections[known], collections))
+    label(pieces, samples == NONE, sample=found)
 
 
 def _with_unsampled_waits(pieces: pd.DataFrame) -> pd.DataFrame:
