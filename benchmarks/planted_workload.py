@@ -258,7 +258,7 @@ def checkpoint(planted):
     model = network()
     state = {"model": model.state_dict(), "average": torch.randn(1 << 20)}
     with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "checkpoint.pt")
+        path = f"{folder}/checkpoint.pt"
         return train(model=model, after_step=lambda step: planted and torch.save(state, path))  # planted: checkpoint
 
 

@@ -44,6 +44,7 @@ def with_process(rows: pd.DataFrame) -> pd.DataFrame:
 
 def break_costs(query: Query, compilations: pd.DataFrame) -> pd.DataFrame:
     """A row per interval that is lost, with the `kind`, `reason` and place of the break or fallback that loses it."""
+    compilations = compilations.reset_index(drop=True)  # they may be a selection
     lost = lost_intervals(query, compilations, generates_kernels(query))
     causes = (
         compilations[["kind", "reason", "compiled_function", *PLACE]]

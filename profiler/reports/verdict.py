@@ -45,7 +45,13 @@ _BOUND_BY = {
     "host": "the host",
     "other": "something that was not recorded",
 }
-_BLOCKED_BY = {"sleep": "sleeping", "lock": "waiting on a lock", "file": "file I/O", "socket": "the network"}
+_BLOCKED_BY = {
+    "sleep": "sleeping",
+    "lock": "waiting on a lock or a queue",
+    "file": "file I/O",
+    "socket": "the network",
+    "child": "waiting for a subprocess",
+}
 
 
 def verdict(found: Explanation, table: pd.DataFrame, is_straggler: bool, more: Mapping[str, Iterable[str]]) -> Verdict:
@@ -148,6 +154,8 @@ def _about(found: Explanation, rows: pd.DataFrame) -> str:
         ]
         other = found.meanwhile(Intervals.of(waits))
         what = _what(top.to_dict()) if other is None else f"lock, while another thread was at {place(other.to_dict())}"
+    elif top["cause"] == "python" and not where:
+        what = "too few samples to name a line"
     else:
         what = _what(top.to_dict())
     return _joined(", ".join(filter(None, [top["phase"] if phase else "", where])), what)

@@ -51,6 +51,14 @@ def test_a_break_claims_the_way_between_its_graphs_and_not_a_slow_call(tmp_path,
     assert session.compile_summary()[["calls", "lost_ns"]].to_numpy().tolist() == [[5, 5 * lost_ns]]
 
 
+def test_a_break_is_explained_after_compilations_that_have_no_line(tmp_path):
+    build = session_of(tmp_path, lambda build, at: broken(build, at, 0))
+    for _ in range(3):
+        note(build, "backward", "0/0", file=None, line=None)
+    note(build, "graph_break", "0/0")
+    assert set(build.load().explain().query("cause == 'compile'")["line"]) == {12}
+
+
 def test_regions_inside_each_other_cost_nothing_without_a_break(tmp_path):
     build = session_of(tmp_path, lambda build, at: broken(build, at, 0))
     note(build, "compile", "0/0")

@@ -34,7 +34,8 @@ def test_a_sample_whose_time_is_a_guess_goes_with_its_equals(tmp_path):
 def test_the_python_between_ops_is_not_added_to_a_slow_line(tmp_path):
     main = steps(tmp_path, 10)
     sample(main, 0, 100 * MS, 7, lead_ns=3 * MS)
-    assert times(main.build.load().explain(), "cause", "line")["python", 7] == pytest.approx(60, abs=0.5)
+    rows = main.build.load().explain()
+    assert times(rows, "cause", "line")["python", 7] == pytest.approx(60, abs=0.5)
 
 
 @pytest.mark.parametrize("blocked_ms", [12, 54])
@@ -45,6 +46,13 @@ def test_summed_waits_have_the_schedulers_size_and_the_samples_line(tmp_path, bl
     sample(main, 50 * MS, 100 * MS, 8, lead_ns=3 * MS, state="blocked", blocked_in="sleep")
     found = times(main.build.load().explain(), "cause", "line")
     assert [found["blocked", 8], found["python", 7]] == pytest.approx([blocked_ms, 60 - blocked_ms], abs=0.5)
+
+
+def test_samples_decide_until_a_threads_first_record_from_the_scheduler(tmp_path):
+    main = steps(tmp_path, 10)
+    main.off_cpu("blocked", 90 * MS, 96 * MS)
+    sample(main, 0, 90 * MS, 8, lead_ns=3 * MS, state="blocked", blocked_in="sleep")
+    assert times(main.build.load().explain(), "cause")["blocked"] == pytest.approx(60, abs=0.5)
 
 
 def test_a_collection_keeps_its_line_where_it_is_interrupted(tmp_path):

@@ -136,6 +136,16 @@ def test_the_verdict_says_what_was_different_about_the_slowest_steps(tmp_path):
     assert "Steps 3 and 9 took 30.0 ms longer than the rest, with 30.0 ms more of gc, mostly train.py:13" in verdict
 
 
+def test_steps_that_are_a_little_slow_do_not_water_down_the_slowest(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    for step in range(12):
+        main.op("aten::mm", (14 if step in (1, 2) else 10) * MS)
+        if step == 5:
+            main.blocked(100 * MS, 13, "sleep")
+        main.step()
+    assert "Step 5 took 99.3 ms longer than the rest" in build.load().explain().attrs["verdict"]
+
+
 def test_recording_costs_what_a_view_op_shows(tmp_path):
     main = Thread(build := on_cpu(tmp_path), sampled=False)
     for _ in range(50):

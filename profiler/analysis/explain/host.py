@@ -89,7 +89,7 @@ class HostRecords:
 
 
 def _pieces_hit(guessed: Integers, rows: Integers, is_long: Flags) -> Integers:
-    """A guessed time can tell only a long piece. Otherwise a sample goes with its row's first or last, which it equals."""
+    """A guessed time can tell only a long piece. Otherwise a sample goes with its equals, its row's first and last."""
     first, last = np.searchsorted(rows, rows), np.searchsorted(rows, rows, "right") - 1
     is_early = 2 * np.arange(len(rows)) <= first + last
     nearer, further = (guessed[np.where(is_early == it, first, last)] for it in (True, False))

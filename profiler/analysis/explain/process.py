@@ -76,7 +76,7 @@ def _with_workers(
     host: HostRecords,
     details: Details,
 ) -> pd.DataFrame:
-    """A wait takes its causes from the whole making of its batch, since to shorten any part of that would shorten it."""
+    """A wait has the causes of the whole making of its batch, since to shorten any part of that would shorten it."""
     if fetches.empty:
         return pieces
     # Of the batches that overlap a fetch, the awaited one was begun first.

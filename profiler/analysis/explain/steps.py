@@ -36,6 +36,7 @@ def slow_steps(pieces: pd.DataFrame) -> SlowSteps | None:
     slow = times[times > max(_SLOWER * median, median + _BEYOND_THE_SPREAD * (median - times.quantile(0.25)))]
     if slow.empty:
         return None
+    slow = slow[2 * (slow - median) >= slow.mean() - median]  # mild ones would water down those that stand out
     is_slow = pieces["step"].isin(slow.index).to_numpy()
     extra_ns = pieces["duration_ns"] * (is_slow / len(slow) - ~is_slow / (len(times) - len(slow)))
     by_cause = extra_ns.groupby(pieces["cause"], observed=True).sum()

@@ -277,7 +277,9 @@ def _states(moments: Integers, off_cpu: pd.DataFrame, is_exact: pd.Series[bool])
         _State.UNKNOWN: ~is_exact & is_blocked,
     }
     found = [covering(off_cpu[chosen], moments) >= 0 for chosen in kinds.values()]
-    return np.select(found, [*map(int, kinds)], int(_State.RUNNING if is_blocked.any() else _State.UNKNOWN))
+    # A new thread is not watched at once, so the lack of a row means nothing until its first.
+    is_watched = moments >= (off_cpu["start_ns"].min() if is_blocked.any() else LATEST)
+    return np.select([*found, is_watched], [*map(int, kinds), int(_State.RUNNING)], int(_State.UNKNOWN))
 
 
 def _chance_of_any(waits: pd.DataFrame, moments: Integers) -> npt.NDArray[np.float64]:
