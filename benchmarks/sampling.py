@@ -64,9 +64,9 @@ def with_optap(cores, rate):
         if not rate:
             return [*shares, 0, 0]
         samples = optap.load(folder).samples
-        busy = samples[samples["stack"].str.contains("nested")]
-        size = size_on_disk(folder / "samples") / samples["count"].sum()
-        return [*shares, size, 1e9 * busy["count"].sum() / busy["duration_ns"].sum()]
+        busy = samples[samples["python_stack"].str.contains("nested")]
+        size = size_on_disk(folder / "samples") / samples["sample_count"].sum()
+        return [*shares, size, 1e9 * busy["sample_count"].sum() / busy["duration_ns"].sum()]
 
 
 def with_py_spy(cores, *options):

@@ -365,7 +365,7 @@ SAMPLES = declare(
     *_START,
     *ints("duration_ns", "The time that these samples stand for"),
     *ints("lead_ns?", "From the start to the first of them. The last is as far from the end as the next row's first"),
-    *ints("count", "How many samples"),
+    *ints("sample_count", "How many samples"),
     *texts(
         "state",
         "`running`: on a core, or ready for one. `gil`: waiting for the GIL. `blocked`: waiting for anything else",
@@ -378,10 +378,10 @@ SAMPLES = declare(
     *texts("library_file?", _LIBRARY_LINE),
     *ints("library_line?", _LIBRARY_LINE),
     *texts("library_function?", _LIBRARY_LINE),
-    *texts("stack", "JSON: `[file, line, function]` for each frame, outermost first"),
+    *texts("python_stack", "JSON: `[file, line, function]` for each frame, outermost first"),
     *_THREAD,
     track=OwnTrack("samples", category="sample", label="state"),
-    divisible=("count",),
+    divisible=("sample_count",),
 )
 
 OFF_CPU = declare(

@@ -45,8 +45,8 @@ class ProcessTimeline(ProcessActivity):
 
     def importing(self, during: Intervals) -> Intervals:
         """The part of some time in which samples show an import on the thread that is explained."""
-        samples = self.scope.overlapping(SAMPLES, self.rank, during, "tid", "stack")
-        imports = matches(samples["stack"], lambda stack: "<frozen importlib" in stack)
+        samples = self.scope.overlapping(SAMPLES, self.rank, during, "tid", "python_stack")
+        imports = matches(samples["python_stack"], lambda stack: "<frozen importlib" in stack)
         return Intervals.of(samples[imports & (samples["tid"] == self.explanation.tid)]) & during
 
     @property

@@ -201,12 +201,12 @@ class _Costs:
         eager = self._compilations[self._compilations["kind"].isin(EAGER_KINDS)]
         if eager.empty:
             return []
-        samples = with_process(read(self._rows, SAMPLES, "stack", "duration_ns", *PROCESS, "tid"))
+        samples = with_process(read(self._rows, SAMPLES, "python_stack", "duration_ns", *PROCESS, "tid"))
         functions = {
             (row.process, row.compiled_file, row.compiled_function): at
             for at, row in zip(eager.index, eager.itertuples(), strict=True)
         }
-        stacks = Groups(samples, ["process", "stack"])
+        stacks = Groups(samples, ["process", "python_stack"])
         innermost = [_innermost(functions, process, stack) for process, stack in stacks.tuples()]
         samples = samples.assign(cause=pick(innermost, stacks.codes)).query("cause >= 0")
         ranges = with_process(read(self._rows, RANGES, "name", "start_ns", "duration_ns", *PROCESS))

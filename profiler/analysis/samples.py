@@ -152,7 +152,7 @@ def _stacks(time_slice: TimeSlice) -> Iterable[_Stack]:
 
     A wait counts if it is in the program's own code, and either on the main thread or while that waits for threads.
     """
-    keys = ["stack", "file", "state", "blocked_in", *THREAD]
+    keys = ["python_stack", "file", "state", "blocked_in", *THREAD]
     rows = read(time_slice, SAMPLES, "start_ns", "duration_ns", "library_file", *keys)
     starts, ends = (np.clip(edges, time_slice.begin, time_slice.end) for edges in bounds(rows))
     is_main = (rows["tid"] == rows["pid"]).to_numpy()

@@ -90,13 +90,13 @@ class StackTracker:
             self._add(rows, now, latest_ns - now)
 
     def _add(self, rows: pa.RecordBatch, now: int, offset_ns: int) -> None:
-        work, stacks = RankWork(SAMPLES, rows), rows["stack"].indices.to_numpy()
+        work, stacks = RankWork(SAMPLES, rows), rows["python_stack"].indices.to_numpy()
         for tid, places in groups(work.numbers("tid")):
             own = np.arange(len(rows))[places]
             changes = np.flatnonzero(stacks[own] != stacks[own[-1]])
             row = rows.slice(own[-1], 1).to_pylist()[0]
             times = int(work.starts[own[changes[-1] + 1 if len(changes) else 0]]), int(work.ends[own[-1]])
-            stay = _Stay(row["stack"], row["file"], row["state"], row["blocked_in"] or "", *times)
+            stay = _Stay(row["python_stack"], row["file"], row["state"], row["blocked_in"] or "", *times)
             rank = self._ranks.setdefault(row["rank_id"], _Rank(stay.start_ns - offset_ns))
             if tid not in rank.threads:
                 rank.has_died &= tid != row["pid"]

@@ -41,7 +41,7 @@ def _with_source(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sampled(_rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
-    count = sum(int(table["count"].to_numpy().sum()) for table in data.query.scan(SAMPLES, ["count"]))
+    count = sum(int(table["sample_count"].to_numpy().sum()) for table in data.query.scan(SAMPLES, ["sample_count"]))
     yield f"times are estimated from {plural(count, 'stack sample')}, and summed over the threads that were not idle"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNITS = ((3600 * 10**9, "h"), (10**9, "s"), (10**6, "ms"), (10**3, "us"))
 _BYTE_UNITS = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
+_NOUNS = {"samples": "stack record", "off_cpu": "scheduler record"}  # a row may stand for many samples, or waits
 
 
 def from_bytes(raw: bytes) -> str:
@@ -49,7 +50,7 @@ def number_runs(numbers: Iterable[int]) -> dict[str, int]:
 def count_rows(rows_by_frame: dict[str, int]) -> str:
     """Such as "3 ops, 1 memory record". Devices are not events, and are left out."""
     return ", ".join(
-        plural(rows, name.replace("_", " ").removesuffix("s") if name.endswith("s") else f"{name} record")
+        plural(rows, _NOUNS.get(name) or (name[:-1].replace("_", " ") if name.endswith("s") else f"{name} record"))
         for name, rows in rows_by_frame.items()
         if rows and name != "devices"
     )

@@ -36,21 +36,23 @@ class FlameChart:
         """
         events: list[str] = []
         shared, rests = [], []
-        for row in rows.select([*THREAD, "start_ns", "duration_ns", "stack"]).to_pylist():
+        for row in rows.select([*THREAD, "start_ns", "duration_ns", "python_stack"]).to_pylist():
             place = row["rank_id"], row["pid"], row["tid"]
             if place not in self._threads:
                 self._threads[place] = _Thread(self._tracks.beside_thread("Python stack", *place))
-            thread, frames = self._threads[place], frames_of(row["stack"])
+            thread, frames = self._threads[place], frames_of(row["python_stack"])
             kept = 0
             while thread.end_ns == row["start_ns"] and _is_same_call(thread, frames, kept):
                 kept += 1
             events += self._end_calls(thread, kept)
             thread.calls += [(frame, row["start_ns"]) for frame in frames[kept:]]
-            shared.append(_shared_characters(thread.stack, row["stack"]))
-            rests.append(row["stack"][shared[-1] :])
-            thread.end_ns, thread.stack = row["start_ns"] + row["duration_ns"], row["stack"]
-        rows = rows.drop_columns("stack").append_column("stack_shared", pa.array(shared, pa.int64()))
-        return pa.array(events, pa.large_string()), rows.append_column("stack", pa.array(rests).dictionary_encode())
+            shared.append(_shared_characters(thread.stack, row["python_stack"]))
+            rests.append(row["python_stack"][shared[-1] :])
+            thread.end_ns, thread.stack = row["start_ns"] + row["duration_ns"], row["python_stack"]
+        rows = rows.drop_columns("python_stack").append_column("stack_shared", pa.array(shared, pa.int64()))
+        return pa.array(events, pa.large_string()), rows.append_column(
+            "python_stack", pa.array(rests).dictionary_encode()
+        )
 
     def finish(self) -> pa.Array:
         return pa.array(

@@ -72,7 +72,12 @@ def test_an_eager_function_claims_the_ops_that_were_sampled_in_it(tmp_path, func
     def fill(build, at):
         for op in range(10):
             build.op("aten::add", at + op * 100 * US, at + op * 100 * US + 81 * US)
-        sample = {"count": 1, "state": "running", "holds_gil": True, "stack": json.dumps([["model.py", 11, function]])}
+        sample = {
+            "sample_count": 1,
+            "state": "running",
+            "holds_gil": True,
+            "python_stack": json.dumps([["model.py", 11, function]]),
+        }
         build.rows["samples"].append({"start_ns": EPOCH + at, "duration_ns": MS, **sample})
 
     build = session_of(tmp_path, fill)

@@ -79,10 +79,10 @@ class Build:
     def sample(self, start, end, *frames, state="running", **columns):
         """Each frame is a file, a line and a function. A file under /lib/python3.11/ is a library's."""
         own = [frame for frame in frames if "/lib/" not in frame[0]]
-        columns = {"count": 1, "holds_gil": state == "running", **columns}
+        columns = {"sample_count": 1, "holds_gil": state == "running", **columns}
         columns |= dict(zip(("file", "line", "function"), own[-1], strict=True)) if own else {}
         columns["library_file"] = None if own[-1:] == [frames[-1]] else frames[-1][0]
-        self.add("samples", start, end, stack=json.dumps(frames), state=state, **columns)
+        self.add("samples", start, end, python_stack=json.dumps(frames), state=state, **columns)
 
     def save(self):
         if not self.directory.exists():

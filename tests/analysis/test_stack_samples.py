@@ -17,9 +17,9 @@ FORK = (f"{LIB}/multiprocessing/process.py", 314, "BaseProcess._bootstrap")
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     build = Build(tmp_path_factory.mktemp("samples") / "session")
-    build.sample(0, 400, MAIN, FIB, FIB, count=40)
-    build.sample(400, 500, MAIN, (f"{LIB}/json/decoder.py", 353, "raw_decode"), state="gil", count=10)
-    build.sample(500, 800, JOIN, WAIT, state="blocked", blocked_in="lock", count=30)
+    build.sample(0, 400, MAIN, FIB, FIB, sample_count=40)
+    build.sample(400, 500, MAIN, (f"{LIB}/json/decoder.py", 353, "raw_decode"), state="gil", sample_count=10)
+    build.sample(500, 800, JOIN, WAIT, state="blocked", blocked_in="lock", sample_count=30)
     build.sample(0, 800, ("app.py", 20, "download"), state="blocked", blocked_in="socket", tid=2)
     build.sample(0, 800, WAIT, state="blocked", blocked_in="lock", tid=3)
     build.sample(0, 800, MAIN, FORK, WAIT, state="blocked", blocked_in="lock", pid=5, tid=5)
@@ -67,7 +67,7 @@ def test_functions_and_threads(build):
 def test_a_filter_cuts_a_row_at_its_edges(build, chosen, pieces):
     session = build.load(**chosen)
     main = session.samples.query("tid == 1")
-    assert rows(main.assign(start_ns=main["start_ns"] - EPOCH), "start_ns", "duration_ns", "count") == pieces
+    assert rows(main.assign(start_ns=main["start_ns"] - EPOCH), "start_ns", "duration_ns", "sample_count") == pieces
     assert session.function_summary()["self_ns"].sum() == sum(duration_ns for _, duration_ns, _ in pieces)
 
 

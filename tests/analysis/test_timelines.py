@@ -20,10 +20,10 @@ def test_a_step_owns_what_it_launched(build):
     launch(build, 100, 170, 181)
     build.transfer("fill", 200, 203)
     launch(build, 300, 310, 320)
-    summary = build.load().step_summary()
+    summary, not_serving = build.load().step_summary(), [None] * 4
     assert rows(summary) == [
-        (0, 0, 1, EPOCH, 100, 2, 40, 2, 80, 60, 30, 10),
-        (1, 0, 1, EPOCH + 100, 200, 1, 10, 1, 14, 11, 0, 0),
+        (0, 0, 1, EPOCH, 100, 2, 40, 2, 80, 60, 30, 10, *not_serving),
+        (1, 0, 1, EPOCH + 100, 200, 1, 10, 1, 14, 11, 0, 0, *not_serving),
     ]
     assert rows(build.load(steps=1).step_summary()) == rows(summary)[1:]
     assert rows(build.load(steps=0).breakdown(), "compute_ns", "communication_ns", "overlap_ns") == [(60, 30, 10)]

@@ -121,7 +121,8 @@ def test_without_cupti_the_program_runs_and_optap_says_why_once(tmp_path, stand_
     command = program(tmp_path, "driver.cuInit(0); print(call('cudaLaunchKernel', 'unseen'))")
     done = profile(tmp_path, command, env={**stand_in, **variables})
     assert done.stdout == "0\n"
-    assert done.stderr.count("\n") == 2 and message in done.stderr and "session is incomplete" in done.stderr
+    named, _stored, incomplete = done.stderr.splitlines()
+    assert message in named and "session is incomplete" in incomplete
 
 
 def test_a_process_whose_script_names_another_tool_is_named(tmp_path, stand_in):

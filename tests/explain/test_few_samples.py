@@ -6,9 +6,11 @@ from explain.threads import MS, US, Thread, on_cpu, times
 
 
 def sample(thread, start, end, line, *, count=1, lead_ns, state="running", function="main", **columns):
-    columns |= {"file": "train.py", "line": line, "function": function, "stack": "[]", **thread.place}
+    columns |= {"file": "train.py", "line": line, "function": function, "python_stack": "[]", **thread.place}
     holds_gil = state == "running"
-    thread.build.add("samples", start, end, count=count, lead_ns=lead_ns, state=state, holds_gil=holds_gil, **columns)
+    thread.build.add(
+        "samples", start, end, sample_count=count, lead_ns=lead_ns, state=state, holds_gil=holds_gil, **columns
+    )
 
 
 def steps(folder, count):

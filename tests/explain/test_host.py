@@ -185,9 +185,9 @@ def test_a_wait_on_a_queue_names_the_line_of_the_thread_that_works_meanwhile(tmp
 
 def test_the_first_imports_are_the_warm_up_of_a_program_with_no_steps(tmp_path):
     script, importing = Thread(build := on_cpu(tmp_path)), '[["<frozen importlib._bootstrap>",1,"_find_and_load"]]'
-    script.python(60 * MS, 1, stack=importing)
+    script.python(60 * MS, 1, python_stack=importing)
     script.python(30 * MS, 5)
-    script.python(5 * MS, 6, stack=importing)
+    script.python(5 * MS, 6, python_stack=importing)
     rows = build.load().explain()
     assert times(rows, "line") == {5: 30, 6: 5} and "The first 60.0 ms went on imports" in rows.attrs["scope"]
     assert times(build.load(time=(0, None)).explain(), "line") == {1: 60, 5: 30, 6: 5}
@@ -198,7 +198,7 @@ def test_a_sample_counts_where_it_was_taken_and_not_in_the_middle_of_its_row(tmp
     main.python(3 * MS, 0)
     main.op("aten::mm", 17 * MS)
     main.step()
-    sample = {"count": 1, "state": "running", "file": "train.py", "stack": "[]"}
+    sample = {"sample_count": 1, "state": "running", "file": "train.py", "python_stack": "[]"}
     build.add("samples", 0, 8 * MS, lead_ns=2 * MS, line=11, holds_gil=True, **sample)
     build.add("samples", 8 * MS, 20 * MS, lead_ns=6 * MS, line=50, holds_gil=False, **sample)
     assert times(build.load().explain(), "cause", "line") == {("python", 11): 3, ("compute", 50): 17}

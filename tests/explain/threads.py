@@ -52,9 +52,22 @@ class Thread:
         first, after = (math.ceil(moment / MS - 0.5) for moment in (self.now, self.now + ns))
         self.now += ns
         if self._sampled and after > first:
-            columns = {"file": "train.py", "line": line, "function": function, "stack": "[]", **self.place, **columns}
+            columns = {
+                "file": "train.py",
+                "line": line,
+                "function": function,
+                "python_stack": "[]",
+                **self.place,
+                **columns,
+            }
             self.build.add(
-                "samples", first * MS, after * MS, count=after - first, state=state, holds_gil=holds_gil, **columns
+                "samples",
+                first * MS,
+                after * MS,
+                sample_count=after - first,
+                state=state,
+                holds_gil=holds_gil,
+                **columns,
             )
 
 

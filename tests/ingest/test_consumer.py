@@ -61,12 +61,12 @@ def test_ids_and_devices_of_two_producers_stay_apart_and_still_resolve(tmp_path,
 
 def test_rows_of_an_unknown_frame_are_counted_and_the_frame_is_named(tmp_path, warnings):
     consumer = open_consumer(tmp_path, warnings)
-    consumer.accept(msgpack.packb(msgpack.unpackb(encode_packet("s", "p", 1, ops(1, 7))) | {"kind": "samples"}))
+    consumer.accept(msgpack.packb(msgpack.unpackb(encode_packet("s", "p", 1, ops(1, 7))) | {"kind": "weather"}))
     consumer.accept(encode_packet("s", "p", 2, ops(8, 1)))
     consumer.close()
     session = optap.load(tmp_path)
     assert (len(session.ops), session.integrity.dropped, consumer.info.producers["p"].rows) == (1, 7, 8)
-    assert "frame samples" in session.integrity.warnings[0]
+    assert "frame weather" in session.integrity.warnings[0]
 
 
 def test_a_status_without_a_command_keeps_the_earlier_one_even_after_a_restart(tmp_path, warnings):

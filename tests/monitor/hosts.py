@@ -64,8 +64,8 @@ class Host:
         """A thread's last second."""
         own = [file for file, _, _ in frames if "/lib/" not in file]
         state = {"state": "blocked" if blocked_in else "running", "blocked_in": blocked_in, "holds_gil": False}
-        stack = {"stack": json.dumps(frames), "file": own[-1] if own else None}
-        self.record(SAMPLES, rank, SECOND, pid, tid=tid, count=100, **state, **stack)
+        stack = {"python_stack": json.dumps(frames), "file": own[-1] if own else None}
+        self.record(SAMPLES, rank, SECOND, pid, tid=tid, sample_count=100, **state, **stack)
 
     def stand(self, rank, seconds, *threads):
         for _ in range(seconds):

@@ -38,7 +38,7 @@ class Sampled:
     def collect(self, final=False):
         harvest = self.collector.collect(final)
         for row in (row for frame, table in harvest.batches if frame is SAMPLES for row in table.to_pylist()):
-            self.rows.append({**row, "stack": json.loads(row["stack"])})
+            self.rows.append({**row, "python_stack": json.loads(row["python_stack"])})
         self.warnings += harvest.warnings
         self.dropped += harvest.dropped
 

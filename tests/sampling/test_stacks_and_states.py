@@ -36,16 +36,16 @@ def check_scenes(command, *, has_gil=True, has_qualified_names=True):
     assert not any(row["holds_gil"] for row in rows.values())
     assert "secret value" not in json.dumps(run.rows)
 
-    assert rows["main"]["stack"] == [[str(SCENES), at("main")["line"], "<module>"]]
+    assert rows["main"]["python_stack"] == [[str(SCENES), at("main")["line"], "<module>"]]
     assert rows["unicode"]["function"] == "größe_模"
     assert rows["method"]["function"] == "Thing." * has_qualified_names + "__post_init__"
-    assert [file for file, *_ in rows["method"]["stack"][-3:]] == [str(SCENES), "<string>", str(SCENES)]
-    assert [str(SCENES), at("event loop")["line"], "awaits"] in rows["coroutine"]["stack"]
+    assert [file for file, *_ in rows["method"]["python_stack"][-3:]] == [str(SCENES), "<string>", str(SCENES)]
+    assert [str(SCENES), at("event loop")["line"], "awaits"] in rows["coroutine"]["python_stack"]
     assert rows["queue"]["library_file"].endswith("/threading.py") and rows["sleep"]["library_file"] is None
-    deep = [function for *_, function in rows["deep"]["stack"]]
+    deep = [function for *_, function in rows["deep"]["python_stack"]]
     assert deep[0].endswith("_bootstrap") and deep[63:] == ["deep", "(frames left out)", *["deep"] * 192]
     for row in run.having(**at("generator")):
-        assert row["stack"][0][2].endswith("_bootstrap") and row["stack"][-3][1] == at("consumer")["line"]
+        assert row["python_stack"][0][2].endswith("_bootstrap") and row["python_stack"][-3][1] == at("consumer")["line"]
 
     by_thread = sorted(run.rows, key=lambda row: (row["tid"], row["start_ns"]))
     for one, other in itertools.pairwise(by_thread):
@@ -112,7 +112,7 @@ def test_stacks_that_change_while_they_are_read_keep_their_outer_end(tmp_path, v
     """
     with sampled([python_of(version), python_script(tmp_path, source)[1]], sample_rate=2000) as run:
         wait_until(lambda: run.collect() or len(run.having(function="fibonacci")) > 200, "enough samples")
-    roots = [row["stack"][0][2] for row in run.having(function="fibonacci")]
+    roots = [row["python_stack"][0][2] for row in run.having(function="fibonacci")]
     assert roots.count("<module>") >= 0.98 * len(roots)
 
 

@@ -28,7 +28,7 @@ _LEFT_OUT = Site("", 0, "(frames left out)")
 _TRAMPOLINE = "__init__"  # the file of a frame that 3.13 puts around a constructor, and hides from tracebacks
 _Place = tuple[str | None, int | None, str | None]
 _NOWHERE = (None, None, None)
-_TEXTS = ("state", "blocked_in", "file", "function", "library_file", "library_function", "stack")
+_TEXTS = ("state", "blocked_in", "file", "function", "library_file", "library_function", "python_stack")
 
 
 class Identified(Protocol):
@@ -46,7 +46,7 @@ class _Sample(NamedTuple):
     library_file: str | None
     library_line: int | None
     library_function: str | None
-    stack: str
+    python_stack: str
 
 
 class SampleDecoder:
@@ -131,7 +131,7 @@ def _batch(rows: list[tuple[int, ...]], samples: list[_Sample]) -> Batch:
     order = np.argsort(numbers[:, 0], kind="stable")
     columns: dict[str, Any] = dict(
         zip(
-            ("start_ns", "duration_ns", "lead_ns", "count", "rank_id", "pid", "tid"),
+            ("start_ns", "duration_ns", "lead_ns", "sample_count", "rank_id", "pid", "tid"),
             numbers[order].T.copy(),
             strict=True,
         )

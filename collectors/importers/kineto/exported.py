@@ -115,10 +115,10 @@ class _ExportedTimeline:
     def _restore_stack(self, chunk: Chunk[_ExportedEvent], event: _ExportedEvent) -> None:
         """Each is written as its difference from the one before."""
         thread, args = str([event.args.get(name) for name in ("rank_id", "pid", "tid")]), event.args
-        before, shared, rest = self._stacks.get(thread, ""), args["stack_shared"], args.get("stack")
+        before, shared, rest = self._stacks.get(thread, ""), args["stack_shared"], args.get("python_stack")
         if not (isinstance(shared, int) and 0 <= shared <= len(before) and isinstance(rest, str)):
             raise chunk.error(event, "not as optap exported it: its stack does not follow from the one before")
-        self._stacks[thread] = args["stack"] = before[:shared] + rest
+        self._stacks[thread] = args["python_stack"] = before[:shared] + rest
 
     def _events(self, frame: Frame, chunk: Chunk[_ExportedEvent], events: list[_ExportedEvent]) -> Batch:
         if frame is records.MEMORY:

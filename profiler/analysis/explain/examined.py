@@ -66,9 +66,9 @@ def first_imports(activity: ProcessActivity, tid: int) -> Intervals:
     """The warm-up of a program with no steps. Nothing if those imports are a small part of the run, or nearly all."""
     if len(activity.steps) or activity.on_device or not activity.begins_with_run:
         return NEVER
-    rows = read(activity.query, SAMPLES, "start_ns", "duration_ns", "pid", "tid", "stack")
+    rows = read(activity.query, SAMPLES, "start_ns", "duration_ns", "pid", "tid", "python_stack")
     rows = rows[(rows["pid"] == activity.pid) & (rows["tid"] == tid)].sort_values("start_ns")
-    lengths, imports = rows["duration_ns"].to_numpy(), matches(rows["stack"], lambda stack: _IMPORTING in stack)
+    lengths, imports = rows["duration_ns"].to_numpy(), matches(rows["python_stack"], lambda stack: _IMPORTING in stack)
     passed = np.cumsum(lengths)
     last = np.flatnonzero(imports & (np.cumsum(lengths * imports) >= _MOSTLY * passed))[-1:]
     if not len(last) or not _LITTLE <= passed[last[0]] / passed[-1] <= 1 - _LITTLE:

@@ -28,7 +28,7 @@ _COMPREHENSION = re.compile(r"(\.<locals>)?\.?<(genexpr|listcomp|dictcomp|setcom
 class HostRecords:
     def __init__(self, scope: Scope, rank: int, during: Intervals) -> None:
         thread = ("pid", "tid")
-        described = ("count", "lead_ns", "state", "holds_gil", "blocked_in", *OWN_FRAME, *LIBRARY_FRAME)
+        described = ("sample_count", "lead_ns", "state", "holds_gil", "blocked_in", *OWN_FRAME, *LIBRARY_FRAME)
         self.samples = _without_comprehensions(scope.overlapping(SAMPLES, rank, during, *thread, *described))
         self.off_cpu = scope.overlapping(OFF_CPU, rank, during, *thread, "state", "off_cpu_ns")
         self.collections = scope.overlapping(GARBAGE_COLLECTIONS, rank, during, *thread, "generation")
@@ -75,7 +75,7 @@ class HostRecords:
     def _moments(self, rows: Integers, pieces: pd.DataFrame) -> tuple[Integers, Integers, Integers]:
         """For each single sample, row by row: its row, when it was taken, and the time it stands for."""
         starts, ends = (edge[rows] for edge in bounds(self.samples))
-        counts = np.maximum(self.samples["count"].to_numpy()[rows], 1)
+        counts = np.maximum(self.samples["sample_count"].to_numpy()[rows], 1)
         counts = -(-counts // (1 + counts.sum() // _MOST_MOMENTS)) * (len(pieces) > 0)
         each = np.repeat(np.arange(len(rows)), counts)
         periods = np.maximum((ends - starts) // np.maximum(counts, 1), 1)
