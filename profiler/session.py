@@ -137,6 +137,10 @@ class Session:
     def function_summary(self, *, by_line: bool = False) -> pd.DataFrame:
         return REPORTS["python-line" if by_line else "function"].run(self.query)
 
+    @_documents("memory-holder", "peak-line")
+    def memory_holders(self, *, by_line: bool = False) -> pd.DataFrame:
+        return REPORTS["peak-line" if by_line else "memory-holder"].run(self.query)
+
     thread_summary = _report("thread")
     line_summary = _report("line")
     compile_summary = _report("compile")
@@ -151,7 +155,6 @@ class Session:
     breakdown = _report("device")
     idle_summary = _report("idle")
     memory_summary = _report("memory")
-    memory_holders = _report("memory-holder")
     memory_lines = _report("memory-line")
     out_of_memory = _report("oom")
     out_of_memory_holders = _report("oom-holder")

@@ -67,10 +67,11 @@ def memory_summary(query: Query) -> pd.DataFrame:
     return summary_and_holders(query)[0]
 
 
-def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
+def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The peaks, their holders by op, and those by op and line."""
     peaks, holders = _peaks_and_holders(query)
-    by_op = Groups(holders, ["peak", "name"])
-    top = by_op.keys.take(np.argsort(-by_op.sum(holders["bytes"]), kind="stable")).drop_duplicates("peak")
+    by_op = _summed(peaks, holders.assign(has_blocks=holders["blocks"].fillna(0).astype(np.int64)), ["name"])
+    top = by_op.drop_duplicates("peak")
     summary = peaks[_POOL].assign(
         peak_bytes=peaks["level"],
         peak_at_ns=peaks["start_ns"],
@@ -80,7 +81,7 @@ def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame]:
         peak_op=peaks["peak_op"],
     )
     lines = {name: optional(holders[name]) for name in ("line", "library_line")}
-    return summary, holders.assign(**lines).drop(columns="peak")
+    return summary, by_op.drop(columns="peak"), holders.assign(**lines).drop(columns="peak")
 
 
 def blocks_held_at(query: Query, moment_ns: int) -> pd.DataFrame:
@@ -183,8 +184,11 @@ def _by_holder(query: Query, peaks: pd.DataFrame, held: pd.DataFrame) -> pd.Data
     rest = _without_lines(rest, np.ones(len(rest), np.bool_))
     columns = ["peak", "name", "bytes", "has_blocks", *LINE]
     held = stack(held[columns], small[columns], rest.loc[rest["bytes"] > 0, columns])
+    return _summed(peaks, held, ["name", *LINE])
 
-    groups = Groups(held, ["peak", "name", *LINE])
+
+def _summed(peaks: pd.DataFrame, held: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    groups = Groups(held, ["peak", *keys])
     pools = peaks.take(groups.keys["peak"].to_numpy()).reset_index(drop=True)
     held_bytes, block_counts = groups.sum(held["bytes"]), groups.sum(held["has_blocks"])
     holders = groups.keys.join(pools[_POOL]).assign(

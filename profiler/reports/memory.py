@@ -82,7 +82,7 @@ PEAKS = Report(
 def _sampled_holders(rows: pd.DataFrame, _data: ReportData) -> Iterator[str]:
     if rows["blocks"][~rows["name"].isin([EARLIER, SMALL_OR_EARLIER])].isna().any():
         yield "for a sampled allocator, a holder is the op in which usage rose and stayed up until the peak"
-    if (has_line(rows) & (rows["name"] == SMALL_OR_EARLIER)).any():
+    if "line" in rows and (has_line(rows) & (rows["name"] == SMALL_OR_EARLIER)).any():
         yield "a line's small blocks are those that it held at the counts before and after the peak"
 
 
@@ -90,23 +90,33 @@ HOLDERS = replace(
     PEAKS,
     name="memory-holder",
     title="Holders at the peak",
-    about="The ops and lines that held each allocator's memory at its peak.",
+    about="The ops that held each allocator's memory at its peak.",
     method="memory_holders()",
     part=itemgetter(1),
     columns=[
         ReportColumn("name", "name", "op", "The op that allocated the memory."),
-        *_LINE,
         *_POOL,
         ReportColumn("bytes", "bytes", "bytes", "What it held at the peak."),
         ReportColumn("share", "share", "share", "Its share of the peak."),
         ReportColumn("blocks", "count", "blocks", "The number of blocks. Unknown for a sampled allocator."),
     ],
-    derived=_SOURCES,
-    prepare=_with_sources,
-    shown="name source? device pid allocator? bytes share blocks? library?",
+    shown="name device pid allocator? bytes share blocks?",
     bars="bytes",
     remarks=_sampled_holders,
     rows_shown=40,
+)
+
+PEAK_LINES = replace(
+    HOLDERS,
+    name="peak-line",
+    title="Lines at the peak",
+    about="The ops and lines that held each allocator's memory at its peak.",
+    method="memory_holders(by_line=True)",
+    part=itemgetter(2),
+    columns=[HOLDERS.columns[0], *_LINE, *HOLDERS.columns[1:]],
+    derived=_SOURCES,
+    prepare=_with_sources,
+    shown="name source? device pid allocator? bytes share blocks? library?",
 )
 
 

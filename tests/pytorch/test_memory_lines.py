@@ -82,7 +82,8 @@ def test_advice_and_the_verdict_name_the_largest(done):
 
 
 def test_holders_at_the_peak_have_lines_whatever_their_size(done):
-    holders = done.session.memory_holders().query("allocator == 'pytorch'").groupby("line")["bytes"].sum()
+    assert not done.session.memory_holders().duplicated(["name", "device", "pid", "allocator"]).any()
+    holders = done.session.memory_holders(by_line=True).query("allocator == 'pytorch'").groupby("line")["bytes"].sum()
     assert holders[line("large")] == STEPS * 128 * KIB
     assert holders[line("small")] == pytest.approx(STEPS * 20 * KIB, rel=0.05)
 

@@ -55,6 +55,7 @@ def few(monkeypatch):
         "range": "calls total_ns kernels device_ns",
         "launch": "calls launch_ns device_ns",
         "memory-holder": "bytes blocks",
+        "peak-line": "bytes blocks",
     }.items(),
 )
 def test_the_rest_share_a_row(session, by, sums, monkeypatch):
