@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from optap.advice.findings import NO_SOURCE, Finding, SourceLine, sentences, took
-from optap.advice.timeline import ProcessTimeline
+from optap.advice.findings import Finding, sentences, took
+from optap.advice.timeline import ProcessTimeline, source_of
 from optap.analysis.graph_breaks import PLACE, break_costs, read_compilations
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import compiled_version, matcher
 from optap.query.grouping import Groups, matches
 from optap.query.intervals import Intervals, bounds
+from optap.util.stacks import short_file
 from optap.util.text import plural
 
 _SHORTEST_COMPILATION_NS = 1_000_000
@@ -59,7 +59,7 @@ def recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
             _VARYING,
             compiling & timeline.waiting_for_host(),
             f"dynamo {number}",
-            _source(last),
+            source_of(last),
         )
 
 
@@ -94,18 +94,14 @@ def graph_break(timeline: ProcessTimeline) -> Iterator[Finding]:
             _VARYING if is_limit else f"{remedy} torch.compile(fullgraph=True) then checks that no break is left.",
             saved,
             f"{first['file']}:{first['line']} {first['library_file']}:{first['library_line']}",
-            _source(first),
+            source_of(first),
         )
-
-
-def _source(row: pd.Series[Any]) -> SourceLine:
-    return SourceLine(row["file"], int(row["line"])) if isinstance(row["file"], str) else NO_SOURCE
 
 
 def _in_library(row: pd.Series[Any]) -> str:
     if not isinstance(row["library_file"], str):
         return ""
-    return f"That is in {row['library_function']}, at {PurePath(row['library_file']).name}:{row['library_line']}."
+    return f"That is in {row['library_function']}, at {short_file(row['library_file'])}:{row['library_line']}."
 
 
 def _from_regions(timeline: ProcessTimeline) -> Iterator[Finding]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from optap.advice.findings import NO_SOURCE, Finding, SourceLine, listed, sentences
+from optap.advice.findings import NO_SOURCE, Finding, listed, sentences
+from optap.advice.timeline import source_of
 from optap.analysis.holdings import describe_line
 from optap.analysis.memory import memory_timeline
 from optap.analysis.memory_lines import LEAST_LEAK_BYTES, LEAST_LEAK_SHARE, Growth, growths
@@ -127,7 +128,7 @@ def _finding(leak: _Leak, device: Any, growth: Growth | None) -> Finding:
             if is_heap
             else "optap report --by memory-holder names the ops that made them."
         ),
-        source=SourceLine(own["file"], own["line"]) if own else NO_SOURCE,
+        source=source_of(pd.Series(own)) if own else NO_SOURCE,
         least_share=0,
     )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any
 
@@ -21,6 +20,7 @@ from optap.query.rows import Scannable
 from optap.query.totals import categorical
 from optap.records import COMPILATIONS, GENERATED_KERNELS, RANGES, SAMPLES
 from optap.util.arrays import Flags, Integers
+from optap.util.stacks import frames_of
 
 PLACE = ["file", "line", "function", "library_file", "library_line", "library_function"]
 EAGER_KINDS = ("fallback", "recompile_limit")
@@ -233,7 +233,7 @@ class _Costs:
 
 def _innermost(functions: dict[tuple[Any, ...], Any], process: int, stack: str) -> int:
     """A row from before a `profile` block has its function's name without the class."""
-    for file, _, sampled in json.loads(stack)[::-1]:
+    for file, _, sampled in frames_of(stack)[::-1]:
         name = _RESUMED.sub(r"\1", sampled)
         for key in ((process, file, name), (process, file, name.rpartition(".")[2])):
             if key in functions:

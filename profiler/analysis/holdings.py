@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from optap.query.grouping import Groups, locate_rows
 from optap.query.query import Query
 from optap.query.rows import Filtered, having
 from optap.records import DEVICES, MEMORY_HOLDINGS
+from optap.util.stacks import shown_path
 
 PLACE = ["device", "pid"]
 LINE = ["file", "line", "function", "library_file", "library_line"]
@@ -69,14 +68,13 @@ def own_line(row: Mapping[Any, Any]) -> str | None:
     """Such as "train.py:12"."""
     if not isinstance(file := row["file"], str):
         return None
-    with suppress(OSError):  # the working folder may be gone
-        file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    file = shown_path(file)
     return file if pd.isna(row["line"]) or row["line"] == MISSING else f"{file}:{row['line']}"
 
 
 def library_line(row: Mapping[Any, Any]) -> str | None:
     file = row["library_file"]
-    return f"{file.rpartition('-packages/')[2]}:{row['library_line']}" if isinstance(file, str) else None
+    return f"{shown_path(file)}:{row['library_line']}" if isinstance(file, str) else None
 
 
 def describe_line(row: Mapping[Any, Any]) -> str:

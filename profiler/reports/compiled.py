@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from pathlib import PurePath
 
 import pandas as pd
 
@@ -15,11 +14,12 @@ from optap.records import COMPILATIONS, GENERATED_KERNELS, SAMPLES
 from optap.reports.columns import ReportColumn
 from optap.reports.data import ReportData
 from optap.reports.declaration import Report
+from optap.util.stacks import short_file
 from optap.util.text import number_runs
 
 
 def _source(file: object, line: object) -> str | None:
-    return f"{PurePath(file).name}:{line}" if isinstance(file, str) else None
+    return f"{short_file(file)}:{line}" if isinstance(file, str) else None
 
 
 def _with_sources(rows: pd.DataFrame) -> pd.DataFrame:
@@ -77,7 +77,7 @@ def _spell_lines(lines: object) -> str:
     """Such as `model.py:9-11 loss.py:3`."""
     files: dict[str, set[int]] = {}
     for file, line, *_ in json.loads(lines) if isinstance(lines, str) else ():
-        files.setdefault(PurePath(file).name, set()).add(line)
+        files.setdefault(short_file(file), set()).add(line)
     return " ".join(f"{file}:{','.join(number_runs(tuple(sorted(own))))}" for file, own in files.items()) or "unknown"
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -17,6 +14,7 @@ from optap.analysis.explain.steps import slow_steps, step_times
 from optap.analysis.explain.utilization import utilization
 from optap.query.intervals import Intervals
 from optap.query.phases import PHASES
+from optap.util.stacks import shown_path
 from optap.util.text import plural, printable
 
 Verdict = list[tuple[str, str]]  # each line's heading, which is empty where the one before goes on, and its text
@@ -28,7 +26,6 @@ _MOST_CAUSES, _MOST_NAMED = 5, 3
 _NAME_WIDTH = 36
 _LEAST_CAUSE, _LEAST_PHASE = 0.03, 0.005
 _WELL_COVERED, _HALF_COVERED = 0.8, 0.5
-_INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.\d+t?)/")
 _BOUND_BY = {
     "communication": "communication",
     "straggler": "waiting for another rank",
@@ -78,12 +75,8 @@ def place(row: Mapping[Any, Any], prefix: str = "") -> str:
     file, line, function = (row[prefix + name] for name in ("file", "line", "function"))
     if not isinstance(file, str):
         return ""
-    file = _INSTALLED.sub("", file)
-    with suppress(OSError):  # the working folder may be gone
-        file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
-    return f"{file}:{line}" + (
-        f" in {function.replace('.<locals>', '')}" if isinstance(function, str) and function != "<module>" else ""
-    )
+    is_named = isinstance(function, str) and function != "<module>"
+    return f"{shown_path(file)}:{line}" + (f" in {function.replace('.<locals>', '')}" if is_named else "")
 
 
 def _length(found: Explanation, times: pd.Series[int]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +66,15 @@ def is_own(file: str) -> bool:
 def short_file(file: str) -> str:
     """A library's path from where it is installed, and of any other file only the name."""
     return file[found.end() :] if (found := _LIBRARY_FOLDER.match(file)) else file.rpartition("/")[2]
+
+
+def shown_path(file: str) -> str:
+    """A library's path from where it is installed, and any other from the working folder, so that it can be opened."""
+    if _LIBRARY_FOLDER.match(file):
+        return short_file(file)
+    with suppress(OSError):  # the working folder may be gone
+        return file.removeprefix(f"{Path.cwd()}/")
+    return file
 
 
 def function_label(file: str, function: str) -> str:

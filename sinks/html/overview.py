@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from optap.advice.advisor import advise
+from optap.advice.advisor import advice_on
+from optap.advice.examination import Examination
 from optap.advice.findings import percent
 from optap.analysis.breakdown import breakdown
 from optap.analysis.caveats import caveats_of, never_ended
@@ -92,8 +93,8 @@ def _tiles(data: ReportData) -> Iterator[Markup]:
     yield tile("Data", "complete" if is_complete else "incomplete", detail, "good" if is_complete else "bad")
 
 
-def advice(query: Query) -> Markup:
-    found = advise(query)
+def advice(examination: Examination) -> Markup:
+    found = advice_on(examination)
     findings = [
         _finding(row, at < _FINDINGS_UNFOLDED) for at, row in enumerate(found.head(_MOST_FINDINGS).to_dict("records"))
     ]

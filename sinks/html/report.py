@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
+from optap.advice.examination import THOROUGH, Examination
 from optap.charts import bars
 from optap.charts.activity import activity
 from optap.charts.flame import flame, python_flame
@@ -18,7 +19,7 @@ from optap.query.query import Query
 from optap.reports.catalog import DECLARED
 from optap.reports.columns import ReportTable
 from optap.reports.data import ReportData
-from optap.reports.explanation import EXPLANATION, Explained, explain
+from optap.reports.explanation import EXPLANATION, Explained, explanation_of
 from optap.reports.ops import FLOPS
 from optap.sinks.html import overview
 from optap.sinks.html.page import MOST_ROWS, Makers, Section, page
@@ -29,10 +30,10 @@ _SEARCHED = ("Ops", "Kernels", "Python", "Ranges")
 
 
 def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
-    data = ReportData(query)
+    data, examination = ReportData(query), cache(lambda: Examination(query, THOROUGH))
     sections = [
-        _explanation(query),
-        Section("Advice").add({"": lambda: overview.advice(query)}),
+        _explanation(examination),
+        Section("Advice").add({"": lambda: overview.advice(examination())}),
         *_charts(data),
         *_reports(data),
     ]
@@ -40,10 +41,10 @@ def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
     return page(f"{name} · optap", overview.header(data, name), sections, most_rows or MOST_ROWS)
 
 
-def _explanation(query: Query) -> Section:
+def _explanation(examination: Callable[[], Examination]) -> Section:
     @cache
     def explained() -> Explained:
-        if (found := explain(query)).rows.empty:
+        if (found := explanation_of(examination())).rows.empty:
             raise NothingToShow(found.rows.attrs["scope"])
         return found
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
 from typing import IO, Any
 
 import pandas as pd
 
 from optap.advice.findings import percent
 from optap.sinks.terminal.page import Page
+from optap.util.stacks import shown_path
 from optap.util.text import format_duration, plural
 
 _INDENT = "   "
@@ -81,7 +80,5 @@ def _cause(finding: dict[Any, Any]) -> str:
 def _where(finding: dict[Any, Any]) -> str:
     if not isinstance(file := finding["file"], str):
         return ""
-    with suppress(OSError):  # the working folder may be gone
-        file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
     within = [name for name in (finding["module"], finding["function"]) if isinstance(name, str) and name != "<module>"]
-    return f"{file}:{finding['line']}" + (f", in {within[0]}" if within else "")
+    return f"{shown_path(file)}:{finding['line']}" + (f", in {within[0]}" if within else "")
