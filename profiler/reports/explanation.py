@@ -22,6 +22,7 @@ from optap.analysis.scope import last_stored, outside_steps_ns
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
+from optap.records import OPS, SAMPLES
 from optap.reports.columns import ReportColumn
 from optap.reports.declaration import TableLayout
 from optap.reports.verdict import Verdict, as_text, place, verdict
@@ -133,6 +134,8 @@ def _dtype(name: str) -> str:
 def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> Iterator[object]:
     activity, pieces, scope = found.activity, found.pieces, found.activity.scope
     length_ns, ranks = int(pieces["duration_ns"].sum()), ranks_in(query.unfiltered())
+    if not query.stored_rows(OPS):  # such ranks, as of JAX, have no devices
+        ranks |= {rank for rank in query.unfiltered().values(SAMPLES, "rank_id") if rank >= 0}
     what = f"{plural(steps, 'step')} ({took(length_ns)})" if steps else took(length_ns)
     whose = f" of rank {activity.rank}{', the straggler' * is_straggler}" * (len(ranks) > 1)
     where = "" if activity.device is None else f" on {device_name(activity.device.to_dict())}"

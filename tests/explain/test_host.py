@@ -167,6 +167,14 @@ def test_a_program_with_no_ops_is_explained_past_its_launcher(tmp_path):
     assert times(build.load(time=(0.02, 0.03)).explain(), "cause") == pytest.approx({"blocked": 10}, abs=1e-5)
 
 
+def test_a_job_with_no_ops_says_which_rank_is_explained(tmp_path):
+    build = on_cpu(tmp_path)
+    Thread(build, pid=9, rank=-1).blocked(50 * MS, 1, "child")
+    for rank in range(2):
+        Thread(build, pid=rank + 1, rank=rank).python(40 * MS, 3)
+    assert "of rank 0. Choose among ranks 0-1 with --ranks." in build.load().explain().attrs["scope"]
+
+
 def test_an_empty_session_says_so(tmp_path):
     rows = on_cpu(tmp_path).load().explain()
     assert rows.empty and rows.attrs["examined_ns"] == 0 and rows.attrs["scope"].startswith("There are no ops")
