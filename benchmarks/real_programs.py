@@ -79,9 +79,9 @@ def compared(name, bare, profiled, detail):
 
 def unexplained(name, session):
     rows = session.explain()
-    shares = rows.groupby("cause", observed=False)["share"].sum() * 100
-    detail = f"{shares.idxmax()} {shares.max():.0f}%, host {shares['host']:.1f}%"
-    return Figure(f"Cause `other`: {name}", shares["other"], "% of the step", at_most=5, detail=detail)
+    shares = rows.groupby("cause", observed=True)["share"].sum() * 100
+    detail = f"{shares.idxmax()} {shares.max():.0f}%, host {shares.get('host', 0):.1f}%"
+    return Figure(f"Cause `other`: {name}", shares.get("other", 0), "% of the step", at_most=5, detail=detail)
 
 
 def skipped(name, reason):

@@ -54,7 +54,14 @@ def test_samples_decide_until_a_threads_first_record_from_the_scheduler(tmp_path
     main = steps(tmp_path, 10)
     main.off_cpu("blocked", 90 * MS, 96 * MS)
     sample(main, 0, 90 * MS, 8, lead_ns=3 * MS, state="blocked", blocked_in="sleep")
-    assert times(main.build.load().explain(), "cause")["blocked"] == pytest.approx(60, abs=0.5)
+    assert times(main.build.load().explain(), "cause", "line")["blocked", 8] == pytest.approx(60, abs=0.5)
+
+
+def test_a_sample_that_took_the_threads_core_names_the_code_that_it_interrupted(tmp_path):
+    main = steps(tmp_path, 10)
+    main.off_cpu("preempted", 3 * MS - 100 * US, 3 * MS + 200 * US)
+    sample(main, 0, 100 * MS, 7, lead_ns=3 * MS)
+    assert times(main.build.load().explain(), "cause", "line")["python", 7] == pytest.approx(60, abs=0.5)
 
 
 def test_a_collection_keeps_its_line_where_it_is_interrupted(tmp_path):

@@ -36,7 +36,8 @@ from optap.util.arrays import Flags, Integers
 
 _ONE_WAIT = 0.98  # a row of `off_cpu` that is this full says when the thread was away, and not just how long
 _PARALLEL_OP_NS = 100_000  # a shorter op is seldom worth dividing among threads
-_LENGTHS_NS = (100_000, 1_000_000)  # pieces of very different lengths are seldom the same code
+# Gaps of very different lengths are seldom the same code. But to be sampled can lengthen one by more than the first.
+_LENGTHS_NS = (100_000, 1_000_000)
 _AWAKE_IN_OPS = 0.5  # of the time. A pool's workers are, and a library's background threads are not
 
 
@@ -77,7 +78,8 @@ class Threads:
         top_ops, operators, off_cpu = own(self._top_ops), own(self._operators), own(host.off_cpu)
         is_exact = off_cpu["off_cpu_ns"] >= _ONE_WAIT * off_cpu["duration_ns"]
         stated = self._stated(pid, tid, own(self._compilations), own(host.collections))
-        pieces = cut(during, top_ops, operators, off_cpu, own(self._activity.ranges), *stated)
+        pieces = cut(during, top_ops, operators, own(self._activity.ranges), *stated)
+        pieces = cut(pieces.assign(length=np.searchsorted(_LENGTHS_NS, pieces["duration_ns"])), off_cpu)
         at = pieces["start_ns"].to_numpy()
         pieces = pieces.assign(pid=pid, cause=NONE, detail=NONE, op=NONE, zone=int(_Zone.OUTSIDE))
         pieces["phase"] = self._phases.at(pieces[["start_ns", "pid"]].assign(rank_id=self._activity.rank, tid=tid))
@@ -92,12 +94,13 @@ class Threads:
         is_own = (host.samples["pid"] == pid) & (host.samples["tid"] == tid)
         pieces["asleep"] = pieces["state"] == _State.BLOCKED
         pieces["unknown"] = pieces["state"] == _State.UNKNOWN
-        lengths = np.searchsorted(_LENGTHS_NS, pieces["duration_ns"]) * (pieces["zone"] != _Zone.OPERATOR)
-        pieces = pieces.assign(length=lengths, brief=lengths == 0)
+        may_be_python = (pieces["zone"] != _Zone.OPERATOR) & (pieces["cause"] == NONE)
+        lengths = pieces["length"] * may_be_python
+        pieces = pieces.assign(length=lengths, brief=lengths < len(_LENGTHS_NS))
         alike = ["phase", "cause", "zone", "asleep", "unknown", "brief"]
         pieces = host.with_samples(pieces, is_own, [[*alike, "length", "detail"], alike], self._fits)
-        _spread_samples(pieces, covering(stated[0], pieces["start_ns"]))
         pieces = self._with_summed_waits(pieces, off_cpu[~is_exact & (off_cpu["state"] == "blocked")])
+        pieces = self._with_borrowed_samples(pieces)
         is_open = pieces["cause"].to_numpy() == NONE
         self._label_by_samples(pieces, is_open, bool(is_own.any()))
         pieces = _with_unsampled_waits(pieces)
@@ -152,6 +155,18 @@ class Threads:
         pieces, taken = carve(pieces, np.where(gives, 0, NONE), [abs(missing_ns)])
         moved, found = share_out(pieces[taken], pieces["pool"][taken], takers["pool"], takers["duration_ns"])
         return in_order(pieces[~taken], moved.assign(sample=pick(takers["sample"], found))).drop(columns="pool")
+
+    def _with_borrowed_samples(self, pieces: pd.DataFrame) -> pd.DataFrame:
+        """What no sample hit is divided as the like pieces that one did, whichever records told their state."""
+        waits = pieces["asleep"] | self._host.of_samples(self._host.samples["state"] != "running", pieces["sample"])
+        pools = Groups(pieces.assign(waits=waits), ["phase", "cause", "zone", "brief", "waits"]).codes
+        is_sampled = pieces["sample"].to_numpy() != NONE
+        if not (lacks := ~is_sampled & np.isin(pools, pools[is_sampled])).any():
+            return pieces
+        lenders = Groups(pieces.assign(pool=pools)[is_sampled], ["pool", "sample"])
+        weights = lenders.sum(pieces["duration_ns"][is_sampled])
+        shared, found = share_out(pieces[lacks], pools[lacks], lenders.keys["pool"], weights)
+        return in_order(pieces[~lacks], shared.assign(sample=pick(lenders.keys["sample"], found)))
 
     def _label_by_samples(self, pieces: pd.DataFrame, is_open: Flags, is_sampled: bool) -> None:
         samples, zones = self._host.samples, pieces["zone"].to_numpy()
@@ -246,14 +261,6 @@ class Threads:
     @cached_property
     def _ops_inside(self) -> Integers:
         return self._activity.tree.with_descendants(np.ones(len(self._activity.tree), np.int64))
-
-
-def _spread_samples(pieces: pd.DataFrame, collections: Integers) -> None:
-    """A collection is at one line, however many pieces it was cut into."""
-    samples = pieces["sample"].to_numpy()
-    known = (collections >= 0) & (samples != NONE)
-    found = pick(samples[known], locate(collections[known], collections))
-    label(pieces, samples == NONE, sample=found)
 
 
 def _with_unsampled_waits(pieces: pd.DataFrame) -> pd.DataFrame:
