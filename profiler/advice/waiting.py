@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,13 +11,13 @@ import pandas as pd
 from optap.advice import host_causes
 from optap.advice.findings import LEAST_REPEATS, NO_SOURCE, OWN_WORK, Finding, label, sentences, took
 from optap.advice.timeline import ProcessTimeline, hottest, main_cause
+from optap.analysis.explain.device import COMPILERS
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, matcher
 from optap.query.grouping import first_known, matches
 from optap.query.intervals import Intervals, bounds
 from optap.util.text import plural
 
-_COMPILERS = re.compile(r"aclopCompile|cl(Build|Compile)Program|(nvrtc|hiprtc)CompileProgram")
 _LEAST_COMPILATIONS = 5
 _LOADING = (*OWN_WORK, *host_causes.CAUSES)  # workers that lack cores are not helped by more workers
 
@@ -42,7 +41,7 @@ _SYNC_CAUSES = {
 
 
 def recompilation(timeline: ProcessTimeline) -> Iterator[Finding]:
-    calls = timeline.calls[matches(timeline.calls["name"], _COMPILERS.match)]
+    calls = timeline.calls[matches(timeline.calls["name"], COMPILERS.match)]
     if not len(timeline.steps) and len(timeline.tasks):
         calls = calls[calls["start_ns"] > timeline.tasks["start_ns"].iloc[0]]
     if len(calls) < _LEAST_COMPILATIONS:

@@ -40,6 +40,18 @@ def test_busy_time_is_what_ran_and_idle_time_is_what_held_up_the_host(tmp_path):
     assert rows.loc[rows["cause"] == "sync", ["line", "detail"]].to_numpy().tolist() == [[7, "aten::item"]]
 
 
+def test_launches_are_not_a_syncs_fault_once_a_stall_has_used_up_its_lead(tmp_path):
+    def step(loop):
+        loop.launch(3 * MS)
+        loop.sync()
+        loop.python(5 * MS)
+        for _ in range(10):
+            loop.launch(2 * US, host_ns=100 * US)
+
+    found = times(run(tmp_path, step, 3).build.load().explain(), "cause")
+    assert found["launch"] > 2.8 and found.get("sync", 0) < 0.2
+
+
 def test_a_busy_device_behind_its_host_gets_its_kernels_and_its_utilization(tmp_path):
     product = [[10_000, 10_000]] * 2, ["bfloat16"] * 2
     session = run(tmp_path, lambda loop: loop.launch(4 * MS, kernel="gemm", inputs=product), 6).build.load()

@@ -146,6 +146,26 @@ def test_steps_that_are_a_little_slow_do_not_water_down_the_slowest(tmp_path):
     assert "Step 5 took 99.3 ms longer than the rest" in build.load().explain().attrs["verdict"]
 
 
+@pytest.mark.parametrize("holds_lock", [True, False])
+def test_a_sleeping_thread_is_named_only_if_its_waking_ends_the_waits(tmp_path, holds_lock):
+    build = on_cpu(tmp_path)
+    main, other = Thread(build), Thread(build, tid=2)
+    for _ in range(3):
+        main.op("aten::mm", 5 * MS)
+        main.blocked(20 * MS, 12, "lock")
+        other.blocked(main.now - other.now + (-100 * US if holds_lock else 3 * MS), 70, "sleep")
+        main.step()
+    assert ("another thread was at train.py:70" in build.load().explain().attrs["verdict"]) == holds_lock
+
+
+def test_building_a_probe_is_the_profilers_time(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    main.python(30 * MS, 1, python_stack='[["/env/optap/collectors/probe/compiler.py",66,"build_library"]]')
+    main.op("aten::mm", 5 * MS)
+    main.step()
+    assert times(build.load().explain(), "cause") == {"profiler": 30, "compute": 5}
+
+
 def test_recording_costs_what_a_view_op_shows(tmp_path):
     main = Thread(build := on_cpu(tmp_path), sampled=False)
     for _ in range(50):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -22,6 +24,8 @@ from optap.records import KERNELS, TRANSFERS
 MISSING_COLLECTIVE = "a collective that was not recorded"
 QUEUED = "queued behind work that was not recorded"
 NO_HOST = "idle, with no record of the host"
+
+COMPILERS = re.compile(r"aclopCompile|cl(Build|Compile)Program|(nvrtc|hiprtc)CompileProgram")
 
 _LAUNCHING = "the host's work between launches"
 _BETWEEN_KERNELS_NS = 50_000  # with no record of the host, a longer gap could be anything
@@ -99,10 +103,13 @@ def _as_delays(host: pd.DataFrame, activity: ProcessActivity, details: Details) 
         (call >= 0) & has_cause(pieces, Cause.BLOCKED)
     )
     label(pieces, has_cause(pieces, Cause.COMPUTE), cause=Cause.HOST)  # `compute` is the device's
-    label(pieces, works & (call >= 0), cause=Cause.HOST, detail=pick(details.codes(calls["name"]), call))
+    names = details.codes(calls["name"])
+    label(pieces, works & (call >= 0), cause=Cause.HOST, detail=pick(names, call))
     launches = pick(calls["id"].isin(activity.tasks.loc[activity.tasks["is_kernel"], "call"]), call, 0) > 0
     label(pieces, works & is_own & ~is_long, cause=Cause.LAUNCH, detail=details.code(_LAUNCHING))
     label(pieces, works & launches & is_long, cause=Cause.LAUNCH)
+    compiles = matches(calls["name"], COMPILERS.match) & (calls["duration_ns"] >= LONG_GAP_NS)
+    label(pieces, works & (pick(compiles, call, 0) > 0), cause=Cause.COMPILE, detail=pick(names, call))
     return pieces
 
 
@@ -111,8 +118,8 @@ def _with_syncs(pieces: pd.DataFrame, host: pd.DataFrame, activity: ProcessActiv
     if (syncs := activity.syncs).empty:
         return pieces
     starts, ends = bounds(syncs)
-    launching = Intervals.of(pieces[pieces["late"] & has_cause(pieces, Cause.LAUNCH)])
-    until = np.maximum(ends, launching.advance(ends, activity.busy.within(starts, ends)))
+    late = Intervals.of(pieces[pieces["late"]])  # whatever makes the host late uses up that lead
+    until = np.maximum(ends, late.advance(ends, activity.busy.within(starts, ends)))
     emptied = syncs.assign(duration_ns=np.maximum(np.minimum(until, np.r_[starts[1:], until[-1]]), ends) - starts)
     pieces = cut(pieces, emptied)
     found, inside = covering(emptied, pieces["start_ns"]), covering(syncs, pieces["start_ns"]) >= 0

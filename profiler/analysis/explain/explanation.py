@@ -20,6 +20,8 @@ from optap.query.grouping import first_known, locate_rows, pick, pick_text
 from optap.query.intervals import Intervals, bounds
 from optap.query.phases import PHASES, Phases
 
+_HANDOVER_NS = 1_000_000
+
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
@@ -33,6 +35,7 @@ class Explanation:
     tid: int
     pieces: pd.DataFrame
     samples: pd.DataFrame  # of all the threads of its process
+    off_cpu: pd.DataFrame
     sees_host: bool
 
     @property
@@ -48,10 +51,19 @@ class Explanation:
         others = others.assign(overlap_ns=waits.within(*bounds(others)))[others["file"].notna()]
         in_function = others.groupby(["tid", "file", "function"], observed=True)["overlap_ns"].transform("sum")
         others = others[in_function * 2 > waits.total_ns]
-        if (others["state"] == "running").any():  # one that sleeps is more likely to be a bystander
-            others = others[others["state"] == "running"]
+        runs = others["state"] == "running"
+        if runs.any():
+            others = others[runs]
+        else:
+            others = others[others["tid"].isin([tid for tid in others["tid"].unique() if self._ends_waits(tid, waits)])]
         on_line = others.groupby(["file", "line"], observed=True)["overlap_ns"].transform("sum")
         return others.iloc[int(on_line.argmax())] if len(others) else None
+
+    def _ends_waits(self, tid: int, waits: Intervals) -> bool:
+        """Whether they mostly end as soon as this thread wakes. Any other that sleeps is a bystander."""
+        woken = bounds(self.off_cpu[(self.off_cpu["tid"] == tid) & (self.off_cpu["state"] == "blocked")])[1]
+        follows = Intervals.between(woken, woken + _HANDOVER_NS).contains(waits.ends)
+        return bool((waits.ends - waits.starts)[follows].sum() * 2 > waits.total_ns)
 
 
 def explain_process(activity: ProcessActivity) -> Explanation:
@@ -64,7 +76,7 @@ def explain_process(activity: ProcessActivity) -> Explanation:
     sees_host = len(samples) > 0 or len(activity.ops) > 0 or len(activity.calls) > 0
     pieces = device_pieces(pieces, activity, details, sees_host) if activity.on_device else pieces.assign(busy=False)
     pieces = _described(with_stragglers(pieces, activity, details), activity, host, details)
-    return Explanation(activity, tid, with_compiler(pieces, activity), samples, sees_host)
+    return Explanation(activity, tid, with_compiler(pieces, activity), samples, host.off_cpu, sees_host)
 
 
 def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecords, details: Details) -> pd.DataFrame:

@@ -28,7 +28,16 @@ _COMPREHENSION = re.compile(r"(\.<locals>)?\.?<(genexpr|listcomp|dictcomp|setcom
 class HostRecords:
     def __init__(self, scope: Scope, rank: int, during: Intervals) -> None:
         thread = ("pid", "tid")
-        described = ("sample_count", "lead_ns", "state", "holds_gil", "blocked_in", *OWN_FRAME, *LIBRARY_FRAME)
+        described = (
+            "sample_count",
+            "lead_ns",
+            "state",
+            "holds_gil",
+            "blocked_in",
+            "python_stack",
+            *OWN_FRAME,
+            *LIBRARY_FRAME,
+        )
         self.samples = _without_comprehensions(scope.overlapping(SAMPLES, rank, during, *thread, *described))
         self.off_cpu = scope.overlapping(OFF_CPU, rank, during, *thread, "state", "off_cpu_ns")
         self.collections = scope.overlapping(GARBAGE_COLLECTIONS, rank, during, *thread, "generation")

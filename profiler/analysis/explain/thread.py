@@ -38,6 +38,7 @@ _ONE_WAIT = 0.98  # a row of `off_cpu` that is this full says when the thread wa
 _PARALLEL_OP_NS = 100_000  # a shorter op is seldom worth dividing among threads
 # Gaps of very different lengths are seldom the same code. But to be sampled can lengthen one by more than the first.
 _LENGTHS_NS = (100_000, 1_000_000)
+_PROBE_COMPILER = "optap/collectors/probe/compiler.py"
 _AWAKE_IN_OPS = 0.5  # of the time. A pool's workers are, and a library's background threads are not
 
 
@@ -185,6 +186,8 @@ class Threads:
         on_other = seen(samples["blocked_in"].notna() & (samples["blocked_in"] != "lock"))
         reasons = pick(self._details.codes(samples["blocked_in"]), pieces["sample"])
         label(pieces, is_open & asleep & ((zones != _Zone.OPERATOR) | on_other), cause=Cause.BLOCKED, detail=reasons)
+        builds = is_open & seen(matches(samples["python_stack"], lambda stack: _PROBE_COMPILER in stack))
+        label(pieces, builds, cause=Cause.PROFILER, detail=self._details.code("building a probe, once"), sample=NONE)
         label(pieces, is_open & seen(samples["state"] == "gil"), cause=Cause.GIL, detail=NONE, op=NONE)
         label(pieces, is_open & (pieces["state"] == _State.PREEMPTED), cause=Cause.PREEMPTED, detail=NONE)
 
