@@ -52,6 +52,16 @@ def test_launches_are_not_a_syncs_fault_once_a_stall_has_used_up_its_lead(tmp_pa
     assert found["launch"] > 2.8 and found.get("sync", 0) < 0.2
 
 
+def test_a_long_call_of_the_runtimes_compiler_is_compiling(tmp_path):
+    def step(loop):
+        loop.python(4 * MS)
+        loop.build.call("clBuildProgram", loop.host_ns - 4 * MS, loop.host_ns, **loop.process)
+        loop.launch(2 * US)
+
+    found = times(run(tmp_path, step, 3).build.load().explain(), "cause", "detail")
+    assert found["compile", "clBuildProgram"] == pytest.approx(12, abs=0.1)
+
+
 def test_a_busy_device_behind_its_host_gets_its_kernels_and_its_utilization(tmp_path):
     product = [[10_000, 10_000]] * 2, ["bfloat16"] * 2
     session = run(tmp_path, lambda loop: loop.launch(4 * MS, kernel="gemm", inputs=product), 6).build.load()
