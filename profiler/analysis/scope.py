@@ -84,8 +84,8 @@ class _InMemory(Snapshot):
         row_range: range | None = None,
     ) -> Iterator[pa.Table]:
         table = self._table(frame).select(columns or frame.schema.names)
-        if len(table):
-            yield table if row_range is None else table.slice(row_range.start, len(row_range))
+        if len(table := table if row_range is None else table.slice(row_range.start, len(row_range))):
+            yield table
 
     def _table(self, frame: Frame) -> pa.Table:
         if frame.name not in self._tables:
