@@ -62,7 +62,7 @@ def test_a_daemon_needs_no_configuration(tmp_path):
 
 @pytest.mark.parametrize("dropped", [None, 0], ids=["first release", "current"])
 async def test_what_the_first_release_discards_is_counted_for_it(tmp_path, monkeypatch, dropped):
-    monkeypatch.setattr(intake, "Ack", lambda **fields: Ack(**{**fields, "dropped": dropped}))
+    monkeypatch.setattr(intake, "Ack", lambda **fields: Ack(**{**fields, "dropped": dropped, "rows": None}))
     async with serving(tmp_path) as daemon, Job(daemon.address, "job", tmp_path) as job:
         job.add(GARBAGE_COLLECTIONS.batch(3, **{column.name: 1 for column in GARBAGE_COLLECTIONS.columns}))
         await job.make(1)

@@ -51,5 +51,5 @@ def test_without_a_cpp_compiler_the_program_runs_and_optap_says_so_once(tmp_path
     assert done.stdout == "2\n2\n"
     cause, stored, count = (line for line in done.stderr.splitlines() if line.startswith("optap: "))
     assert cause.endswith("ops are not recorded: the C++ compiler 'no-such-compiler', named by CXX, was not found")
-    assert " samples" in stored
+    assert " stack records" in stored
     assert count == "optap: the session is incomplete: 2 processes went unrecorded"

@@ -14,6 +14,8 @@ from support import sample
 pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 
 SUMMARIES = {name: lambda session, report=report: report.run(session.query) for name, report in REPORTS.items()}
+# These need frames that an awkward session lacks. test_stack_samples.py cuts samples into partitions.
+EMPTY = {"compile", "fusion", "python-line", "function", "thread", "request", "memory-line", "oom", "oom-holder"}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,7 @@ def assert_partitions_add_up(session, summaries, monkeypatch, rows):
     return wholes
 
 
-@pytest.mark.parametrize("name", SUMMARIES)
+@pytest.mark.parametrize("name", sorted(SUMMARIES.keys() - EMPTY))
 def test_partitions_add_up_to_the_whole(stored, name, monkeypatch):
     counts, fold = [], Threads.fold
     monkeypatch.setattr(Threads, "fold", lambda *given: counts.append(len(given[2])) or fold(*given))

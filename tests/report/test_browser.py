@@ -177,7 +177,7 @@ def test_the_diff_page_draws_sorts_and_follows_a_dark_scheme(visit, tmp_path):
     expect(page.locator("#largest-changes .textpoint").filter(has_text=HOSTILE).first).to_be_visible()
     rows = page.locator("#ops-and-kernels")
     rows.get_by_role("searchbox").fill("kernel")
-    rows.get_by_role("button", name="delta").click()
+    rows.get_by_role("button", name="B - A").click()
     expect(names(rows)).to_have_text([HOSTILE, "scatter", "gemm"])
     page.emulate_media(color_scheme="dark")
     expect(page.locator("#largest-changes .main-svg").first).to_have_css("background-color", "rgb(26, 32, 41)")
