@@ -117,6 +117,20 @@ def test_stacks_that_change_while_they_are_read_keep_their_outer_end(tmp_path, v
 
 
 @pytest.mark.slow
+def test_a_caller_that_is_overwritten_while_it_is_read_does_not_end_the_stack(tmp_path):
+    source = """
+        import logging
+        logging.basicConfig(filename="/dev/null")
+        while True:
+            logging.warning("step %d", 1)
+    """
+    with sampled([python_of("3.11"), python_script(tmp_path, source)[1]], sample_rate=1000) as run:
+        wait_until(lambda: run.collect() or len(run.rows) > 600, "enough samples")
+    in_logging = [row for row in run.rows if "logging" in (row["library_file"] or "")]
+    assert sum(row["file"] is None for row in in_logging) <= len(in_logging) // 300
+
+
+@pytest.mark.slow
 def test_hundreds_of_threads_are_all_followed(tmp_path):
     source = """
         import sys, threading, time

@@ -149,7 +149,7 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
         struct stack stack = {0};
         /* A native thread may have a thread state only while it calls Python. */
         bool has_state = read_word(process, thread->address + (uint64_t)process->layout.thread_number) == thread->number;
-        if (has_state && !read_stack(sampler->reader, process, thread->address, thread->stack.depth, &stack)) {
+        if (has_state && !read_stack(sampler->reader, process, thread->address, &thread->stack, &stack)) {
             thread->task.turns = 0; /* so that it is read again. The samples on either side share its time */
             if (now_ns - thread->sampled_ns < LONGEST_ROW_NS) return true;
             stack.depth = 0;

@@ -42,6 +42,7 @@ struct activity {
 
 struct stack {
     uint64_t hash; /* of its files, functions and lines. Two instructions of a line are different sites */
+    uint64_t outermost; /* the address of that frame */
     uint32_t depth, sites[MOST_FRAMES]; /* innermost first */
 };
 
@@ -111,7 +112,8 @@ struct stack_reader;
 struct stack_reader *new_stack_reader(struct buffer *records);
 bool has_frames(const struct process *process, uint64_t thread_state);
 /* False if the frames changed too fast to be read. */
-bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, bool had_stack, struct stack *stack);
+bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, const struct stack *last,
+                struct stack *stack);
 
 /* ---- lines.c ---- */
 

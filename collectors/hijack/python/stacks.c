@@ -214,11 +214,12 @@ static bool can_be_outermost(const struct layout *layout, const char *frame) {
 }
 
 /* Returns how many, or -1. */
-static int read_frames(struct stack_reader *reader, struct process *process, uint64_t thread_state) {
+static int read_frames(struct stack_reader *reader, struct process *process, uint64_t thread_state, uint64_t *outermost) {
     const struct layout *layout = &process->layout;
     uint64_t address, landmark = 0;
     if (!read_top(process, thread_state, &address)) return -1;
     reader->window_start = reader->window_end = 0;
+    *outermost = 0;
     int depth = 0;
     for (int steps = 1; address && depth < DEEPEST; steps++) {
         char room[STRUCT_BYTES];
@@ -231,6 +232,7 @@ static int read_frames(struct stack_reader *reader, struct process *process, uin
             if (!caller) caller = wait_for_caller(reader, process, address, reader->frames[depth - 1]);
             if (!caller && !can_be_outermost(layout, frame)) return -1;
         }
+        if (!caller) *outermost = address;
         address = caller;
     }
     return depth;
@@ -254,15 +256,21 @@ static bool find_sites(struct stack_reader *reader, struct process *process, int
     return depth >= 0;
 }
 
-bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, bool had_stack, struct stack *stack) {
+bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, const struct stack *last,
+                struct stack *stack) {
     reader->now_ns = optap_now();
     int rootless = 0;
+    uint64_t other_end = last->outermost;
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         bool has_root;
-        if (!find_sites(reader, process, read_frames(reader, process, thread_state), stack, &has_root)) continue;
+        int depth = read_frames(reader, process, thread_state, &stack->outermost);
+        if (!find_sites(reader, process, depth, stack, &has_root)) continue;
+        /* A caller that was overwritten meanwhile can look like the end, so a new end must be seen twice. */
+        bool is_confirmed = stack->outermost == last->outermost || stack->outermost == other_end;
+        other_end = stack->outermost;
         /* A stack that ends at a generator was cut short, unless native code drives that generator. */
-        bool is_moving = had_stack && process->gil.locked && process->gil.holder == thread_state;
-        if (has_root || (++rootless == ATTEMPTS && !is_moving)) return true;
+        bool is_moving = last->depth && process->gil.locked && process->gil.holder == thread_state;
+        if (has_root ? is_confirmed : ++rootless == ATTEMPTS && !is_moving) return true;
     }
     return false;
 }
