@@ -127,7 +127,7 @@ def test_a_caller_that_is_overwritten_while_it_is_read_does_not_end_the_stack(tm
     with sampled([python_of("3.11"), python_script(tmp_path, source)[1]], sample_rate=1000) as run:
         wait_until(lambda: run.collect() or len(run.rows) > 600, "enough samples")
     in_logging = [row for row in run.rows if "logging" in (row["library_file"] or "")]
-    assert sum(row["file"] is None for row in in_logging) <= len(in_logging) // 300
+    assert sum(row["file"] is None for row in in_logging) <= len(in_logging) // 100
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@
 #include "sampler.h"
 
 #define ATTEMPTS 4
+#define READINGS_OF_NEW_END 3
 #define GENERATOR_ATTEMPTS 16
 #define DEEPEST 20000 /* beyond it, the outer end is not looked for */
 #define PAGE 4096
@@ -259,15 +260,16 @@ static bool find_sites(struct stack_reader *reader, struct process *process, int
 bool read_stack(struct stack_reader *reader, struct process *process, uint64_t thread_state, const struct stack *last,
                 struct stack *stack) {
     reader->now_ns = optap_now();
-    int rootless = 0;
-    uint64_t other_end = last->outermost;
+    int rootless = 0, agreeing = 0;
+    uint64_t end = 0;
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         bool has_root;
         int depth = read_frames(reader, process, thread_state, &stack->outermost);
         if (!find_sites(reader, process, depth, stack, &has_root)) continue;
-        /* A caller that was overwritten meanwhile can look like the end, so a new end must be seen twice. */
-        bool is_confirmed = stack->outermost == last->outermost || stack->outermost == other_end;
-        other_end = stack->outermost;
+        /* A caller that was overwritten meanwhile can look like the end, so a new end must be seen again and again. */
+        agreeing = stack->outermost == end ? agreeing + 1 : 1;
+        end = stack->outermost;
+        bool is_confirmed = end == last->outermost || agreeing == READINGS_OF_NEW_END;
         /* A stack that ends at a generator was cut short, unless native code drives that generator. */
         bool is_moving = last->depth && process->gil.locked && process->gil.holder == thread_state;
         if (has_root ? is_confirmed : ++rootless == ATTEMPTS && !is_moving) return true;
