@@ -27,10 +27,9 @@ from optap.advice.bound import bound
 from optap.advice.costed_calls import CostedCalls
 from optap.advice.examination import THOROUGH, Effort, Examination
 from optap.advice.findings import NO_SOURCE, Finding, listed, sentences, took
-from optap.advice.growth import memory_growth
 from optap.advice.timeline import ProcessTimeline, hottest, main_cause, source_of
 from optap.analysis.ranks import missing_ranks
-from optap.analysis.scope import ExaminedProcess, Scope, choose_processes, find_processes, last_stored, outside_steps_ns
+from optap.analysis.scope import ExaminedProcess, Scope, choose_processes, find_processes, outside_steps_ns
 from optap.query.columns import MISSING, optional
 from optap.query.intervals import Intervals
 from optap.query.query import Query
@@ -90,7 +89,7 @@ def advice_on(examination: Examination) -> pd.DataFrame:
         lost_ns = min(saving_ns, sum(waits_ns) // len(waits_ns) if waits_ns else length_ns)
         if lost_ns >= finding.least_share * length_ns > 0:
             claims.append(_Claim(finding, rank, lost_ns, length_ns, simulated, "straggler", lost_ns))
-    for finding, rank, is_simulated in memory_growth(last_stored(query, effort.events // 4)):
+    for finding, rank, is_simulated in examination.leaks:
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
     outside_ns = max(

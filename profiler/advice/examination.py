@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from optap.advice.findings import Finding
+from optap.advice.growth import memory_growth
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.explain.subject import choose_process
 from optap.analysis.scope import MOST_EXAMINED, ExaminedProcess, choose_scope, last_stored
@@ -32,6 +35,11 @@ class Examination:
         self.scope = choose_scope(self.within_reach, effort.events)
         self.process, self.is_straggler = choose_process(self.scope)
         self.first = ProcessTimeline(self.scope, self.process) if self.process else None
+
+    @cached_property
+    def leaks(self) -> list[tuple[Finding, int, bool]]:
+        """Each with its rank, and whether its device is simulated."""
+        return [*memory_growth(last_stored(self.query, self.effort.events // 4))]
 
     def timeline(self, process: ExaminedProcess) -> ProcessTimeline:
         return self.first if self.first and process is self.process else ProcessTimeline(self.scope, process)

@@ -9,7 +9,6 @@ import pandas as pd
 
 from optap.advice.examination import THOROUGH, Effort, Examination
 from optap.advice.findings import percent, sentences, took
-from optap.advice.growth import memory_growth
 from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
 from optap.analysis.explain.examined import first_imports
 from optap.analysis.explain.explanation import Explanation
@@ -18,7 +17,7 @@ from optap.analysis.graph_breaks import PLACE, read_compilations
 from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
-from optap.analysis.scope import last_stored, outside_steps_ns
+from optap.analysis.scope import outside_steps_ns
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
@@ -81,14 +80,14 @@ def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
 
 
 def explanation_of(examination: Examination) -> Explained:
-    query, within_reach, effort = examination.query, examination.within_reach, examination.effort
+    query, within_reach = examination.query, examination.within_reach
     found, is_straggler = examination.first.explanation if examination.first else None, examination.is_straggler
     if found is None or found.pieces.empty:
         empty = pd.DataFrame({name: pd.Series(dtype=_dtype(name)) for name in COLUMNS})
         empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": _NOTHING, "verdict": ""}
         return Explained(EXPLANATION.described(empty, query), [])
     table = summed(found.pieces)
-    lines = verdict(found, table, is_straggler, _more(within_reach, found, effort))
+    lines = verdict(found, table, is_straggler, _more(examination, found))
     rows = table[COLUMNS].assign(**{name: optional(table[name]) for name in ("line", "library_line")})
     steps = found.pieces.loc[found.pieces["step"] != MISSING, "step"].nunique()
     rows.attrs = {
@@ -101,9 +100,10 @@ def explanation_of(examination: Examination) -> Explained:
     return Explained(EXPLANATION.described(rows, query), lines)
 
 
-def _more(query: Query, found: Explanation, effort: Effort) -> dict[str, Iterable[str]]:
+def _more(examination: Examination, found: Explanation) -> dict[str, Iterable[str]]:
     """What other analyses add to the verdict. A run ends with its own account of a failed allocation."""
-    memory = [*_leaks(query, effort), None if effort.only_last_stored else failure_line(query)]
+    query = examination.within_reach
+    memory = [*_leaks(examination), None if examination.effort.only_last_stored else failure_line(query)]
     return {
         "Serving": describe_serving(query),
         "Compile": _graph_breaks(query, found.activity.pid),
@@ -111,10 +111,10 @@ def _more(query: Query, found: Explanation, effort: Effort) -> dict[str, Iterabl
     }
 
 
-def _leaks(query: Query, effort: Effort) -> Iterator[str]:
-    for finding, rank, _ in memory_growth(last_stored(query, effort.events // 4)):
+def _leaks(examination: Examination) -> Iterator[str]:
+    for finding, rank, _ in examination.leaks:
         where = place({**finding.source._asdict(), "function": None})
-        whose = f" on rank {rank}" * (len(ranks_in(query.unfiltered())) > 1)
+        whose = f" on rank {rank}" * (len(ranks_in(examination.within_reach.unfiltered())) > 1)
         yield f"{finding.message}{whose}{where and f', keeping tensors from {where}'}"
 
 
