@@ -9,7 +9,6 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from optap.plugins import Options
-from optap.records import KERNELS
 
 _TIMEOUT_S = 180
 
@@ -25,6 +24,7 @@ class Trial:
 
 def run_trial(command: list[str]) -> Trial:
     from optap.collectors.hijack.collector import HijackCollector  # which imports every tap
+    from optap.records import KERNELS  # every tap imports this file, and a program must not wait for numpy and Arrow
 
     trial, environment = Trial(), dict(os.environ)
     with closing(HijackCollector(Options(sample_rate=0))) as collector:
