@@ -25,25 +25,22 @@ from optap.advice import (
 )
 from optap.advice.bound import bound
 from optap.advice.costed_calls import CostedCalls
-from optap.advice.examination import THOROUGH, Effort, Examination
-from optap.advice.findings import NO_SOURCE, Finding, listed, sentences, took
+from optap.advice.examination import NOTHING, PROJECTED, THOROUGH, Effort, Examination
+from optap.advice.findings import NO_SOURCE, Finding, listed, sentences
 from optap.advice.timeline import ProcessTimeline, hottest, main_cause, source_of
 from optap.analysis.ranks import missing_ranks
-from optap.analysis.scope import ExaminedProcess, Scope, choose_processes, find_processes, outside_steps_ns
+from optap.analysis.scope import ExaminedProcess, choose_processes, find_processes
 from optap.query.columns import MISSING, optional
 from optap.query.intervals import Intervals
 from optap.query.query import Query
 from optap.query.totals import categorical
-from optap.util.text import plural, sentence
+from optap.util.text import sentence
 
 _NO_KERNELS = "Kernels were launched but not timed, so the rules for devices could not run."
 _BETWEEN_REQUESTS = (
     "Waits outside ops and ranges are left out, since this looks like a server waiting for requests. "
     "If it is a loop, call optap.step()."
 )
-_NOT_EXAMINED = "Another {} between or after the steps, as in validation, was not examined: choose it with --time."
-_MUCH_OUTSIDE_STEPS = 0.2  # of the time examined
-_PROJECTED = "The CPU's time in ops is replaced by that of the simulated kernels."
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +89,14 @@ def advice_on(examination: Examination) -> pd.DataFrame:
     for finding, rank, is_simulated in examination.leaks:
         claims.append(_Claim(finding, rank, 0, length_ns, is_simulated))
     advice = _frame(sorted(claims, key=lambda claim: -claim.saving_ns))
-    outside_ns = max(
-        (outside_steps_ns(examination.within_reach, scope, process.rank, process.pid) for process in chosen), default=0
-    )
     advice.attrs = {
         "scope": sentences(
-            _describe(scope, length_ns, examined, len(processes)),
-            outside_ns > _MUCH_OUTSIDE_STEPS * length_ns and _NOT_EXAMINED.format(took(outside_ns)),
+            examination.scope_sentence(len(scope.steps), length_ns) if processes else NOTHING,
+            len(examined) < len(processes) and _in_detail(examined, len(processes)),
+            examination.outside_steps(chosen, length_ns),
             missing and sentence(missing),
             has_waits and _BETWEEN_REQUESTS,
-            is_projected and _PROJECTED,
+            is_projected and PROJECTED,
             lacks_kernels and _NO_KERNELS,
         ),
         "bound": bound(examination.first) if examination.first else "",
@@ -222,20 +217,7 @@ def _frame(claims: list[_Claim]) -> pd.DataFrame:
     )
 
 
-def _describe(scope: Scope, length_ns: int, ranks: list[int], processes: int) -> str:
-    if not processes:
-        return "There are no ops, kernels, transfers or stack samples to examine."
-    steps = scope.steps
-    if not steps:
-        what = f"{'the last ' if scope.is_cut_short else ''}{took(length_ns)}"
-    elif scope.is_cut_short:
-        what = f"the last {plural(len(steps), 'step') if len(steps) > 1 else 'step'} ({took(length_ns)})"
-    else:
-        what = f"{plural(len(steps), 'step')} ({took(length_ns)})"
-    warm_up = ", leaving out the first step as warm-up" if scope.skips_warm_up and not scope.is_cut_short else ""
+def _in_detail(ranks: list[int], processes: int) -> str:
     some = sorted(set(ranks))
     which = f"rank{'s' if len(some) > 1 else ''} {listed([*map(str, some)])}"
-    return sentences(
-        f"Examined {what}{warm_up}.",
-        len(ranks) < processes and f"Of {processes:,} devices or processes, only {len(ranks)} in detail ({which}).",
-    )
+    return f"Of {processes:,} devices or processes, only {len(ranks)} in detail ({which})."

@@ -10,7 +10,7 @@ import pandas as pd
 
 from optap.advice.findings import Finding, sentences, took
 from optap.advice.timeline import ProcessTimeline, source_of
-from optap.analysis.graph_breaks import PLACE, break_costs, read_compilations
+from optap.analysis.graph_breaks import PLACE
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import compiled_version, matcher
 from optap.query.grouping import Groups, matches
@@ -32,8 +32,7 @@ _ANY_BREAK = "Move that call out of the compiled function, or write it with tens
 
 
 def recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
-    rows = read_compilations(timeline.scope.source)
-    rows = rows[rows["pid"] == timeline.pid]
+    rows = timeline.compilations
     if rows.empty:
         yield from _from_regions(timeline)
         return
@@ -64,8 +63,7 @@ def recompiled_functions(timeline: ProcessTimeline) -> Iterator[Finding]:
 
 
 def graph_break(timeline: ProcessTimeline) -> Iterator[Finding]:
-    lost = break_costs(timeline.query, read_compilations(timeline.scope.source))
-    lost = lost[lost["pid"] == timeline.pid]
+    lost = timeline.lost_to_breaks
     places = Groups(lost, PLACE)
     for place in np.argsort(-places.sum(lost["duration_ns"]), kind="stable"):
         own = lost[places.codes == place]

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from optap.advice.findings import Finding
+from optap.advice.findings import Finding, took
 from optap.advice.growth import memory_growth
 from optap.advice.timeline import ProcessTimeline
+from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.subject import choose_process
-from optap.analysis.scope import MOST_EXAMINED, ExaminedProcess, choose_scope, last_stored
+from optap.analysis.scope import MOST_EXAMINED, ExaminedProcess, choose_scope, last_stored, outside_steps_ns
 from optap.query.query import Query
+from optap.util.text import plural
+
+NOTHING = "There are no ops, kernels, transfers or stack samples to examine."
+PROJECTED = "The CPU's time in ops is replaced by that of the simulated kernels."
+
+_MUCH_OUTSIDE_STEPS = 0.2  # of the time examined
 
 
 @dataclass(frozen=True)
@@ -43,3 +51,16 @@ class Examination:
 
     def timeline(self, process: ExaminedProcess) -> ProcessTimeline:
         return self.first if self.first and process is self.process else ProcessTimeline(self.scope, process)
+
+    def scope_sentence(self, steps: int, length_ns: int, whose: str = "") -> str:
+        what = f"{plural(steps, 'step')} ({took(length_ns)})" if steps else took(length_ns)
+        if self.scope.is_cut_short:
+            return f"Examined the last {what.removeprefix('1 ') if steps == 1 else what}{whose}."
+        return f"Examined {what}{whose}{', leaving out the first step as warm-up' * self.scope.skips_warm_up}."
+
+    def outside_steps(self, processes: Iterable[ExaminedProcess | ProcessActivity], length_ns: int) -> str:
+        """A sentence, if one of these spent much time there."""
+        most_ns = max((outside_steps_ns(self.within_reach, self.scope, it.rank, it.pid) for it in processes), default=0)
+        if most_ns <= _MUCH_OUTSIDE_STEPS * length_ns:
+            return ""
+        return f"Another {took(most_ns)} between or after the steps was not examined: choose it with --time."

@@ -14,11 +14,12 @@ from optap.analysis.activity import LONG_GAP_NS
 from optap.query.grouping import Groups
 from optap.query.intervals import Intervals, bounds
 from optap.records import GARBAGE_COLLECTIONS
-from optap.util.stacks import short_file
+from optap.util.stacks import line_label, short_file
 from optap.util.text import plural
 
 CAUSES = ("python", "gc", "gil", "blocked")
 
+_SITE = ["file", "line", "function"]
 _LEAST_SHARE = 0.05
 _LEAST_PYTHON_ON_CPU = 0.1  # any model spends some time between its ops
 _LEAST_WITHOUT_STEPS_NS = 100_000_000  # nothing shows that it comes again
@@ -102,7 +103,9 @@ def diagnose(timeline: ProcessTimeline, pieces: pd.DataFrame) -> Diagnosis:
     found = _WAITS.get(top["detail"], _ANY_WAIT)
     if top["detail"] == "lock" and not top["worker"]:
         other = timeline.explanation.meanwhile(Intervals.of(pieces))
-        return found._replace(evidence="" if other is None else f"Meanwhile another thread was at {_line(other)}.")
+        return found._replace(
+            evidence="" if other is None else f"Meanwhile another thread was at {line_label(*other[_SITE])}."
+        )
     is_unusual = found is _ANY_WAIT and isinstance(top["detail"], str)
     return found._replace(evidence=f"It waited in {label(top['detail'])}.") if is_unusual else found
 
@@ -118,12 +121,7 @@ def where(pieces: pd.DataFrame) -> str:
     file, function = libraries.tuples()[in_library_ns.argmax()]
     inside = f", inside {function} ({short_file(file)})" if file and in_library_ns.max() * 2 > line_ns else ""
     part = f" {took(line_ns)} of it" if line_ns < 0.95 * pieces["duration_ns"].sum() else ""
-    return f",{part} at {_line(top)}{inside}"
-
-
-def _line(row: pd.Series[Any]) -> str:
-    is_named = isinstance(row["function"], str) and row["function"] != "<module>"
-    return f"{short_file(row['file'])}:{row['line']}" + f" in {row['function']}" * is_named
+    return f",{part} at {line_label(*top[_SITE])}{inside}"
 
 
 def _in_steps(timeline: ProcessTimeline, pieces: pd.DataFrame) -> str:

@@ -17,6 +17,7 @@ from optap.query.grouping import Groups, matches, pick
 from optap.query.intervals import NEVER, Intervals, bounds
 from optap.records import SAMPLES
 from optap.util.arrays import Flags
+from optap.util.stacks import is_importing
 
 _BLOCKED_CALL_NS = 200_000
 _FULL_QUEUE = 500
@@ -46,7 +47,7 @@ class ProcessTimeline(ProcessActivity):
     def importing(self, during: Intervals) -> Intervals:
         """The part of some time in which samples show an import on the thread that is explained."""
         samples = self.scope.overlapping(SAMPLES, self.rank, during, "tid", "python_stack")
-        imports = matches(samples["python_stack"], lambda stack: "<frozen importlib" in stack)
+        imports = matches(samples["python_stack"], is_importing)
         return Intervals.of(samples[imports & (samples["tid"] == self.explanation.tid)]) & during
 
     @property

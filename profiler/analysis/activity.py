@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
+from optap.analysis.graph_breaks import break_costs, read_compilations
 from optap.analysis.idle import read_syncs
 from optap.analysis.launches import with_launches
 from optap.analysis.op_tree import OpTree
@@ -217,6 +218,17 @@ class ProcessActivity:
     @cached_property
     def in_optimizer(self) -> Intervals:
         return Intervals.of(self.ranges_of(Role.OPTIMIZER_STEP))
+
+    @cached_property
+    def compilations(self) -> pd.DataFrame:
+        rows = read_compilations(self.scope.source)
+        return rows[rows["pid"] == self.pid]
+
+    @cached_property
+    def lost_to_breaks(self) -> pd.DataFrame:
+        """A row per interval that a graph break or a fallback costs this process."""
+        lost = break_costs(self.query, self.compilations)
+        return lost[lost["pid"] == self.pid]
 
     def called_op(self, ops: npt.ArrayLike) -> Integers:
         """For each op, the one that the program called: the outermost built-in operator around it, or else itself."""

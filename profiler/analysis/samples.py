@@ -87,7 +87,7 @@ def _by_line(stack: _Stack) -> _Entries:
 def _by_thread(stack: _Stack) -> _Entries:
     yield from _own_time(stack.thread, stack)
     yield (stack.thread, "total", None), stack.time_ns + stack.idle_ns
-    yield (stack.thread, "at", line_label(*stack.line)), stack.time_ns
+    yield (stack.thread, "at", line_label(*stack.line) or stack.line.function), stack.time_ns
     starters = ("threading.py", "multiprocessing/process.py")
     entry = (stack.own or [it for it in stack.frames if short_file(it.file) not in starters] or stack.frames)[0]
     yield (stack.thread, "entry", function_label(entry.file, entry.function)), stack.time_ns + stack.idle_ns

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from optap.advice.examination import THOROUGH, Effort, Examination
+from optap.advice.examination import NOTHING, PROJECTED, THOROUGH, Effort, Examination
 from optap.advice.findings import percent, sentences, took
 from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
 from optap.analysis.explain.examined import first_imports
 from optap.analysis.explain.explanation import Explanation
 from optap.analysis.explain.table import COLUMNS, summed
-from optap.analysis.graph_breaks import PLACE, read_compilations
+from optap.analysis.graph_breaks import PLACE
 from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
-from optap.analysis.scope import outside_steps_ns
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
 from optap.query.query import Query
@@ -27,8 +26,7 @@ from optap.reports.declaration import TableLayout
 from optap.reports.verdict import Verdict, as_text, place, verdict
 from optap.util.text import plural, sentence
 
-_NOTHING = "There are no ops, kernels, transfers or stack samples to examine."
-_MUCH_OUTSIDE_STEPS, _WORTH_A_NOTE = 0.2, 0.02  # of the time examined
+_WORTH_A_NOTE = 0.02  # of the time examined
 _NOTES = {
     NO_HOST: "The session has no record of the host, so why the device was idle for {} of the time is unknown.",
     QUEUED: "For {} of the time, tasks were queued and no recorded one ran: some of the device's work is missing.",
@@ -80,11 +78,11 @@ def explain(query: Query, effort: Effort = THOROUGH) -> Explained:
 
 
 def explanation_of(examination: Examination) -> Explained:
-    query, within_reach = examination.query, examination.within_reach
-    found, is_straggler = examination.first.explanation if examination.first else None, examination.is_straggler
+    query, is_straggler = examination.query, examination.is_straggler
+    found = examination.first.explanation if examination.first else None
     if found is None or found.pieces.empty:
         empty = pd.DataFrame({name: pd.Series(dtype=_dtype(name)) for name in COLUMNS})
-        empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": _NOTHING, "verdict": ""}
+        empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": NOTHING, "verdict": ""}
         return Explained(EXPLANATION.described(empty, query), [])
     table = summed(found.pieces)
     lines = verdict(found, table, is_straggler, _more(examination, found))
@@ -94,7 +92,7 @@ def explanation_of(examination: Examination) -> Explained:
         "examined_ns": int(rows["time_ns"].sum()),
         "steps": steps,
         "rank": found.activity.rank,
-        "scope": sentences(*_scope(within_reach, found, steps, is_straggler)),
+        "scope": sentences(*_scope(examination, found, steps)),
         "verdict": as_text(lines),
     }
     return Explained(EXPLANATION.described(rows, query), lines)
@@ -106,7 +104,7 @@ def _more(examination: Examination, found: Explanation) -> dict[str, Iterable[st
     memory = [*_leaks(examination), None if examination.effort.only_last_stored else failure_line(query)]
     return {
         "Serving": describe_serving(query),
-        "Compile": _graph_breaks(query, found.activity.pid),
+        "Compile": _graph_breaks(found.activity.compilations),
         "Memory": [line.removesuffix(".") for line in memory if line],
     }
 
@@ -118,9 +116,8 @@ def _leaks(examination: Examination) -> Iterator[str]:
         yield f"{finding.message}{whose}{where and f', keeping tensors from {where}'}"
 
 
-def _graph_breaks(query: Query, pid: int) -> Iterator[str]:
-    rows = read_compilations(query)
-    breaks = rows[(rows["pid"] == pid) & (rows["kind"] == "graph_break")].drop_duplicates(PLACE)
+def _graph_breaks(compilations: pd.DataFrame) -> Iterator[str]:
+    breaks = compilations[compilations["kind"] == "graph_break"].drop_duplicates(PLACE)
     if len(breaks):
         where = place(first := breaks.to_dict("records")[0]) or place(first, "library_")
         yield plural(len(breaks), "graph break") + f", {'the first ' * (len(breaks) > 1)}at {where}" * bool(where)
@@ -131,22 +128,19 @@ def _dtype(name: str) -> str:
     return known.get(name, "category")
 
 
-def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> Iterator[object]:
-    activity, pieces, scope = found.activity, found.pieces, found.activity.scope
+def _scope(examination: Examination, found: Explanation, steps: int) -> Iterator[object]:
+    query, scope, activity, pieces = examination.within_reach, examination.scope, found.activity, found.pieces
     length_ns, ranks = int(pieces["duration_ns"].sum()), ranks_in(query.unfiltered())
     if not query.stored_rows(OPS):  # such ranks, as of JAX, have no devices
         ranks |= {rank for rank in query.unfiltered().values(SAMPLES, "rank_id") if rank >= 0}
-    what = f"{plural(steps, 'step')} ({took(length_ns)})" if steps else took(length_ns)
-    whose = f" of rank {activity.rank}{', the straggler' * is_straggler}" * (len(ranks) > 1)
+    whose = f" of rank {activity.rank}{', the straggler' * examination.is_straggler}" * (len(ranks) > 1)
     where = "" if activity.device is None else f" on {device_name(activity.device.to_dict())}"
-    warm_up = ", leaving out the first step as warm-up" * (scope.skips_warm_up and not scope.is_cut_short)
-    yield f"Examined {'the last ' * scope.is_cut_short}{what}{where}{whose}{warm_up}."
+    yield examination.scope_sentence(steps, length_ns, where + whose)
     if imports_ns := first_imports(activity, found.tid).total_ns:
         yield f"The first {took(imports_ns)} went on imports, and is left out: include it with --time 0-."
     yield len(ranks) > 1 and scope.asked.ranks is None and f"Choose among ranks {rank_list(ranks)} with --ranks."
     yield len(ranks) > 1 and (missing := unrecorded_ranks(query, ranks)) and sentence(missing)
-    if (outside_ns := outside_steps_ns(query, scope, activity.rank, activity.pid)) > _MUCH_OUTSIDE_STEPS * length_ns:
-        yield f"Another {took(outside_ns)} between or after the steps was not examined: choose it with --time."
+    yield examination.outside_steps([activity], length_ns)
     is_left_out = not steps and (activity.on_device or not found.is_sampled)
     if is_left_out and activity.between_requests.total_ns > _WORTH_A_NOTE * length_ns:
         yield "With no steps, waits outside ops and ranges are left out, as a server's would be."
@@ -154,7 +148,7 @@ def _scope(query: Query, found: Explanation, steps: int, is_straggler: bool) -> 
         yield "This is the time of the simulated kernels alone. For the host's, add --devices cpu."
     elif activity.simulated:
         yield "The device is simulated."
-        yield activity.is_projected and "The CPU's time in ops is replaced by that of the simulated kernels."
+        yield activity.is_projected and PROJECTED
     elif not (activity.on_device or activity.on_cpu):
         yield f"This is the host's time alone{', since kernels were not timed' * (scope.asked.devices is None)}."
     for detail, note in _NOTES.items():

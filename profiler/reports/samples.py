@@ -35,7 +35,7 @@ def _with_source(rows: pd.DataFrame) -> pd.DataFrame:
     sites = rows[keys].to_numpy(object).tolist()
     return rows.assign(
         source=[":".join(map(str, site[:-1])) + f" in {site[-1]}" for site in sites],
-        short_name=[line_label(*site) if "line" in keys else function_label(*site) for site in sites],
+        short_name=[line_label(*site) or site[-1] if "line" in keys else function_label(*site) for site in sites],
         share=ratio(rows["self_ns"], rows["self_ns"].sum()),
     )
 

@@ -14,7 +14,7 @@ from optap.analysis.explain.steps import slow_steps, step_times
 from optap.analysis.explain.utilization import utilization
 from optap.query.intervals import Intervals
 from optap.query.phases import PHASES
-from optap.util.stacks import shown_path
+from optap.util.stacks import line_label, shown_path
 from optap.util.text import plural, printable
 
 Verdict = list[tuple[str, str]]  # each line's heading, which is empty where the one before goes on, and its text
@@ -72,11 +72,7 @@ def as_text(lines: Verdict) -> str:
 
 def place(row: Mapping[Any, Any], prefix: str = "") -> str:
     """Such as "train.py:12 in main". The prefix `library_` gives the library's frame."""
-    file, line, function = (row[prefix + name] for name in ("file", "line", "function"))
-    if not isinstance(file, str):
-        return ""
-    is_named = isinstance(function, str) and function != "<module>"
-    return f"{shown_path(file)}:{line}" + (f" in {function.replace('.<locals>', '')}" if is_named else "")
+    return line_label(row[f"{prefix}file"], row[f"{prefix}line"], row[f"{prefix}function"], shown_path)
 
 
 def _length(found: Explanation, times: pd.Series[int]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +47,10 @@ def frames_of(stack: str) -> list[Site]:
     return [it for it in frames if not it.file.startswith("<frozen importlib")] or frames or [Site("", 0, "(unknown)")]
 
 
+def is_importing(stack: str) -> bool:
+    return "<frozen importlib" in stack
+
+
 def own_frames(frames: Sequence[Site], own_file: str | None) -> list[Site]:
     """`own_file` is the row's `file`, which is in a package if that is run as the program."""
     return [frame for frame in frames if frame.file == own_file or is_own(frame.file)]
@@ -81,5 +85,9 @@ def function_label(file: str, function: str) -> str:
     return f"{function} ({short_file(file)})" if file else function
 
 
-def line_label(file: str, line: int, function: str) -> str:
-    return f"{short_file(file)}:{line} in {function}" if file else function
+def line_label(file: object, line: object, function: object, shorten: Callable[[str], str] = short_file) -> str:
+    """Such as "train.py:12 in main". A frame's missing values will do, and with no file it is empty."""
+    if not (isinstance(file, str) and file):
+        return ""
+    is_named = isinstance(function, str) and function != "<module>"
+    return f"{shorten(file)}:{line}" + f" in {function}".replace(".<locals>", "") * is_named

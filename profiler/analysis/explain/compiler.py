@@ -7,7 +7,7 @@ import pandas as pd
 
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.pieces import covering, cut
-from optap.analysis.graph_breaks import PLACE, break_costs, read_compilations
+from optap.analysis.graph_breaks import PLACE
 from optap.query.grouping import first_known, pick, pick_text, stack
 from optap.query.totals import categorical
 
@@ -19,12 +19,10 @@ _LOSSES = {"graph_break": GRAPH_BREAK, "fallback": f"{GRAPH_BREAK}, then eager",
 
 def with_compiler(pieces: pd.DataFrame, activity: ProcessActivity) -> pd.DataFrame:
     """Of described pieces. A wait in the time that a break loses, as for a core, keeps its own cause."""
-    compilations = read_compilations(activity.scope.source)
-    compilations = compilations[(compilations["pid"] == activity.pid) & compilations["file"].notna()]
+    compilations = activity.compilations.dropna(subset="file")
     if compilations.empty:
         return pieces
-    lost = break_costs(activity.query, compilations)
-    lost = lost[lost["pid"] == activity.pid]
+    lost = activity.lost_to_breaks.dropna(subset="file")
     pieces = cut(pieces, lost)
     is_own = ~(pieces["worker"] | pieces["busy"]).to_numpy()
     compiling = np.where(is_own & (pieces["cause"] == "compile"), covering(compilations, pieces["start_ns"]), -1)

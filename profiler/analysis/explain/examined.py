@@ -13,8 +13,8 @@ from optap.query.excerpts import HOST_FRAMES
 from optap.query.grouping import matches
 from optap.query.intervals import NEVER, Intervals, bounds
 from optap.records import KERNELS, SAMPLES, TRANSFERS
+from optap.util.stacks import is_importing
 
-_IMPORTING = '"_find_and_load"'
 _MOSTLY, _LITTLE = 0.8, 0.1
 
 
@@ -68,7 +68,7 @@ def first_imports(activity: ProcessActivity, tid: int) -> Intervals:
         return NEVER
     rows = read(activity.query, SAMPLES, "start_ns", "duration_ns", "pid", "tid", "python_stack")
     rows = rows[(rows["pid"] == activity.pid) & (rows["tid"] == tid)].sort_values("start_ns")
-    lengths, imports = rows["duration_ns"].to_numpy(), matches(rows["python_stack"], lambda stack: _IMPORTING in stack)
+    lengths, imports = rows["duration_ns"].to_numpy(), matches(rows["python_stack"], is_importing)
     passed = np.cumsum(lengths)
     last = np.flatnonzero(imports & (np.cumsum(lengths * imports) >= _MOSTLY * passed))[-1:]
     if not len(last) or not _LITTLE <= passed[last[0]] / passed[-1] <= 1 - _LITTLE:
