@@ -31,6 +31,7 @@ _TIMES = ("start_ns", "duration_ns")
 SOURCE = ["file", "line", "module"]
 _TASK_COLUMNS = (
     *("name", "op_type", *_TIMES, "device", "op", "call", "engine", "timing", "communication", "bytes", "pid"),
+    *("context", "stream"),
     *("grid_x", "grid_y", "grid_z", "block_dim", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes"),
 )
 _LAUNCHING = re.compile(r"Launch|EnqueueNDRange")

@@ -51,7 +51,7 @@ def device_pieces(host: pd.DataFrame, activity: ProcessActivity, details: Detail
     tasks = _labelled_tasks(activity, details)
     gaps = _gaps(tasks, Intervals.of(host))
     queued = gaps.assign(start_ns=gaps["queued_ns"], duration_ns=bounds(gaps)[1] - gaps["queued_ns"])
-    pieces = cut(_as_delays(host, activity, details), tasks, queued)
+    pieces = cut(as_delays(host, activity, details), tasks, queued)
     at = pieces["start_ns"].to_numpy()
     gap = covering(gaps, at)
     is_queued = covering(queued, at) >= 0
@@ -89,7 +89,7 @@ def _gaps(tasks: pd.DataFrame, whole: Intervals) -> pd.DataFrame:
     return rows_of(idle).assign(task=following, queued_ns=np.clip(launches, idle.starts, idle.ends))
 
 
-def _as_delays(host: pd.DataFrame, activity: ProcessActivity, details: Details) -> pd.DataFrame:
+def as_delays(host: pd.DataFrame, activity: ProcessActivity, details: Details) -> pd.DataFrame:
     """Short ops, calls and the Python between them are all the work of launching. Anything long keeps its name."""
     calls, ops = activity.calls, activity.ops
     calls = calls[calls["tid"].isin(activity.launching_threads)]

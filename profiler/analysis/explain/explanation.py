@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,14 @@ import pandas as pd
 
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.compiler import with_compiler
-from optap.analysis.explain.device import device_pieces
+from optap.analysis.explain.device import as_delays, device_pieces
 from optap.analysis.explain.examined import examined_time
 from optap.analysis.explain.host import LIBRARY_FRAME, OWN_FRAME, HostRecords
-from optap.analysis.explain.pieces import CAUSES, NONE, Cause, Details, has_cause
+from optap.analysis.explain.pieces import CAUSES, NONE, Cause, Details, has_cause, rows_of
 from optap.analysis.explain.process import host_pieces, with_stragglers
 from optap.analysis.explain.subject import driving_thread
+from optap.analysis.explain.thread import Threads
+from optap.analysis.scope import Scope
 from optap.query.grouping import first_known, locate_rows, pick, pick_text
 from optap.query.intervals import Intervals, bounds
 from optap.query.phases import PHASES, Phases
@@ -67,16 +70,31 @@ class Explanation:
 
 
 def explain_process(activity: ProcessActivity) -> Explanation:
-    scope, details, tid = activity.scope, Details(), driving_thread(activity)
+    details, tid = Details(), driving_thread(activity)
     during = examined_time(activity, tid)
-    # The rows of a range or a time span alone do not tell their phases.
-    phases = Phases(scope.source if scope.asked.ranges or scope.asked.span else scope.query)
-    pieces, host = host_pieces(activity, tid, during, phases, details)
+    pieces, host = host_pieces(activity, tid, during, _phases(activity.scope), details)
     samples = host.samples[host.samples["pid"] == activity.pid]
     sees_host = len(samples) > 0 or len(activity.ops) > 0 or len(activity.calls) > 0
     pieces = device_pieces(pieces, activity, details, sees_host) if activity.on_device else pieces.assign(busy=False)
     pieces = _described(with_stragglers(pieces, activity, details), activity, host, details)
     return Explanation(activity, tid, with_compiler(pieces, activity), samples, host.off_cpu, sees_host)
+
+
+def explain_threads(activity: ProcessActivity, during: pd.DataFrame) -> Iterator[tuple[int, int, pd.DataFrame]]:
+    """What each `pid` and `tid` of `during` did then, whether or not the step waited for it. A wait is not followed."""
+    details, host = Details(), HostRecords(activity.scope, activity.rank, Intervals.of(during))
+    threads = Threads(activity, host, _phases(activity.scope), details)
+    for pid, tid in during[["pid", "tid"]].drop_duplicates().to_numpy().tolist():
+        own = rows_of(Intervals.of(during[(during["pid"] == pid) & (during["tid"] == tid)]))
+        pieces = threads.pieces(pid, tid, own.assign(step=NONE, busy=False))
+        if activity.on_device and pid == activity.pid:
+            pieces = as_delays(pieces, activity, details)
+        yield pid, tid, with_compiler(_described(pieces, activity, host, details), activity)
+
+
+def _phases(scope: Scope) -> Phases:
+    """The rows of a range or a time span alone do not tell their phases."""
+    return Phases(scope.source if scope.asked.ranges or scope.asked.span else scope.query)
 
 
 def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecords, details: Details) -> pd.DataFrame:

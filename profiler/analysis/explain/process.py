@@ -46,7 +46,7 @@ def host_pieces(
     host = HostRecords(scope, activity.rank, whole | Intervals.of(batches))
     threads = Threads(activity, host, phases, details)
 
-    backward = _backward_passes(activity, tid)
+    backward = backward_passes(activity, tid)
     during = cut(during, backward)
     tids = pick(backward["tid"], covering(backward, during["start_ns"]), tid)
     pieces = in_order(*(threads.pieces(activity.pid, each, during[tids == each]) for each in {tid, *tids.tolist()}))
@@ -57,7 +57,7 @@ def host_pieces(
     return pieces, host
 
 
-def _backward_passes(activity: ProcessActivity, tid: int) -> pd.DataFrame:
+def backward_passes(activity: ProcessActivity, tid: int) -> pd.DataFrame:
     """When another thread ran a backward pass for this one: from its first op to its last, with its `tid`."""
     ops = activity.top_ops
     is_backward = matches(ops["name"], matcher(Role.BACKWARD_TASK))
