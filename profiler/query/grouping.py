@@ -18,8 +18,7 @@ class Groups:
     """`keys` has a row per distinct key, null included, and `codes` gives each row's position in it."""
 
     def __init__(self, rows: pd.DataFrame, keys: Sequence[str]) -> None:
-        plain = pd.DataFrame({key: _comparable(rows[key]) for key in keys})
-        self.codes: Integers = np.asarray(plain.groupby(list(keys)).ngroup(), np.int64)
+        self.codes = _rank_rows([_comparable(rows[key]) for key in keys])
         member = np.zeros(self.codes.max(initial=-1) + 1, np.int64)
         member[self.codes] = np.arange(len(rows))
         self.keys = rows[list(keys)].take(member).reset_index(drop=True)
@@ -142,6 +141,18 @@ def largest_first(summary: pd.DataFrame, weight: npt.ArrayLike) -> pd.DataFrame:
 
 def _categories_of(columns: Sequence[pd.Series[Any]], *more: str) -> pd.Index[str]:
     return pd.Index(sorted(set(more).union(*(column.cat.categories.tolist() for column in columns))), dtype=str)
+
+
+def _rank_rows(columns: Sequence[npt.NDArray[Any]]) -> Integers:
+    """Numbers the distinct rows in sorted order, as groupby().ngroup() does after a millisecond of setting up."""
+    codes, count = np.zeros(len(columns[0]), np.int64), 1
+    for position, column in enumerate(columns, 1):
+        ranks, values = pd.factorize(column, sort=True, use_na_sentinel=False)
+        codes, count = codes * len(values) + ranks, count * len(values)
+        if position > 1 and (position == len(columns) or count >= 2**31):  # or the next column could overflow
+            codes, used = pd.factorize(codes, sort=True)
+            count = len(used)
+    return codes
 
 
 def _comparable(column: pd.Series[Any]) -> npt.NDArray[Any]:
