@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CHOSEN := not slow
 
 .PHONY: demo test test-slow test-lowest vendor-files lint bench cuda-check wheel install clean
 
@@ -9,7 +10,7 @@ demo: install $(VENV)/.demo
 	$(BIN)/optap run -o build/demo -- $(BIN)/python examples/train_transformer.py
 
 test: install $(VENV)/.test
-	$(BIN)/pytest -n auto --dist loadfile -m 'not slow' $(PYTEST_ARGS)
+	$(BIN)/pytest -n auto --dist loadfile -m '$(CHOSEN)' $(PYTEST_ARGS)
 
 test-slow: install $(VENV)/.test
 	$(BIN)/pytest -n auto --dist loadfile -m slow $(PYTEST_ARGS)
@@ -18,7 +19,7 @@ test-slow: install $(VENV)/.test
 test-lowest:
 	mkdir -p build
 	$(PYTHON) .ci/lowest.py > build/lowest.txt
-	$(MAKE) test VENV=build/lowest PIP_ARGS='--constraint build/lowest.txt'
+	$(MAKE) test VENV=build/lowest PIP_ARGS='--constraint build/lowest.txt' CHOSEN='not slow or lowest'
 
 PYTHONS := $(foreach version,3.9 3.10 3.11 3.12 3.13 3.14 3.14t,build/python$(version)/.done)
 

@@ -33,6 +33,9 @@ settings.register_profile(
 )
 settings.load_profile("steady")
 
+# Collecting tests and using pandas make many objects and few cycles, and Python would look for some after every 700.
+gc.set_threshold(50_000)
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():

@@ -74,12 +74,12 @@ def profile(folder, command, *, flags=(), status=0, **options):
 def python_script(folder, source, name="program.py", *, quick_exit=True):
     """Writes a script and returns the command that runs it.
 
-    On its way out, Python searches all of PyTorch for garbage, which is a fifth of a short script's time.
+    As it imports PyTorch and on its way out, Python searches all of it for garbage: a third of a short script's time.
     `quick_exit` spares it that, in a first line that was blank, so that the others keep their numbers.
     """
     path, source = Path(folder) / name, textwrap.dedent(source)
     if quick_exit and "torch" in source and source.startswith("\n"):
-        source = "import atexit, gc; atexit.register(gc.freeze)" + source
+        source = "import atexit, gc; gc.set_threshold(700, 10, 1000); atexit.register(gc.freeze)" + source
     path.write_text(source)
     return [sys.executable, str(path)]
 

@@ -193,6 +193,7 @@ def test_the_best_source_that_works_is_used(runs, name, timing, warning):
     assert warning in runs["stderr"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reports", [0, 5000])
 def test_no_kernel_is_lost_when_mspti_falls_silent(tmp_path, built, reports):
     run = run_apps(tmp_path, built, {"flood": f"{MSPTI} STAND_IN_REPORTS={reports} ./app flood"})
@@ -264,6 +265,7 @@ def test_a_replay_is_waited_for_at_exit(runs):
     assert list(runs["late_replay"].kernels.name) == ["known", "first", "first_in_graph", "second_in_graph"]
 
 
+@pytest.mark.slow
 def test_msptis_threads_are_joined_while_nothing_is_recorded(tmp_path, built):
     env = {"LD_LIBRARY_PATH": f"{built}/mspti:{built}/cann", "PYTHONPATH": ROOT / "tests"}
     done = execute(python_script(tmp_path, GOES_ON_AFTER_A_BLOCK), env=env)
@@ -348,6 +350,7 @@ def test_a_function_whose_library_has_gone_gives_rt_error_reserved(runs):
     assert runs["unloaded"].output == "0x99"
 
 
+@pytest.mark.slow
 def test_a_program_may_close_the_runtime_with_work_outstanding(tmp_path, built):
     done = profile(tmp_path, python_script(tmp_path, CLOSES_THE_RUNTIME), env={"LD_LIBRARY_PATH": built / "cann"})
     assert done.returncode == 0, done.stderr
@@ -391,6 +394,7 @@ def test_what_never_completes_or_is_impossible_is_counted(troubled):
     assert (troubled["session"].integrity.dropped, troubled["session"].integrity.invalid) == (5, 1)
 
 
+@pytest.mark.slow
 def test_finished_work_is_stored_while_the_program_is_idle(tmp_path, built):
     output = tmp_path / "session"
     script = f"exec 3<&0; {MSPTI} ./app linger <&3 & LD_LIBRARY_PATH=cann ./app linger <&3; wait"
@@ -404,6 +408,7 @@ def test_finished_work_is_stored_while_the_program_is_idle(tmp_path, built):
     assert len(optap.load(output).kernels) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loaded", ["early", "late"])
 def test_a_profile_block_hooks_a_running_process(tmp_path, built, loaded):
     done = execute([*python_script(tmp_path, IN_A_BLOCK), loaded], env={"LD_LIBRARY_PATH": built / "cann"})
@@ -411,6 +416,7 @@ def test_a_profile_block_hooks_a_running_process(tmp_path, built, loaded):
     assert not done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("state", "output"), [("profiling", "event 1"), ("idle", "device 0")])
 def test_a_profile_block_leaves_mspti_alone_if_canns_profiler_may_have_started(tmp_path, built, state, output):
     command = [*python_script(tmp_path, INSIDE_CANNS_PROFILER), state]
@@ -418,6 +424,7 @@ def test_a_profile_block_leaves_mspti_alone_if_canns_profiler_may_have_started(t
     assert (done.stdout.strip(), done.stderr) == (output, "")
 
 
+@pytest.mark.slow
 def test_a_profile_block_that_cannot_hook_a_loaded_runtime_names_the_remedy(tmp_path, built):
     cache = tmp_path / "without-hooks"
     cache.mkdir()
@@ -429,6 +436,7 @@ def test_a_profile_block_that_cannot_hook_a_loaded_runtime_names_the_remedy(tmp_
     assert "could not be hooked: start the program with `optap run`" in done.stderr
 
 
+@pytest.mark.slow
 def test_diagnosis(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", "")
     assert TAP.diagnose()[:2] == (False, None)
@@ -459,6 +467,7 @@ def test_doctor_says_that_it_works_only_of_a_timed_kernel(monkeypatch, built, fo
     assert diagnosis[:2] == (True, works) and re.search(detail, diagnosis.detail), diagnosis
 
 
+@pytest.mark.slow
 def test_everything_compiles_for_aarch64(tmp_path):
     folders = [
         ROOT / "collectors" / name for name in ("hijack/ascend", "simulator/ascend", "hijack/interpose", "probe")

@@ -2,6 +2,8 @@ import pytest
 
 from capture.pausing import run_paused
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -95,7 +97,6 @@ def test_the_session_notes_its_windows(run):
     assert not session.integrity.warnings
 
 
-@pytest.mark.slow
 def test_collectives_match_when_the_ranks_windows_begin_at_different_ones(tmp_path):
     source = """
         import torch, torch.distributed as dist, optap

@@ -13,6 +13,8 @@ from optap.collectors.hijack import processes
 from optap.monitor.hangs import diagnose_stored
 from support import profile, python_script, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_process_left_in_the_background_is_recorded_to_its_end(tmp_path, emit):
     script = f"{emit} ops=1; exec 3<&0; (read line; {emit} ops=5) <&3 & exit 3"
@@ -95,7 +97,6 @@ def test_ordinary_ends_of_helpers_are_no_kills(tmp_path, method):
     assert (len(session.ranges), session.integrity.finished, session.integrity.warnings) == (4, True, [])
 
 
-@pytest.mark.slow
 def test_a_hang_is_told_after_the_launcher_has_killed_the_ranks(tmp_path):
     rank = """
         import os, signal, torch

@@ -24,6 +24,8 @@ from support import (
 )
 from transport.brokers import Mosquitto, free_port
 
+pytestmark = pytest.mark.slow
+
 
 def assert_accounted_for(session, produced, stderr):
     session = optap.load(session)
@@ -81,6 +83,7 @@ def test_when_optap_is_killed_the_probe_stands_down_and_the_session_opens(tmp_pa
     assert not Path(rings).parent.exists()
 
 
+@pytest.mark.lowest
 def test_a_session_loaded_mid_run_only_grows(tmp_path, emit):
     seen = []
     with running("-o", tmp_path, emit, *["ops=5000", "wait"] * 3) as run:
@@ -98,7 +101,6 @@ def test_a_session_loaded_mid_run_only_grows(tmp_path, emit):
 
 
 @pytest.mark.parametrize("fault", ["none", "killed", "stalled"])
-@pytest.mark.slow
 def test_a_run_through_mosquitto_is_whole(tmp_path, emit, fault):
     session = tmp_path / "session"
     steps = ["ops=5000", "wait", "ops=50000", "wait"]
@@ -115,6 +117,7 @@ def test_a_run_through_mosquitto_is_whole(tmp_path, emit, fault):
     assert fault == "stalled" or ("no connection to the broker" in stderr) == (fault == "killed")
 
 
+@pytest.mark.lowest
 def test_tls_and_passwords_are_checked(tmp_path, emit):
     key, certificate, passwords = tmp_path / "key.pem", tmp_path / "certificate.pem", tmp_path / "passwords"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
@@ -132,7 +135,7 @@ def test_tls_and_passwords_are_checked(tmp_path, emit):
     assert "s3cret" not in doubting.stderr + (doubting.session.path / "session.json").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.lowest
 def test_with_no_daemon_the_records_wait_in_a_spool(tmp_path, emit):
     nobody = ["--broker", f"mqtt://127.0.0.1:{free_port()}", "--drain-timeout", "0.2"]
     done = cli("run", *nobody, "sh", "-c", f"{emit} ops=5000; exit 3", cwd=tmp_path)
@@ -149,6 +152,7 @@ def test_with_no_daemon_the_records_wait_in_a_spool(tmp_path, emit):
     assert_one_clear_line(cli("import", spool, "-o", tmp_path / "not"), "is not a spool")
 
 
+@pytest.mark.lowest
 def test_a_full_disk_is_reported_and_what_was_stored_opens(tmp_path, emit):
     small, kept, command = tmp_path / "small", tmp_path / "kept", shlex.join(OPTAP)
     small.mkdir()

@@ -87,6 +87,7 @@ def test_markers_work_in_a_python_with_an_empty_environment(tmp_path):
     assert record_unharmed(command).rows("ranges", "name") == ["marked"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "importing",
     [
@@ -103,6 +104,7 @@ def test_torch_is_tapped_however_it_is_imported(importing):
     assert recording.rows("ops", "name").count("aten::ones") == 1
 
 
+@pytest.mark.slow
 def test_a_process_out_of_reach_is_named_and_the_session_is_not_whole(tmp_path, launcher, emit):
     _, script = python_script(tmp_path, "import torch; torch.ones(1)", name="unseen.py")
     done = profile(tmp_path, ["sh", "-c", f"{emit} ops=1; {launcher} 'system call' {PYTHON} {script} --token s3cret"])
@@ -113,6 +115,7 @@ def test_a_process_out_of_reach_is_named_and_the_session_is_not_whole(tmp_path, 
     assert "session is incomplete" in done.stderr and "s3cret" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_cpp_program_on_libtorch_is_named(tmp_path):
     (tmp_path / "main.c").write_text("int main(void) { return 0; }")
     folder = Path(find_spec("torch").origin).with_name("lib")
@@ -122,13 +125,22 @@ def test_a_cpp_program_on_libtorch_is_named(tmp_path):
     assert "/native)" in warning and "PyTorch ops are not recorded" in warning
 
 
-@pytest.fixture
-def public_folder():
+def folder_for_all():
     if os.geteuid():
         pytest.skip("only root can become another user")
     with tempfile.TemporaryDirectory() as name:
         Path(name).chmod(0o755)
         yield Path(name)
+
+
+@pytest.fixture
+def public_folder():
+    yield from folder_for_all()
+
+
+@pytest.fixture(scope="module")
+def own_cache():
+    yield from folder_for_all()
 
 
 def test_a_worker_that_changes_its_user_is_recorded(public_folder):
@@ -145,9 +157,9 @@ def test_a_worker_that_changes_its_user_is_recorded(public_folder):
 
 @pytest.mark.parametrize("mode", [0o755, 0o700], ids=["readable cache", "private cache"])
 @pytest.mark.slow
-def test_after_a_drop_from_root_the_loader_says_nothing(public_folder, mode):
-    session, variables = public_folder / "session", {"OPTAP_CACHE": public_folder / "cache"}
-    variables["OPTAP_CACHE"].mkdir(mode)
+def test_after_a_drop_from_root_the_loader_says_nothing(public_folder, own_cache, mode):
+    session, variables = public_folder / "session", {"OPTAP_CACHE": own_cache}
+    own_cache.chmod(mode)
     variables["POCL_CACHE_DIR"] = Path(tempfile.mkdtemp(dir=public_folder))
     shutil.chown(variables["POCL_CACHE_DIR"], NOBODY)
     program = compile_native(public_folder / "program", ROOT / "tests/commands/opens_opencl.c", "-lOpenCL")

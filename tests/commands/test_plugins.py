@@ -39,6 +39,7 @@ def test_its_kernels_are_stored_on_a_device_of_their_own_and_reach_its_sink(pack
     assert counts.items() >= {"devices": 2, "kernels": 2, "ranges": 1}.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sabotage",
     [
@@ -56,6 +57,7 @@ def test_a_broken_one_is_switched_off_and_the_rest_is_recorded(package, tmp_path
         assert re.search(rf"the {plugin} failed and is switched off: broken \(\w+ at .*optap_toy.py:\d+\)", done.stderr)
 
 
+@pytest.mark.slow
 def test_a_program_that_only_it_records_is_not_called_silent_and_a_failure_to_close_is_told(package, tmp_path):
     (tmp_path / "optap_toy.py").write_text(f"{(package / 'optap_toy.py').read_text()}\ndel CountSink.close\n")
     command = ["sh", "-c", 'echo toy_gemm 1000 5 >> "$TOY_LOG"']

@@ -42,12 +42,14 @@ def test_the_program_inherits_what_it_would_have(tmp_path, monkeypatch):
     assert profiled.stdout == bare.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGSEGV])
 def test_optap_dies_of_the_signal_that_killed_the_program(tmp_path, number):
     done = profile(tmp_path, ["sh", "-c", f"ulimit -c 0; kill -{number.value} $$"], status=-number, fresh=True)
     assert not done.session.integrity.finished
 
 
+@pytest.mark.slow
 def test_a_signal_arrives_once_whether_sent_to_optap_or_to_its_group(tmp_path):
     with running("-o", tmp_path / "session", *python_script(tmp_path, COUNT_SIGNALS)) as run:
         run.expect("ready False False")
@@ -68,6 +70,7 @@ ECHO_SIGNALS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_every_signal_that_can_be_caught_arrives_once(tmp_path, send):
     with running("-o", tmp_path / "session", *python_script(tmp_path, ECHO_SIGNALS)) as run:
@@ -80,6 +83,7 @@ def test_every_signal_that_can_be_caught_arrives_once(tmp_path, send):
     assert optap.load(tmp_path / "session").integrity.finished
 
 
+@pytest.mark.slow
 def test_a_signal_to_all_that_match_the_command_arrives_once(tmp_path):
     command = python_script(tmp_path, COUNT_SIGNALS)
     with running("-o", tmp_path / "session", *command) as run:
@@ -95,6 +99,7 @@ def test_a_signal_to_all_that_match_the_command_arrives_once(tmp_path):
         assert run.finish()[0] == ""
 
 
+@pytest.mark.slow
 def test_real_time_signals_keep_their_number_and_values(tmp_path):
     with running("-o", tmp_path / "session", *python_script(tmp_path, ECHO_SIGNALS)) as run:
         run.expect("ready")
@@ -104,6 +109,7 @@ def test_real_time_signals_keep_their_number_and_values(tmp_path):
         assert run.finish()[0] == "".join(f"{int(signal.SIGRTMIN)} {value}\n" for value in range(1, 6))
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_group_reaches_a_program_that_leads_one_of_its_own(tmp_path):
     with running("-o", tmp_path / "session", "timeout", "200", *python_script(tmp_path, COUNT_SIGNALS)) as run:
         run.expect("ready False False")
@@ -113,6 +119,7 @@ def test_a_signal_to_the_group_reaches_a_program_that_leads_one_of_its_own(tmp_p
         run.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_optap_stops_and_continues_with_the_program(tmp_path, send):
     command = [*OPTAP, "run", "-o", tmp_path, "sh", "-c", "echo ready; read line; exit 4"]
@@ -127,18 +134,21 @@ def test_optap_stops_and_continues_with_the_program(tmp_path, send):
     assert run.returncode == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ['"$@"; true', "trap '' PIPE XFSZ INT; \"$@\"; true", "trap '' PIPE; exec \"$@\""])
 def test_signals_that_are_ignored_stay_ignored(tmp_path, script):
     shell, show = ["bash", "-c", script, "bash"], ["grep", "SigIgn", "/proc/self/status"]
     assert execute([*shell, *OPTAP, "run", "-o", tmp_path, *show]).stdout == execute([*shell, *show]).stdout != ""
 
 
+@pytest.mark.slow
 def test_the_command_works_through_a_link_and_goes_by_its_name(tmp_path):
     (tmp_path / "link").symlink_to(*OPTAP)
     show = ["sh", "-c", "cat /proc/$PPID/comm; env | grep IGNORED_SIGNALS"]
     assert execute(["./link", "run", "-o", "session", *show], cwd=tmp_path).stdout == "optap\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
     command = [*OPTAP, "run", "-o", str(tmp_path / "session"), *python_script(tmp_path, COUNT_SIGNALS)]
     terminal, program_side = pty.openpty()
@@ -163,11 +173,13 @@ def test_ctrl_c_on_a_terminal_arrives_once(tmp_path):
     os.close(program_side)
 
 
+@pytest.mark.slow
 def test_a_closed_stderr_does_not_change_the_exit_status(tmp_path, emit):
     done = execute(["sh", "-c", 'exec "$@" 2>&-', "sh", *OPTAP, "run", "-o", tmp_path, emit, "ops=3"])
     assert (done.returncode, done.stdout, len(optap.load(tmp_path).ops)) == (0, "", 3)
 
 
+@pytest.mark.slow
 def test_the_exit_status_survives_an_ignored_sigchld(tmp_path):
     def ignore():
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -176,6 +188,7 @@ def test_the_exit_status_survives_an_ignored_sigchld(tmp_path):
     assert profile(tmp_path, [sys.executable, "-c", source], status=7, preexec_fn=ignore).session.integrity.finished
 
 
+@pytest.mark.slow
 def test_a_reader_sees_the_end_when_the_program_closes_its_stdout(tmp_path):
     with running("-o", tmp_path, "sh", "-c", "echo last; exec >&-; read line") as run:
         assert run.stdout.read() == "last\n"
@@ -183,6 +196,7 @@ def test_a_reader_sees_the_end_when_the_program_closes_its_stdout(tmp_path):
         assert run.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_storm_of_signals_leaves_the_exit_status_alone(tmp_path):
     with running("-o", tmp_path, "sh", "-c", 'trap "" TERM INT USR1; echo ready; read line; exit 5') as run:
         run.expect("ready")

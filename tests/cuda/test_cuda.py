@@ -83,6 +83,7 @@ def test_failed_and_captured_launches_are_not_losses(session):
     assert (integrity.finished, integrity.dropped, integrity.invalid, integrity.warnings) == (True, 0, 0, [])
 
 
+@pytest.mark.slow
 def test_cuptis_losses_and_unfinished_kernels_are_counted(tmp_path, stand_in):
     source = """
         driver.cuInit(0)
@@ -94,6 +95,7 @@ def test_cuptis_losses_and_unfinished_kernels_are_counted(tmp_path, stand_in):
     assert session.kernels["call"].nunique() == 5000
 
 
+@pytest.mark.slow
 def test_a_hang_names_its_call_and_counts_the_kernels_never_reported(tmp_path, stand_in):
     source = "driver.cuInit(0); call('cudaLaunchKernel', 'stuck'); call('cudaDeviceSynchronize', 'hangs')"
     done = profile(tmp_path, program(tmp_path, source), env={**stand_in, "DEVICE_IS_BUSY": 1}, status=-signal.SIGKILL)
@@ -102,6 +104,7 @@ def test_a_hang_names_its_call_and_counts_the_kernels_never_reported(tmp_path, s
     assert "never ended: cudaDeviceSynchronize" in done.stderr
 
 
+@pytest.mark.slow
 def test_kernels_are_stored_while_the_program_waits(tmp_path, stand_in):
     source = "driver.cuInit(0); call('cudaLaunchKernel', 'live'); print('waiting', flush=True); input()"
     with running("-o", tmp_path / "session", *program(tmp_path, source), env=stand_in) as run:
@@ -110,6 +113,7 @@ def test_kernels_are_stored_while_the_program_waits(tmp_path, stand_in):
         assert run.poll() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
@@ -125,6 +129,7 @@ def test_without_cupti_the_program_runs_and_optap_says_why_once(tmp_path, stand_
     assert message in named and "session is incomplete" in incomplete
 
 
+@pytest.mark.slow
 def test_a_process_whose_script_names_another_tool_is_named(tmp_path, stand_in):
     (tmp_path / "tool.c").write_text("int InitializeInjection(void) { return 1; }")
     tool = compile_native(tmp_path / "tool.so", "-shared", "-fPIC", tmp_path / "tool.c")
@@ -133,22 +138,26 @@ def test_a_process_whose_script_names_another_tool_is_named(tmp_path, stand_in):
     assert integrity.unrecorded == 1 and f"CUDA_INJECTION64_PATH is set to '{tool}'" in integrity.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_process_with_an_empty_environment_is_recorded(tmp_path, stand_in):
     kept = [f"{name}={value}" for name, value in stand_in.items()]
     command = ["env", "-i", *kept, *program(tmp_path, "driver.cuInit(0); call('cudaLaunchKernel', 'seen')")]
     assert list(profile(tmp_path, command).session.kernels["name"]) == ["seen"]
 
 
+@pytest.mark.slow
 def test_another_tools_injection_is_left_alone(tmp_path):
     done = profile(tmp_path, ["printenv", "CUDA_INJECTION64_PATH"], env={"CUDA_INJECTION64_PATH": "/tools/other.so"})
     assert done.stdout == "/tools/other.so\n" and "another profiler holds CUPTI" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_program_that_starts_cuda_but_launches_nothing_gets_a_warning(tmp_path, stand_in):
     done = profile(tmp_path, program(tmp_path, "driver.cuInit(0)"), env=stand_in)
     assert "CUDA was loaded but no kernel launch was seen" in done.stderr
 
 
+@pytest.mark.slow
 def test_blocks_attach_before_and_after_cuda_has_started(tmp_path, stand_in):
     source = """
         import optap
@@ -163,6 +172,7 @@ def test_blocks_attach_before_and_after_cuda_has_started(tmp_path, stand_in):
     assert done.stdout == "['first'] ['Stand-in GPU'] 0\n['second'] ['Stand-in GPU'] 0\n", done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["12.8", "13.3"])
 def test_a_device_that_holds_every_buffer_costs_counted_records_and_no_crash(tmp_path, release):
     source = f"""
@@ -184,6 +194,7 @@ def test_a_device_that_holds_every_buffer_costs_counted_records_and_no_crash(tmp
     assert done.session.integrity.dropped == 2003 - extra
 
 
+@pytest.mark.slow
 def test_a_fatal_error_says_why_the_rows_stop(tmp_path, stand_in):
     done = profile(tmp_path, program(tmp_path, "driver.cuInit(0); launch('a', 'fatal', 'b')"), env=stand_in)
     assert (list(done.session.kernels["name"]), done.session.integrity.finished) == (["a"], False)
@@ -191,6 +202,7 @@ def test_a_fatal_error_says_why_the_rows_stop(tmp_path, stand_in):
     assert done.session.runtime_calls["finished"].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "rows", "kept"), [(10, "kernels", [0, 1, 1]), (2, "fills", [1, 0, 1]), (49, "allocations", [1, 1, 0])]
 )
@@ -202,6 +214,7 @@ def test_a_refused_kind_loses_only_its_own_rows(tmp_path, stand_in, kind, rows, 
     assert (session.integrity.finished, session.integrity.dropped) == (rows == "allocations", 0)
 
 
+@pytest.mark.slow
 def test_cupti_11_8_is_found_in_a_conda_environment(tmp_path):
     env, lib = build_stand_in(tmp_path, "11.8"), tmp_path / "conda/lib"
     lib.mkdir(parents=True)
@@ -212,6 +225,7 @@ def test_cupti_11_8_is_found_in_a_conda_environment(tmp_path):
     assert session.overheads["call"].isna().tolist() == [True]  # its records end before that field
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "ending"), [(11080, "-cu11"), (12040, "-cu12"), (13000, "")])
 def test_the_advice_names_the_wheel_for_the_driver(tmp_path, stand_in, version, ending):
     env = {**stand_in, "OPTAP_CUPTI": "/nowhere/libcupti.so", "DRIVER_VERSION": version}
@@ -219,6 +233,7 @@ def test_the_advice_names_the_wheel_for_the_driver(tmp_path, stand_in, version, 
     assert f"pip install nvidia-cuda-cupti{ending} beside" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_set_inside", [False, True])
 def test_an_injection_of_none_is_no_other_tool(tmp_path, stand_in, is_set_inside):
     command = [
@@ -230,6 +245,7 @@ def test_an_injection_of_none_is_no_other_tool(tmp_path, stand_in, is_set_inside
     assert (list(session.kernels["name"]), session.integrity.warnings) == (["a"], [])
 
 
+@pytest.mark.slow
 def test_doctor_sees_a_timed_kernel(stand_in):
     rows = cli("doctor", env=stand_in).stdout.splitlines()
     assert ["CUDA", "works"] in [row.split()[:2] for row in rows], rows
@@ -247,12 +263,14 @@ def test_the_probes_declarations_match_nvidias_headers(tmp_path):
     assert compile_native(tmp_path / "abi.o", "-c", *HEADERS, f"-I{PROBE}", HERE / "abi.c").exists()
 
 
+@pytest.mark.slow
 def test_it_builds_for_aarch64(tmp_path):
     flags = ["-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-I{CORE_FOLDER}", "-o", tmp_path / "probe.so"]
     done = execute([need_program("aarch64-linux-gnu-gcc"), *flags, *PROBE.glob("*.c")])
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_graphs_and_copies_lost_to_an_abrupt_exit_are_not_passed_over(tmp_path, stand_in):
     source = """
         driver.cuInit(0)
@@ -264,11 +282,13 @@ def test_graphs_and_copies_lost_to_an_abrupt_exit_are_not_passed_over(tmp_path, 
     assert (integrity.finished, integrity.dropped) == (False, 3)
 
 
+@pytest.mark.slow
 def test_an_empty_graph_is_no_loss(tmp_path, stand_in):
     command = program(tmp_path, "driver.cuInit(0); call('cudaGraphLaunch')")
     assert profile(tmp_path, command, env=stand_in).session.integrity.dropped == 0
 
 
+@pytest.mark.slow
 def test_a_program_whose_main_thread_leaves_early_still_ends(tmp_path, stand_in):
     source = 'call("cudaMalloc"); call("cudaLaunchKernel", "only"); ctypes.CDLL(None).pthread_exit(None)'
     assert list(profile(tmp_path, program(tmp_path, source), env=stand_in).session.kernels["name"]) == ["only"]

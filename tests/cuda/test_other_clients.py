@@ -5,6 +5,8 @@ import pytest
 from cuda.nvidia import HERE, SHARED, program
 from support import compile_native, execute, profile
 
+pytestmark = pytest.mark.slow
+
 CLIENT = "client = ctypes.CDLL('libclient.so')\n"
 
 
@@ -114,7 +116,6 @@ def test_a_block_never_frees_the_buffer_of_a_client_that_it_could_not_see(tmp_pa
 
 
 @pytest.mark.parametrize("is_cuda_build", [False, True])
-@pytest.mark.slow
 def test_a_cpu_profile_takes_cupti_only_in_a_build_that_may_have_it_linked_in(tmp_path, env, is_cuda_build):
     source = f"""
         import optap, torch
@@ -130,7 +131,6 @@ def test_a_cpu_profile_takes_cupti_only_in_a_build_that_may_have_it_linked_in(tm
     assert done.stdout.split() == ["before", "after"][: 2 - is_cuda_build], done.stderr
 
 
-@pytest.mark.slow
 def test_a_block_inside_torch_profiler_leaves_cupti_alone(tmp_path, env):
     source = """
         import optap, torch

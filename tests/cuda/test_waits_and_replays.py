@@ -7,6 +7,8 @@ from cuda.nvidia import program
 from importers.test_waits_and_graphs import ordinals, values
 from support import execute, profile
 
+pytestmark = pytest.mark.slow
+
 WAITS = """
     import threading
     driver.new_stream.restype = ctypes.c_uint64

@@ -55,6 +55,7 @@ def test_the_tracer_callbacks_structs_and_constants(headers):
     compiled("c++", headers, *flags, HERE / "check_tracer_abi.cpp")
 
 
+@pytest.mark.slow
 def test_the_hooks_compile_for_aarch64():
     sources = sorted((HIJACK / "hip").glob("*.c"))
     done = execute([need_program("aarch64-linux-gnu-gcc"), "-fsyntax-only", "-Wall", "-Werror", *INCLUDES, *sources])

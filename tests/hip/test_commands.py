@@ -52,6 +52,7 @@ def blocks(rocm, folder, before, count=1, **variables):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installation", ["wheel", "whole"])
 def test_profile_blocks_have_device_times_if_hip_starts_in_the_first(rocms, tmp_path, installation):
     assert blocks(rocms[installation], tmp_path, "pass", count=2) == [[[[SCALE, "device", 0]], []]] * 2
@@ -60,11 +61,13 @@ def test_profile_blocks_have_device_times_if_hip_starts_in_the_first(rocms, tmp_
 RUNNING = "import client; client.hip['hipSetDevice'](1)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installation", ["wheel", "whole"])
 def test_a_profile_block_has_device_times_from_a_running_hip(rocms, tmp_path, installation):
     assert blocks(rocms[installation], tmp_path, RUNNING) == [[[[SCALE, "device", 1]], []]]
 
 
+@pytest.mark.slow
 def test_a_profile_block_that_cannot_have_device_times_says_how_to_get_them(rocms, tmp_path):
     ((kernels, (warning,)),) = blocks(rocms["whole"], tmp_path, RUNNING, **UNKNOWN_HIP)
     assert kernels == [[SCALE, "enqueue", 1]]

@@ -129,6 +129,7 @@ def test_the_programs_own_profiler_gets_what_it_would_alone(run, tool_is_first, 
     assert recording.rows("kernels", "call") == launches
 
 
+@pytest.mark.slow
 def test_a_profiler_from_before_a_profile_block_keeps_working(rocms, tmp_path):
     source = """
         import optap

@@ -15,6 +15,8 @@ from optap.collectors.importers.parsing import trace_events
 from optap.store.manifest import read_manifest
 from support import assert_one_clear_line, cli
 
+pytestmark = [pytest.mark.slow, pytest.mark.lowest]
+
 LONG = "x" * 100_000
 ALLOC = json.dumps({"kind": "alloc", "address": 512, "bytes": 64})
 

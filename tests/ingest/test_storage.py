@@ -135,6 +135,7 @@ def test_another_run_that_takes_the_emptied_folder_is_left_alone(home):
     assert [path.name for path in home.iterdir()] == ["session.json"]
 
 
+@pytest.mark.slow
 def test_optap_run_says_what_is_left_when_the_program_clears_its_output(tmp_path, emit):
     script = f"{emit} ops=1000 wait; rm -r out; {emit} ops=3"
     with running("-o", "out/prof", "--", "sh", "-c", script, cwd=tmp_path) as run:
@@ -145,6 +146,8 @@ def test_optap_run_says_what_is_left_when_the_program_clears_its_output(tmp_path
     assert "optap: 3 ops in out/prof" in said and assert_accounted_for(tmp_path / "out/prof", 1003, said) == 1000
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("size", "free", "least", "most"), [(64 * MIB, 64 * MIB, 6 * MIB, 8 * MIB), (2**40, 30 * MIB, MIB // 2, MIB)]
 )
@@ -170,6 +173,8 @@ def test_a_session_stops_while_others_fill_the_disk_and_goes_on_afterwards(tmp_p
     assert (np.unique(session.ops["id"] // 10).tolist(), session.integrity.dropped) == ([0, 2], 10)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_compaction_waits_for_room(tmp_path, monkeypatch):
     disk = Disk(monkeypatch, tmp_path, 64 * MIB, 64 * MIB)
     run = Run(tmp_path / "run")

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from optap.collectors.probe.compiler import CORE_FOLDER
 from support import ROOT, compile_native, execute, need_program
 
@@ -34,6 +36,7 @@ def test_types_constants_slots_and_signatures_match_the_real_headers(headers, tm
     compile_native(tmp_path / "check.o", "-c", f"-I{LAYER}", source)
 
 
+@pytest.mark.slow
 def test_it_builds_for_aarch64_without_opencl_headers(tmp_path):
     flags = ["-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
     library = tmp_path / "layer.so"

@@ -15,7 +15,7 @@ from optap.collectors.hijack.opencl.tap import TAP
 from optap.plugins import Options
 from support import execute, need_program, profile, python_script, wait_until
 
-pytestmark = pytest.mark.usefixtures("pocl")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pocl")]
 
 PYOPENCL = """
 import json, sys, warnings
@@ -53,7 +53,6 @@ def test_clpeak(tmp_path):
     assert_whole(done.session)
 
 
-@pytest.mark.slow
 def test_clblasts_own_test_passes_alike(tmp_path):
     command = [need_program("clblast_test_xswap")]
     done = profile(tmp_path, command)
@@ -93,6 +92,7 @@ def test_commands_are_still_watched_after_a_second_loader_has_closed(tmp_path):
             assert wait_until(lambda: recording.collect().rows("kernels", "name"), "the kernel") == ["late"]
 
 
+@pytest.mark.lowest
 def test_pyopencl_beside_ctypes_on_the_systems_loader(tmp_path):
     program = """
         from optap.collectors.hijack.opencl import trial_program
@@ -111,7 +111,6 @@ def test_pyopencl_beside_ctypes_on_the_systems_loader(tmp_path):
     assert_whole(done.session)
 
 
-@pytest.mark.slow
 def test_work_is_tied_to_the_pytorch_op_that_launched_it(tmp_path):
     program = """
         import torch

@@ -12,7 +12,7 @@ from interpose.hooked import record
 from optap.errors import OptapError
 from support import OPTAP, TIMEOUT_S, profile, wait_until
 
-pytestmark = pytest.mark.usefixtures("pocl")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pocl")]
 
 THREADLESS = {"POCL_DEVICES": "basic"}
 KILLED = -signal.SIGKILL

@@ -18,6 +18,7 @@ def stress(tmp_path_factory):
     return compile_native(tmp_path_factory.mktemp("tsan") / "stress", "-fsanitize=thread", f"-I{CORE_FOLDER}", *sources)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slots", "pool"), [(1024, 0), (1 << 16, 1 << 14)], ids=["whole", "growing, then wrapping"])
 def test_writers_are_clean_under_thread_sanitizer(stress, slots, pool):
     folder = RingFolder()
@@ -70,6 +71,7 @@ def test_python_mirrors_the_c_declarations(tmp_path):
     assert compile_native(tmp_path / "claims.o", "-c", f"-I{CORE_FOLDER}", source).exists()
 
 
+@pytest.mark.slow
 def test_the_core_builds_for_aarch64(tmp_path):
     flags = ["-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
     done = execute([need_program("aarch64-linux-gnu-gcc"), *flags, *CORE_SOURCES, "-o", tmp_path / "core.so"])

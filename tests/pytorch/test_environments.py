@@ -1,4 +1,3 @@
-import shutil
 import sys
 import sysconfig
 import venv
@@ -7,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from optap.collectors.probe.compiler import build_core
 from support import ROOT, execute, profile, python_script
 
 
@@ -43,11 +41,9 @@ def test_training_gives_the_same_results(tmp_path):
 
 @pytest.mark.slow
 def test_without_a_cpp_compiler_the_program_runs_and_optap_says_so_once(tmp_path):
-    (tmp_path / "cache").mkdir()
-    shutil.copy(build_core(), tmp_path / "cache")
     program = [sys.executable, "-c", "import torch; print(int(torch.ones(2).sum()))"]
     twice = ["sh", "-c", '"$@"; "$@"', "sh", *program]
-    done = profile(tmp_path, twice, env={"OPTAP_CACHE": tmp_path / "cache", "CXX": "no-such-compiler"})
+    done = profile(tmp_path, twice, env={"CXX": "no-such-compiler"})  # no build by it is cached
     assert done.stdout == "2\n2\n"
     cause, stored, count = (line for line in done.stderr.splitlines() if line.startswith("optap: "))
     assert cause.endswith("ops are not recorded: the C++ compiler 'no-such-compiler', named by CXX, was not found")

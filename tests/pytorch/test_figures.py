@@ -10,6 +10,8 @@ import optap
 from optap.errors import OptapWarning
 from support import profile, python_script
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
     import warnings
     import torch
@@ -211,7 +213,6 @@ BORROWED_MEMORY = """
 """
 
 
-@pytest.mark.slow
 def test_memory_that_pytorch_did_not_allocate_counts_once_while_a_tensor_holds_it(tmp_path):
     makers = {
         **dict.fromkeys(["from_numpy", "as_tensor", "overlapping", "beside_torch_profiler"], "aten::lift_fresh"),
@@ -239,7 +240,6 @@ EARLIER_TENSORS = """
 """
 
 
-@pytest.mark.slow
 def test_a_profile_block_counts_the_tensors_from_before_it(tmp_path):
     script = python_script(tmp_path, EARLIER_TENSORS)
     assert subprocess.run(script, capture_output=True, text=True, check=True).stdout.split() == ["20", "12"]
@@ -254,7 +254,6 @@ GRAD = """
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.slow
 def test_work_under_grad_is_counted_once_without_stacks(tmp_path):
     summary = profile(tmp_path, python_script(tmp_path, GRAD)).session.flop_summary()
     flops = summary.groupby("kind", observed=True)["flops"].sum()

@@ -6,6 +6,8 @@ import optap
 from analysis.building import rows
 from support import profile, python_script
 
+pytestmark = pytest.mark.slow
+
 KIB, MIB, STEPS = 1 << 10, 1 << 20, 60
 LEAKY = f"""
 import contextlib, numpy, torch, installed
@@ -53,6 +55,7 @@ def done(tmp_path_factory):
     return profile(folder, python_script(folder, LEAKY), env={"PYTHONPATH": packages}, cwd=folder)
 
 
+@pytest.mark.lowest
 def test_each_leak_has_its_line_and_size_and_nothing_else_grows(done):
     lines = done.session.memory_lines()
     growing = lines[lines["step_growth_bytes"].notna()]
@@ -72,6 +75,7 @@ def test_each_leak_has_its_line_and_size_and_nothing_else_grows(done):
     assert rows(lines.dropna(subset="library_file"), "line", "library_line") == [(line("library"), 3)]
 
 
+@pytest.mark.lowest
 def test_advice_and_the_verdict_name_the_largest(done):
     finding = done.session.advice().set_index("rule").loc["memory_growth"]
     assert finding["line"] == line("large") and "128 KiB in 1 tensor from" in finding["evidence"]
@@ -81,6 +85,7 @@ def test_advice_and_the_verdict_name_the_largest(done):
     assert f"program.py:{line('large')}" in done.stderr.partition("memory grows")[2]
 
 
+@pytest.mark.lowest
 def test_holders_at_the_peak_have_lines_whatever_their_size(done):
     assert not done.session.memory_holders().duplicated(["name", "device", "pid", "allocator"]).any()
     holders = done.session.memory_holders(by_line=True).query("allocator == 'pytorch'").groupby("line")["bytes"].sum()
@@ -88,6 +93,7 @@ def test_holders_at_the_peak_have_lines_whatever_their_size(done):
     assert holders[line("small")] == pytest.approx(STEPS * 20 * KIB, rel=0.05)
 
 
+@pytest.mark.lowest
 def test_a_failure_that_the_program_survives(done):
     failures, holders = done.session.out_of_memory(), done.session.out_of_memory_holders()
     assert rows(failures, "name", "line", "bytes", "failures") == [("aten::mul", line("failure"), 4 << 46, 2)]
@@ -98,6 +104,7 @@ def test_a_failure_that_the_program_survives(done):
     assert "went on" in ending and f"32.0 MiB in 1 block, allocated at program.py:{line('ballast')}" in ending
 
 
+@pytest.mark.lowest
 def test_the_same_failure_in_an_imported_trace(done):
     imported = optap.load(done.session.path.with_name("trace.json"))
     assert rows(imported.out_of_memory(), "name", "bytes", "allocated_bytes", "failures") == [
@@ -109,7 +116,6 @@ def test_the_same_failure_in_an_imported_trace(done):
     assert rows(imported.memory_lines(), "bytes") == [(32 * MIB,)]
 
 
-@pytest.mark.slow
 def test_a_killed_process_leaves_its_holders(tmp_path):
     source = """import os, torch
 kept = [torch.empty(1 << 20) for _ in range(100)]
@@ -121,7 +127,6 @@ os.kill(os.getpid(), 9)
     assert "held 528 MiB of CPU tensors" in done.stderr and "100 blocks, allocated at program.py:2" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_limit_on_the_address_space(tmp_path):
     source = """import resource, torch
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -134,7 +139,6 @@ kept = [torch.empty(1 << 24) for _ in range(100)]
     assert rows(session.out_of_memory_holders(), "line", "bytes") == [(4, in_use)]
 
 
-@pytest.mark.slow
 def test_without_pythons_headers_lines_are_unknown_and_nothing_warns(tmp_path):
     source = """import sysconfig
 usual = sysconfig.get_path

@@ -115,9 +115,8 @@ for _ in range(4):
 }
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.slow] * bool(at)) for at, case in enumerate(CASES)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_phases_of_real_programs(tmp_path, case):
     source, expected = CASES[case]
     ops = profile(tmp_path, python_script(tmp_path, PRELUDE + source)).session.ops

@@ -7,8 +7,9 @@ import pytest
 
 from support import execute, profile, python_script
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_loader_workers_and_exec(tmp_path):
     program = python_script(
         tmp_path,
@@ -51,7 +52,6 @@ def test_loader_workers_and_exec(tmp_path):
     assert done.session.integrity.finished and not done.session.integrity.dropped
 
 
-@pytest.mark.slow
 def test_a_workers_error_keeps_its_type_and_traceback(tmp_path):
     source = """
         import dataclasses, torch
@@ -113,7 +113,6 @@ def test_a_program_that_exits_at_once_loses_nothing(tmp_path, ending):
     assert set(session.ops["rank_id"]) == {5}
 
 
-@pytest.mark.slow
 def test_an_optimizer_that_outlives_the_modules_goes_quietly(tmp_path):
     source = """
         import ctypes, sys, torch
@@ -132,7 +131,6 @@ def test_the_rank_comes_from_the_innermost_launcher(tmp_path, emit, variables, r
     assert list(profile(tmp_path, [emit, "ops=1"], env=variables).session.ops["rank_id"]) == [rank]
 
 
-@pytest.mark.slow
 def test_torchrun_ranks_and_their_collectives(tmp_path):
     _, script = python_script(
         tmp_path,

@@ -71,6 +71,7 @@ def test_under_optap_run_a_block_joins_that_session(tmp_path):
     assert done.session.steps[["step", "source"]].values.tolist() == [[step, "explicit"] for step in range(3)]
 
 
+@pytest.mark.slow
 def test_a_block_sees_a_late_import_and_its_children_and_outlives_a_crash(tmp_path):
     source = f"""
         import os, optap
@@ -122,6 +123,7 @@ def test_markers_leave_a_compiled_graph_whole_and_time_a_coroutine_to_its_end(tm
     assert compiling.finished and 0 < compiling.start_ns - inner.start_ns < inner.duration_ns - compiling.duration_ns
 
 
+@pytest.mark.slow
 def test_a_block_says_what_it_missed(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('chatty')")
     source = """

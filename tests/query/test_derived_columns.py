@@ -119,6 +119,8 @@ def test_steps_agree_with_the_step_summary(stored):
         assert counted["step"].value_counts().to_dict() == expected[name][expected[name] > 0].to_dict()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_partitions_and_filters_change_no_value(stored, monkeypatch):
     whole = optap.load(stored)
     frames = {name: getattr(whole, name).astype(object) for name in FRAMES}
@@ -189,6 +191,8 @@ def test_a_replayed_kernel_has_the_source_and_phase_of_its_capture(build):
     assert sorted(rows(by_class, "module_class", "self_device_ns", "device_ns")) == [("Linear", 3, 3), ("Net", 0, 3)]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_first_phases_of_a_long_session_need_only_its_first_steps(build, monkeypatch):
     session, read = train(build, 60).load(), []
     ops = read_columns(session.query, OPS, "start_ns", *THREAD).sort_values("start_ns", kind="stable")

@@ -15,6 +15,8 @@ from optap.reports.catalog import REPORTS
 from optap.sinks.html.report import report_page
 from support import assert_one_clear_line, cli, execute
 
+pytestmark = [pytest.mark.slow, pytest.mark.lowest]
+
 NAMES, KEPT = 30, 5
 
 

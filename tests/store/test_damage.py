@@ -78,6 +78,8 @@ def plain_ids(session):
     return ids
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_a_kill_at_any_point_of_compaction_doubles_and_loses_no_row(tmp_path, monkeypatch, can_swap):
     if not can_swap:
