@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 import pyarrow as pa
 
 from optap.util.arrays import Flags, Integers
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +23,7 @@ class Intervals:
     @classmethod
     def union(cls, starts: Integers, ends: Integers) -> Intervals:
         # Sorted apart, an end that precedes the next start is a moment at which nothing is open.
-        starts, ends = np.sort(starts), np.sort(ends)
+        starts, ends = _sorted(starts), _sorted(ends)
         if len(starts) == 0:
             return cls(starts, ends)
         breaks = starts[1:] > ends[:-1]
@@ -43,7 +46,7 @@ class Intervals:
     @classmethod
     def overlaps(cls, starts: Integers, ends: Integers) -> Intervals:
         """The moments that are in at least two of these intervals."""
-        return cls.between(np.sort(starts)[1:], np.sort(ends)[:-1])
+        return cls.between(_sorted(starts)[1:], _sorted(ends)[:-1])
 
     def __or__(self, other: Intervals) -> Intervals:
         return self.between(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])
@@ -100,3 +103,7 @@ NEVER = Intervals(np.empty(0, np.int64), np.empty(0, np.int64))
 def bounds(rows: pd.DataFrame | pa.Table) -> tuple[Integers, Integers]:
     starts = np.asarray(rows["start_ns"].to_numpy(), np.int64)
     return starts, starts + np.asarray(rows["duration_ns"].to_numpy(), np.int64)
+
+
+def _sorted(moments: Integers) -> Integers:
+    return np.sort(moments, kind="stable")  # which merges the runs that are in order already
