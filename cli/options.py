@@ -83,7 +83,7 @@ def make_plan(command: list[str], output: Path | None, broker: str | None, drain
 
 
 def _running_totals() -> RowCounts:
-    from optap.analysis.summaries import RunningTotals
+    from optap.analysis.running_totals import RunningTotals
 
     return RunningTotals()
 

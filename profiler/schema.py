@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from optap.util.arrays import ARROW_TYPES, Type, int_array, null_array, text_array
+from optap.util.arrays import ARROW_TYPES, Type, bool_array, int_array, null_array, text_array
 
 MAX_ID = 2**53  # ids and device numbers are below it, so that a float holds them
 MAX_TIME = 2**62  # as times are below this, so that a start and a duration add up in int64
@@ -152,10 +152,14 @@ def _as_array(column: Column, value: Any, rows: int) -> pa.Array:
         array = text_array(np.zeros(rows, np.int32), [value])
     elif isinstance(value, int) and column.type == "int":
         array = int_array(np.full(rows, value, np.int64))
+    elif isinstance(value, bool) and column.type == "bool":  # since pa.scalar and pa.array import pandas
+        array = bool_array(np.full(rows, value))
     elif isinstance(value, int | float | np.floating):
         array = pa.repeat(pa.scalar(value, ARROW_TYPES[column.type]), rows)
     elif isinstance(value, np.ndarray) and column.type == "int":
         array = int_array(value)
+    elif isinstance(value, np.ndarray) and value.dtype == np.bool_:
+        array = bool_array(value)
     else:
         array = pa.array(value, ARROW_TYPES[column.type])
     if array.null_count and not column.nullable:

@@ -15,8 +15,7 @@ from optap.sinks.terminal.messages import say
 
 if TYPE_CHECKING:
     from optap.plugins import Options
-    from optap.recording.pipeline import Outcome
-    from optap.recording.plan import Plan
+    from optap.recording.plan import Outcome, Plan
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -99,6 +98,10 @@ def run(
 
 
 def _preload() -> None:
+    import pyarrow.acero  # noqa: F401  # which Arrow would load at its first grouping
+
+    import optap.sinks.terminal.memory
+    import optap.sinks.terminal.outcome
     import optap.sinks.terminal.outcome_tables  # noqa: F401
 
 

@@ -12,13 +12,16 @@ from optap.advice.timeline import ProcessTimeline
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.subject import choose_process
 from optap.analysis.scope import MOST_EXAMINED, ExaminedProcess, choose_scope, last_stored, outside_steps_ns
+from optap.query.excerpts import EVENT_FRAMES
 from optap.query.query import Query
+from optap.records import DEVICES, STEPS
 from optap.util.text import plural
 
 NOTHING = "There are no ops, kernels, transfers or stack samples to examine."
 PROJECTED = "The CPU's time in ops is replaced by that of the simulated kernels."
 
 _MUCH_OUTSIDE_STEPS = 0.2  # of the time examined
+_ENOUGH_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,10 @@ class Examination:
 
     def __init__(self, query: Query, effort: Effort) -> None:
         self.query, self.effort = query, effort
+        events = _enough_events(query, effort.events) if effort.only_last_stored else effort.events
         # Twice as many rows as are examined, since they arrive a little out of order.
-        self.within_reach = last_stored(query, 2 * effort.events) if effort.only_last_stored else query
-        self.scope = choose_scope(self.within_reach, effort.events)
+        self.within_reach = last_stored(query, 2 * events) if effort.only_last_stored else query
+        self.scope = choose_scope(self.within_reach, events)
         self.process, self.is_straggler = choose_process(self.scope)
         self.first = ProcessTimeline(self.scope, self.process) if self.process else None
 
@@ -64,3 +68,12 @@ class Examination:
         if most_ns <= _MUCH_OUTSIDE_STEPS * length_ns:
             return ""
         return f"Another {took(most_ns)} between or after the steps was not examined: choose it with --time."
+
+
+def _enough_events(query: Query, most: int) -> int:
+    """A run that does not fit is known only by its end in any case. If its steps are small, fewer events will do."""
+    events, steps = sum(map(query.snapshot.rows, EVENT_FRAMES)), query.snapshot.rows(STEPS)
+    if events <= most or not steps:
+        return most
+    ranks = len(query.values(DEVICES, "rank_id"))
+    return min(max(_ENOUGH_STEPS * ranks * events // steps, most // 3), most)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from optap.analysis.windows import Windows
 from optap.errors import OptapWarning
-from optap.query.frames import to_pandas
-from optap.query.query import Query
 from optap.records import OPS, RUNTIME_CALLS
 from optap.store.metadata import SessionInfo
 from optap.transport.status import Status
 from optap.util.text import format_duration, plural
+
+if TYPE_CHECKING:  # the end of a run that has no tables to show does not wait for pandas
+    from optap.query.query import Query
 
 _TIMING_CAVEATS = {
     "simulated": "device times are simulated, not measured",
@@ -43,6 +44,8 @@ def is_incomplete(query: Query) -> bool:
 
 
 def pauses(query: Query) -> Iterator[str]:
+    from optap.analysis.windows import Windows
+
     if len(windows := Windows(query).frame):
         longest = windows.groupby("rank_id")["duration_ns"].agg(["size", "sum"]).max()
         length, count = format_duration(longest["sum"]), plural(longest["size"], "window")
@@ -51,6 +54,8 @@ def pauses(query: Query) -> Iterator[str]:
 
 def never_ended(query: Query) -> list[str]:
     """A line for each open runtime call, and each open op that has no open op inside it."""
+    from optap.query.frames import to_pandas
+
     calls, ops = (to_pandas(query.unfinished(frame)) for frame in (RUNTIME_CALLS, OPS))
     return [
         f"{row['name'][:200]} (rank {row['rank_id']}, pid {row['pid']}, thread {row['tid']}), "

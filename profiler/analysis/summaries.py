@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from optap.frameworks.kernel_names import short_name, with_short_names
-from optap.ingest.totals import RowCounts
 from optap.query.grouping import largest_first
 from optap.query.limits import Keys, Limit, limited
 from optap.query.query import Query, Rewritten
@@ -33,7 +32,6 @@ KERNEL_NAMES: Keys = {KERNELS: ["name"]}
 
 _DEVICE_COLUMNS = ["duration_ns", "op_name", "op_stack"]
 _STACKS_AT_ONCE = 1 << 15
-_MAX_LIVE_NAMES = 10_000
 
 
 class OpSummary:
@@ -115,19 +113,6 @@ class KernelSummary:
         summary = _durations(self._totals)
         engines = [", ".join(sorted(self._engines.get(name, ["unknown"]))) for name in summary["name"]]
         return with_short_names(summary.assign(engine=categorical(engines)))
-
-
-class RunningTotals(RowCounts):
-    """Kept while a program runs, so that the tables at its end cost the same however long it was."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ops, self.kernels = OpSummary(_MAX_LIVE_NAMES), KernelSummary(_MAX_LIVE_NAMES)
-
-    def add_batch(self, batch: Batch) -> None:
-        super().add_batch(batch)
-        self.ops.add(batch)
-        self.kernels.add(batch)
 
 
 def op_summary(query: Query) -> pd.DataFrame:

@@ -7,9 +7,12 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
+
+if TYPE_CHECKING:  # the recorder needs short_name, and starts without pandas
+    import pandas as pd
 
 _READ_CHARACTERS = 4096
 _MOST_DIFFERENCES = 3
@@ -31,6 +34,8 @@ _BOILERPLATE = re.compile(
 
 def without_serials(collectives: pd.Series[str]) -> pd.Series[str]:
     """HCCL numbers each call, and differently in each run, as in hcom_allReduce__868_0_1."""
+    import pandas as pd
+
     names = [_SERIAL.sub("", name) or name for name in collectives.cat.categories]
     codes, plain = pd.Index(names, dtype=str).factorize(sort=True)
     renamed = pd.Categorical.from_codes(np.append(codes, -1)[collectives.cat.codes], pd.Index(plain))
@@ -38,6 +43,8 @@ def without_serials(collectives: pd.Series[str]) -> pd.Series[str]:
 
 
 def with_short_names(summary: pd.DataFrame) -> pd.DataFrame:
+    import pandas as pd
+
     short = short_names(summary["name"])
     return summary.assign(short_name=pd.Categorical([short[name] for name in summary["name"]]))
 

@@ -6,17 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING
 
 from optap.plugins import Collector, Options
-from optap.recording.plan import SESSION_VARIABLE, Ending, Plan, describe_failure
+from optap.recording.plan import SESSION_VARIABLE, Ending, Outcome, Plan, describe_failure
 from optap.recording.tuning import loading_modules, tune_own_process
 from optap.store.manifest import create_session
 
-if TYPE_CHECKING:
-    from optap.recording.pipeline import Outcome
-
-_PRELOAD_AFTER_S = 0.5
 _REMEMBERED = 100
 
 
@@ -49,12 +44,12 @@ class BackgroundRecording:
         self._thread.start()
 
     def preload(self, importing: Callable[[], object]) -> None:
-        """Imports what the end will need while the program still runs, unless that is only for a moment."""
+        """Imports what the end will need while the program still runs."""
 
         def load() -> None:
             self.ending.ready.wait()
-            if not self.ending.reached.wait(_PRELOAD_AFTER_S):
-                with suppress(Exception):  # it fails again where it is needed, and is reported there
+            if not self.ending.reached.is_set():
+                with suppress(Exception), loading_modules():  # it fails again where it is needed, and is reported there
                     importing()
 
         threading.Thread(target=load, name="optap-preload", daemon=True).start()
@@ -68,11 +63,15 @@ class BackgroundRecording:
     def _record(self, plan: Plan, collectors: Sequence[Collector], warn: Callable[[str], None]) -> None:
         try:
             tune_own_process()
-            with loading_modules():  # here, so that the program starts while pandas loads
+            with loading_modules():  # here, so that the program starts while they load
+                from optap.recording.direct import store_directly
+            if self.ending.reached.is_set() and plan.directory and not plan.broker:
+                self._outcome = store_directly(plan, collectors, self.ending, warn)
+                return
+            with loading_modules():
                 import asyncio
 
                 from optap.recording.pipeline import record
-
             self._outcome = asyncio.run(record(plan, collectors, self.ending, warn))
         except Exception as error:  # whatever it was, the program must run on
             self.failure = describe_failure(error)

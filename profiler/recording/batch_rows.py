@@ -8,14 +8,13 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from optap.frameworks.framework import Role
 from optap.frameworks.kernel_names import short_name
 from optap.frameworks.ops import pattern
 from optap.records import KERNELS, OPS, Frame, step_priorities
 from optap.transport.health import MAX_TEXT
-from optap.util.arrays import Flags, Integers
+from optap.util.arrays import Flags, Integers, raw_values
 
 Places = slice | Integers
 
@@ -38,7 +37,7 @@ class RankWork:
     def numbers(self, column: str) -> Integers:
         if column not in self._numbers:
             array = self._rows[column]
-            self._numbers[column] = (array.fill_null(0) if array.null_count else array).to_numpy()
+            self._numbers[column] = raw_values(array.fill_null(0) if array.null_count else array)
         return self._numbers[column]
 
     def name(self, row: int) -> str:
@@ -48,6 +47,8 @@ class RankWork:
     def collectives(self) -> RankWork | None:
         """The ops that issue one, or the kernels that carry one out."""
         if self.frame is OPS:
+            import pyarrow.compute as pc  # a run with no ops does not wait for it
+
             names = self._rows["name"]
             issuing = pc.match_substring_regex(names.dictionary, _STARTS_COLLECTIVE)
             chosen = issuing.take(names.indices) if issuing.true_count else issuing
@@ -79,7 +80,7 @@ def place_of_max(values: Integers, places: Places) -> int:
 
 def equals(column: pa.DictionaryArray, text: str) -> Flags:
     matching = np.array([each == text for each in column.dictionary.to_pylist()], np.bool_)
-    return np.asarray(matching.take(column.indices.to_numpy()))
+    return np.asarray(matching.take(raw_values(column)))
 
 
 def clipped(text: str) -> str:

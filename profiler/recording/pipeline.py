@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 
 from optap.ingest.consumer import Consumer
@@ -16,14 +15,13 @@ from optap.ingest.subscriber import Subscriber
 from optap.ingest.totals import RowCounts
 from optap.plugins import Source
 from optap.recording.pausing import obeying
-from optap.recording.plan import Ending, Plan, describe_failure
+from optap.recording.plan import Ending, Outcome, Plan, describe_failure
 from optap.recording.producer import Producer
 from optap.transport.address import BrokerAddress, Topics
 from optap.transport.backlog import PacketBacklog
 from optap.transport.broker import embedded_broker
 from optap.transport.publisher import Publisher
 from optap.transport.spool import Spool
-from optap.transport.status import Status
 from optap.util.text import plural
 
 # A consumer in this process can take packets by hand, so a silent broker is not worth a long wait.
@@ -37,16 +35,6 @@ _FIRST_RELEASE_FRAMES = {
     "devices", "ops", "runtime_calls", "kernels", "transfers", "memory", "memory_calls", "ranges", "steps", "windows",
     "mstx",
 }  # fmt: skip
-
-
-@dataclass
-class Outcome:
-    status: Status  # its `dropped` includes what a daemon dropped
-    totals: RowCounts
-    consumer: Consumer | None  # None when storing was left to a daemon
-    delivered: bool = True  # false when that daemon did not acknowledge everything
-    folder: str = ""  # where it stored the session, on its own host
-    members: int = 1  # how many producers that session has
 
 
 async def record(plan: Plan, sources: Sequence[Source], ending: Ending, warn: Callable[[str], None]) -> Outcome:
@@ -136,7 +124,7 @@ async def _store(plan: Plan, producer: Producer, consumer: Consumer, address: Br
         for packet in packets:
             await asyncio.to_thread(consumer.accept_directly, packet.payload)
         if not (delivered := producer.done):
-            packets = await producer.next_packets()
+            packets = await asyncio.to_thread(producer.next_packets)
 
 
 async def _publish(
@@ -165,12 +153,12 @@ async def _publish(
             elif producer.done:
                 await publisher.wait_until(lambda: publisher.idle, _CHECK_INTERVAL_S)
             elif await publisher.wait_until(lambda: publisher.has_room, _CHECK_INTERVAL_S):
-                packets = await producer.next_packets()
+                packets = await asyncio.to_thread(producer.next_packets)
             elif is_pressed and publisher.silent_s > _SHED_AFTER_S and not ending.reached.is_set():
                 if not has_shed and (failure := publisher.backlog.spool_failure):
                     has_shed = True
                     warn(f"records are being dropped: {failure}")
-                packets = await producer.shed()
+                packets = await asyncio.to_thread(producer.shed)
             for packet in packets:
                 publisher.publish(packet)
             if packets and producer.wants_commit:
@@ -194,7 +182,7 @@ async def _leave_in_spool(
             backlog.spill(at_last=True)
         if producer.done:
             break
-        for packet in await producer.next_packets():
+        for packet in await asyncio.to_thread(producer.next_packets):
             backlog.add(packet)
     if failure:  # the count of what was dropped must get in
         backlog.add(producer.packer.pack_status())

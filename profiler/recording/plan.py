@@ -16,7 +16,9 @@ from optap.util.masking import mask_command
 from optap.util.text import valid
 
 if TYPE_CHECKING:
+    from optap.ingest.consumer import Consumer
     from optap.ingest.totals import RowCounts
+    from optap.transport.status import Status
 
 # Tells optap.profile() in the program which session to join. Empty when a daemon stores it.
 SESSION_VARIABLE = "OPTAP_SESSION_DIRECTORY"
@@ -45,6 +47,16 @@ class Plan:
     def shown_command(self) -> list[str]:
         """All of the command that may leave this process."""
         return [valid(word) for word in (self.command if self.full_command else mask_command(self.command))]
+
+
+@dataclass
+class Outcome:
+    status: Status  # its `dropped` includes what a daemon dropped
+    totals: RowCounts
+    consumer: Consumer | None  # None when storing was left to a daemon
+    delivered: bool = True  # false when that daemon did not acknowledge everything
+    folder: str = ""  # where it stored the session, on its own host
+    members: int = 1  # how many producers that session has
 
 
 class Ending:

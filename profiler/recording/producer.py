@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import re
 import secrets
@@ -49,12 +48,13 @@ class Producer:
         self._silences: list[str] = []
         self._tracker = HealthTracker()
 
-    async def next_packets(self) -> list[Outgoing]:
-        return await asyncio.to_thread(self._collect, True)
+    def next_packets(self) -> list[Outgoing]:
+        """Waits until a round is due."""
+        return self._collect(keep=True)
 
-    async def shed(self) -> list[Outgoing]:
+    def shed(self) -> list[Outgoing]:
         """Drops and counts a round of records, since sources hold on to resources until they are drained."""
-        return await asyncio.to_thread(self._collect, False)
+        return self._collect(keep=False)
 
     def _collect(self, keep: bool) -> list[Outgoing]:
         if not self._more:

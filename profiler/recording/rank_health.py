@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from optap.frameworks.communication import is_communication
 from optap.frameworks.framework import Role
@@ -17,6 +16,7 @@ from optap.frameworks.ops import has_role
 from optap.recording.batch_rows import Places, RankWork, clipped, equals, groups, place_of_max
 from optap.records import DEVICES, KERNELS, OPS, RANGES, STEPS, TRANSFERS, Batch, Frame
 from optap.transport.health import RECENT_STEPS, Life, Process, RankHealth
+from optap.util.arrays import bool_array, raw_values
 
 # Runtime calls are no sign of progress: NCCL's watchdog keeps polling in a job that hangs.
 _SIGNS_OF_PROGRESS = (OPS, KERNELS, TRANSFERS, RANGES, STEPS)
@@ -148,7 +148,7 @@ class RankTracker:
         if frame is DEVICES:
             self._is_simulated |= bool(equals(rows["runtime"], "simulator").any())
         if "finished" in rows.schema.names and rows["finished"].false_count:
-            for rank, pid, scope in self._scopes(frame, rows.filter(pc.invert(rows["finished"]))):
+            for rank, pid, scope in self._scopes(frame, rows.filter(bool_array(~raw_values(rows["finished"])))):
                 scopes = self._process(rank, pid, now).never_ended
                 scopes += [scope][: _MAX_OPEN - len(scopes)]
             rows = rows.filter(rows["finished"])

@@ -7,6 +7,7 @@ then its exit status, and then perhaps to hurry. It answers only if it goes on i
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import socket
@@ -14,19 +15,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from optap import plugins
 from optap.errors import OptapError
 from optap.recording.background import BackgroundRecording, prepare_session
 from optap.recording.channel import Channel
 from optap.recording.launch import inherited_environment, let_go_of_inherited_files
-from optap.recording.plan import Plan, describe_failure
+from optap.recording.plan import Outcome, Plan, describe_failure
 from optap.recording.survivors import FollowsProcesses, Survivors
 from optap.store.manifest import MANIFEST
-
-if TYPE_CHECKING:
-    from optap.recording.pipeline import Outcome
 
 _Kinds = Sequence[type[plugins.Collector]]
 
@@ -115,6 +113,7 @@ def _record(channel: Channel, plan: Plan, kinds: _Kinds, options: plugins.Option
         is_whole = not was_killed and _outlast_survivors(channel, plan, collectors, recording)
         outcome = recording.finish(status, interrupted=not is_whole)
     if outcome and status is not None:
+        gc.disable()  # what is left to do is bounded, and the user is waiting
         display.show(outcome)
     return None
 

@@ -15,6 +15,7 @@ from optap.frameworks.pytorch import COLLECTIVES_FILE, LOADER_FOLDER, SPAWN_FOLD
 from optap.recording.batch_rows import RankWork, clipped, groups
 from optap.records import SAMPLES
 from optap.transport.health import MAX_FRAMES, MAX_STACKS, Process, RankHealth, StackFrame, ThreadStack
+from optap.util.arrays import raw_values
 from optap.util.stacks import Site, frames_of, own_frames, short_file
 
 _STILL_NS = 10**9  # in one stack
@@ -90,7 +91,7 @@ class StackTracker:
             self._add(rows, now, latest_ns - now)
 
     def _add(self, rows: pa.RecordBatch, now: int, offset_ns: int) -> None:
-        work, stacks = RankWork(SAMPLES, rows), rows["python_stack"].indices.to_numpy()
+        work, stacks = RankWork(SAMPLES, rows), raw_values(rows["python_stack"])
         for tid, places in groups(work.numbers("tid")):
             own = np.arange(len(rows))[places]
             changes = np.flatnonzero(stacks[own] != stacks[own[-1]])

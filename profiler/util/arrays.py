@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -47,7 +48,7 @@ def text_array(codes: npt.NDArray[Any], dictionary: Sequence[str | None], presen
             present = codes >= 0 if present is None else present & (codes >= 0)
             codes = np.maximum(codes, 0)
     indices = _from_numpy(pa.int32(), np.ascontiguousarray(codes, np.int32), present)
-    return pa.DictionaryArray.from_arrays(indices, pa.array(list(texts), pa.string()), safe=False)
+    return pa.DictionaryArray.from_arrays(indices, _strings(cast("dict[str, None]", texts)), safe=False)
 
 
 def map_texts(column: pa.ChunkedArray, function: Callable[[str], str | None]) -> pa.Array:
@@ -154,6 +155,13 @@ def _is_sparse(texts: pa.DictionaryArray) -> bool:
 
 def _from_numpy(type: pa.DataType, values: npt.NDArray[Any], present: Flags | None) -> pa.Array:
     return pa.Array.from_buffers(type, len(values), [_validity(present), pa.py_buffer(values)])
+
+
+def _strings(texts: Iterable[str]) -> pa.Array:
+    """pa.array would import pandas, which takes longer than all the rest of a short run."""
+    encoded = [*map(str.encode, texts)]
+    offsets = np.fromiter(itertools.accumulate(map(len, encoded), initial=0), np.int32, len(encoded) + 1)
+    return pa.Array.from_buffers(pa.string(), len(encoded), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
 
 
 def _validity(present: Flags | None) -> pa.Buffer | None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from optap.analysis.caveats import caveats_of, losses, never_ended, pauses, warnings_noted
 from optap.monitor.hangs import JobDiagnosis
 from optap.monitor.wording import in_words
-from optap.query.query import Query
 from optap.sinks.terminal.messages import say
 from optap.store.metadata import SessionInfo
 from optap.transport.status import Status
+
+if TYPE_CHECKING:
+    from optap.query.query import Query
 
 _OPEN_SHOWN = 5
 

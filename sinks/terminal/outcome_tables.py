@@ -10,7 +10,8 @@ from pathlib import Path
 
 from optap.advice.advisor import advice_on
 from optap.advice.examination import AT_EXIT, Examination
-from optap.analysis.summaries import RunningTotals, has_ops
+from optap.analysis.running_totals import RunningTotals
+from optap.analysis.summaries import has_ops
 from optap.query.query import Query
 from optap.reports.explanation import explanation_of
 from optap.reports.kernels import KERNEL
@@ -20,7 +21,6 @@ from optap.sinks.terminal.explanation import write_verdict
 from optap.sinks.terminal.table import write_table
 
 _OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 12, 5, 1
-_WORTH_A_VERDICT_NS = 1_000_000_000  # for a program with no ops
 
 
 def show_totals(totals: RunningTotals) -> None:
@@ -36,12 +36,12 @@ def show_totals(totals: RunningTotals) -> None:
             sys.stderr.write("\n")
 
 
-def show_verdict_and_advice(directory: Path, has_work: bool) -> None:
+def show_verdict_and_advice(directory: Path, least_ns: int) -> None:
     """Says no more if it fails, since the run itself has not: `optap explain` and `optap advise` show the error."""
     with suppress(Exception, KeyboardInterrupt, SystemExit), warnings.catch_warnings(action="ignore"):
         examination, session = Examination(Query.open(directory), AT_EXIT), shlex.quote(str(directory))
         explained = explanation_of(examination)
-        if explained.rows.attrs["examined_ns"] <= (0 if has_work else _WORTH_A_VERDICT_NS):
+        if explained.rows.attrs["examined_ns"] <= least_ns:
             return
         sys.stderr.write("\n")
         write_verdict(explained, sys.stderr, f"optap explain {session}")

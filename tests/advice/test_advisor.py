@@ -162,7 +162,7 @@ def test_simulated_times_are_called_so(tmp_path, capsys):
     loop = run(tmp_path, many_faults, simulated=True)
     assert loop.advice["simulated"].all() and loop.advice.attrs["simulated"]
     assert "from simulated times" in " ".join(CliRunner().invoke(command, [str(loop.build.save())]).stdout.split())
-    outcome_tables.show_verdict_and_advice(loop.build.save(), has_work=True)
+    outcome_tables.show_verdict_and_advice(loop.build.save(), least_ns=0)
     shown = " ".join(capsys.readouterr().err.split())
     assert shown.count(", simulated)") == 1 and " 2. " not in shown and "4 more findings: optap advise" in shown
 
@@ -170,7 +170,7 @@ def test_simulated_times_are_called_so(tmp_path, capsys):
 def test_a_failure_at_exit_is_not_the_runs(tmp_path, capsys):
     folder = run(tmp_path, many_faults).build.save()
     next(folder.glob("ops/*")).write_bytes(b"damaged")
-    outcome_tables.show_verdict_and_advice(folder, has_work=True)
+    outcome_tables.show_verdict_and_advice(folder, least_ns=0)
     assert capsys.readouterr().err == ""
     assert_one_clear_line(cli("advise", folder), "is damaged")
 

@@ -11,7 +11,7 @@ import pytest
 import optap
 from commands.running import running, wait_for_ops
 from commands.test_faults import assert_accounted_for
-from optap.analysis.summaries import RunningTotals
+from optap.analysis.running_totals import RunningTotals
 from optap.ingest.consumer import Consumer
 from optap.records import KERNELS
 from optap.store.compaction import FAN_IN
