@@ -88,7 +88,8 @@ class Change(NamedTuple):
         # A faster machine, or luck, may hide work that was added.
         room_ns = self.delta_ns - min(0, machine_ns) - min(0, preempted_ns) + self.noise_ns
         is_hidden = self._of_shorter(_LEAST_HIDDEN_WORK) < known_ns < room_ns
-        return "unclear" if self.exceeds(_LARGE) or is_hidden else "same"
+        is_half_explained = self.is_clear and own_ns > self._of_shorter(_LEAST_HIDDEN_WORK)
+        return "unclear" if self.exceeds(_LARGE) or is_hidden or is_half_explained else "same"
 
     def _of_shorter(self, share: float) -> float:
         return share * min(self.a.ns, self.b.ns)

@@ -33,13 +33,19 @@ def step_row(runs: list[ComparedRun], step: Change, rows: pd.DataFrame, drift: f
     """`rows` are all the others, already judged. They can settle what too few or too noisy steps leave open."""
     totals = rows[rows["kind"] == "total"].set_index("clock")
     host_ns, device_ns = totals["a_ns"].reindex(["host", "device"], fill_value=0)
+    a_waits_ns, b_waits_ns = float(runs[0].blocked()[step.a.kept].mean()), float(runs[1].blocked()[step.b.kept].mean())
     # A slow or busy machine slows the ops, and the Python between them, which is taken to be no longer. Not a sleep.
-    computing_ns = max(0, min(2 * host_ns, step.a.ns - device_ns))
-    machine_ns, preempted_ns = (drift - 1) * computing_ns, preemption_ns(rows) * computing_ns / max(1, host_ns)
+    computing_ns = max(0, min(2 * host_ns, step.a.ns - device_ns, max(host_ns, step.a.ns - a_waits_ns)))
+    machine_ns = (drift - 1) * computing_ns
+    # A host that waits for something slower waits less on a slower machine, and its step stays as it was.
+    absorbed_ns = np.clip(a_waits_ns - b_waits_ns, min(0, max(machine_ns, -a_waits_ns)), max(0, machine_ns))
+    machine_ns -= absorbed_ns
+    preempted_ns = preemption_ns(rows) * computing_ns / max(1, host_ns)
     real = rows[rows["change"].isin(["slower", "faster", "new", "gone"])]
     on_host = real[(real["clock"] == "host") & real["kind"].isin(["op", "outside"])]
     on_device = real[(real["clock"] == "device") & (real["kind"] == "total")]
     known = [float((own["b_ns"] - own["a_ns"]).sum()) for own in (on_host, on_device)]
+    known[0] += absorbed_ns * (on_host["kind"] == "outside").any()  # that change in the waits is the machine's
     # More device time is no sign of a slower step while the device has time to spare.
     known[1] = min(known[1], max(0, step.delta_ns, device_ns + known[1] - step.a.ns))
     known_ns = max(known) if max(known) > 0 and step.delta_ns - machine_ns > -step.noise_ns else min(known)

@@ -15,13 +15,13 @@ from optap.analysis.steps import between_steps, step_of_tasks
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role
 from optap.query.columns import read, read_tasks, warn
-from optap.query.filters import EARLIEST, LATEST, PROCESS
+from optap.query.filters import EARLIEST, LATEST, PROCESS, THREAD
 from optap.query.grouping import Groups, matches, stack
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
 from optap.query.totals import OTHER_NAMES
-from optap.records import KERNELS, OPS, RANGES, RUNTIME_CALLS, SERVING_SOURCES, STEPS, TRANSFERS
+from optap.records import KERNELS, OFF_CPU, OPS, RANGES, RUNTIME_CALLS, SERVING_SOURCES, STEPS, TRANSFERS
 from optap.util.arrays import Integers
 
 _TIMES = ["start_ns", "duration_ns", *PROCESS]
@@ -83,6 +83,15 @@ class ComparedRun:
         else:
             covered = self.covered(read_tasks(self.whole, *_TIMES), ["rank_id"])
         return self.by_number(self.steps["duration_ns"].to_numpy() - covered)
+
+    def blocked(self) -> Integers:
+        """Each step's time in which the thread that runs most ops slept or waited, if the scheduler was watched."""
+        waits = read(self.whole, OFF_CPU, "state", "off_cpu_ns", "start_ns", *THREAD)
+        waits = waits[waits["state"] == "blocked"].rename(columns={"off_cpu_ns": "duration_ns"})
+        if len(waits):
+            busiest = read(self.whole, OPS, *THREAD).value_counts().index.to_frame(index=False).drop_duplicates(PROCESS)
+            waits = waits.merge(busiest)
+        return self.by_number(self.covered(waits))
 
     def outside_steps_ns(self) -> tuple[int, int]:
         """The time after the warm-up and in no step, as in validation: in all, and in ops and tasks."""

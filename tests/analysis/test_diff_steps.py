@@ -184,6 +184,21 @@ def test_a_slower_machine_excuses_a_little_and_a_faster_one_hides_nothing(tmp_pa
     assert failing(on_machine(1), on_machine(0.92, python_ms=3.5)) == ["(outside ops)"]
 
 
+@pytest.mark.filterwarnings("ignore:most ops' host times changed")
+def test_a_machines_speed_neither_fails_nor_excuses_a_host_that_waits_for_something_slower(tmp_path):
+    def on_machine(factor, python_ms=0):
+        ops_ms = {f"op{number}": factor for number in range(12)}
+        wait_ms = 40 - 12 * factor
+        build = loop(tmp_path / f"{factor}-{python_ms}", [wait_ms + python_ms] * 30, ops_ms)
+        for step in range(30):
+            began, wait_ns = int(step * (40 + python_ms) * MS), int(wait_ms * MS)
+            build.add("off_cpu", began, began + wait_ns, state="blocked", off_cpu_ns=wait_ns, source="switch")
+        return build
+
+    assert not failing(on_machine(1), on_machine(0.75))
+    assert failing(on_machine(1), on_machine(1.25, python_ms=3)) == ["(step)"]
+
+
 def test_a_step_that_lost_time_in_a_few_calls_of_every_op_is_unclear(tmp_path):
     def preempted(name, victim):
         build, now = Build(tmp_path / name), 0
