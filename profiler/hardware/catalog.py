@@ -7,7 +7,6 @@ import functools
 import re
 from collections.abc import Iterable
 from importlib.resources import files
-from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -38,17 +37,32 @@ class DeviceModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     memory_gib: _Positive
     memory_gb_per_s: _Amount
     tflops: dict[Precision, _Amount]
-    cache_mib: _Whole = 0
-    link_gb_per_s: _Amount = 32.0
-    host_gb_per_s: _Amount = 32.0
-    launch_call_ns: _Whole = 5000
-    launch_ns: _Whole = 2000
-    matrix_launch_ns: _Whole = 4000
-    memory_efficiency: _Share = 0.85
-    matrix_efficiency: _Share = 0.75
-    convolution_efficiency: _Share = 0.6
-    attention_efficiency: _Share = 0.5
-    attention_startup_keys: _Whole = 192
+    cache_mib: _Whole
+    link_gb_per_s: _Amount
+    host_gb_per_s: _Amount
+    pageable_gb_per_s: _Amount
+    devices_per_host: _Positive
+    network_gb_per_s: _Amount
+    link_efficiency: _Share
+    collective_ns: _Whole
+    link_hop_ns: _Whole
+    network_hop_ns: _Whole
+    launch_call_ns: _Whole
+    launch_ns: _Whole
+    matrix_launch_ns: _Whole
+    phase_share: _Amount
+    memory_efficiency: _Share
+    cache_speedup: _Amount
+    indexing_flops: _Whole
+    matrix_efficiency: _Share
+    float32_efficiency: _Share
+    tile_load_efficiency: _Share
+    tile_startup_depth: _Whole
+    convolution_efficiency: _Share
+    convolution_phases: _Positive
+    thin_convolution_slowdown: _Amount
+    attention_efficiency: _Share
+    attention_startup_keys: _Whole
     vector_cores: _Whole = 0  # Ascend only, as are the next three
     max_events: _Whole = 0
     ai_cpu_launch_ns: _Whole = 0
@@ -99,7 +113,7 @@ def own_catalog() -> Path:
 def catalog() -> dict[str, DeviceModel]:
     models = dict(_shipped())
     if own := own_file("devices.toml", CATALOG_VARIABLE):
-        _extend(models, own)
+        _extend(models, read_toml(own), str(own))
     return models
 
 
@@ -112,10 +126,11 @@ def match_device(name: str, memory_bytes: int | None = None) -> DeviceModel | No
     """The entry for a row of the devices frame, by its name. Memory tells a product's variants apart."""
     models = list(catalog().values())[::-1]  # the user's come first
     found = [model for model in models if model.name.lower() == name.lower()]
-    found = found or [model for model in models if model.products and re.search(model.products, name)]
+    if not found and " MIG " not in name:  # a slice of a device has only some of its cores and bandwidth
+        found = [model for model in models if model.products and re.search(model.products, name)]
     if isinstance(memory_bytes, int | float) or hasattr(memory_bytes, "__index__"):  # not None, nor pandas' NA
         return min(found, key=lambda model: abs((model.memory_gib << 30) - (memory_bytes or 0)), default=None)
-    return max(found, key=lambda model: model.memory_gib, default=None)
+    return max(found, key=lambda model: (f"{model.memory_gib}GB" in name, model.memory_gib), default=None)
 
 
 def choose(what: str, name: str, known: Iterable[str]) -> str:
@@ -156,19 +171,35 @@ class _CatalogEntry(msgspec.Struct):
 @functools.cache
 def _shipped() -> dict[str, DeviceModel]:
     models: dict[str, DeviceModel] = {}
-    _extend(models, files("optap.configs") / "devices.toml")
+    _extend(models, {name: table for name, table in _shipped_tables().items() if name != "defaults"}, "devices.toml")
     return models
 
 
-def _extend(models: dict[str, DeviceModel], path: Path | Traversable) -> None:
-    tables, name = read_toml(path), "sources"
+@functools.cache
+def _shipped_tables() -> dict[str, Any]:
+    return read_toml(files("optap.configs") / "devices.toml")
+
+
+def default_figures() -> dict[str, Any]:
+    """Those of a device that states none, with their `sources`."""
+    figures = dict(_shipped_tables()["defaults"])
+    cited = _cited(figures.pop("sources"), _shipped_tables()["sources"])
+    return figures | {"sources": {figure: f"the default: {source}" for figure, source in cited.items()}}
+
+
+def _cited(sources: dict[str, list[str]], citations: dict[str, str]) -> dict[str, str]:
+    return {figure: citations.get(source, source) for source, figures in sources.items() for figure in figures}
+
+
+def _extend(models: dict[str, DeviceModel], tables: dict[str, Any], path: str) -> None:
+    name = "sources"
     try:
         citations = msgspec.convert(tables.pop(name, {}), dict[str, str])
         for name, table in tables.items():
             # A family's chips share what they do not state.
             for chip, own in (msgspec.convert(table, _CatalogEntry).chips or {name: {}}).items():
                 spelling = next((known for known in models if known.lower() == chip.lower()), chip)
-                models[spelling] = _model(spelling, table | own, models, citations, str(path))
+                models[spelling] = _model(spelling, table | own, models, citations, path)
     except (msgspec.ValidationError, OptapError) as error:
         raise OptapError(f"{path}, [{name}]: {describe(error)}") from None
 
@@ -178,7 +209,7 @@ def _model(
 ) -> DeviceModel:
     entry = msgspec.convert(table, _CatalogEntry)
     stated = {key: value for key, value in table.items() if key not in _CatalogEntry.__struct_fields__}
-    base: dict[str, Any] = {"vendor": "unknown", "target": name, "tflops": {}, "sources": {}}
+    base: dict[str, Any] = {"vendor": "unknown", "target": name, "tflops": {}, **default_figures()}
     if name in earlier and not entry.like:  # a correction to a shipped entry
         base = msgspec.structs.asdict(earlier[name])
     elif entry.like:
@@ -195,7 +226,7 @@ def _model(
     if entry.clock_mhz:
         cycles_per_ps = msgspec.convert(fields.get("cores"), _Positive) * entry.clock_mhz / 1e6
         rates = {dtype: round(flops * cycles_per_ps, 2) for dtype, flops in entry.flops_per_cycle.items()} | rates
-    cited = {figure: citations.get(source, source) for source, figures in entry.sources.items() for figure in figures}
+    cited = _cited(entry.sources, citations)
     uncited = dict.fromkeys([*stated, *(["tflops"] if rates else [])], file)
     sources = {key: text for key, text in (base["sources"] | uncited | cited).items() if key not in _NOT_FIGURES}
     return msgspec.convert(fields | {"tflops": base["tflops"] | rates, "sources": sources}, DeviceModel)

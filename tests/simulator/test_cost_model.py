@@ -54,6 +54,17 @@ def test_small_odd_and_wide_products_are_less_efficient():
     assert tflops(4096, dtype="float32") < 67 < tflops(4096, dtype="float32", tf32=True)
 
 
+def test_a_collective_across_hosts_is_held_to_the_network():
+    def gb_per_s(kind, ranks, hosts=None, device=H100):
+        return (1 << 32) / CostModel(device).of_collective(kind, 1 << 32, ranks, hosts).duration_ns / 0.8
+
+    assert gb_per_s("all_reduce", 8) == pytest.approx(450 / (2 * 7 / 8), rel=0.01)
+    assert gb_per_s("all_reduce", 16) == pytest.approx(8 * 50 / (2 * 15 / 16), rel=0.01)
+    assert gb_per_s("all_reduce", 2, hosts=2) == gb_per_s("all_reduce", 2, device=find_device("GH200"))
+    assert gb_per_s("all_reduce", 2, hosts=2) == pytest.approx(50, rel=0.01)
+    assert gb_per_s("all_to_all", 16) == pytest.approx(2 * 50, rel=0.01)
+
+
 def test_a_causal_mask_nearly_halves_attention():
     def attention(causal):
         qkv = [[8, 16, 8192, 128]] * 3

@@ -98,10 +98,10 @@ class CostModel:
         duration_ns = _whole_ns(transfer_ns(direction, size, self.device, pageable=pageable))
         return Kernel(direction, "transfer", "copy", duration_ns, bytes=size)
 
-    def of_collective(self, kind: str, size: int, ranks: int) -> Kernel:
+    def of_collective(self, kind: str, size: int, ranks: int, hosts: int | None = None) -> Kernel:
         name = f"{_COLLECTIVES_LIBRARY.get(self.device.vendor, 'nccl')}_{kind}"
         engine = "link" if self.device.vendor == "huawei" else "gpu"
-        duration_ns = _whole_ns(collective_ns(kind, size, ranks, self.device))
+        duration_ns = _whole_ns(collective_ns(kind, size, ranks, self.device, hosts))
         return Kernel(name, kind, engine, duration_ns, communication=True, bytes=size)
 
     def _place(

@@ -85,7 +85,7 @@ def _convolution(cost: Cost, name: str, arguments: OpArguments) -> KernelWork:
     n, k = weight.shape[0] // groups, weight.elements // weight.shape[0]
     product = Product(groups, cost.flops // (2 * weight.elements), n, k)
     padded = cost.flops * max(weight.shape[1], _CHANNELS_AT_ONCE) // weight.shape[1]
-    thin, phases = padded > cost.flops, 14 if backward else 7
+    thin, phases = padded > cost.flops, 2 if backward else 1
     return work._replace(flops=padded, product=product, bytes=2 * cost.bytes, phases=phases, thin=thin)
 
 
