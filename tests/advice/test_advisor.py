@@ -99,6 +99,8 @@ def test_work_after_the_last_step_is_examined_if_it_is_most_of_the_run(build):
     assert "launch_bound" in rules(build.load().advice())
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_what_a_narrowing_leaves_out_is_not_idle_time(tmp_path):
     def step(loop):
         began = loop.host_ns
@@ -158,6 +160,8 @@ def test_json_csv_and_top(faulty):
     assert CliRunner().invoke(command, [folder, "--top", "1"]).stdout.endswith("and 4 more findings\n")
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_simulated_times_are_called_so(tmp_path, capsys):
     loop = run(tmp_path, many_faults, simulated=True)
     assert loop.advice["simulated"].all() and loop.advice.attrs["simulated"]

@@ -37,6 +37,8 @@ def session_of(tmp_path, fill, step_ns=MS):
     return build
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(("pause_ns", "leaving_ns"), [(0, 10 * US), (3 * MS, 250 * US)])
 def test_a_break_claims_the_way_between_its_graphs_and_not_a_slow_call(tmp_path, pause_ns, leaving_ns):
     build = session_of(tmp_path, lambda build, at: broken(build, at, pause_ns), MS + pause_ns)

@@ -16,6 +16,8 @@ def assert_predicts(slow, fixed, rule, within=0.25):
     return finding
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_item_that_drains_the_queue(tmp_path):
     def step(loop, reads):
         for _ in range(10):
@@ -72,6 +74,8 @@ def test_an_optimizer_gets_its_own_remedy(tmp_path):
     assert "fused=True" in only(run(tmp_path, step).advice, "launch_bound")["remedy"]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_loading_counts_only_while_the_device_is_idle(tmp_path):
     def step(loop, loading_ns):
         loop.range(LOADER, loading_ns)
@@ -173,6 +177,8 @@ def test_a_rare_pause_on_the_cpu_counts_only_if_a_scheduler_could_not_have_cause
     assert rules(loop.advice) == found
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_simulated_device_is_not_said_to_wait_for_the_cpus_arithmetic(tmp_path):
     def step(loop):
         op = loop.op("aten::mm", 500 * MS, shapes=[[4096, 4096]] * 2, dtypes=["float32"] * 2)
@@ -219,6 +225,8 @@ def test_tiny_ops_on_the_cpu(tmp_path, op_ns, found):
     assert rules(run(tmp_path, step, **CPU).advice) == found
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_launches_whose_kernels_were_not_timed_are_not_taken_for_cpu_work(tmp_path):
     def step(loop):
         for _ in range(100):

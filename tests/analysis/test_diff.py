@@ -55,11 +55,15 @@ def test_new_gone_slower_and_faster(tmp_path):
     assert regressions(changes, 40).empty
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_longer_run_of_the_same_code_is_the_same_per_step(tmp_path):
     changes = on_device(tmp_path / "a", BASE).load().diff(on_device(tmp_path / "b", BASE, steps=25, seed=1).load())
     assert set(changes["change"]) == {"same"} and set(changes.query("kind == 'kernel'")["b_calls"]) == {1}
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_renamed_kernel_is_no_regression(tmp_path):
     a, b = (on_device(tmp_path / name, {("mm", name): 100}).load() for name in ("old", "new"))
     assert changed(measured_diff(a, b), "kernel") == {"old": "gone", "new": "new"}
@@ -74,6 +78,8 @@ def test_vendors_are_compared_by_the_ops_that_both_have(tmp_path):
     assert changed(changes, "op") == {"conv": "slower"} and "kernel" not in set(changes["kind"])
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 def test_a_busy_host_is_no_regression_but_a_slower_op_on_it_is(tmp_path):
     micros = {f"op{number}": 100 for number in range(12)}
@@ -136,6 +142,8 @@ def test_the_gate(tmp_path):
         diff([str(a), str(Build(tmp_path / "c").save()), "--fail-above=5"], standalone_mode=False)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_gate_in_python(tmp_path):
     a, b = on_device(tmp_path / "a", BASE).load(), on_device(tmp_path / "b", CHANGED).load()
     failed = a.regressions(b, fail_above=10)
@@ -154,6 +162,8 @@ def test_the_gate_does_not_pass_a_run_whose_device_times_are_missing(tmp_path):
         diff([str(a), str(b), "--fail-above=5"], standalone_mode=False)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_gate_does_not_pass_an_unfinished_run(tmp_path):
     a, b = on_device(tmp_path / "a", BASE).save(), on_device(tmp_path / "b", BASE).save()
     manifest = b / "session.json"

@@ -12,6 +12,8 @@ from optap.analysis.gate import regressions
 from optap.analysis.noise import compare
 from support import cli, sample
 
+pytestmark = [pytest.mark.slow, pytest.mark.lowest]
+
 US, MS = 1000, 1_000_000
 
 

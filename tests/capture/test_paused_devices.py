@@ -9,6 +9,8 @@ from cuda.nvidia import build_stand_in
 from hip.rocm import build_installations
 from opencl.conftest import pocl  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # Each program defines work(n), which allocates n bytes and runs n tasks.
 TWO_WINDOWS = """
 work(1); switch(True)
@@ -49,7 +51,6 @@ def test_opencl(tmp_path):
     assert_only_the_windows(recording, "kernels", name)
 
 
-@pytest.mark.slow
 def test_hip_with_and_without_its_sdk(tmp_path):
     source = """
         from client import *

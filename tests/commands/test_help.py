@@ -60,6 +60,8 @@ def on_a_terminal(*arguments, env):
     return shown.decode()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_narrow_terminal_without_colour_gets_plain_lines_that_fit():
     trace = sample("kineto/h100_bert_small.json.gz")
     assert "\x1b[" in on_a_terminal("report", trace, env={})

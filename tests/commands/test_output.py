@@ -88,6 +88,8 @@ def test_an_earlier_result_is_replaced_through_its_link_and_keeps_its_mode(files
     assert (files / "latest").is_symlink()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_write_that_fails_leaves_the_earlier_result(files):
     (files / "report.json").write_text("earlier")
     before = contents(files)
@@ -99,6 +101,8 @@ def test_a_write_that_fails_leaves_the_earlier_result(files):
     assert contents(files) == before
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_standard_output_is_a_stream_even_when_it_is_a_file(files):
     with (files / "log").open("a") as log:
         execute([*OPTAP, "report", "run", "--format=csv", "-o", "/dev/stdout"], capture_output=False, stdout=log)

@@ -27,6 +27,8 @@ def package(tmp_path_factory):
     return installed
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_its_kernels_are_stored_on_a_device_of_their_own_and_reach_its_sink(package, tmp_path):
     session = profile(tmp_path, python_script(tmp_path, PROGRAM), env={"PYTHONPATH": package}).session
     kernels = session.kernels.merge(session.devices, on="device", suffixes=("", "_of_device"))

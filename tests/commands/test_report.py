@@ -53,6 +53,8 @@ def test_csv_cannot_run_a_formula_or_act_on_a_terminal(run, tmp_path):
     assert {"'=1+1", "' @cmd", 'a "quoted", name', "two\nlines\\r", LONG, "nan"} <= names
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_tables_show_one_harmless_line_per_name(run, encoding):
     report = cli("report", run.session.path, env={"PYTHONIOENCODING": encoding}).stdout
@@ -89,6 +91,8 @@ def test_a_run_on_the_simulated_runtime_says_so(tmp_path):
     assert "device times are simulated, not measured" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_times_that_are_only_the_launch_calls_are_called_so(tmp_path):
     fields = {"name": "k", "start_ns": 1, "duration_ns": 50, "device": 0, "stream": 0, "rank_id": 0, "pid": 1}
     store(tmp_path, KERNELS.batch(1, engine="gpu", timing="enqueue", communication=False, **fields))

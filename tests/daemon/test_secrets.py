@@ -56,6 +56,8 @@ async def test_the_command_crosses_the_bus_once(tmp_path, full):
     assert stored_command(daemon.store / "job") == producer.status.command == (COMMAND if full else MASKED)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_a_restarted_daemon_a_deleted_session_and_a_spool_all_have_the_command(tmp_path):
     settings = Settings(listen=Listen(socket=(socket := Path(tempfile.mkdtemp(dir="/tmp"), "broker.sock"))))
     async with Job(f"unix://{socket}", "job", tmp_path, command=COMMAND, drain_timeout_s=0) as job:
@@ -103,6 +105,8 @@ async def test_an_older_spool_is_masked_when_it_is_imported_or_sent_on(tmp_path)
     assert stored_command(tmp_path / "imported") == stored_command(daemon.store / "job") == MASKED
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     "command", ["report {0}/old --format html", "sessions {0} --format csv", "top {0}/old --format json"]
 )

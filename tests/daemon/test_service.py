@@ -71,6 +71,8 @@ async def test_what_the_first_release_discards_is_counted_for_it(tmp_path, monke
     assert sum("upgrade" in line for line in job.said) == bool(lost)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_many_sessions_at_once_and_the_ranks_of_one_together(tmp_path):
     async with serving(tmp_path) as daemon:
         alone = [run_job(daemon, f"job{index}", tmp_path, index + 1) for index in range(5)]
@@ -104,6 +106,8 @@ async def test_a_host_whose_clock_is_an_hour_ahead_is_stored_on_the_daemons(tmp_
     assert starts[2] == starts[1]  # one clock, so no error of measurement comes between them
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_a_name_is_joined_soon_after_its_end_and_starts_afresh_later(tmp_path):
     long_ago_ns = time.time_ns()
     async with serving(tmp_path) as daemon:
@@ -158,6 +162,8 @@ async def test_a_job_goes_on_when_its_session_is_cleared(tmp_path, script):
     assert (job.outcome.status.dropped, job.outcome.totals.rows["ops"]) == (session.integrity.dropped, 1500)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_a_store_leaves_room_on_its_disk_and_runs_keep_the_rest_until_there_is_more(tmp_path, monkeypatch):
     disk = Disk(monkeypatch, tmp_path / "store", 2**40, 30 << 20)
     async with serving(tmp_path) as daemon, AsyncExitStack() as stack:
@@ -182,6 +188,8 @@ async def test_a_session_beyond_the_limit_waits_in_its_spool(tmp_path):
     assert_whole(daemon.store / "second", second.made)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_a_backlog_over_its_bound_holds_packets_back_and_loses_none(tmp_path, monkeypatch):
     monkeypatch.setattr(sessions, "_BACKLOG_BYTES", 60_000)
     most = 0

@@ -87,6 +87,8 @@ def test_under_a_twentieth_of_a_real_trace_is_unexplained(path):
     assert times(rows, "cause").get("other", 0) * MS < 0.05 * rows.attrs["examined_ns"]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_trace_that_lacks_half_its_kernels_says_so():
     session = load("samples/kineto/two_ranks")
     rows = session.explain()

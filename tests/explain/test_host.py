@@ -104,6 +104,8 @@ def test_the_backward_pass_is_followed_to_autograds_thread_and_into_a_hook(tmp_p
     assert times(build.load().explain(), "phase", "cause") == expected
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_straggler_is_explained_and_the_others_wait_for_it(tmp_path):
     build = on_cpu(tmp_path, ranks=2)
     for rank, late_ms in enumerate((0, 20)):
@@ -176,6 +178,8 @@ def test_recording_costs_what_a_view_op_shows(tmp_path):
     assert times(build.load().explain(), "cause") == {"profiler": 0.1, "compute": 0.075, "host": 0.475}
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_program_with_no_ops_is_explained_past_its_launcher(tmp_path):
     build = on_cpu(tmp_path)
     launcher, script = Thread(build), Thread(build, pid=2)
@@ -211,6 +215,8 @@ def test_a_wait_on_a_queue_names_the_line_of_the_thread_that_works_meanwhile(tmp
     assert "train.py:8 in main (lock, while another thread was at train.py:60 in prefetch)" in verdict
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_first_imports_are_the_warm_up_of_a_program_with_no_steps(tmp_path):
     script, importing = Thread(build := on_cpu(tmp_path)), '[["<frozen importlib._bootstrap>",1,"_find_and_load"]]'
     script.python(60 * MS, 1, python_stack=importing)

@@ -70,6 +70,8 @@ def traces(tmp_path):
     return tmp_path / "traces"
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("steps", [None, 1])
 def test_ranks_come_back_as_the_same_frames(traces, tmp_path, monkeypatch, steps):
     monkeypatch.setattr(timeline, "_BATCH_ROWS", 3)
@@ -85,6 +87,8 @@ def test_a_real_trace_comes_back(tmp_path):
     assert_same_frames(optap.load(tmp_path / "t.json"), optap.load(sample("kineto/h100_bert_small.json.gz")))
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_simulated_session_comes_back(tmp_path):
     session = simulate(tmp_path, "cnn", ranks=2, steps=1)
     export(session.path, "-o", tmp_path / "t.json")
@@ -92,6 +96,8 @@ def test_a_simulated_session_comes_back(tmp_path):
     assert set(back.kernels["rank_id"]) == {0, 1} and "(simulated)" in (tmp_path / "t.json").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_killed_run_comes_back_unfinished(tmp_path, emit):
     live = profile(tmp_path, ["sh", "-c", f"{emit} devices; kill -9 $$"], status=-9).session
     export(live.path, "-o", tmp_path / "t.json")
@@ -140,6 +146,8 @@ def test_what_a_viewer_needs(traces, tmp_path):
     assert len(starts) == 4 and sum(event["name"] == "ProfilerStep#1" for event in slices) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("partition_rows", [1000, 5])
 def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_partition(tmp_path, monkeypatch, partition_rows):
     monkeypatch.setattr(partitions, "PARTITION_ROWS", partition_rows)
@@ -154,6 +162,8 @@ def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_partition(tm
     assert len(slices) == 120 and {event["tid"] for event in slices if event["name"] == "nested"} == {2}
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_file_per_rank_lines_up_and_joins_again(traces, tmp_path):
     (folder := tmp_path / "ranks").mkdir()
     for rank in (0, 1):

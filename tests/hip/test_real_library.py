@@ -40,6 +40,7 @@ def hip_6():
     return HIP_6 if HIP_6.exists() else missing("conda-forge's HIP is not installed: run `make vendor-files`")
 
 
+@pytest.mark.slow
 def test_doctors_kernel_compiles(hip_6, tmp_path):
     source = """
         import ctypes, sys

@@ -25,6 +25,7 @@ def line_with(source, comment):
     return next((number for number, line in enumerate(source.read_text().split("\n"), 1) if comment in line), None)
 
 
+@pytest.mark.slow
 @on_pocl
 @pytest.mark.parametrize("name", ["leak", "double_free", "invalid_free", "use_after_free", "overrun"])
 def test_each_example_is_caught_at_its_line_and_its_twin_is_clean(tmp_path, name):

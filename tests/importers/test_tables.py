@@ -60,6 +60,8 @@ def test_times_are_exact(clean):
     assert list(clean.duration_ns) == [200, 1234567]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_same_rows_however_the_file_was_saved(variant, clean, tmp_path):
     content = VARIANTS[variant]

@@ -8,6 +8,8 @@ from optap.sinks.html.report import report_page
 from support import cli
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_ai_cpu_tasks_are_named_in_tables_and_advice(tmp_path):
     tasks = [task("Add1", 0), task("Add7", 10, "40", "AI_CPU"), task("Add9", 60, "30", "AI_CPU")]
     path = write(tmp_path / "kernel_details.csv", KERNEL_DETAILS, *tasks)

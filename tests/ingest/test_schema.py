@@ -93,6 +93,8 @@ def kernels(first, count):
     return KERNELS.batch(count, start_ns=1000 - numbers, rank_id=numbers % 2, pid=1, device=0, stream=numbers, **kind)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_declaration_takes_a_frame_from_its_producer_to_every_reader(tmp_path):
     done = execute(python_script(tmp_path, POWER), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -148,6 +150,8 @@ def test_a_wrong_declaration_is_refused(name, columns, message):
     assert before == FRAMES
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_kernel_keeps_its_id_through_growth_merging_and_filters(tmp_path):
     sink = open_sink(tmp_path)
     for commit in range(40):

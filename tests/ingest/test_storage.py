@@ -56,6 +56,8 @@ def home(tmp_path, monkeypatch):
     return Path("out/prof")
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("script", "kept"),
     [

@@ -92,6 +92,8 @@ def some_ranks(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_missing_ranks_are_named_wherever_ranks_are_compared(some_ranks, tmp_path_factory):
     missing = "2 of 128 ranks: ranks 1, 3-127 are missing"
     exported = tmp_path_factory.mktemp("export") / "timeline.json"
@@ -116,6 +118,8 @@ def test_a_diff_says_when_the_ranks_differ(some_ranks):
         optap.load(some_ranks).diff(optap.load(some_ranks / "0.json"))
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_devices_have_the_programs_numbers(some_ranks):
     done = cli("report", some_ranks, "--by", "device")
     assert [line.strip()[:14] for line in done.stdout.splitlines()[2:]] == ["GPU 0 (rank 0)", "GPU 2 (rank 2)"]
@@ -125,6 +129,8 @@ def test_devices_have_the_programs_numbers(some_ranks):
     assert "GPU 2" in page and "device 3" not in page
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_live_run_knows_its_jobs_size(tmp_path):
     program = python_script(tmp_path, "import optap\nfor _ in range(3):\n    optap.step()")
     session = profile(tmp_path, program, env={"RANK": 1, "WORLD_SIZE": 4}).session

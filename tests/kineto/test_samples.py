@@ -5,6 +5,8 @@ import pytest
 import optap
 from support import ROOT, sample
 
+pytestmark = [pytest.mark.slow, pytest.mark.lowest]
+
 EXPECTED = ROOT.parent / "shared/samples/expected.json"
 FIGURES = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else {}
 

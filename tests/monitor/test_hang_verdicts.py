@@ -38,6 +38,7 @@ def test_a_job_whose_steps_are_long_is_given_three_of_them():
     assert [verdict(host.pass_time(s).status())[0].state for s in (80, 90, 20)] == ["running", "slow", "hung"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frame", [OPS, RANGES])
 def test_a_long_compilation_is_no_hang_but_an_endless_one_is(frame):
     host = Host(ranks=(0,)).train()

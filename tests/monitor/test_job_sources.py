@@ -122,6 +122,8 @@ def hung_status_packet():
     return packet(1, host.pass_time(20).status(warnings=["careful"], exit_status=3))
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @settings(max_examples=150)
 @given(st.data())
 def test_no_status_breaks_the_screen(data):

@@ -134,6 +134,7 @@ def test_a_deadlock_of_plain_python_is_watched_and_outlives_a_kill_of_optap(tmp_
     assert "program.py:7 in save</pre>" in report_page(optap.load(tmp_path / "run").query, "run")
 
 
+@pytest.mark.slow
 def test_a_native_program_that_is_killed_in_an_op_says_where(tmp_path, emit):
     def is_stuck(seen):
         return seen.state == "hung" and [each.name for each in seen.in_flight] == ["inner"]

@@ -108,6 +108,7 @@ def test_builds_waits_and_failures_are_runtime_calls(done, work):
     assert list(zip(failed.name, failed.status, strict=True)) == [("clEnqueueReadBuffer", -30), ("clCreateBuffer", -61)]
 
 
+@pytest.mark.slow
 def test_the_program_sees_no_sign_of_the_layer(build, tmp_path):
     bare = execute([build("appearances")])
     assert bare.returncode == 0 and "first = 12," in bare.stdout

@@ -41,6 +41,7 @@ def test_a_step_owns_the_kernels_it_launched_however_late_they_run(run):
     assert sorted(second.kernels["op"]) == sorted(second.ops["id"])
 
 
+@pytest.mark.slow
 def test_many_short_lived_processes_each_get_a_ring(tmp_path, emit):
     ops = profile(tmp_path, [emit, "ops=1", "churn=100"]).session.ops
     assert (len(ops), ops["pid"].nunique(), ops["id"].nunique()) == (101, 101, 101)

@@ -18,6 +18,7 @@ def allocated(ring):
     return os.fstat(ring._file.fileno()).st_blocks * 512
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(slots=st.sampled_from([64, 128, 256]), actions=actions)
 def test_wrapping_keeps_order_and_counts_every_drop(slots, actions):
@@ -46,6 +47,7 @@ def test_a_ring_that_is_drained_in_time_loses_nothing_over_many_laps():
     assert [row["name"] for row in probe.rows()] == [f"op {n % 7}" * (1 + n % 7 * 5) for n in range(2000)]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(pool=st.sampled_from([0, 4096, 1 << 15]), actions=actions)
 def test_a_ring_that_cannot_grow_wraps_early_and_keeps_order(pool, actions):
@@ -104,6 +106,7 @@ def test_nesting_has_no_depth_limit():
     assert sum(row["self_ns"] for row in rows) == rows[-1]["duration_ns"]
 
 
+@pytest.mark.slow
 def test_endless_new_names_are_forgotten_but_an_open_op_keeps_its_own():
     names = 8 * TEXT_LIFETIME // 20
     with attached_probe() as probe:

@@ -9,6 +9,8 @@ import optap
 from optap.collectors.probe.compiler import CORE_VARIABLE, build_core
 from support import ROOT, cli, execute, profile, python_script
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import collections, threading, torch
 from torch import nn
@@ -114,7 +116,6 @@ def test_modules_roll_up_by_their_class(run):
     assert classes.loc["TransformerEncoderLayer", "total_ns"] == ops["self_ns"][in_layers].sum()
 
 
-@pytest.mark.slow
 def test_a_block_has_sites_only_if_asked_and_also_without_shapes():
     import torch
 
@@ -127,7 +128,6 @@ def test_a_block_has_sites_only_if_asked_and_also_without_shapes():
     assert session.line_summary().empty and session.module_summary().empty
 
 
-@pytest.mark.slow
 def test_compiling_is_unchanged(tmp_path):
     source = """
         from torch._dynamo.utils import counters
@@ -152,7 +152,6 @@ def test_frames_are_read_without_the_gil_on_many_threads(python):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.slow
 def test_a_torch_profiler_trace_with_stacks_fills_the_same_columns(tmp_path):
     import torch
 

@@ -75,6 +75,8 @@ def test_filtering_an_open_session_keeps_what_meets_both_and_leaves_it_alone(tra
     assert len(session.ops) == 4
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("path", ["kineto/two_ranks", "nsys/h100_2gpu.sqlite"])
 def test_a_range_has_the_kernels_that_the_range_summary_gives_it(path):
     session = optap.load(sample(path))

@@ -36,6 +36,8 @@ def assert_partitions_add_up(session, summaries, monkeypatch, rows):
     return wholes
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("name", sorted(SUMMARIES.keys() - EMPTY))
 def test_partitions_add_up_to_the_whole(stored, name, monkeypatch):
     counts, fold = [], Threads.fold

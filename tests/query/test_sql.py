@@ -31,6 +31,8 @@ def assert_same_rows(table, frame):
     assert sorted(rows(table), key=repr) == sorted(rows(frame), key=repr)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("chosen", [{}, {"steps": [1, 3], "ranks": 0}, {"ranges": "forward"}, {"time": (0, 1e-7)}])
 def test_each_table_is_its_frame(stored, chosen):
     session = optap.load(stored, **chosen)
@@ -192,6 +194,8 @@ def test_the_command_exits_with_2_on_a_mistake(stored):
     assert_one_clear_line(cli("sql", stored, "SELECT nothing FROM ops"), '"nothing"')
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_ctrl_c_stops_a_long_join(tmp_path):
     program = """
         import os, signal, sys, optap
@@ -209,6 +213,7 @@ def test_ctrl_c_stops_a_long_join(tmp_path):
     assert done.stderr.splitlines()[-1] == "KeyboardInterrupt"
 
 
+@pytest.mark.slow
 def test_duckdb_is_imported_only_for_sql(stored):
     program = f"import optap, sys; optap.load({str(stored)!r}).op_summary(); assert 'duckdb' not in sys.modules"
     execute([sys.executable, "-c", program], check=True)

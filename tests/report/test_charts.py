@@ -125,6 +125,8 @@ def test_a_long_run_is_aggregated_and_says_so(tmp_path, monkeypatch):
     assert plot.activity().data[0].z.mean() == pytest.approx(0.6, abs=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
     build = Build(tmp_path / "session")
     for tid in range(1, 601):
@@ -134,6 +136,8 @@ def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
     assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(537, 601))
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("partition_rows", [10**6, 100])
 def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, partition_rows):
     monkeypatch.setattr(memory, "_SLICES", 10)
@@ -149,6 +153,8 @@ def test_thinning_the_memory_chart_keeps_a_brief_peak(tmp_path, monkeypatch, par
     assert (band.y.min(), band.y.max(), sorted(highest.y)[-2:]) == (5, 99, [5, 99])
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_blocks_followed_slice_by_slice_give_the_same_levels(tmp_path, monkeypatch):
     def batch(event, at, addresses, sizes=None):
         times = {"start_ns": at + np.arange(len(addresses)), "duration_ns": 0}

@@ -46,6 +46,8 @@ def test_a_report_has_every_section_and_marks_simulated_times(tmp_path, capsys):
     assert "simulated" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_table_has_the_headings_of_the_terminal_with_their_meanings_as_tooltips(tmp_path, capsys):
     session = training(tmp_path / "run1").load()
     run("report", session.path, "--by", "rank")
@@ -75,6 +77,8 @@ def test_losses_are_at_the_top_and_the_op_that_never_ended_is_named(tmp_path):
         assert expected in said["integrity"]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_cpu_is_not_called_idle_between_its_collectives(tmp_path):
     build = Build(tmp_path / "session")
     build.device("cpu", runtime="host")
@@ -87,6 +91,8 @@ def test_a_cpu_is_not_called_idle_between_its_collectives(tmp_path):
     assert "Host Device" in said["flame-graph"] and "on the host" in session.plot.ops().layout.title.text
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_no_text_of_a_session_becomes_markup(tmp_path, monkeypatch):
     build = training(tmp_path / "session", odd_name=HOSTILE)
     build.op(HOSTILE, 0, 9, shapes=HOSTILE, dtypes=HOSTILE)
@@ -102,6 +108,8 @@ def test_no_text_of_a_session_becomes_markup(tmp_path, monkeypatch):
         assert "&lt;img" in text and not re.search("<img|</script|<b>bold|<a href='", text)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_page_that_would_be_too_large_gives_up_rows_and_says_so(tmp_path, monkeypatch):
     build, random = Build(tmp_path / "session"), np.random.default_rng(0)
     for index in range(400):
@@ -113,6 +121,8 @@ def test_a_page_that_would_be_too_large_gives_up_rows_and_says_so(tmp_path, monk
     assert "Shows the first 250 of 400 rows" in sections(cut)["ops"] and "Shows the first" not in sections(whole)["ops"]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_page_goes_to_a_pipe_but_not_to_a_terminal(tmp_path, capsys, monkeypatch):
     session = store(tmp_path / "session", ops(1, 3))
     run("report", session, "--format", "html")

@@ -1,5 +1,6 @@
 """Every report, on every sort of session."""
 
+import functools
 import io
 import json
 import re
@@ -57,6 +58,11 @@ def sessions(tmp_path_factory):
     return {name: build.load() for name, build in builds.items()}
 
 
+@pytest.fixture(scope="module")
+def full_report(sessions):
+    return functools.cache(lambda by: REPORTS[by].run(sessions["full"].query))
+
+
 def run(command, *arguments):
     result = CliRunner().invoke(command, [*map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0
@@ -69,11 +75,11 @@ class Terminal(io.StringIO):
 
 
 @pytest.mark.parametrize("by", REPORTS)
-def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessions, by, monkeypatch):
+def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessions, full_report, by, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("TERM", "dumb")
-    results = {name: REPORTS[by].run(session.query) for name, session in sessions.items()}
-    full = results["full"]
+    results = {name: REPORTS[by].run(session.query) for name, session in sessions.items() if name != "full"}
+    full = results["full"] = full_report(by)
     assert len(full) and results["empty"].empty
     assert not set(full.columns) & set(dir(pd.DataFrame))
     assert all(full[name].dtype in ("int64", "Int64") for name in full.columns if name.endswith("_ns"))
@@ -85,10 +91,12 @@ def test_a_report_has_the_same_columns_on_any_session_and_fits_a_terminal(sessio
         assert not {"…", "\x1b"} & set(screen.getvalue())
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("by", REPORTS)
-def test_the_command_prints_every_row_and_marks_simulated_time(sessions, by):
+def test_the_command_prints_every_row_and_marks_simulated_time(sessions, full_report, by):
     printed = run(report, sessions["full"].path, "--by", by, "--format", "json")
-    assert len(json.loads(printed.stdout)) == len(REPORTS[by].run(sessions["full"].query))
+    assert len(json.loads(printed.stdout)) == len(full_report(by))
     assert "simulated" in run(report, sessions["full"].path, "--by", by).stderr
 
 
@@ -103,10 +111,10 @@ def test_a_declaration_lists_exactly_the_columns_of_its_analysis(sessions, decla
 
 
 @pytest.mark.parametrize("by", REPORTS)
-def test_a_session_has_the_declared_method_which_explains_its_columns(sessions, by):
+def test_a_session_has_the_declared_method_which_explains_its_columns(sessions, full_report, by):
     declared, session = REPORTS[by], sessions["full"]
     rows, method = eval(f"session.{declared.method}"), getattr(session, declared.method.split("(")[0])
-    pd.testing.assert_frame_equal(rows, declared.run(session.query))
+    pd.testing.assert_frame_equal(rows, full_report(by))
     assert list(rows.attrs["columns"]) == list(rows)
     assert all(f"{name}: {meaning}" in method.__doc__ for name, meaning in rows.attrs["columns"].items())
 
@@ -154,6 +162,8 @@ def test_an_empty_table_says_why(sessions):
     assert run(report, sessions["cpu"].path, "--by", "transfer").stderr == "optap: there are no transfers\n"
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("name", ["empty", "cpu", "kernels", "full"])
 def test_any_session_can_be_compared(sessions, name):
     assert "optap: " in run(diff, sessions[name].path, sessions[name].path).stderr

@@ -164,6 +164,7 @@ _OPS += [
 _SHAPES = st.lists(st.sampled_from([0, 1, 3, 64, -1, 2**40]), max_size=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.lists(st.none() | _SHAPES | st.lists(_SHAPES, max_size=2), max_size=4),

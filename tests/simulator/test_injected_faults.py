@@ -37,6 +37,8 @@ def test_a_drifting_clock_is_measured_and_not_taken_for_slowness(tmp_path):
     assert not session.rank_summary()["straggler"].any()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_leak_is_traced_to_its_rank_and_op(tmp_path):
     session = simulate(
         tmp_path, with_fault('kind = "leak", rank = 3, mib_per_step = 256, op = "aten::addmm"'), steps=40

@@ -164,6 +164,8 @@ def test_simulating_needs_shapes(tmp_path):
             retarget(optap.load(sample(trace)).query, find_device("H100"))
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_workload_costs_the_same_when_run_on_a_device_or_moved_to_it(tmp_path):
     moved = recosted(tmp_path / "moved", simulate(tmp_path / "a", "cnn", ranks=2, steps=2), "Ascend910B3")
     direct = simulate(tmp_path / "b", "cnn", ranks=2, steps=2, device="Ascend910B3")
@@ -177,6 +179,8 @@ def test_a_session_that_would_not_fit_says_so(tmp_path):
     assert "the V100 would run out of memory" in recosted(tmp_path / "moved", session, "V100").integrity.warnings[0]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("trace", ["kineto/h100_bert_small.json.gz", "ascend/level1"])
 def test_measured_durations_play_no_part(tmp_path, trace):
     session, batches = optap.load(sample(trace)), []
@@ -191,6 +195,8 @@ def test_measured_durations_play_no_part(tmp_path, trace):
     assert sorted(one["duration_ns"]) == sorted(other["duration_ns"]) and len(one) > 50
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("trace", "device", "key"),
     [

@@ -42,6 +42,8 @@ def test_a_shipped_workload_gives_a_whole_and_causal_session(tmp_path, name, dev
     assert ("dsa" in set(session.kernels["engine"])) == (device == "Ascend910B3")
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_seed_decides_the_frames_and_a_longer_run_begins_alike(tmp_path):
     first, again, other, longer = (
         simulate(tmp_path / str(at), "cnn", seed, steps=steps)

@@ -14,6 +14,8 @@ from store.sessions import FINISHED, open_sink, ops, store
 from support import assert_one_clear_line, cli
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_compaction_keeps_files_few_rows_whole_and_old_snapshots_readable(tmp_path):
     sink = open_sink(tmp_path)
     for commit in range(100):

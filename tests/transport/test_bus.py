@@ -105,6 +105,8 @@ async def test_a_stalled_store_holds_the_producer_back_and_causes_no_resends(kin
     assert stored_ids(tmp_path) == list(range(1, 31))
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_a_broker_that_is_killed_and_comes_back_costs_nothing(tmp_path):
     async with link("mosquitto", tmp_path) as (publisher, _, mosquitto):
         publish(publisher, range(1, 11))
@@ -168,6 +170,8 @@ def test_a_broker_url_with_a_secret_is_refused_without_being_repeated(url):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 async def test_both_ends_and_the_broker_stop_at_any_moment(tmp_path, monkeypatch):
     monkeypatch.setattr(publisher_module, "_PING_INTERVAL_S", 0)
     create_session(tmp_path, "s")

@@ -31,6 +31,8 @@ def batches(draw):
     return Batch(frame, pa.concat_tables([table[cut:], table[:cut]]) if draw(st.booleans()) else table[cut:])
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @settings(max_examples=150)
 @given(batches())
 def test_every_frame_survives_the_wire(batch):

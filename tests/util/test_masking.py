@@ -48,6 +48,7 @@ def test_a_masked_command_stays_as_it_is(shown):
     assert mask_command(shown.split()) == shown.split()
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(max_size=6) | st.sampled_from(["python", "bash", "env", "-m", "-X", "uv", "run", "--"])))
 def test_any_words_can_be_masked(words):
     assert len(mask_command(words)) == len(words)
