@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 )
 @click.option("--paused", is_flag=True, help="Record only when `optap capture` asks, at almost no cost until then.")
 @click.option("--duty", metavar="N/M", help="Like --paused, and also record for N seconds in every M.")
-@click.option("--simulate", metavar="DEVICE", help="Run on the CPU, and add the kernels that DEVICE would run.")
+@click.option("--simulate", metavar="DEVICE", help="Run with no accelerator, on a simulated DEVICE.")
+@click.option("--no-compute", is_flag=True, help="With --simulate: give the device's tensors shapes and no data.")
+@click.option(
+    "--ranks", type=click.IntRange(1), metavar="N", help="With --simulate: let one process stand for a job of N ranks."
+)
 @click.option("--sanitize", is_flag=True, help="Also check for memory, race and sync faults, as `optap check` does.")
 @click.option("--checks", metavar="NAMES", help="Like --sanitize, with only these checks: see `optap check --help`.")
 @click.option("--full-command", is_flag=True, help="Store the whole command line, secrets and all.")
@@ -46,6 +50,8 @@ def run(
     paused: bool,
     duty: str | None,
     simulate: str | None,
+    no_compute: bool,
+    ranks: int | None,
     sanitize: bool,
     checks: str | None,
     full_command: bool,
@@ -65,6 +71,8 @@ def run(
     from optap.recording.launch import Program, check_command, exit_like
     from optap.recording.recorder import Display, Recorder
 
+    if simulate is None and (no_compute or ranks):
+        raise OptapError("--no-compute and --ranks need a device: add --simulate DEVICE")
     plan = make_plan(list(command), output, broker, drain_timeout)
     plan.full_command = full_command
     check_command(plan.command)
@@ -75,6 +83,8 @@ def run(
         paused=paused or duty is not None,
         duty=None if duty is None else Duty.parse(duty),
         simulate=simulate,
+        no_compute=no_compute,
+        ranks=ranks,
         sanitize=sanitize or checks is not None,
         checks=None if checks is None else checks.split(","),
         parent=os.getpid(),

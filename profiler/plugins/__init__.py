@@ -29,6 +29,8 @@ class Options:
     paused: bool = False  # record only for captures, and for the duty cycle if there is one
     duty: Duty | None = None
     simulate: str | None = None  # the device to put in place of the real ones
+    no_compute: bool = False  # the simulated device's tensors have shapes and no data
+    ranks: int | None = None  # the size of the job that the one simulated process stands for
     sanitize: bool = False
     checks: Sequence[str] | None = None  # what to sanitize for; None is everything
     parent: int | None = None  # the process whose descendants are recorded; None is the collector's own

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 
@@ -16,6 +18,8 @@ from .patching import Undo
 def _hook_torch(torch: ModuleType) -> Undo:
     from .loader import start_probe
 
+    if "OPTAP_SIMULATED_GPU" in os.environ:  # first, so that the probe finds its allocator loaded
+        import_module("...simulator.cuda.install", __package__).install()
     return start_probe(torch)
 
 
@@ -93,17 +97,18 @@ class ImportWatcher:
 
     belongs_to_optap = True  # boot.py imports this file under another name, and so has another class
 
-    def __init__(self) -> None:
+    def __init__(self, hooks: Mapping[str, Callable[[ModuleType], Undo]] = _HOOKS) -> None:
+        self._hooks = hooks
         self._awaited: set[str] = set()
         self._undos: list[Undo] = []
 
     def install(self) -> None:
-        self._awaited = set(_HOOKS)
+        self._awaited = set(self._hooks)
         sys.meta_path.insert(0, self)
-        for name in _HOOKS:
+        for name in self._hooks:
             if module := sys.modules.get(name):
                 _when_loaded(module, functools.partial(self._hook, name, module))
-        if "torch" not in self._awaited:
+        if "torch" in self._hooks.keys() - self._awaited:
             from .earlier import count_earlier_tensors
 
             count_earlier_tensors(sys.modules["torch"])
@@ -141,4 +146,4 @@ class ImportWatcher:
         if name in self._awaited and name in sys.modules:  # which it is not after a failed import
             self._awaited.remove(name)
             with suppress(KeyError, OSError):  # the core is not to be found, as start_probe has said
-                self._undos.append(_HOOKS[name](module))
+                self._undos.append(self._hooks[name](module))

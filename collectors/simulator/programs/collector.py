@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, MutableMapping
 from functools import cached_property
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from optap.collectors.hijack.collector import HijackCollector
 from optap.collectors.simulator.ascend.runtime import replace_runtime
+from optap.collectors.simulator.cuda.launch import ask_for_gpu
 from optap.errors import OptapError
 from optap.hardware.catalog import find_device
 from optap.plugins import Harvest, Options
@@ -27,13 +29,19 @@ class SimulatingCollector(HijackCollector):
             )
         self._device = find_device(options.simulate or "")
         super().__init__(options)
+        self._scratch = TemporaryDirectory(prefix="optap-files-", ignore_cleanup_errors=True)
 
     def prepare(self, environment: MutableMapping[str, str], carried: Iterable[str] = ()) -> None:
-        # A program that picks a GPU where it finds one then runs on the CPU.
         written = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
         replace_runtime(ChainMap(written, environment), self._device.name)
+        if self._device.vendor != "huawei":
+            ask_for_gpu(written, self._device, self._options, self._scratch.name)
         environment.update(written)
         super().prepare(environment, [*written, *carried])
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+        super().close()
 
     def collect(self, final: bool) -> Harvest:
         harvest = super().collect(final)

@@ -1,0 +1,32 @@
+"""With --no-compute, a model that is built on the host before it is moved takes no memory there either."""
+
+from __future__ import annotations
+
+import torch
+
+from .kernels import register
+from .native import emulating, handle, library
+
+LARGE_BYTES = 128 << 10  # as in allocators.hpp
+
+# What initializers, `load_state_dict` and changes of dtype write with.
+_WRITERS = "copy_ uniform_ normal_ fill_.Scalar zero_ erfinv_ clamp_ mul_.Tensor div_.Tensor add_.Tensor"
+
+
+def is_placeholder(storage: torch.UntypedStorage) -> bool:
+    return bool(library.optap_cuda_is_placeholder(handle(storage)))
+
+
+def _drop_data(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu and parameter.layout == torch.strided
+    is_large = is_plain and parameter.is_floating_point() and parameter.nbytes >= LARGE_BYTES
+    if is_large and not is_placeholder(parameter.untyped_storage()):
+        with emulating():
+            parameter.data = torch.empty_like(parameter.data)  # the program may have other uses for the old data
+            library.optap_cuda_make_placeholder(handle(parameter.untyped_storage()))
+
+
+def install() -> None:
+    for op in _WRITERS.split():
+        register(op, "spare_placeholders")
+    torch.nn.modules.module.register_module_parameter_registration_hook(_drop_data)
