@@ -129,7 +129,7 @@ def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
     def call(arguments: list[Any]) -> Any:
         return runner.call(parts, arguments)
 
-    call._boxed_call = True
+    call._boxed_call = True  # type: ignore[attr-defined]
     return call
 
 

@@ -194,14 +194,15 @@ def protect_files(scratch: str, started_ns: int) -> Files:
     files = Files(scratch, started_ns)
     _guard(io, "open", files.open)
     builtins.open = io.open
-    for names, guard in {
+    guards: dict[str, Function] = {
         "open": files.open_descriptor,
         "truncate": files.truncate,
         "stat chmod utime": files.inspect,
         "remove unlink rmdir": files.remove,
         "mkdir symlink link": files.create,
         "rename replace": files.rename,
-    }.items():
+    }
+    for names, guard in guards.items():
         for name in names.split():
             _guard(os, name, guard)
     sys.addaudithook(files.refuse_harm)
