@@ -37,6 +37,8 @@ def moments(intervals):
     return {moment for start, end in zip(intervals.starts, intervals.ends, strict=True) for moment in range(start, end)}
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @given(spans, spans, st.integers(0, 50), st.integers(0, 20))
 def test_intervals_behave_as_sets_of_moments(some, others, start, amount):
     one, other = as_intervals(some), as_intervals(others)
@@ -115,6 +117,8 @@ def test_what_a_narrowing_leaves_out_is_not_idle_time(tmp_path):
         assert rules(build.load(**row_filter).advice()) == [], row_filter
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("only_last_stored", [False, True])
 def test_a_long_run_is_judged_by_its_last_whole_steps(tmp_path, only_last_stored):
     def step(loop):
@@ -179,6 +183,8 @@ def test_a_failure_at_exit_is_not_the_runs(tmp_path, capsys):
     assert_one_clear_line(cli("advise", folder), "is damaged")
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("source", "outside_ms", "said"), [("optimizer", 100, True), ("optimizer", 1, False), ("decoding", 100, False)]
 )

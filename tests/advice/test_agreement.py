@@ -80,6 +80,8 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("message", FAULTS)
 def test_each_cause_has_its_own_finding_with_the_explanations_size_and_line(tmp_path, message):
     fault, cause, evidence, remedy = FAULTS[message]
@@ -90,6 +92,8 @@ def test_each_cause_has_its_own_finding_with_the_explanations_size_and_line(tmp_
     assert finding["saving_ns"] == finding["cause_ns"] == pytest.approx(top["time_ns"], abs=US) == STEPS * 12 * MS
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("cpu", "evidence", "remedy"),
     [
@@ -171,6 +175,8 @@ def test_a_busy_device_is_told_what_bounds_it(tmp_path):
     assert "busy 99.9% of the time. The step is bound by kernels" in said and "attend (70%) and work (30%)" in said
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_idle_time_has_the_explanations_causes(build):
     loop, host = Loop(build), Thread(build)
     for _ in range(STEPS):
@@ -190,6 +196,8 @@ def test_idle_time_has_the_explanations_causes(build):
     assert list(advice["saving_ns"]) == list(explained[["gc", "blocked"]]) and list(advice["line"]) == [31, 32]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_diff_names_the_cause_and_line_and_does_not_gate_on_them(tmp_path):
     def sleeping(folder, line, then):
         return looping(tmp_path / folder, lambda main, _: (main.blocked(5 * MS, line, "sleep"), then(main))).save()
@@ -208,6 +216,8 @@ def test_a_diff_names_the_cause_and_line_and_does_not_gate_on_them(tmp_path):
     assert done.exit_code == 0 and "gc at train.py:31" in done.stdout and "2 steps of A" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_causes_are_not_compared_with_a_run_that_has_no_samples(tmp_path):
     builds = [looping(tmp_path / name, lambda main, _: main.python(12 * MS, 25)) for name in "ab"]
     builds[0].rows["samples"].clear()

@@ -18,6 +18,8 @@ SERVER = """
 """
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("in_one_range", [False, True])
 @pytest.mark.parametrize("on_cpu", [False, True])
 def test_the_wait_for_a_request_is_no_finding(build, on_cpu, in_one_range):

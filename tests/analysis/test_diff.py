@@ -98,6 +98,8 @@ def test_a_host_so_busy_that_an_op_never_ran_undisturbed_is_no_regression(tmp_pa
     assert regressions(changes, 0).empty
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_time_slice_lost_in_every_parallel_call_is_no_regression_but_one_slow_op_is(tmp_path):
     quiet = on_host(tmp_path / "a", {"mm": 300, "add": 20, "view": 1}).load()
     with pytest.warns(optap.OptapWarning, match="stalled"):
@@ -156,6 +158,8 @@ def test_the_gate_in_python(tmp_path):
             a.regressions(b, fail_above=threshold)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_gate_does_not_pass_a_run_whose_device_times_are_missing(tmp_path):
     a, b = on_device(tmp_path / "a", BASE).save(), on_host(tmp_path / "b", {"mm": 1}).save()
     with pytest.raises(optap.OptapError, match="has no device times"):
@@ -174,6 +178,8 @@ def test_the_gate_does_not_pass_an_unfinished_run(tmp_path):
         optap.load(a).regressions(optap.load(b), fail_above=5)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_large_change_in_noisy_collectives_is_unclear_and_shows_true_sums(tmp_path):
     def collectives(directory, factor):
         build = Build(directory)

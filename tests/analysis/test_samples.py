@@ -53,6 +53,8 @@ def test_kernel_types_and_steps_agree_with_huaweis_summaries():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_parts_of_a_real_job_add_up():
     session = load("kineto/two_ranks")
     idle = session.idle_summary()
@@ -64,6 +66,8 @@ def test_the_parts_of_a_real_job_add_up():
         assert by_shape[column].sum() == by_name[column].sum()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_one_model_on_two_vendors_has_the_same_flops_and_a_slower_attention():
     h100, mi300 = (load(f"kineto/{name}.json.gz") for name in BERTS)
     flops = [session.flop_summary().groupby("kind", observed=True)["flops"].sum() for session in (h100, mi300)]

@@ -71,6 +71,8 @@ def test_a_filter_cuts_a_row_at_its_edges(build, chosen, pieces):
     assert session.function_summary()["self_ns"].sum() == sum(duration_ns for _, duration_ns, _ in pieces)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_flame_graph_keeps_all_the_time_when_there_are_too_many_chains(build, monkeypatch):
     monkeypatch.setattr(samples, "_MOST_CHAINS", 3)
     chains = samples.call_chains(build.load().query)

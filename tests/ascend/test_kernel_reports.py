@@ -62,6 +62,7 @@ def test_the_header_is_valid_cpp_and_has_the_recorders_ids(tmp_path):
     compile_native(tmp_path / "ids.o", "-c", "-std=c++17", f"-I{HEADERS}", source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "-DFIXED"])
 def test_the_example_races_until_it_is_fixed(tmp_path, flags):
     source = ROOT / "examples/sanitizer/add_in_c.c"

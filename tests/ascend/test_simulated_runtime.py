@@ -9,6 +9,8 @@ from optap.hardware.catalog import catalog, find_device
 from optap.hardware.identity import resolve
 from support import ROOT, assert_one_clear_line, cli, compile_native, need_program, profile, python_script
 
+pytestmark = pytest.mark.slow
+
 CHIP = find_device("Ascend910B3")
 PROGRAMS = ("launches", "costs", "streams", "memory", "errors", "devices", "ranges")
 
@@ -165,7 +167,6 @@ def test_mstx_ranges(runs):
     ]
 
 
-@pytest.mark.slow
 def test_kernels_are_tied_to_their_aclnn_and_pytorch_ops(tmp_path):
     command = [*python_script(tmp_path, UNDER_TORCH), stand_in_cann(tmp_path) / "libopapi.so"]
     session = profile(tmp_path, command, flags=["--simulate", "Ascend310P3"]).session

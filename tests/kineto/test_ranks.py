@@ -25,6 +25,8 @@ def compute_by_rank(session):
     return rows(session.breakdown().merge(session.devices, on="device"), "rank_id", "compute_ns")
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("labels", "ranks"),
     [
@@ -113,6 +115,8 @@ def test_reports_that_list_devices_name_the_missing_ranks(some_ranks, by):
     assert "ranks 1, 3-127 are missing" in cli("report", some_ranks, "--by", by).stderr
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_a_diff_says_when_the_ranks_differ(some_ranks):
     with pytest.warns(optap.OptapWarning, match="the ranks differ: 0, 2 against 0$"):
         optap.load(some_ranks).diff(optap.load(some_ranks / "0.json"))

@@ -112,6 +112,8 @@ def stored(request, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_steps_agree_with_the_step_summary(stored):
     session = optap.load(stored)
     expected = session.step_summary().groupby("step")[["ops", "kernels"]].sum()
@@ -158,6 +160,8 @@ def test_watched_kernels_have_only_their_short_name(build):
     assert kernels["short_name"].to_pylist() == ["gemm", "triton", "gemm", "orphan"]
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_exported_csv_has_the_columns(build, tmp_path):
     cli("export", train(build).save(), "--format", "csv", "--steps", "2", "-o", tmp_path / "csv")
     kernels = pd.read_csv(tmp_path / "csv/kernels.csv")

@@ -17,6 +17,8 @@ def findings_of(path):
     return runpy.run_path(str(path))["machine"].check()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize("path", FAULTY, ids=lambda path: path.stem)
 def test_each_fault_is_found_at_its_marked_line_and_its_twin_is_clean(path):
     lines = enumerate(path.read_text().splitlines(), 1)

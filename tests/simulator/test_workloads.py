@@ -20,6 +20,8 @@ def step(*entries, repeat=1):
     return f"[[step]]\nrepeat = {repeat}\nops = [{', '.join(entries)}]\n"
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 @pytest.mark.parametrize(("name", "device"), [*zip(SHIPPED, ("H100", "MI300X", "Ascend910B3"), strict=True)])
 def test_a_shipped_workload_gives_a_whole_and_causal_session(tmp_path, name, device):
     session = simulate(tmp_path, name, device=device, ranks=2, steps=2)
