@@ -65,6 +65,7 @@ DEVICES = declare(
     *ints("cores? memory_bytes?", "As the runtime reports them"),
     *ints("allowed_cores?", "Of a CPU: the cores in the affinity mask of the rank's first process"),
     *ints("quota_millicores?", "Of a CPU: the limit of that process's cgroup, in thousandths of a core"),
+    *ints("stands_for?", "Under `--simulate` with `--ranks`: the number of ranks that its process stands for"),
     *_PROCESS,
     packet_kind="device_summary",
 )
@@ -390,7 +391,11 @@ OFF_CPU = declare(
     *texts("state", "`preempted`: it was ready, and waited for a core. `blocked`: it slept, or waited for something"),
     *_TIMES,
     *ints("off_cpu_ns", "How much of the duration was spent so. Less than all of it where a row sums several waits"),
-    *texts("source", "`switch`: context-switch records. `schedstat`: the kernel's totals, read at intervals"),
+    *texts(
+        "source",
+        "`switch`: context-switch records. `schedstat`: the kernel's totals, read at intervals. "
+        "`simulated`: a predicted wait for a loader",
+    ),
     *_THREAD,
     track=OwnTrack("time off the CPU", category="off_cpu", label="state"),
     divisible=("off_cpu_ns",),

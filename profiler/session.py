@@ -161,6 +161,7 @@ class Session:
     memory_timeline = _report("memory-time")
     rank_summary = _report("rank")
     collective_summary = _report("collective")
+    prediction = _report("prediction")
 
     def explain(self) -> pd.DataFrame:
         """Why the step takes as long as it does: its time by phase, cause and line. See docs/explain.md.

@@ -23,7 +23,7 @@ from optap.records import KERNELS, RUNTIME_CALLS, TRANSFERS
 _SUMS = ["idle_ns", "host_ns", "sync_ns", "other_ns", "after_sync_ns", "gaps"]
 _MERGED_BY = {**dict.fromkeys(_SUMS, "sum"), "longest_gap_ns": "max"}
 
-_BLOCKING = re.compile(r"Synchronize|^clFinish|^clWaitForEvents|Memcpy(?!.*Async)|^(cuda|hip|cuMem)Free(_v\d+)?$")
+BLOCKING = re.compile(r"Synchronize|^clFinish|^clWaitForEvents|Memcpy(?!.*Async)|^(cuda|hip|cuMem)Free(_v\d+)?$")
 
 
 class _Explained(NamedTuple):
@@ -33,7 +33,7 @@ class _Explained(NamedTuple):
 
 def read_syncs(rows: Scannable, *columns: str) -> pd.DataFrame:
     """The runtime calls that block their thread until the device has caught up."""
-    return read(Filtered(rows, ["name"], lambda calls: named(calls, _BLOCKING.search)), RUNTIME_CALLS, "name", *columns)
+    return read(Filtered(rows, ["name"], lambda calls: named(calls, BLOCKING.search)), RUNTIME_CALLS, "name", *columns)
 
 
 def idle_by_launch(query: Query) -> pd.DataFrame:

@@ -147,7 +147,7 @@ def _scope(examination: Examination, found: Explanation, steps: int) -> Iterator
     if activity.has_only_tasks:
         yield "This is the time of the simulated kernels alone. For the host's, add --devices cpu."
     elif activity.simulated:
-        yield "The device is simulated."
+        yield "The device is simulated, so these times are predicted."
         yield activity.is_projected and PROJECTED
     elif not (activity.on_device or activity.on_cpu):
         yield f"This is the host's time alone{', since kernels were not timed' * (scope.asked.devices is None)}."

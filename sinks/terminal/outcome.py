@@ -56,3 +56,7 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         from optap.sinks.terminal.memory import say_memory
 
         say_memory(consumer.directory, totals.rows, outcome.status.exit_status)
+    if "simulated" in totals.timings and totals.rows["ops"] and not is_distorted:
+        from optap.sinks.terminal import outcome_tables
+
+        outcome_tables.show_prediction(consumer.directory)

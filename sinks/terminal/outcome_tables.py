@@ -10,17 +10,20 @@ from pathlib import Path
 
 from optap.advice.advisor import advice_on
 from optap.advice.examination import AT_EXIT, Examination
+from optap.analysis.caveats import warnings_noted
 from optap.analysis.running_totals import RunningTotals
 from optap.analysis.summaries import has_ops
 from optap.query.query import Query
 from optap.reports.explanation import explanation_of
 from optap.reports.kernels import KERNEL
 from optap.reports.ops import OP
+from optap.reports.prediction import PREDICTION
 from optap.sinks.terminal.advice import write_top_advice
 from optap.sinks.terminal.explanation import write_verdict
+from optap.sinks.terminal.messages import say
 from optap.sinks.terminal.table import write_table
 
-_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN = 12, 5, 1
+_OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN, _RANKS_SHOWN = 12, 5, 1, 8
 
 
 def show_totals(totals: RunningTotals) -> None:
@@ -47,3 +50,14 @@ def show_verdict_and_advice(directory: Path, least_ns: int) -> None:
         write_verdict(explained, sys.stderr, f"optap explain {session}")
         if len(advice := advice_on(examination)):
             write_top_advice(advice, sys.stderr, _FINDINGS_SHOWN, f"optap advise {session}")
+
+
+def show_prediction(directory: Path) -> None:
+    """Says no more if it fails: `optap report --by prediction` shows the error."""
+    with suppress(Exception, KeyboardInterrupt, SystemExit):
+        with warnings_noted() as notes:
+            rows = PREDICTION.run(Query.open(directory))
+        sys.stderr.write("\n")
+        write_table(PREDICTION.table(rows), sys.stderr, limit=_RANKS_SHOWN, noun="rank")
+        for note in notes:
+            say(note)

@@ -1,6 +1,5 @@
 """Programs on the CPU with a simulated device beside them, and recorded sessions on another device."""
 
-import json
 import sys
 
 import numpy as np
@@ -8,69 +7,17 @@ import pyarrow as pa
 import pytest
 
 import optap
-from optap.collectors.simulator.model import launchers
-from optap.collectors.simulator.programs.shadow import ShadowDevices
 from optap.collectors.simulator.replay.retarget import own_device, retarget
 from optap.errors import OptapError
 from optap.hardware.catalog import find_device
-from optap.plugins import Harvest
-from optap.records import FRAMES, KERNELS, OPS, Batch
-from simulator.simulating import ends, inputs, keep, simulate
+from optap.records import FRAMES, Batch
+from simulator.simulating import keep, simulate
 from store.sessions import store
 from support import assert_one_clear_line, cli, profile, python_script, sample
-
-SQUARE = [2048, 2048]
-# As they end: id, parent, name, self time.
-ENDING_ORDER = [
-    (3, 2, "aten::as_strided", 1),
-    (2, 1, "aten::t", 1),
-    (6, 5, "aten::copy_", 1),
-    (5, 4, "aten::to", 1),
-    (4, 1, "aten::mm", 59),
-    (7, 1, "aten::add_", 20),
-    (1, None, "aten::linear", 1),
-    (9, 8, "aten::copy_", 1),
-    (8, None, "aten::_linalg_svd", 20),
-]
-
-
-def op_batch(rows):
-    ids, parents, names, self_ns = map(list, zip(*rows, strict=True))
-    shapes, dtypes, _ = inputs(SQUARE, SQUARE)
-    times = {"start_ns": ids, "duration_ns": self_ns, "self_ns": self_ns, "finished": True}
-    place = {"rank_id": 0, "pid": 1, "tid": 1, "input_shapes": shapes, "input_dtypes": dtypes}
-    return OPS.batch(len(rows), id=ids, parent=parents, name=names, **times, **place)
-
-
-def shadowed(folder, pieces):
-    shadow, harvests = ShadowDevices(find_device("H100")), [Harvest([op_batch(rows)]) for rows in pieces] + [Harvest()]
-    for harvest in harvests:
-        shadow.add_kernels(harvest, final=harvest is harvests[-1])
-    return keep(folder, harvests)
 
 
 def recosted(folder, session, device):
     return keep(folder, retarget(session.query, find_device(device)))
-
-
-@pytest.mark.parametrize("size", [1, 2, 5, 9])
-def test_launches_are_the_same_however_the_ops_are_split_into_batches(tmp_path, size):
-    session = shadowed(tmp_path / "s", [ENDING_ORDER[at : at + size] for at in range(0, 9, size)])
-    kernels = session.kernels
-    assert list(zip(kernels["op"], map(json.loads, kernels["op_stack"]), strict=True)) == [
-        (4, ["aten::linear", "aten::mm"]),
-        (7, ["aten::linear", "aten::add_"]),
-        (9, ["aten::_linalg_svd", "aten::copy_"]),
-    ]
-    assert list(kernels["start_ns"]) == [4, *ends(kernels)[:2]]
-    assert session.integrity.warnings[0].endswith("20.0% of the ops' time on the CPU: aten::_linalg_svd 20.0%")
-
-
-def test_ops_do_not_pile_up_inside_one_that_goes_on_for_ever(monkeypatch):
-    monkeypatch.setattr(launchers, "_MOST_WAITING", 10)
-    harvest = Harvest([op_batch([(id, 1, "aten::mm", 1) for id in range(2, 102)])])
-    ShadowDevices(find_device("H100")).add_kernels(harvest, final=False)
-    assert [len(table) for frame, table in harvest.batches if frame is KERNELS] == [90]
 
 
 PROGRAM = """

@@ -94,6 +94,11 @@ class CostModel:
         described: dict[str, Any] = dict(zip(TENSOR_COLUMNS, tensors, strict=True))
         return kernel._replace(name=name, op_type=op_type, **described)
 
+    def of_fused(self, name: str, size: int, flops: int) -> Kernel:
+        """For a kernel that a compiler has generated."""
+        work = KernelWork("elementwise", "float32", flops, size)
+        return self._place(name, work, None, TensorSpec([work.bytes], work.dtype))._replace(name=name)
+
     def of_transfer(self, direction: str, size: int, *, pageable: bool = False) -> Kernel:
         duration_ns = _whole_ns(transfer_ns(direction, size, self.device, pageable=pageable))
         return Kernel(direction, "transfer", "copy", duration_ns, bytes=size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import ChainMap
 from collections.abc import Iterable, MutableMapping
 from functools import cached_property
@@ -16,11 +17,11 @@ from optap.hardware.catalog import find_device
 from optap.plugins import Harvest, Options
 
 if TYPE_CHECKING:
-    from optap.collectors.simulator.programs.shadow import ShadowDevices
+    from optap.collectors.simulator.programs.predictor import Predictor
 
 
 class SimulatingCollector(HijackCollector):
-    """Keeps the program off real devices, and adds the kernels that the simulated one would have run."""
+    """Keeps the program off real devices, and predicts its timeline beside the simulated one."""
 
     def __init__(self, options: Options) -> None:
         if not options.shapes:
@@ -44,12 +45,13 @@ class SimulatingCollector(HijackCollector):
         super().close()
 
     def collect(self, final: bool) -> Harvest:
+        now_ns = time.monotonic_ns() + self._folder.epoch_offset_ns
         harvest = super().collect(final)
-        self._shadow.add_kernels(harvest, final=final and not harvest.more, host_only=self.host_only)
+        self._predictor.rewrite(harvest, now_ns, final=final and not harvest.more, workers=self.host_only)
         return harvest
 
     @cached_property
-    def _shadow(self) -> ShadowDevices:
-        from optap.collectors.simulator.programs.shadow import ShadowDevices
+    def _predictor(self) -> Predictor:
+        from optap.collectors.simulator.programs.predictor import Predictor
 
-        return ShadowDevices(self._device)
+        return Predictor(self._device, self._options.ranks)

@@ -24,7 +24,7 @@ from optap.hardware.catalog import DeviceModel
 from optap.query.columns import MISSING, read, read_tasks
 from optap.query.grouping import Groups, first_known, matches, pick, pick_text
 from optap.query.query import Query
-from optap.records import TRANSFERS
+from optap.records import DEVICES, TRANSFERS
 
 _COLUMNS = ["name", "op_type", "engine", "timing", "communication", "group", "bytes", *TENSOR_COLUMNS]
 _PLACE = ["op", "op_name", "call", "device", "stream", "start_ns", "duration_ns", "rank_id", "pid"]
@@ -76,7 +76,7 @@ def cost_tasks(query: Query, device: DeviceModel) -> Costing:
     groups = Groups(tasks, ["communication", "group"])
     members = tasks["rank_id"].groupby(groups.codes).transform("nunique")
     tasks = tasks.assign(
-        members=members.where(members > 1, _USUAL_GROUP),
+        members=members.where(members > 1, max(query.values(DEVICES, "stands_for") - {None}, default=_USUAL_GROUP)),
         **{f"op_{name}": pick_text(tree.ops[name], launchers) for name in TENSOR_COLUMNS[:2]},
     )
     cost(~tasks["is_kernel"], ["name", "bytes", "host_memory"], transfer)

@@ -1,42 +1,53 @@
-"""A recorded session as it would be on another device: the host's rows as they were, and the device's simulated."""
+"""A recorded session as it would be on another device: tasks get their costs there, and the host waits for them."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from optap import records
-from optap.analysis.launches import with_launches
 from optap.analysis.memory import memory_summary
-from optap.collectors.simulator.model.costing import Kernel, durations_of, kernel_batch
+from optap.collectors.simulator.model.costing import durations_of, kernel_batch
 from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.devices import device_batch
 from optap.collectors.simulator.model.launchers import spread
+from optap.collectors.simulator.programs.launched import KEPT_OF_KERNELS
 from optap.collectors.simulator.programs.shadow import ShadowDevices
 from optap.collectors.simulator.replay.recost import cost_tasks
-from optap.collectors.simulator.workloads.schedule import engine_of
+from optap.collectors.simulator.timeline.clock import with_columns
+from optap.collectors.simulator.timeline.timeline import Timeline
+from optap.collectors.simulator.timeline.window import Window
 from optap.errors import OptapError
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.hardware.catalog import DeviceModel, match_device
 from optap.plugins import Harvest
-from optap.query.columns import read
+from optap.query.columns import read, read_tasks
+from optap.query.filters import LATEST, PROCESS
 from optap.query.grouping import matches, pick
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
-from optap.records import DEVICES, KERNELS, OPS, TRANSFERS, Batch
-from optap.util.arrays import Integers, int_array, text_array
+from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Batch
+from optap.util.arrays import Integers, text_array
 from optap.util.text import format_bytes
 
 _ROWS_AT_ONCE = 1 << 18
-_HOST_FRAMES = (OPS, records.RUNTIME_CALLS, records.MEMORY, records.RANGES, records.STEPS, records.WINDOWS)
-_PLACE = ("device", "ordinal", "host", "rank_id", "pid")
-_KEPT_OF_KERNELS = ("device", "stream", "op", "op_name", "op_stack", "call", "group", "sequence", "rank_id", "pid")
+_SCHEDULED = (
+    OPS,
+    RUNTIME_CALLS,
+    records.SYNCS,
+    records.RANGES,
+    records.OFF_CPU,
+    records.MEMORY,
+    records.MEMORY_HOLDINGS,
+)
+# The others are about the recorded device, or are evidence for the sanitizer.
+_LEFT_OUT = (DEVICES, KERNELS, TRANSFERS, records.OVERHEADS, records.MEMORY_CALLS, records.MSTX)
+_OTHER_FRAMES = [frame for frame in records.FRAMES.values() if frame not in (*_SCHEDULED, *_LEFT_OUT)]
+_PLACE = ("device", "ordinal", "host", "stands_for", "rank_id", "pid")
 
 
 def own_device(query: Query) -> DeviceModel | None:
@@ -50,35 +61,39 @@ def retarget(query: Query, device: DeviceModel) -> Iterator[Harvest]:
     on_host = np.array([runtime == "host" for runtime in devices["runtime"].to_pylist()], np.bool_)
     hosts = devices["device"].to_numpy()[on_host]
     used = np.concatenate([read(query, frame, "device")["device"] for frame in (KERNELS, TRANSFERS)])
-    harvest = Harvest([Batch(DEVICES, devices.filter(on_host))])
-    if np.isin(used, hosts).all():
-        _add_for_ops(query, device, harvest)
-        harvest.batches.append(Batch(DEVICES, devices.filter(~on_host)))
+    window = Window(Batch(frame, query.table(frame)) for frame in _SCHEDULED)
+    window[DEVICES] = devices.filter(on_host)
+    on_cpu = bool(np.isin(used, hosts).all())
+    # Released versions gave a program on the CPU its kernels, and left its host's times as they were.
+    is_projected = not len(window[RUNTIME_CALLS]) and "simulator" in devices["runtime"].to_pylist()
+    if on_cpu or is_projected:
+        warnings = _add_for_ops(query, device, window)
+        window.add(Batch(DEVICES, devices.filter(~on_host & on_cpu)))
     else:
         others = devices.filter(~on_host)
-        harvest.batches.append(device_batch(device, len(others), **{name: others[name] for name in _PLACE}))
-        _add_for_tasks(query, device, hosts, harvest)
-    if not any(frame is KERNELS and not table["communication"].to_numpy().all() for frame, table in harvest.batches):
+        window.add(device_batch(device, len(others), **{name: others[name] for name in _PLACE}))
+        warnings = _add_for_tasks(query, device, hosts, window)
+    if window[KERNELS]["communication"].to_numpy().all():
         raise OptapError("nothing in the session can be costed: that needs PyTorch ops or Ascend tasks, with shapes")
-    info = query.info
-    harvest.warnings = [*info.all_warnings, *harvest.warnings]
-    harvest.dropped, harvest.invalid, harvest.interrupted = info.dropped, info.invalid, not info.finished
-    return _in_batches(query, harvest)
+    timeline = Timeline(device, is_emulated=on_cpu or is_projected)
+    timeline.take_preemption(window)
+    timeline.add(window, LATEST, _ready_times(query, window))
+    return _harvests(query, timeline, window, warnings)
 
 
-def _in_batches(query: Query, made: Harvest) -> Iterator[Harvest]:
+def _harvests(query: Query, timeline: Timeline, window: Window, warnings: list[str]) -> Iterator[Harvest]:
     """Devices first, since other rows refer to them, and warnings last."""
-    yield replace(made, batches=[batch for batch in made.batches if batch.frame is DEVICES], warnings=[])
-    for frame in _HOST_FRAMES:
-        for table in query.scan(frame):
-            yield Harvest([Batch(frame, table)])
-    for frame, table in (batch for batch in made.batches if batch.frame in (KERNELS, TRANSFERS)):
+    info, devices = query.info, window.take(DEVICES)
+    yield Harvest([devices], dropped=info.dropped, invalid=info.invalid, interrupted=not info.finished)
+    stored = (Window([Batch(frame, table)]) for frame in _OTHER_FRAMES for table in query.scan(frame))
+    retimed = (timeline.retime(rows, final=True) for rows in chain([window], stored))
+    for frame, table in chain(timeline.advance(final=True), chain.from_iterable(retimed)):
         for at in range(0, len(table), _ROWS_AT_ONCE):
             yield Harvest([Batch(frame, table[at : at + _ROWS_AT_ONCE])])
-    yield Harvest(warnings=made.warnings)
+    yield Harvest(warnings=[*info.all_warnings, *warnings], world_size=info.world_size)
 
 
-def _add_for_ops(query: Query, device: DeviceModel, harvest: Harvest) -> None:
+def _add_for_ops(query: Query, device: DeviceModel, window: Window) -> list[str]:
     """For a session that ran on the CPU. A process with no steps beside one that has them is taken for a loader."""
     steps, ops = read_steps(query), read(query, OPS, "name", "rank_id", "pid", "self_ns")
     loaders = ops.loc[ops["rank_id"].isin(steps["rank_id"]) & ~ops["pid"].isin(steps["pid"]), "pid"]
@@ -87,11 +102,14 @@ def _add_for_ops(query: Query, device: DeviceModel, harvest: Harvest) -> None:
         calls = ops[matches(ops["name"], matcher(Role.COLLECTIVE_CALL))]
         collectives = calls.groupby("name", observed=True)["self_ns"].sum()
         shadow.coverage.add_unmodelled(collectives.items())
-    harvest.batches += [Batch(OPS, query.table(OPS)), Batch(KERNELS, kernels)]
-    shadow.add_kernels(harvest, final=True, host_only=set(loaders))
+    kernels = kernels.filter(kernels["communication"])
+    window[KERNELS] = with_columns(kernels, engine=text_array(np.zeros(len(kernels), np.int32), ["cpu"]))
+    shadow.add_launches(window, int(ops["rank_id"].to_numpy().max(initial=0)) + 1, set(loaders))
+    shadow.move_memory(window, set(loaders))
+    return shadow.coverage.warnings()
 
 
-def _add_for_tasks(query: Query, device: DeviceModel, hosts: Integers, harvest: Harvest) -> None:
+def _add_for_tasks(query: Query, device: DeviceModel, hosts: Integers, window: Window) -> list[str]:
     tasks, costs = cost_tasks(query, device)
     stays, modelled = tasks["device"].isin(hosts).to_numpy(), pd.notna(costs)
     coverage = ModelCoverage("the recorded device time")
@@ -101,46 +119,28 @@ def _add_for_tasks(query: Query, device: DeviceModel, hosts: Integers, harvest: 
     chosen = np.flatnonzero(modelled & ~stays)
     kernels, rows, codes = spread(costs[chosen])
     rows = chosen[rows]
-    starts = _queue(tasks.take(rows), _launch_times(query, tasks, device)[rows], kernels, codes)
 
     table = query.table(KERNELS).unify_dictionaries()
     is_kernel, count = rows < len(table), len(table)
-    kept = table.select(_KEPT_OF_KERNELS).take(rows[is_kernel])
-    columns = {name: kept[name] for name in _KEPT_OF_KERNELS}
-    harvest.batches.append(kernel_batch(kernels, codes[is_kernel], start_ns=starts[is_kernel], **columns))
-    harvest.batches.append(Batch(KERNELS, table.filter(stays[:count])))
+    kept = table.select(KEPT_OF_KERNELS).take(rows[is_kernel])
+    window.add(kernel_batch(kernels, codes[is_kernel], **{name: kept[name] for name in KEPT_OF_KERNELS}))
+    window.add(Batch(KERNELS, table.filter(stays[:count])))
 
     table = query.table(TRANSFERS).unify_dictionaries()
-    harvest.batches.append(Batch(TRANSFERS, table.filter(stays[count:])))
-    table = table.take(rows[~is_kernel] - count)
-    simulated: dict[str, pa.Array] = {name: table[name] for name in table.column_names} | {
-        "start_ns": int_array(starts[~is_kernel]),
-        "duration_ns": int_array(durations_of(kernels)[codes[~is_kernel]]),
-        "timing": text_array(np.zeros(len(table), np.int32), ["simulated"]),
-    }
-    harvest.batches.append(TRANSFERS.batch(len(table), **simulated))
-    harvest.warnings += coverage.warnings() + _capacity_warnings(query, device, hosts)
+    moved = table.take(rows[~is_kernel] - count)
+    timing = text_array(np.zeros(len(moved), np.int32), ["simulated"])
+    window.add(
+        Batch(TRANSFERS, with_columns(moved, duration_ns=durations_of(kernels)[codes[~is_kernel]], timing=timing))
+    )
+    window.add(Batch(TRANSFERS, table.filter(stays[count:])))
+    return coverage.warnings() + _capacity_warnings(query, device, hosts)
 
 
-def _launch_times(query: Query, tasks: pd.DataFrame, device: DeviceModel) -> Integers:
+def _ready_times(query: Query, window: Window) -> Integers:
     """A task with no known launch is ready when its step begins, or else when the recording does."""
-    launches, steps = with_launches(query, tasks), read_steps(query)
-    began_ns = int(tasks["start_ns"].min())
-    ready = pick(steps["start_ns"], step_of(steps, tasks, tasks["start_ns"]), began_ns) if len(steps) else began_ns
-    launched = np.minimum(launches["launch_end_ns"], launches["launch_start_ns"] + device.launch_call_ns)
-    return np.where(launches["launched"], launched, ready)
-
-
-def _queue(tasks: pd.DataFrame, ready: Integers, kernels: list[Kernel], codes: Integers) -> Integers:
-    """In their recorded order, each starts once it is ready and its stream and its engine are free."""
-    engines, starts = [engine_of(kernel) for kernel in kernels], np.zeros(len(tasks), np.int64)
-    order = np.argsort(tasks["start_ns"].to_numpy(), kind="stable")
-    columns = (order, ready[order], codes[order], *(tasks[name].to_numpy()[order] for name in ("device", "stream")))
-    free_ns: defaultdict[tuple[int, int | str], int] = defaultdict(int)
-    for row, ready_ns, code, device, stream in zip(*(column.tolist() for column in columns), strict=True):
-        starts[row] = start_ns = max(ready_ns, free_ns[device, stream], free_ns[device, engines[code]])
-        free_ns[device, stream] = free_ns[device, engines[code]] = start_ns + kernels[code].duration_ns
-    return starts
+    tasks, steps = read_tasks(window, "start_ns", "timing", *PROCESS), read_steps(query)
+    tasks = tasks[tasks["timing"] == "simulated"]
+    return pick(steps["start_ns"], step_of(steps, tasks, tasks["start_ns"]), int(tasks["start_ns"].min()))
 
 
 def _capacity_warnings(query: Query, device: DeviceModel, hosts: Integers) -> list[str]:

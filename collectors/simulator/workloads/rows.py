@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from optap import records
 from optap.collectors.simulator.model.costing import kernel_batch
+from optap.collectors.simulator.timeline.host import call_name
 from optap.collectors.simulator.workloads.faults import Faults, Stop
 from optap.collectors.simulator.workloads.program import StepProgram
 from optap.collectors.simulator.workloads.schedule import ScheduledTimes, StepSchedule
@@ -19,12 +20,6 @@ from optap.util.arrays import Integers, int_array, text_array
 
 FIRST_PID = 1000
 _RESIDENT_ADDRESS, _STEP_ADDRESS, _LEAK_ADDRESS = 1 << 40, 1 << 44, 1 << 48
-_RUNTIME_PREFIXES = {"amd": "hip", "huawei": "aclrt"}
-_ASCEND_VERBS = {
-    "EventRecord": "RecordEvent",
-    "StreamSynchronize": "SynchronizeStream",
-    "DeviceSynchronize": "SynchronizeDevice",
-}
 
 
 class StepsOfRanks(NamedTuple):
@@ -45,13 +40,11 @@ class StepsOfRanks(NamedTuple):
 class RowMaker:
     def __init__(self, program: StepProgram, faults: Faults, ranks: int, origin_ns: int) -> None:
         self._program, self._faults, self._ranks, self._origin_ns = program, faults, ranks, origin_ns
-        ops, tasks, vendor = program.ops, program.tasks, program.device.vendor
+        ops, tasks = program.ops, program.tasks
         self._names = [op.name for op in ops]
         self._stacks = [json.dumps([name], ensure_ascii=False) for name in self._names]
         self._named = np.array([name is not None for name in self._names])
-        verbs = _ASCEND_VERBS if vendor == "huawei" else {}
-        prefix = _RUNTIME_PREFIXES.get(vendor, "cuda")
-        self._call_names = [prefix + verbs.get(call.verb, call.verb) for call in program.calls]
+        self._call_names = [call_name(program.device, call.verb) for call in program.calls]
         self._call_ops = _integers([call.op for call in program.calls])
         self._task_calls = np.flatnonzero([call.task >= 0 for call in program.calls])
         self._task_ops, self._streams = (

@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from optap.collectors.simulator.model.costing import Kernel, durations_of
+from optap.collectors.simulator.model.costing import durations_of
+from optap.collectors.simulator.timeline.queues import QUEUE_DEPTH, TASK_GAP_NS, engine_of
 from optap.collectors.simulator.workloads.program import StepProgram
 from optap.util.arrays import Integers
 
-QUEUE_DEPTH = 1024  # a launch blocks while this many are waiting
-TASK_GAP_NS = 1000
 _DISPATCH_NS = 3000  # an op's own time on the host
 _EVENT_CALL_NS = 1500
 _HOST_NOISE, _DEVICE_NOISE = 0.1, 0.02
@@ -35,15 +34,6 @@ class StepSchedule(NamedTuple):
     ops: ScheduledTimes
     calls: ScheduledTimes
     tasks: ScheduledTimes
-
-
-def engine_of(kernel: Kernel) -> str:
-    """What a task has to itself while it runs. Tasks on different engines can overlap."""
-    if kernel.communication:
-        return "link"
-    if kernel.engine == "copy" and "host" in kernel.name:
-        return kernel.name
-    return kernel.engine if kernel.engine in ("dsa", "ai_cpu") else "cores"
 
 
 def schedule(program: StepProgram, random: np.random.Generator, slowness: npt.NDArray[np.float64]) -> StepSchedule:
@@ -79,7 +69,7 @@ def schedule(program: StepProgram, random: np.random.Generator, slowness: npt.ND
             if task >= 0:
                 if task >= QUEUE_DEPTH:
                     host = np.maximum(host, tasks.starts[task - QUEUE_DEPTH])
-                engine = engine_of(kernels[task])
+                engine = engine_of(kernels[task].name, kernels[task].engine, kernels[task].communication)
                 start = np.maximum(np.maximum(host, streams[stream]), engines[engine]) + TASK_GAP_NS
                 tasks.starts[task] = start
                 if engine == "link":

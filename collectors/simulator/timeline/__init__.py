@@ -1,0 +1,1 @@
+"""When a recorded program's work would happen beside a simulated device."""
