@@ -30,15 +30,18 @@ def prediction(query: Query) -> pd.DataFrame:
         steps = _steps(query, scope, devices)
         pools = memory_summary(query)
         # A runtime's pool holds the framework's, with what that has cached and would give back.
-        pools = pools[(pools["allocator"] == "pytorch") | ~pools["allocator"].eq("pytorch").any()]
+        if (is_frameworks := pools["allocator"] == "pytorch").any():
+            pools = pools[is_frameworks]
         peaks = pools[pools["allocator"] != "pinned"].groupby("device")["peak_bytes"].max()
         devices = devices.assign(peak_bytes=peaks.reindex(devices["device"], fill_value=MISSING).to_numpy())
-        workers = _workers_at_once(scope)
+        ranges = read(scope, RANGES, "name", "start_ns", "duration_ns", *PROCESS)
+        batches = ranges[matches(ranges["name"], matcher(Role.WORKER_BATCH))]
         fullest = devices.sort_values(["rank_id", "peak_bytes"]).drop_duplicates("rank_id", keep="last")
         for device in fullest.to_dict("records"):
             rank = device["rank_id"]
-            times = steps.get(rank, pd.Series([], dtype=np.int64))
-            figures = (_usual(times, workers.get(rank, 1)), len(times), device["peak_bytes"], device["memory_bytes"])
+            times = steps.loc[steps["rank_id"] == rank, "time_ns"]
+            step_ns = usual_step_ns(times, batches[batches["rank_id"] == rank])
+            figures = (step_ns, len(times), device["peak_bytes"], device["memory_bytes"])
             for each in range(rank, rank + max(1, device["stands_for"])):
                 found.append((each, *figures))
                 names.append(device["name"])
@@ -51,20 +54,20 @@ def prediction(query: Query) -> pd.DataFrame:
     )
 
 
-def _steps(query: Query, scope: Query, devices: pd.DataFrame) -> dict[int, pd.Series[int]]:
-    """By rank, the times of the steps that `explain` examines."""
+def _steps(query: Query, scope: Query, devices: pd.DataFrame) -> pd.DataFrame:
+    """Those that `explain` examines."""
     steps = timed_steps(scope)
     steps = steps[steps["pid"].isin(devices["pid"])]
     if steps.empty:
         warn("the step is unknown, since the program took none: call optap.step() at the end of each")
     elif not query.stored_rows(RUNTIME_CALLS):
         warn("the step is unknown, since the session does not say when its kernels were launched")
-        return {}
+        return steps[:0]
     elif (steps["step"] == 0).all() and not query.values(STEPS, "source") <= _WITHOUT_SET_UP:
         warn("there is only a first step. It is timed from its forward pass, and includes setting up the optimizer")
         steps = steps.assign(time_ns=steps["done_ns"] - _forward_starts(scope, steps))
         steps = steps[steps["time_ns"] < steps["done_ns"]]
-    return {int(own["rank_id"].iloc[0]): own["time_ns"] for _, own in steps.groupby("rank_id")}
+    return steps
 
 
 def _forward_starts(scope: Query, steps: pd.DataFrame) -> pd.Series[int]:
@@ -77,17 +80,9 @@ def _forward_starts(scope: Query, steps: pd.DataFrame) -> pd.Series[int]:
     return starts.set_axis(steps.index)
 
 
-def _workers_at_once(scope: Query) -> dict[int, int]:
-    ranges = read(scope, RANGES, "name", "start_ns", "duration_ns", *PROCESS)
-    batches = ranges[matches(ranges["name"], matcher(Role.WORKER_BATCH))]
-    found = {}
-    for _, own in batches.assign(end_ns=bounds(batches)[1]).groupby("rank_id"):
-        lives = own.groupby("pid").agg({"start_ns": "min", "end_ns": "max"})
-        ended = np.searchsorted(np.sort(lives["end_ns"]), np.sort(lives["start_ns"]))
-        found[int(own["rank_id"].iloc[0])] = int((np.arange(len(lives)) + 1 - ended).max())
-    return found
-
-
-def _usual(times: pd.Series[int], workers: int) -> int:
+def usual_step_ns(times: pd.Series[int], batches: pd.DataFrame) -> int:
     """The median. Workers that cannot keep up deliver together, so it is taken over rounds of a batch from each."""
+    lives = batches.assign(end_ns=bounds(batches)[1]).groupby("pid").agg({"start_ns": "min", "end_ns": "max"})
+    ended = np.searchsorted(np.sort(lives["end_ns"]), np.sort(lives["start_ns"]))
+    workers = int((np.arange(len(lives)) + 1 - ended).max(initial=1))
     return int(times.rolling(min(workers, len(times))).mean().median()) if len(times) else MISSING

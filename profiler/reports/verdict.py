@@ -12,6 +12,7 @@ from optap.analysis.explain.compiler import GRAPH_BREAK
 from optap.analysis.explain.explanation import Explanation
 from optap.analysis.explain.steps import slow_steps, step_times
 from optap.analysis.explain.utilization import utilization
+from optap.analysis.prediction import usual_step_ns
 from optap.query.intervals import Intervals
 from optap.query.phases import PHASES
 from optap.util.stacks import line_label, shown_path
@@ -80,9 +81,10 @@ def _length(found: Explanation, times: pd.Series[int]) -> str:
     if len(times) < 2:
         return took(found.pieces["duration_ns"].sum()) + simulated
     spread = f"from {took(times.min())} to {took(times.max())}"
+    median = usual_step_ns(times, found.activity.batches) if simulated else times.median()
     # The causes' times are means, which a few slow steps can move far from the median.
-    mean = f", mean {took(times.mean())}" * bool(abs(times.mean() / max(times.median(), 1) - 1) > 0.1)
-    return f"{took(times.median())} (median of {len(times):,}, {spread}{mean}){simulated}"
+    mean = f", mean {took(times.mean())}" * bool(abs(times.mean() / max(median, 1) - 1) > 0.1)
+    return f"{took(median)} (median of {len(times):,}, {spread}{mean}){simulated}"
 
 
 def _bound(found: Explanation, table: pd.DataFrame, is_straggler: bool) -> str:

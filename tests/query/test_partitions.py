@@ -15,7 +15,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 
 SUMMARIES = {name: lambda session, report=report: report.run(session.query) for name, report in REPORTS.items()}
 # These need frames that an awkward session lacks. test_stack_samples.py cuts samples into partitions.
-EMPTY = {"compile", "fusion", "python-line", "function", "thread", "request", "memory-line", "oom", "oom-holder"}
+EMPTY = {
+    "prediction",
+    "compile",
+    "fusion",
+    "python-line",
+    "function",
+    "thread",
+    "request",
+    "memory-line",
+    "oom",
+    "oom-holder",
+}
 
 
 @pytest.fixture(scope="module")

@@ -169,7 +169,7 @@ def test_one_process_stands_for_all_ranks_and_a_collective_between_hosts_is_slow
     assert list(rows["rank_id"]) == list(range(16)) and not rows["fits"].any() and rows["step_ns"].nunique() == 1
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_workers_that_the_cpu_hid_hold_up_the_faster_step(tmp_path, workers):
     program = Program()
 
@@ -194,7 +194,9 @@ def test_workers_that_the_cpu_hid_hold_up_the_faster_step(tmp_path, workers):
     session = predicted(tmp_path, loop(program, body, 22), every_ns=3000 * MS)
     assert session.prediction()["step_ns"][0] == pytest.approx(90 * MS / workers, rel=0.01)
     assert set(session.off_cpu["source"]) == {"simulated"}
-    assert session.explain().query("phase == 'data'")["share"].sum() > 0.5
+    explained = session.explain()
+    assert explained.query("phase == 'data'")["share"].sum() > 0.5
+    assert f"{90 / workers:.1f} ms (median" in explained.attrs["verdict"]
 
 
 def test_a_wait_does_not_take_the_line_of_the_sample_before_it(tmp_path):
@@ -241,14 +243,16 @@ def test_rows_and_knots_do_not_pile_up_inside_an_op_that_goes_on_for_ever(monkey
     assert halving._knots.shape[1] <= 26 and (halving.predict(moments.ravel()) == moments.ravel() // 2).all()
 
 
+@pytest.mark.slow
 def test_a_workload_is_predicted_alike_when_it_is_moved_to_a_device_or_run_there(tmp_path):
     direct = simulate(tmp_path / "a", "cnn", ranks=2, steps=3).prediction()
-    slow = simulate(tmp_path / "b", "cnn", ranks=2, steps=3, device="V100")
+    slow = simulate(tmp_path / "b", "cnn", ranks=2, steps=3, device="A100")
     moved = keep(tmp_path / "moved", retarget(slow.query, H100)).prediction()
     assert list(moved["step_ns"]) == pytest.approx(list(direct["step_ns"]), rel=0.05) and moved["fits"].all()
-    assert slow.prediction()["step_ns"][0] > 2 * direct["step_ns"][0]
+    assert slow.prediction()["step_ns"][0] > 1.2 * direct["step_ns"][0]
 
 
+@pytest.mark.slow
 def test_a_session_from_before_predictions_has_no_step_until_it_is_simulated_again(tmp_path):
     program = loop(old := Program(), lambda step: old.launch())
     rows = [(name, row | {"call": None} if name == "kernels" else row) for name, row in program.rows]

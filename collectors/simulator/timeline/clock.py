@@ -52,7 +52,8 @@ class Clock:
             return with_columns(moved, self_ns=_self_times(table, lengths))
         if frame is SAMPLES:
             leads = self.predict(starts + table["lead_ns"].fill_null(0).to_numpy()) - new_starts
-            return self._around_waits(with_columns(moved, lead_ns=leads), "sample_count")
+            counts = _scaled(table["sample_count"].to_numpy(), np.minimum(lengths, ends - starts), ends - starts)
+            return self._around_waits(with_columns(moved, lead_ns=leads, sample_count=counts), "sample_count")
         if frame is OFF_CPU:
             off_ns = _scaled(table["off_cpu_ns"].to_numpy(), lengths, ends - starts)
             return self._around_waits(with_columns(moved, off_cpu_ns=off_ns).filter(off_ns > 0), "off_cpu_ns")

@@ -91,4 +91,4 @@ class Preemption:
     def left_of(self, knots: Integers) -> Integers:
         """The time from each knot to the next without those waits. The knots must include the edges."""
         shares = self._shares[np.searchsorted(self._edges, knots[:-1], "right")]
-        return np.rint(np.diff(knots) * (1 - shares)).astype(np.int64)
+        return np.asarray(np.rint(np.diff(knots) * (1 - shares)), np.int64)

@@ -94,7 +94,7 @@ class ProcessTimeline:
         lengths = preemption.left_of(knots) * ~(replaced.time | Intervals.between(starts, ends)).contains(knots[:-1])
         np.add.at(lengths, np.clip(np.searchsorted(knots, replaced.moments), 0, len(lengths) - 1), replaced.costs)
         places = np.maximum(np.searchsorted(knots, moments), 1).tolist()
-        order = np.lexsort(([action[1] for action in actions], moments)).tolist()
+        order = np.lexsort((np.array([action[1] for action in actions]), moments)).tolist()
         steps = [(places[at], *actions[at][1:]) for at in order]
         launches.processes += 1
         self._windows.append(self._run(knots, lengths, steps, launches))
@@ -118,8 +118,8 @@ class ProcessTimeline:
         for moment, call in _values(calls[matches(calls["name"], _RECORDS_EVENT.search)], "end_ns", "id"):
             yield moment, _Do.EVENT, call
         syncs = syncs.assign(end_ns=pick(calls["end_ns"], locate(calls["id"], syncs["call"])))
-        columns = ("kind", "device", "stream", "awaited_device", "awaited_stream", "awaited_call")
-        for moment, *sync in _values(syncs[syncs["end_ns"] >= 0], "end_ns", *columns):
+        described = ("kind", "device", "stream", "awaited_device", "awaited_stream", "awaited_call")
+        for moment, *sync in _values(syncs[syncs["end_ns"] >= 0], "end_ns", *described):
             yield moment, _Do.SYNC, sync
         # Where nothing says what a call waited for, that is the last task to have begun before it returned.
         unstated = calls[_blocks(rows) & ~calls["id"].isin(syncs["call"])]

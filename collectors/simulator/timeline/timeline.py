@@ -179,7 +179,7 @@ class Timeline:
         waits = {tid: host.Preemption(preempted[preempted["tid"] == tid]) for tid in ranges["tid"].unique()}
         for key, rank, tid, *span in zip(keys, ranges["rank_id"], ranges["tid"], *bounds(ranges), strict=True):
             if leader := self._leaders.get(rank):
-                worker = self._workers[key] = self._workers.pop(key, None) or Worker()
+                worker = self._workers[key] = self._workers.pop(key) if key in self._workers else Worker()
                 knots = np.unique(np.r_[span, waits[tid].edges_between(*span)])
                 found.setdefault(leader, []).append(leader.prefetched.add(worker, knots, waits[tid].left_of(knots)))
         for key in list(self._workers)[:-_MOST_PROCESSES]:
@@ -212,4 +212,4 @@ class Timeline:
 
 
 def _is_in_backward(stack: str) -> bool:
-    return any(has_role(name, Role.BACKWARD) for name in json.loads(stack))
+    return any(has_role(name, Role.BACKWARD) for name in json.loads(stack) if name)
