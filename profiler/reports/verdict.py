@@ -77,7 +77,7 @@ def place(row: Mapping[Any, Any], prefix: str = "") -> str:
 
 
 def _length(found: Explanation, times: pd.Series[int]) -> str:
-    simulated = ", predicted" * found.activity.simulated
+    simulated = ", predicted on a simulated device" * found.activity.simulated
     if len(times) < 2:
         return took(found.pieces["duration_ns"].sum()) + simulated
     spread = f"from {took(times.min())} to {took(times.max())}"
