@@ -1,79 +1,58 @@
 """Re-costs real traces on their own devices, and prints predicted against measured time, in total and per op.
 
-python benchmarks/simulator_accuracy.py                          the sample traces
-python benchmarks/simulator_accuracy.py TRACE... [--device NAME] any others, which the fit has not seen
+python benchmarks/simulator_accuracy.py                            the sample traces
+python benchmarks/simulator_accuracy.py --clones DIR [--held-out]  the public ones too: see simulator_fit.py
+python benchmarks/simulator_accuracy.py TRACE... [--device NAME]   any others
 """
 
 import argparse
 from pathlib import Path
 
-import msgspec
+import pandas as pd
 from common import Figure
-from simulator_fit import TRACES, Trace, compare, family, fit
+from simulator_fit import Trace, traces
 
-import optap
-from optap.collectors.simulator.replay.retarget import own_device
-from optap.hardware.catalog import find_device
-
-TARGET_PERCENT = 25
+TARGET_PERCENT, GOAL_PERCENT = 25, 10
 OPS_SHOWN = 8
 
 
 def measure(_rounds):
-    for trace in TRACES:
-        if not trace.path.exists():
-            print(f"skipped, since it is absent: {trace.path}")
-            continue
-        device = find_device(trace.device)
-        yield from figures(trace, device, "in-sample" if trace.fitted else "left out of the fit")
-        others = [other for other in TRACES if other.fitted and other != trace and family(other) == family(trace)]
-        if trace.fitted and others:
-            refitted = msgspec.structs.replace(device, **fit(others))
-            yield from figures(trace, refitted, "left out of a fit to the chip's other traces", targets=False)
+    for trace in traces(None, ["fitted", "tuned"]):
+        yield from figures(trace)
 
 
-def figures(trace, device, standing, targets=True):
-    rows = compare(optap.load(trace.path), device)
-    ops = rows.dropna().groupby("op")[["measured", "predicted"]].sum().sort_values("measured", ascending=False)
-    measured, predicted = ops.sum()
-    if not measured:
+def figures(trace):
+    measured, device = trace.measure()
+    if not measured.measured_ns.sum():
         print(f"nothing in {trace.path} has a cost model")
         return
-    name = trace.path.name.partition(".")[0]
-    assumed = f", assumed: {trace.assumption}" if trace.assumption else ""
-    print(f"\n{name} on {device.name}{assumed}; {standing}")
+    rows = pd.DataFrame({"measured": measured.measured_ns, "predicted": measured.predicted_ns(device)})
+    ops = rows.groupby(measured.labels).sum().sort_values("measured", ascending=False)
+    name = f"{trace.name} on {device.name}"
+    print(f"\n{name}{', assumed' * bool(trace.device)}; {trace.role}")
     print(f"  {'':<46}{'measured us':>13}{'predicted us':>14}{'error':>8}")
-    for op, (real, modelled) in [*ops.head(OPS_SHOWN).iterrows(), ("all modelled ops", (measured, predicted))]:
+    for op, (real, modelled) in [*ops.head(OPS_SHOWN).iterrows(), ("all modelled ops", ops.sum())]:
         print(f"  {op[:45]:<46}{real / 1e3:>13,.0f}{modelled / 1e3:>14,.0f}{modelled / max(real, 1) - 1:>+8.0%}")
-    computing = rows[~rows["communication"]]
-    covered = f"{measured / rows['measured'].sum():.0%} of device time"
-    covered += f", {computing.dropna()['measured'].sum() / computing['measured'].sum():.0%} without collectives"
-    error = 100 * (predicted / measured - 1)
-    detail = f"{error:+.0f}%, {standing}; covers {covered}"
-    yield Figure(f"Simulated {name}: total", abs(error), "% off", TARGET_PERCENT if targets else None, detail=detail)
+    error, covered = measured.error(device), measured.measured_ns.sum() / measured.recorded_ns
+    detail = f"{error:+.0%}, {measured.typical_error(device):.0%} op by op, {trace.role}; covers {covered:.0%}"
+    yield Figure(
+        f"Simulated {name}: total", 100 * abs(error), "% off", TARGET_PERCENT, detail=detail, goal=GOAL_PERCENT
+    )
     named = len(set(ops.index[:3]) & set(ops["predicted"].nlargest(3).index))
-    least = min(3, len(ops)) if targets else None
-    yield Figure(f"Simulated {name}: three costliest ops", named, "named", at_least=least, detail=standing)
-
-
-def others(paths, name):
-    for path in paths:
-        device = find_device(name) if name else own_device(optap.load(path).query)
-        if device is None:
-            print(f"{path} names no device of the catalog: give --device")
-            continue
-        yield from figures(
-            Trace(path, device.name, False, "by --device" if name else ""), device, "left out of the fit"
-        )
+    yield Figure(f"Simulated {name}: three costliest ops", named, "named", at_least=min(3, len(ops)), detail=trace.role)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("traces", nargs="*", type=Path)
-    parser.add_argument("--device")
+    parser.add_argument("paths", metavar="TRACE", nargs="*", type=Path)
+    parser.add_argument("--device", default="")
+    parser.add_argument("--clones", type=Path)
+    parser.add_argument("--held-out", action="store_true", help="only those that played no part in the model")
     arguments = parser.parse_args()
-    for figure in others(arguments.traces, arguments.device) if arguments.traces else measure(1):
-        print(figure, flush=True)
+    given = [Trace(path.name, "given", path, arguments.device) for path in arguments.paths]
+    for trace in given or traces(arguments.clones, ["held out"] if arguments.held_out else ["fitted", "tuned"]):
+        for figure in figures(trace):
+            print(figure, flush=True)
 
 
 if __name__ == "__main__":

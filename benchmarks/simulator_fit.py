@@ -1,99 +1,84 @@
-"""Fits the catalog's few free parameters to real traces, and prints them for configs/devices.toml.
+"""Fits the figures that the catalog marks as fitted, as `optap fit` does, and prints them for configs/devices.toml.
 
-python benchmarks/simulator_fit.py
+python benchmarks/simulator_fit.py --clones DIR    DIR has OWNER/NAME for each repository in simulator_traces.toml
 """
 
-import math
-import sys
+import argparse
+import io
+import subprocess
+import tarfile
+import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-import pandas as pd
-from common import HERE
+from common import HERE, OPTAP, scratch
 
 import optap
-from optap.collectors.simulator.replay.recost import cost_tasks
-from optap.hardware.catalog import DeviceModel, find_device
+from optap.collectors.simulator.replay import fitting
+from optap.collectors.simulator.replay.retarget import own_device
+from optap.hardware.catalog import default_figures, find_device
 
 SAMPLES = HERE.parent.parent / "shared/samples"
-# A parameter that no trace says much about stays near the catalog's default.
-PRIOR_WEIGHT = 0.004
-STEPS = (2, 1.4, 1.2, 1.1, 1.05, 1.02)
 
 
 class Trace(NamedTuple):
+    name: str
+    role: str
     path: Path
-    device: str
-    fitted: bool
-    assumption: str = ""
+    device: str = ""  # where the file names none
+
+    def measure(self):
+        query = optap.load(self.path).query
+        device = find_device(self.device) if self.device else own_device(query)
+        if device is None:
+            raise SystemExit(f"{self.path} names no device of the catalog: give --device")
+        return fitting.Measurements(query, device), device
 
 
-_BY_CLOCK = "the file names no SoC; its counters show 24 cores at {} MHz"
-TRACES = [
-    Trace(SAMPLES / "kineto/h100_bert_small.json.gz", "H100", True),
-    Trace(SAMPLES / "kineto/mi300_bert_small.json.gz", "MI300X", True),
-    Trace(SAMPLES / "kineto/b200_eager.json.gz", "B200", True),
-    Trace(SAMPLES / "kineto/two_ranks", "A100", False, "the file names no GPU; its kernels are Ampere's"),
-    Trace(SAMPLES / "ascend/level1", "Ascend910B2", True, _BY_CLOCK.format(1800)),
-    Trace(SAMPLES / "ascend/ai_cpu", "Ascend910B1", True, _BY_CLOCK.format(1850)),
-    Trace(SAMPLES / "ascend/op_summary.csv", "Ascend910B1", True, _BY_CLOCK.format(1850)),
+# The recommender's kernels are Ampere's, and the Ascend files' counters show their cores and clocks.
+_SAMPLES = [
+    Trace("BERT inference", "fitted", SAMPLES / "kineto/h100_bert_small.json.gz"),
+    Trace("BERT inference", "fitted", SAMPLES / "kineto/mi300_bert_small.json.gz"),
+    Trace("vLLM, mixture of experts", "fitted", SAMPLES / "kineto/b200_eager.json.gz"),
+    Trace("Recommender training", "tuned", SAMPLES / "kineto/two_ranks", "A100"),
+    Trace("CNN training", "fitted", SAMPLES / "ascend/level1", "Ascend910B2"),
+    Trace("Transformer training", "fitted", SAMPLES / "ascend/ai_cpu", "Ascend910B1"),
+    Trace("Long attention", "fitted", SAMPLES / "ascend/op_summary.csv", "Ascend910B1"),
 ]
 
 
-def compare(session, device):
-    """A row per recorded task. `predicted` is null where there is no cost model."""
-    tasks, kernels = cost_tasks(session.query, device)
-    predicted = [None if each is None else sum(kernel.duration_ns for kernel in each) for each in kernels]
-    rows = {"op": tasks["label"].astype(str), "measured": tasks["duration_ns"], "shapes": tasks["op_input_shapes"]}
-    rows["shapes"] = rows["shapes"].astype(object).fillna(tasks["input_shapes"].astype(object)).fillna("")
-    return pd.DataFrame(rows).assign(communication=tasks["communication"], predicted=pd.Series(predicted, dtype=float))
-
-
-def family(trace):
-    return find_device(trace.device).identity.family
-
-
-def fit(traces):
-    """The parameters that the catalog marks as fitted, by coordinate descent from their defaults."""
-    sessions = [(optap.load(trace.path), find_device(trace.device)) for trace in traces]
-    free = [name for name, source in sessions[0][1].sources.items() if source.startswith("fitted")]
-    priors = {field.name: field.default for field in msgspec.structs.fields(DeviceModel) if field.name in free}
-
-    def loss(values):
-        if any(value > 1 for name, value in values.items() if name.endswith("efficiency")):
-            return math.inf
-        errors = [_error(compare(session, msgspec.structs.replace(device, **values))) for session, device in sessions]
-        strayed = sum(math.log(values[name] / priors[name]) ** 2 for name in priors)
-        return sum(errors) / len(errors) + PRIOR_WEIGHT * strayed
-
-    best, least = priors, loss(priors)
-    for step in STEPS:
-        for name in priors:
-            for factor in (step, 1 / step):
-                while (found := loss(tried := {**best, name: best[name] * factor})) < least:
-                    best, least = tried, found
-    return {name: int(round(value, -2)) if name.endswith("_ns") else round(value, 2) for name, value in best.items()}
-
-
-def _error(rows):
-    """The squared logarithm of predicted over measured for each op and shape, weighted by the root of its time.
-
-    By time alone, the short kernels would have no say in what a launch costs.
-    """
-    sums = rows.dropna().groupby(["op", "shapes"])[["measured", "predicted"]].sum().query("measured > 0 < predicted")
-    ratios = (sums["predicted"] / sums["measured"]).map(math.log)
-    weights = sums["measured"] ** 0.5
-    return (weights * ratios**2).sum() / weights.sum()
+def traces(clones, roles):
+    """The samples, and with `clones` the public traces too. Each of those is imported once, into clones/sessions."""
+    if not SAMPLES.exists():
+        print(f"skipped, since they are absent: {SAMPLES}")
+    yield from (trace for trace in _SAMPLES if trace.role in roles and trace.path.exists())
+    listed = tomllib.loads((HERE / "simulator_traces.toml").read_text())["traces"] if clones else []
+    for entry in (entry for entry in listed if entry["role"] in roles):
+        session = clones / "sessions" / entry["blob"]
+        if not session.exists():
+            data = subprocess.check_output(
+                ["git", "-C", clones / entry["repository"], "cat-file", "blob", entry["blob"]]
+            )
+            if "member" in entry:
+                with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+                    data = archive.extractfile(entry["member"]).read()
+            with scratch() as folder:
+                (folder / "trace").write_bytes(data)
+                subprocess.run([*OPTAP, "import", folder / "trace", "-o", session], check=True)
+        yield Trace(entry["name"], entry["role"], session)
 
 
 def main():
-    if not SAMPLES.exists():
-        sys.exit(f"the sample traces are not in {SAMPLES}")
-    fitted = [trace for trace in TRACES if trace.fitted]
-    for name in dict.fromkeys(map(family, fitted)):
-        own = [trace for trace in fitted if family(trace) == name]
-        print(f"[{own[0].device}]", *(f"{key} = {value}" for key, value in fit(own).items()), sep="\n", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--clones", type=Path, required=True)
+    families = {}
+    for measured, device in (trace.measure() for trace in traces(parser.parse_args().clones, ["fitted"])):
+        free = [figure for figure, source in device.sources.items() if "simulator_fit" in source]
+        defaults = {figure: default_figures()[figure] for figure in free}
+        families.setdefault(device.identity.family, (free, []))[1].append((measured, fitting.changed(device, defaults)))
+    for family, (free, sessions) in families.items():
+        figures = fitting.fit(sessions, free).figures
+        print(f"[{family}]", *(f"{key} = {value}" for key, value in figures.items()), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ _SECTIONS = {
     },
     "This machine": {
         "devices": "List the device catalog, or resolve one device's identity.",
+        "fit": "Fit a device of the catalog to your own traces of it.",
         "doctor": "Say what can be hooked here, and what to do where it cannot.",
     },
 }

@@ -148,7 +148,8 @@ _OPERANDS = {
         "add sub rsub mul div pow remainder floor_divide maximum minimum clamp_min clamp_max bitwise_and bitwise_or "
         "eq ne lt le gt ge logical_and logical_or logical_xor copy fill threshold_backward gelu_backward silu_backward "
         "elu_backward mish_backward softplus_backward sigmoid_backward tanh_backward leaky_relu_backward "
-        "hardtanh_backward hardswish_backward hardsigmoid_backward native_dropout_backward",
+        "hardtanh_backward hardswish_backward hardsigmoid_backward native_dropout_backward _masked_scale "
+        "hardshrink_backward softshrink_backward bitwise_left_shift bitwise_right_shift heaviside",
         3: "addcmul addcdiv lerp where clamp masked_fill",
     }.items()
     for name in names.split()

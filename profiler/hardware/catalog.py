@@ -40,7 +40,9 @@ class DeviceModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cache_mib: _Whole
     link_gb_per_s: _Amount
     host_gb_per_s: _Amount
+    host_efficiency: _Share
     pageable_gb_per_s: _Amount
+    transfer_ns: _Whole
     devices_per_host: _Positive
     network_gb_per_s: _Amount
     link_efficiency: _Share
@@ -51,6 +53,7 @@ class DeviceModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     launch_ns: _Whole
     matrix_launch_ns: _Whole
     phase_share: _Amount
+    round_trip_share: _Amount
     memory_efficiency: _Share
     cache_speedup: _Amount
     indexing_flops: _Whole
@@ -59,13 +62,17 @@ class DeviceModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tile_load_efficiency: _Share
     tile_startup_depth: _Whole
     convolution_efficiency: _Share
+    plain_convolution_speed: _Amount
     convolution_phases: _Positive
     thin_convolution_slowdown: _Amount
     attention_efficiency: _Share
     attention_startup_keys: _Whole
-    vector_cores: _Whole = 0  # Ascend only, as are the next three
+    efficient_attention_speed: _Amount
+    cudnn_attention_speed: _Amount
+    vector_cores: _Whole = 0  # Ascend only, as are the next four
     max_events: _Whole = 0
     ai_cpu_launch_ns: _Whole = 0
+    ai_cpu_gb_per_s: _Whole = 0
     dsa_numbers_per_ns: _Whole = 0
     products: str = ""  # a pattern for the names that runtimes report
     sources: dict[str, str] = {}  # by figure
@@ -111,9 +118,14 @@ def own_catalog() -> Path:
 
 
 def catalog() -> dict[str, DeviceModel]:
+    own = own_file("devices.toml", CATALOG_VARIABLE)
+    return catalog_with(read_toml(own) if own else {}, str(own))
+
+
+def catalog_with(tables: dict[str, Any], path: str) -> dict[str, DeviceModel]:
+    """The shipped devices and those of a file's tables."""
     models = dict(_shipped())
-    if own := own_file("devices.toml", CATALOG_VARIABLE):
-        _extend(models, read_toml(own), str(own))
+    _extend(models, dict(tables), path)
     return models
 
 
@@ -122,9 +134,11 @@ def find_device(name: str) -> DeviceModel:
     return devices[choose("device", name, devices)]
 
 
-def match_device(name: str, memory_bytes: int | None = None) -> DeviceModel | None:
+def match_device(
+    name: str, memory_bytes: int | None = None, among: dict[str, DeviceModel] | None = None
+) -> DeviceModel | None:
     """The entry for a row of the devices frame, by its name. Memory tells a product's variants apart."""
-    models = list(catalog().values())[::-1]  # the user's come first
+    models = list((among or catalog()).values())[::-1]  # the user's come first
     found = [model for model in models if model.name.lower() == name.lower()]
     if not found and " MIG " not in name:  # a slice of a device has only some of its cores and bandwidth
         found = [model for model in models if model.products and re.search(model.products, name)]

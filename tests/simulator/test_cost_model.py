@@ -65,6 +65,62 @@ def test_a_collective_across_hosts_is_held_to_the_network():
     assert gb_per_s("all_to_all", 16) == pytest.approx(2 * 50, rel=0.01)
 
 
+def test_float32_attention_uses_the_matrix_units_where_they_take_tf32():
+    def tflops(device):
+        qkv = [[8, 16, 4096, 64]] * 3
+        duration_ns = ns(device, "aten::_scaled_dot_product_efficient_attention", *qkv, dtype="float32")
+        return 4 * 8 * 16 * 4096**2 * 64 / duration_ns / 1e3
+
+    assert 50 < tflops("H100") < 67 and tflops("A100") > 19.5 and tflops("V100") < 15.7
+
+
+def test_an_op_that_states_whether_it_may_use_tf32_overrides_the_default():
+    model, settings = CostModel(H100), [None] * 3 + [[1], [1], [1], False, [0], 1]
+    product = ("aten::mm", *inputs([4096] * 2, [4096] * 2, dtype="float32"))
+    layer = ("aten::convolution", *inputs([64, 256, 56, 56], [256, 256, 3, 3], dtype="float32", values=settings))
+    for op, default in ((product, "float32"), (layer, "tf32")):
+        assert [model.of_op(*op, tf32)[0].precision for tf32 in (None, True, False)] == [default, "tf32", "float32"]
+
+
+def test_a_recurrent_network_pays_for_each_time_step():
+    def lstm(length, batch):
+        return ns(H100, "aten::_cudnn_rnn", [length, batch, 64], None, None, [4 * 64 * 130], [1, batch, 64])
+
+    assert lstm(512, 1) > 50 * lstm(1, 512)
+
+
+def test_grouped_products_cost_as_their_parts_in_a_batch():
+    grouped = ns(H100, "aten::_grouped_mm", [8 * 512, 1024], [8, 1024, 2048], [8])
+    assert grouped == ns(H100, "aten::bmm", [8, 512, 1024], [8, 1024, 2048])
+
+
+def test_a_generated_kernel_costs_its_traffic_unless_it_multiplies_matrices():
+    fused = ns(H100, "triton_poi_fused_add_mul_3", *[[1 << 28]] * 3)
+    assert fused == pytest.approx(ns(H100, "aten::add", *[[1 << 28]] * 2), rel=0.1)
+    assert kernels(H100, "triton_tem_fused_mm_0", *[[64, 64]] * 3) is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_amp_update_scale_",
+        "_amp_foreach_non_finite_check_and_unscale_",
+        "_fused_adamw_",
+        "_fused_sgd_",
+        "_foreach_lerp_",
+        "_foreach_norm",
+        "native_dropout",
+        "native_dropout_backward",
+        "_thnn_fused_lstm_cell",
+        "_thnn_fused_gru_cell",
+    ],
+)
+def test_what_training_on_a_gpu_dispatches_has_a_cost(name):
+    on_lists = "foreach" in name or name.endswith(("adamw_", "sgd_"))
+    shape, dtype = ([[64, 64], [8]], "TensorList[float32]") if on_lists else ([64, 64], "float32")
+    assert ns(H100, f"aten::{name}", shape, shape, dtype=dtype) >= H100.launch_ns
+
+
 def test_a_causal_mask_nearly_halves_attention():
     def attention(causal):
         qkv = [[8, 16, 8192, 128]] * 3

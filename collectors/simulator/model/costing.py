@@ -31,7 +31,7 @@ _DISTRIBUTIONS = {op_type: distribution for distribution, op_type in dsa.OP_TYPE
 
 
 class Kernel(NamedTuple):
-    """`allocates` aside, columns of the kernels frame."""
+    """Columns of the kernels frame, and `allocates`, `work` and `precision`."""
 
     name: str
     op_type: str
@@ -48,6 +48,8 @@ class Kernel(NamedTuple):
     random_dtype: str | None = None
     seed: int | None = None
     random_count: int | None = None
+    work: KernelWork | None = None
+    precision: str = ""
 
 
 class CostModel:
@@ -59,8 +61,9 @@ class CostModel:
         self.of_op = functools.lru_cache(_CACHED)(self._of_op)
 
     def _of_op(
-        self, name: str, shapes: str | None, dtypes: str | None, values: str | None
+        self, name: str, shapes: str | None, dtypes: str | None, values: str | None, tf32: bool | None = None
     ) -> tuple[Kernel, ...] | None:
+        """`tf32` is whether this op may use it, where that is known."""
         if shapes is None or dtypes is None:
             return None
         dtypes = dtypes.replace('"TensorList"', '"TensorList[float32]"')  # PyTorch's own traces do not say
@@ -78,7 +81,7 @@ class CostModel:
             mask = self._place("dropout_mask", work._replace(allocates=0), find_rule("DSAGenBitMask"), first)
             kernels = [mask, self._place("dropout", masking, None, first)]
         else:
-            kernels = [self._place(base, work, find_rule(name), first)]
+            kernels = [self._place(base, work, find_rule(name), first, tf32=tf32)]
         return tuple(kernel._replace(input_shapes=shapes, input_dtypes=dtypes) for kernel in kernels)
 
     def of_task(self, name: str, op_type: str, engine: str, *tensors: str | None) -> Kernel | None:
@@ -94,10 +97,10 @@ class CostModel:
         described: dict[str, Any] = dict(zip(TENSOR_COLUMNS, tensors, strict=True))
         return kernel._replace(name=name, op_type=op_type, **described)
 
-    def of_fused(self, name: str, size: int, flops: int) -> Kernel:
-        """For a kernel that a compiler has generated."""
-        work = KernelWork("elementwise", "float32", flops, size)
-        return self._place(name, work, None, TensorSpec([work.bytes], work.dtype))._replace(name=name)
+    def of_fused(self, name: str, size: int, operations: int) -> Kernel:
+        """For a compiler's kernel that moves `size` bytes and does so many elementwise operations."""
+        work = KernelWork("fused", "float32", SIMPLE * operations, size)
+        return self._place(name, work, None, TensorSpec([size], "uint8"))._replace(name=name)
 
     def of_transfer(self, direction: str, size: int, *, pageable: bool = False) -> Kernel:
         duration_ns = _whole_ns(transfer_ns(direction, size, self.device, pageable=pageable))
@@ -110,7 +113,13 @@ class CostModel:
         return Kernel(name, kind, engine, duration_ns, communication=True, bytes=size)
 
     def _place(
-        self, name: str, work: KernelWork, rule: Rule | None, first: TensorSpec, seen_on: str | None = None
+        self,
+        name: str,
+        work: KernelWork,
+        rule: Rule | None,
+        first: TensorSpec,
+        seen_on: str | None = None,
+        tf32: bool | None = None,
     ) -> Kernel:
         kernel = Kernel(f"{name}_{work.dtype}", work.kind, "gpu", 0, work.allocates)
         if self.device.vendor == "huawei":
@@ -119,10 +128,12 @@ class CostModel:
             kernel = kernel._replace(engine=usual)
             if rule and (engine := rule.engine(self._family, first.dtype, first.shape)):
                 kernel = _by_rule(kernel, rule, engine, first, work)
-        # PyTorch allows TF32 in convolutions by default, as torch_npu does HF32.
-        relaxed = self._tf32 or (work.kind == "convolution" and self.device.vendor != "amd")
-        precision = "tf32" if relaxed and work.dtype == "float32" else work.dtype
-        return kernel._replace(duration_ns=_whole_ns(kernel_ns(work, self.device, kernel.engine, precision)))
+        if tf32 is None:  # PyTorch allows it in cuDNN by default, as torch_npu does HF32 in convolutions
+            in_cudnn = work.kind == "convolution" or work.variant == "cudnn"
+            tf32 = self._tf32 or (in_cudnn and self.device.vendor != "amd")
+        precision = "tf32" if tf32 and work.dtype == "float32" else work.dtype
+        duration_ns = _whole_ns(kernel_ns(work, self.device, kernel.engine, precision))
+        return kernel._replace(duration_ns=duration_ns, work=work, precision=precision)
 
 
 def _whole_ns(duration_ns: float) -> int:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optap.frameworks.tensors import TensorSpec, total_bytes
+from optap.frameworks.costs import Cost
+from optap.frameworks.tensors import OpArguments, TensorSpec, total_bytes
 
 # Vector FLOPs per element, counting a whole multiply-add for each instruction.
 SIMPLE, TRANSCENDENTAL, NORMALIZING, RANDOM = 4, 40, 70, 60
@@ -33,7 +34,17 @@ class KernelWork(NamedTuple):
     phases: int = 1  # parts that wait for each other, each as long as an empty kernel at least
     most_cores: int = 0  # where it cannot be split among any number
     numbers: int = 0  # random ones
-    thin: bool = False  # a convolution of fewer channels than one load holds, such as an image's three
+    round_trips: int = 0  # to memory, that one thread makes in turn beyond the first
+    channels: int = 0  # of a convolution's input, in each group
+    variant: str = ""  # the library or method, where that matters: "efficient", "cudnn" or "winograd"
+
+
+Formula = Callable[[OpArguments], KernelWork]
+
+
+def counted(cost: Cost, arguments: OpArguments) -> KernelWork:
+    allocates = max(0, cost.bytes - total_bytes(arguments.tensors()))
+    return KernelWork(cost.kind, cost.dtype, cost.flops, cost.bytes, allocates)
 
 
 def streaming(
@@ -48,6 +59,21 @@ def streaming(
     largest = max([*read, *written], key=lambda tensor: tensor.elements)
     allocates = 0 if in_place else total_bytes(written)
     return KernelWork(kind, largest.dtype, per_element * largest.elements, total_bytes([*read, *written]), allocates)
+
+
+def passes(
+    kind: str, reads: int, writes: int, per_element: int = SIMPLE, *, indexed: float = 0, phases: int = 1, at: int = 0
+) -> Formula:
+    """For an op that reads and writes so many tensors the size of its argument `at`."""
+
+    def formula(arguments: OpArguments) -> KernelWork:
+        tensor = arguments[at]
+        work = streaming(kind, [tensor] * reads, [tensor] * writes, per_element)
+        return work._replace(
+            allocates=tensor.bytes * bool(writes), indexed=int(indexed * tensor.elements), phases=phases
+        )
+
+    return formula
 
 
 def gathering(kind: str, source: TensorSpec, indices: Sequence[TensorSpec], elements: int) -> KernelWork:

@@ -17,8 +17,9 @@ import pandas as pd
 
 from optap.analysis.op_tree import OpTree
 from optap.collectors.simulator.model.costing import TENSOR_COLUMNS, CostModel, Kernel
-from optap.collectors.simulator.model.launchers import INPUTS, cost_each
+from optap.collectors.simulator.model.launchers import cost_each
 from optap.collectors.simulator.model.work import collective_kind
+from optap.collectors.simulator.replay import missing_inputs
 from optap.frameworks.tensors import MalformedInputs, OpArguments
 from optap.hardware.catalog import DeviceModel
 from optap.query.columns import MISSING, read, read_tasks
@@ -29,12 +30,15 @@ from optap.records import DEVICES, TRANSFERS
 _COLUMNS = ["name", "op_type", "engine", "timing", "communication", "group", "bytes", *TENSOR_COLUMNS]
 _PLACE = ["op", "op_name", "call", "device", "stream", "start_ns", "duration_ns", "rank_id", "pid"]
 _USUAL_GROUP = 8  # for a collective of which only one member was recorded
-_TF32_KERNEL = re.compile(r"tf32|xf32|s1688gemm")
+_TF32_KERNEL = re.compile(r"tf32|xf32|s1688gemm(?!.*f(p)?16)")
 _DTYPES_IN_NAMES = {"bfloat16": r"BFloat16|OpaqueType<2", "float16": r"Half", "int64": r"OpaqueType<8"}
 
 
 class Costing(NamedTuple):
-    """`tasks` has the session's kernels and then its transfers, each in stored order, and `label`s each by its op."""
+    """`tasks` has the session's kernels and then its transfers, each in stored order, and `label`s each by its op.
+
+    Its `covered_by` is the row whose cost includes each.
+    """
 
     tasks: pd.DataFrame
     kernels: npt.NDArray[Any]  # what takes each one's place: None for no cost model, () if an earlier one covers it
@@ -44,7 +48,7 @@ def cost_tasks(query: Query, device: DeviceModel) -> Costing:
     tasks = read_tasks(query, *_COLUMNS, *_PLACE)
     transfer_rows = np.where(tasks["is_kernel"], -1, np.cumsum(~tasks["is_kernel"]) - 1)
     tasks["host_memory"] = pick_text(read(query, TRANSFERS, "host_memory")["host_memory"], transfer_rows)
-    tree = OpTree(query, *INPUTS[1:])
+    tree = OpTree(query, *missing_inputs.COLUMNS)
     launchers = tree.locate(tasks["op"])
     op_names = first_known(pick_text(tree.ops["name"], launchers), tasks["op_name"])
     in_place = tasks["input_shapes"].notna() & matches(tasks["op_type"], lambda op_type: op_type.startswith("Apply"))
@@ -83,17 +87,18 @@ def cost_tasks(query: Query, device: DeviceModel) -> Costing:
     cost(is_collective, ["op_name", "name", "bytes", "members", "op_input_shapes", "op_input_dtypes"], collective)
     states_itself &= tasks["op_type"].notna() & ~is_collective
     cost(states_itself, ["name", "op_type", "engine", *TENSOR_COLUMNS], model.of_task)
-    _cost_by_ops(tasks, kernels, tree, model, states_itself.to_numpy())
-    return Costing(tasks, kernels)
+    covering = _cost_by_ops(tasks, kernels, tree, model, states_itself.to_numpy())
+    return Costing(tasks.assign(covered_by=covering), kernels)
 
 
 def _cost_by_ops(
     tasks: pd.DataFrame, kernels: npt.NDArray[Any], tree: OpTree, model: CostModel, costed: npt.NDArray[np.bool_]
-) -> None:
+) -> npt.NDArray[np.int64]:
     """The nearest op with a cost model answers for a kernel. Its first kernel gets its cost, which covers the rest."""
     computing = (tasks["is_kernel"] & ~tasks["communication"]).to_numpy()
     launchers = np.where(computing, tree.locate(tasks["op"]), -1)
-    costs = cost_each(tree.ops.assign(input_dtypes=_with_list_dtypes(tree, tasks, launchers)), model)
+    ops = tree.ops.assign(input_dtypes=_with_list_dtypes(tree, tasks, launchers))
+    costs = cost_each(missing_inputs.with_missing_inputs(ops), model)
     owners = pick(tree.nearest(pd.notna(costs)), launchers)
     owners[np.isin(owners, owners[costed])] = -1
     owned = np.flatnonzero(owners >= 0)
@@ -104,6 +109,9 @@ def _cost_by_ops(
     kernels[owned] = covered
     firsts = owned[np.unique(owners[owned], return_index=True)[1]]
     kernels[firsts] = costs[owners[firsts]]
+    covering = np.arange(len(tasks))
+    covering[owned] = firsts[np.searchsorted(owners[firsts], owners[owned])]
+    return covering
 
 
 def _with_list_dtypes(tree: OpTree, tasks: pd.DataFrame, launchers: npt.NDArray[np.int64]) -> pd.Series[Any]:
