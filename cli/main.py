@@ -38,6 +38,7 @@ _SECTIONS = {
         "explain": "Say why a step takes as long as it does, down to the line.",
         "report": "Summarize it as a table, CSV, JSON or an HTML page.",
         "advise": "Say what to change, ranked by the time it could save.",
+        "whatif": "Predict the step's length after a change.",
         "diff": "Show what got slower or faster between two.",
         "check": "Find memory faults, races and deadlocks.",
         "sql": "Run a SQL query on its frames.",

@@ -200,11 +200,11 @@ _WAITS = "The stream that waits. Where the host waits, `stream` is null and the 
 _AWAITED = "What is waited for. The kind `device` has no stream. All are null for an event whose recording was not seen"
 SYNCS = declare(
     "syncs",
-    "What waited for what: a row for each call that makes the host or a stream wait, from CUDA and from imported "
-    "PyTorch and Nsight Systems traces. The wait ends with the work that the awaited stream had been given when "
-    "`awaited_call` began or, in the kinds `device` and `stream`, when `call` began. The times are the host's, so a "
-    "`stream_wait` is short, however long its stream then waits. A query does not wait and has no row. Nor has a "
-    "blocking copy, which waits for its own transfer.",
+    "What waited for what: a row for each call that makes the host or a stream wait, from CUDA, OpenCL and "
+    "imported PyTorch and Nsight Systems traces. The wait ends with the work that the awaited stream had been given "
+    "when `awaited_call` began or, in the kinds `device` and `stream`, when `call` began. The times are the host's, "
+    "so a `stream_wait` is short, however long its stream then waits. A query does not wait and has no row. Nor has "
+    "a blocking copy, which waits for its own transfer.",
     *texts(
         "kind",
         "The host waits for a whole `device`, a `stream` or an `event`. "
@@ -215,7 +215,7 @@ SYNCS = declare(
     *ints("context? stream?", _WAITS),
     *ints("awaited_device?", _AWAITED, refers_to="device"),
     *ints("awaited_context? awaited_stream?", _AWAITED),
-    *ids("awaited_call?", "The runtime call that recorded the event"),
+    *ids("awaited_call?", "The runtime call that recorded the event or, in OpenCL, enqueued its command"),
     *ids("op? call?", "The op around the runtime call that waits, and that call"),
     *_PROCESS,
     track=OwnTrack("waits", category="sync", label="kind"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from optap.records import Frame
 from optap.reports.catalog import REPORTS
 from optap.reports.comparison import compare
 from optap.reports.declaration import finished
+from optap.reports.path import predict
 from optap.store.manifest import MANIFEST
 from optap.store.scratch import ScratchFolder
 
@@ -162,6 +163,7 @@ class Session:
     rank_summary = _report("rank")
     collective_summary = _report("collective")
     prediction = _report("prediction")
+    critical_path = _report("path")
 
     def explain(self) -> pd.DataFrame:
         """Why the step takes as long as it does: its time by phase, cause and line. See docs/explain.md.
@@ -172,6 +174,14 @@ class Session:
         from optap.reports.explanation import explain
 
         return explain(self.query).rows
+
+    def what_if(self, speedups: Mapping[str, float] | None = None, *, device: str | None = None) -> pd.DataFrame:
+        """One row: `step_ns`, `predicted_ns` after a change, and the cause that is the `bound` then.
+
+        `speedups` says how many times as fast each op, kernel, range, module, function, phase or cause becomes.
+        `device` gives kernels the simulator's times for one of the catalog. See docs/what-if.md.
+        """
+        return predict(self.query, speedups, device)
 
     def advice(self) -> pd.DataFrame:
         """What to change, largest saving first, with evidence and a remedy. `attrs["scope"]` says what was examined."""

@@ -134,7 +134,7 @@ def _findings(timeline: ProcessTimeline, is_matched: bool, lacks_ranks: bool) ->
 
 
 def _claims(timeline: ProcessTimeline, is_matched: bool, lacks_ranks: bool) -> Iterator[_Claim]:
-    """No moment is claimed twice, so one timeline's savings add up to no more than its length."""
+    """A saving is what a replay gains without that time. No moment is claimed twice, so they fit in the whole."""
     for finding in _findings(timeline, is_matched, lacks_ranks) if timeline.length_ns else ():
         least_ns = finding.least_share * timeline.length_ns
         if (unclaimed := (finding.saved & timeline.whole) - timeline.claimed).total_ns < least_ns:
@@ -142,15 +142,18 @@ def _claims(timeline: ProcessTimeline, is_matched: bool, lacks_ranks: bool) -> I
         pieces = timeline.pieces_in(unclaimed, *finding.causes)
         if (saved := Intervals.of(pieces)).total_ns < least_ns:
             continue
+        if (share := timeline.gains.share(saved)) * saved.total_ns < least_ns or not share:
+            continue
         timeline.claimed |= saved
         cause, cause_ns, source = finding.causes[0], 0, finding.source
         if len(pieces):
             main = main_cause(pieces)
-            cause, cause_ns = main["cause"].iloc[0], int(main["duration_ns"].sum())
+            cause, cause_ns = main["cause"].iloc[0], int(main["duration_ns"].sum() * share)
             if source == NO_SOURCE and cause != "preempted":  # which is no line's fault
                 source = source_of(hottest(main))
         finding = dataclasses.replace(finding, saved=saved, source=source)
-        yield _Claim(finding, timeline.rank, saved.total_ns, timeline.length_ns, timeline.simulated, cause, cause_ns)
+        saving_ns = int(saved.total_ns * share)
+        yield _Claim(finding, timeline.rank, saving_ns, timeline.length_ns, timeline.simulated, cause, cause_ns)
 
 
 def _is_same(one: ExaminedProcess, other: ExaminedProcess | None) -> bool:

@@ -32,7 +32,6 @@ def idle_cores(timeline: ProcessTimeline) -> Iterator[Finding]:
     chosen = (used <= np.where(on_gpu, 0.5, 0.75)) & (lost_ns > 0)
     # Half, since a kernel that is bound by memory gains less from more cores.
     rows = kernels.assign(blocks=blocks, cores=cores, gain_ns=lost_ns / 2)[chosen]
-    rows = rows[timeline.on_critical_path[rows.index]]
     if rows.empty:
         return
     rows["kind"] = first_known(rows["op_type"], rows["name"])

@@ -52,7 +52,7 @@ class CostedCalls:
 def _of_kernels(timeline: ProcessTimeline) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A kernel's work is that of the innermost op with a formula around it, or else what its own shapes say."""
     tree, kernels = timeline.tree, timeline.kernels[timeline.kernels["engine"] != "ai_cpu"]
-    if (kernels["duration_ns"] * timeline.on_critical_path[kernels.index]).sum() < LEAST_SHARE * timeline.length_ns:
+    if kernels["duration_ns"].sum() < LEAST_SHARE * timeline.length_ns:
         kernels = kernels[:0]  # no finding could come of them
     device_ns = tree.with_descendants(sum_by(kernels["op"], kernels["duration_ns"], len(tree)))
     is_wrapper = matches(tree.ops["name"], matcher(Role.WRAPPER))

@@ -13,15 +13,11 @@ from optap.advice.findings import NO_SOURCE, SourceLine
 from optap.analysis.activity import SOURCE, ProcessActivity
 from optap.analysis.explain.explanation import Explanation, explain_process
 from optap.analysis.explain.pieces import cut, rows_of
+from optap.analysis.path.gains import Gains
 from optap.query.grouping import Groups, matches, pick
 from optap.query.intervals import NEVER, Intervals, bounds
 from optap.records import SAMPLES
-from optap.util.arrays import Flags
 from optap.util.stacks import is_importing
-
-_BLOCKED_CALL_NS = 200_000
-_FULL_QUEUE = 500
-_FAR_AHEAD_NS = 20_000_000
 
 
 class ProcessTimeline(ProcessActivity):
@@ -71,26 +67,11 @@ class ProcessTimeline(ProcessActivity):
         return whole - self.claimed
 
     @cached_property
-    def on_critical_path(self) -> Flags:
-        """For each task, whether a shorter one would shorten the run, rather than lengthen a wait for the host."""
-        late = self.late_launches[self.late_launches["task"] > 0]
-        if not (self.on_device and self.knows_launches and len(self.calls) and len(late)) or self.is_projected:
-            return np.ones(len(self.tasks), np.bool_)
-        # Between two such waits the device runs a burst of tasks. Its length matters only if the host waited for it.
-        firsts = np.r_[0, late["task"]]
-        sizes = np.diff(firsts, append=len(self.tasks))
-        slow_calls = self.calls[self.calls["duration_ns"] > _BLOCKED_CALL_NS]
-        blocked = Intervals.of(self.syncs) | Intervals.of(slow_calls)
-        was_waited_for = blocked.within(self.tasks["start_ns"].to_numpy()[firsts[:-1]], late["start_ns"].to_numpy()) > 0
-        critical = np.r_[was_waited_for, True] | (sizes >= _FULL_QUEUE)
-        # Some traces are stripped of their syncs. There, a host that was far ahead and then fell behind has waited.
-        if not matches(self.syncs["name"], lambda name: "Memcpy" not in name).any():
-            delays = np.where(self.tasks["launched"], self.tasks["start_ns"] - self.tasks["launch_end_ns"], 0)
-            critical |= np.maximum.reduceat(delays, firsts) > _FAR_AHEAD_NS
-        return np.repeat(critical, sizes)
+    def gains(self) -> Gains:
+        return Gains(self.explanation)
 
     def faster(self, rows: pd.DataFrame, by_ns: npt.ArrayLike) -> Intervals:
-        """The time gained if these tasks, or on the CPU these ops, were each shorter by that much.
+        """The time taken away if these tasks, or on the CPU these ops, were each shorter by that much.
 
         Gains multiply: where an earlier finding has halved a task, this one gains half as much.
         """
@@ -101,7 +82,7 @@ class ProcessTimeline(ProcessActivity):
             return Intervals.between(starts, left.advance(starts, gains_ns.astype(np.int64))) & left
         taken_ns = self.claimed.within(starts, ends)
         gains_ns = np.asarray(by_ns) * (1 - taken_ns / np.maximum(ends - starts, 1))
-        return Intervals.ending_at(ends - taken_ns, gains_ns * self.on_critical_path[rows.index]) - self.shared
+        return Intervals.ending_at(ends - taken_ns, gains_ns) - self.shared
 
     @cached_property
     def shared(self) -> Intervals:

@@ -12,10 +12,11 @@ from optap.advice import host_causes
 from optap.advice.findings import LEAST_REPEATS, NO_SOURCE, OWN_WORK, Finding, label, sentences, took
 from optap.advice.timeline import ProcessTimeline, hottest, main_cause
 from optap.analysis.explain.device import COMPILERS
+from optap.analysis.path.loaders import workers_at_once
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, matcher
 from optap.query.grouping import first_known, matches
-from optap.query.intervals import Intervals, bounds
+from optap.query.intervals import Intervals
 from optap.util.text import plural
 
 _LEAST_COMPILATIONS = 5
@@ -84,7 +85,7 @@ def data_wait(timeline: ProcessTimeline) -> Iterator[Finding]:
         # Without the wait, a batch would be needed this often.
         interval_ns = max(1, timeline.length_ns - saved.total_ns) / len(fetches)
         needed = math.ceil(making_ns.mean() / interval_ns) if len(making_ns) else 0
-        enough = f" to {needed:,} or more" if needed > _workers_at_once(timeline.batches) else ""
+        enough = f" to {needed:,} or more" if needed > workers_at_once(timeline.batches) else ""
         remedy = (
             f"The workers cannot keep up: raise num_workers{enough}, or decode and transform the data ahead of time."
         )
@@ -125,13 +126,6 @@ def _slow_part(timeline: ProcessTimeline, pieces: pd.DataFrame) -> tuple[str, st
         return evidence, ""
     found = host_causes.diagnose(timeline, pieces)
     return sentences(evidence, found.evidence), f"Or, at that line: {found.remedy[0].lower()}{found.remedy[1:]}"
-
-
-def _workers_at_once(batches: pd.DataFrame) -> int:
-    """Each epoch may have new ones."""
-    starts, ends = (pd.Series(edge).groupby(batches["pid"].to_numpy()) for edge in bounds(batches))
-    firsts, lasts = np.sort(starts.min()), np.sort(ends.max())
-    return int((np.arange(1, len(firsts) + 1) - np.searchsorted(lasts, firsts, "right")).max(initial=0))
 
 
 def host_sync(timeline: ProcessTimeline) -> Iterator[Finding]:

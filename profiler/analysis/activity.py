@@ -141,6 +141,8 @@ class ProcessActivity:
         at_work = Intervals.of(ops) | Intervals.of(self.calls) | Intervals.of(requests) | Intervals.of(steps)
         gaps = self._extent - at_work
         is_wait = (gaps.ends - gaps.starts >= LONG_GAP_NS) & ~_is_steady_python(gaps, ops)
+        if is_wait.sum() == 1 and ops["after_python"].isna().all():  # one pause in an imported trace shows no server
+            return NEVER
         return Intervals(gaps.starts[is_wait], gaps.ends[is_wait]) - self.busy
 
     @cached_property

@@ -18,7 +18,7 @@ from optap.util.text import format_duration
 
 MOST_DRAWN = 4000  # each zoom redraws every bar, so more would make it sluggish
 LANE_PIXELS = 19
-COMMUNICATION, NEUTRAL = "#f7ab62", "#c3cad5"
+COMMUNICATION, CRITICAL, NEUTRAL = "#f7ab62", "#f58f86", "#c3cad5"
 
 _PASTELS = [
     "#9dbff7",

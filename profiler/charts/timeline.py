@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from optap.charts.chart import Chart, shade_pauses
-from optap.charts.slices import COMMUNICATION, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
+from optap.charts.slices import COMMUNICATION, CRITICAL, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import GRID, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.frameworks.kernel_names import short_name
 from optap.query.columns import MISSING, read, read_tasks
@@ -20,6 +20,7 @@ from optap.query.intervals import bounds
 from optap.query.query import Query
 from optap.records import OPS, RANGES, RUNTIME_CALLS, STEPS
 from optap.reports.data import ReportData, describe, listed
+from optap.reports.path import path_marks
 from optap.util.arrays import Integers
 from optap.util.text import compact_shapes, format_bytes, plural
 
@@ -43,7 +44,11 @@ class _Track(NamedTuple):
 def timeline(data: ReportData) -> Chart:
     query, notes = _small_enough(data)
     labels: list[Label] = []
-    tracks = [*_host_tracks(query, labels, notes), *_device_tracks(data, query, labels, notes)]
+    tracks = [
+        *_path_track(query, labels),
+        *_host_tracks(query, labels, notes),
+        *_device_tracks(data, query, labels, notes),
+    ]
     tracks.sort(key=lambda track: track.rank)
     if not tracks:
         raise NothingToShow("There are no events.")
@@ -107,6 +112,13 @@ def _fitted(tracks: list[_Track], notes: list[str]) -> tuple[list[_Track], int]:
     busiest = np.argsort([-track.rows["duration_ns"].sum() for track in tracks], kind="stable")[:_MOST_LANES]
     notes.append(f"Shows the {_MOST_LANES} busiest of {len(tracks):,} tracks.")
     return [tracks[position] for position in sorted(busiest)], 1
+
+
+def _path_track(query: Query, labels: list[Label]) -> Iterator[_Track]:
+    """Each bar names the track below in which the path runs then."""
+    if len(rows := path_marks(query)):
+        rows["label"] = _labelled(labels, rows, ["name"], lambda name: Label(name, "on the critical path", CRITICAL))
+        yield _Track(int(rows["rank_id"].iloc[0]), "critical path", rows[[*_TIMES, "label"]].assign(depth=0), False)
 
 
 def _host_tracks(query: Query, labels: list[Label], notes: list[str]) -> Iterator[_Track]:

@@ -38,6 +38,11 @@ def sinks() -> dict[str, Callable[[Path], Sink]]:
     return {name: functools.partial(_open_sink, entry) for name, entry in _entries("optap.sinks").items()}
 
 
+def simulator() -> Any:
+    """The class of a simulated device. It is optap's own, and lies in a layer above the analyses that ask for it."""
+    return _entries("optap.simulator")["device"].load()
+
+
 def of_other_packages() -> dict[str, EntryPoint]:
     """By titles such as "toy collector"."""
     entries = (

@@ -63,7 +63,7 @@ def _instead(query: Query, option: str, wanted: Any) -> str | None:
     if names:
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         listed = ", ".join(repr(name[:60]) for name in names[:_NAMES_SHOWN])
-        return f"it has {listed}{more}; the nearest to {wanted[0][:60]!r} is {_nearest(wanted[0], names)!r}"
+        return f"it has {listed}{more}; the nearest to {wanted[0][:60]!r} is {nearest_name(wanted[0], names)!r}"
     return f"its {option} run from {min(known)} to {max(known)}" if known else f"it has no {option}"
 
 
@@ -72,11 +72,11 @@ def warn_of_unknown_ranges(query: Query, asked: Iterable[str]) -> None:
     names = {*map(unnumbered, known)}
     for name in dict.fromkeys(asked):
         if name not in known and name not in names:
-            instead = f"the nearest is {_nearest(name, names)!r}" if names else "it has no ranges"
+            instead = f"the nearest is {nearest_name(name, names)!r}" if names else "it has no ranges"
             warn(f"the session has no range named {name[:_CHARACTERS]!r}: {instead}")
 
 
-def _nearest(name: str, names: Collection[str]) -> str:
+def nearest_name(name: str, names: Collection[str]) -> str:
     """One that holds the name comes first, as `## backward ##` does for `backward`."""
     wanted = name[:_CHARACTERS].casefold()
     matcher = difflib.SequenceMatcher(b=wanted)

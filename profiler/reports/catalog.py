@@ -7,10 +7,10 @@ import pandas as pd
 from optap.analysis.summaries import has_ops
 from optap.query.query import Query
 from optap.records import SAMPLES
-from optap.reports import compiled, devices, kernels, memory, ops, prediction, ranks, samples, steps
+from optap.reports import compiled, devices, kernels, memory, ops, path, prediction, ranks, samples, steps
 from optap.reports.declaration import Report
 
-_MODULES = (ops, kernels, compiled, samples, steps, devices, memory, ranks, prediction)
+_MODULES = (ops, kernels, compiled, samples, steps, path, devices, memory, ranks, prediction)
 
 DECLARED = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Report)]
 REPORTS = {report.name: report for report in DECLARED if report.method}

@@ -33,6 +33,7 @@ from optap.records import (
     TRANSFERS,
     Frame,
 )
+from optap.reports.path import path_marks
 from optap.schema import OwnTrack
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
 from optap.sinks.perfetto.stacks import FlameChart
@@ -119,6 +120,10 @@ class _TraceWriter:
         if (rows := Windows(self._query).since(self._origin_ns)).num_rows:
             where = self._where(rows, *tracks.beside_threads("recording; paused in between", rows))
             yield _slices(rows, '"window"', '"Recording"', where)
+        if len(marks := path_marks(self._query)):
+            rows = pa.table({name: pa.array(marks[name]) for name in ("name", "start_ns", "duration_ns", *PROCESS)})
+            where = self._where(rows, *tracks.beside_threads("critical path", rows))
+            yield _slices(rows, '"critical_path"', value(rows["name"]), where)
         for frame, rows, where in self._placed([OPS, RUNTIME_CALLS], THREAD, tracks.threads):
             yield from self._host_work(frame, rows, where)
         for frame, rows, where in self._placed([KERNELS, TRANSFERS], ["device", "context", "stream"], tracks.streams):

@@ -120,7 +120,7 @@ def test_samples_are_a_flame_chart_beside_their_thread_and_come_back(tmp_path):
     events = events_of(tmp_path / "t.json")
     assert sorted((e["ts"], e["dur"]) for e in events if e.get("cat") == "python") == [(0, 2), (0, 3), (5, 1)]
     assert {"generation 2", "blocked", "load (train.py)"} < {event["name"] for event in events}
-    assert [e["args"]["sort_index"] for e in events if e["name"] == "thread_sort_index"] == [1] * 5
+    assert [e["args"]["sort_index"] for e in events if e["name"] == "thread_sort_index"] == [1] * 6
     assert_nested([event for event in events if event["ph"] == "X"])
 
 

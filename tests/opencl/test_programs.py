@@ -45,6 +45,24 @@ def assert_whole(session):
     assert sorted(session.kernels.call) == sorted(launches.id)
 
 
+def test_waits_name_the_queue_and_the_command_that_they_are_for(tmp_path):
+    source = """
+        queue, buffer, launch = start()
+        other, user = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+        first = launch()
+        launch(wait_for=[first, user])  # neither is another queue's
+        fill = cl.enqueue_fill_buffer(other, buffer, np.float32(0), 0, 4, wait_for=[first])
+        user.set_status(cl.command_execution_status.COMPLETE)
+        fill.wait()
+        queue.finish()
+    """
+    session = profile(tmp_path, pyopencl_script(tmp_path, source)).session
+    first, fill = session.kernels["call"].min(), session.transfers["call"].iloc[0]
+    rows = session.syncs[["kind", "stream", "awaited_stream", "awaited_call"]].astype(object).fillna(-1)
+    assert rows.to_numpy().tolist()[:3] == [["stream_wait", 1, 0, first], ["event", -1, 1, fill], ["stream", -1, 0, -1]]
+    assert session.syncs["call"].iloc[0] == fill
+
+
 def test_clpeak(tmp_path):
     done = profile(tmp_path, [need_program("clpeak"), "--kernel-latency"])
     assert re.search(r"Kernel launch latency : [\d.]+ us", done.stdout)

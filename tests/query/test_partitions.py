@@ -55,7 +55,7 @@ def test_partitions_add_up_to_the_whole(stored, name, monkeypatch):
     monkeypatch.setattr(Threads, "fold", lambda *given: counts.append(len(given[2])) or fold(*given))
     rows = 4 if name in ("kernel", "type", "call", "transfer") else 40
     [whole] = assert_partitions_add_up(optap.load(stored), [SUMMARIES[name]], monkeypatch, rows)
-    assert len(whole) and (max(counts, default=0) > 1 or name == "collective")
+    assert len(whole) and (max(counts, default=0) > 1 or name in ("collective", "path"))
 
 
 @pytest.mark.slow

@@ -67,8 +67,10 @@ def test_the_flame_graph_puts_callees_under_their_callers(session):
 
 def test_the_timeline_has_a_lane_for_each_depth_and_stream(session):
     figure = session.narrow(steps=1, ranks=0).plot.timeline()
-    assert figure.layout.yaxis.ticktext == ("steps", "ranges", "ops", *(f"H100 80GB HBM3 · stream {n}" for n in (0, 1)))
-    assert boxes(figure) == [
+    streams = (f"H100 80GB HBM3 · stream {n}" for n in (0, 1))
+    assert figure.layout.yaxis.ticktext == ("critical path", "steps", "ranges", "ops", *streams)
+    assert sum(length for _, lane, _, length in boxes(figure) if lane == 0) == pytest.approx(2)
+    assert [(name, lane - 1, *times) for name, lane, *times in boxes(figure) if lane] == [
         ("aten::linear", 2, 2, 0.1),
         ("aten::mm", 3, 2.01, 0.06),
         ("forward scatter", 1, 2, 0.2),
@@ -119,7 +121,7 @@ def test_a_long_run_is_aggregated_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "_MOST_POINTS", 5)
     plot = many_ops(tmp_path / "session", 1000).load().plot
     assert "Shows steps 4-5 only, of a run of 1,000 events" in subtitle(plot.timeline())
-    assert len(plot.timeline().data[0].x) == 202
+    assert len(plot.timeline().data[0].x) == 204
     assert "From steps 3-6 only" in subtitle(plot.flame())
     assert "median of 2 steps" in subtitle(plot.steps())
     assert plot.activity().data[0].z.mean() == pytest.approx(0.6, abs=0.01)

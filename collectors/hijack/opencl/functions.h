@@ -73,14 +73,16 @@ CUSTOM(11, cl_int, clReleaseCommandQueue, QUEUE)
 CUSTOM(13, cl_int, clSetCommandQueueProperty, QUEUE(cl_bitfield, flags)(cl_bool, enable)(cl_bitfield *, old_flags))
 
 CALL(46, clFlush, QUEUE, )
-CALL(47, clFinish, QUEUE, sweep_after_wait())
-CALL(41, clWaitForEvents, (cl_uint, count)(const cl_event *, events), sweep_after_wait())
+CALL(47, clFinish, QUEUE, IF_DONE(note_finish, queue); sweep_after_wait())
+CALL(41, clWaitForEvents, (cl_uint, count)(const cl_event *, events),
+     IF_DONE(note_events, NULL, count, events, NULL); sweep_after_wait())
 CALL(85, clSetUserEventStatus, (cl_event, event)(cl_int, status), )
-CALL(62, clEnqueueMarker, QUEUE(cl_event *, event), )
-CALL(63, clEnqueueWaitForEvents, QUEUE(cl_uint, count)(const cl_event *, events), )
+CALL(62, clEnqueueMarker, QUEUE(cl_event *, event), IF_DONE(note_events, queue, 0, NULL, event))
+CALL(63, clEnqueueWaitForEvents, QUEUE(cl_uint, count)(const cl_event *, events),
+     IF_DONE(note_events, queue, count, events, NULL))
 CALL(64, clEnqueueBarrier, QUEUE, )
-CALL(105, clEnqueueMarkerWithWaitList, QUEUE EVENTS, )
-CALL(106, clEnqueueBarrierWithWaitList, QUEUE EVENTS, )
+CALL(105, clEnqueueMarkerWithWaitList, QUEUE EVENTS, IF_DONE(note_events, queue, wait_count, waits, event))
+CALL(106, clEnqueueBarrierWithWaitList, QUEUE EVENTS, IF_DONE(note_events, queue, wait_count, waits, event))
 
 /* ---- Programs ---- */
 

@@ -34,6 +34,14 @@ static void end_command(struct command *command, cl_command_queue queue, const c
     if (command->event) next.clReleaseEvent(command->event);
 }
 
+static inline void note_dependencies(const struct command *command, cl_command_queue queue, cl_uint count,
+                                     const cl_event *waits, const cl_event *event) {
+    const cl_event *made = event == &command->event ? NULL : event;
+    struct waiter waiter = {command->work.origin.op, command->work.origin.call, command->called_ns};
+    if (count || made) note_events(waiter, queue, count, waits, made);
+}
+
+#define IF_DONE(note, ...) if (result == CL_SUCCESS) note(waiter, __VA_ARGS__)
 #define HOOK_BODIES
 #define FUNCTION(...)
 
@@ -42,6 +50,7 @@ static void end_command(struct command *command, cl_command_queue queue, const c
         if (passed_on(output)) return next.name(ARGUMENTS(parameters));  \
         before;                                                          \
         BEGIN_CALL(name, output);                                        \
+        __attribute__((unused)) struct waiter waiter = waiter_of(&call); \
         type result = next.name(ARGUMENTS(parameters));                  \
         end_call(&call, status);                                         \
         KEEPING_ERRNO(after);                                            \
@@ -65,6 +74,7 @@ static void end_command(struct command *command, cl_command_queue queue, const c
             if (status == CL_SUCCESS) {                                                      \
                 describe;                                                                    \
                 end_command(&command, queue, event);                                         \
+                note_dependencies(&command, queue, wait_count, waits, event);                \
             }                                                                                \
             if (blocks) sweep_after_wait();                                                  \
         });                                                                                  \

@@ -76,6 +76,24 @@ static inline void end_call_at(struct call *call, cl_int status, int64_t end_ns)
 #define FUNCTION(slot, type, name, parameters) type hook_##name(PARAMETERS(parameters));
 #include "functions.h"
 
+/* ---- waits.c ---- */
+
+/* A call that may wait, as it was while it was open. Its `call` is 0 if it has no row. */
+struct waiter {
+    uint64_t op, call;
+    int64_t start_ns;
+};
+
+static inline struct waiter waiter_of(const struct call *call) {
+    if (!call->scope) return (struct waiter){0, 0, 0};
+    struct optap_origin origin = optap_current_origin(call->scope);
+    return (struct waiter){origin.op, origin.call, optap_start_of(call->scope)};
+}
+
+/* For calls that succeeded. With no queue, it is the host that waits. `made` is the program's new event, or NULL. */
+void note_finish(struct waiter waiter, cl_command_queue queue);
+void note_events(struct waiter waiter, cl_command_queue queue, cl_uint count, const cl_event *waits, const cl_event *made);
+
 /* ---- watch.c ---- */
 
 typedef void (*dispatch_entry)(void);

@@ -32,7 +32,7 @@ _BETWEEN_KERNELS_NS = 50_000  # with no record of the host, a longer gap could b
 _OTHER = PHASES.index("other")
 
 
-def _labelled_tasks(activity: ProcessActivity, details: Details) -> pd.DataFrame:
+def labelled_tasks(activity: ProcessActivity, details: Details) -> pd.DataFrame:
     tasks, derived = activity.tasks, WithDerivedColumns(activity.query)
     tables = [table for frame in (KERNELS, TRANSFERS) for table in derived.scan(frame, ["phase"])]
     phases = locate(PHASES, to_frame(pa.concat_tables(tables))["phase"].astype(str))
@@ -48,7 +48,7 @@ def _labelled_tasks(activity: ProcessActivity, details: Details) -> pd.DataFrame
 
 def device_pieces(host: pd.DataFrame, activity: ProcessActivity, details: Details, sees_host: bool) -> pd.DataFrame:
     """From the host's pieces, which stand only where the device had nothing to run. Adds `busy`."""
-    tasks = _labelled_tasks(activity, details)
+    tasks = labelled_tasks(activity, details)
     gaps = _gaps(tasks, Intervals.of(host))
     queued = gaps.assign(start_ns=gaps["queued_ns"], duration_ns=bounds(gaps)[1] - gaps["queued_ns"])
     pieces = cut(as_delays(host, activity, details), tasks, queued)

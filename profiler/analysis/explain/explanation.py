@@ -89,7 +89,8 @@ def explain_threads(activity: ProcessActivity, during: pd.DataFrame) -> Iterator
         pieces = threads.pieces(pid, tid, own.assign(step=NONE, busy=False))
         if activity.on_device and pid == activity.pid:
             pieces = as_delays(pieces, activity, details)
-        yield pid, tid, with_compiler(_described(pieces, activity, host, details), activity)
+        stacks = pick_text(host.samples["python_stack"], pieces["sample"]).array
+        yield pid, tid, with_compiler(_described(pieces, activity, host, details).assign(stack=stacks), activity)
 
 
 def _phases(scope: Scope) -> Phases:

@@ -1,0 +1,205 @@
+"""Puts the graph of a job's examined steps together, from each process's lanes and the collectives between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+
+from optap.analysis.activity import ProcessActivity
+from optap.analysis.explain.examined import examined_time
+from optap.analysis.explain.explanation import Explanation, explain_process
+from optap.analysis.explain.subject import driving_thread
+from optap.analysis.path.graph import UNCHANGED, Graph, Replay, Scaling
+from optap.analysis.path.lanes import Kind, Lane, Lanes
+from optap.analysis.path.loaders import link_loader
+from optap.analysis.path.streams import Streams
+from optap.analysis.path.threads import helpers_among, link_backward, link_collectives, link_helpers
+from optap.analysis.ranks import collective_calls
+from optap.analysis.scope import Scope, find_processes
+from optap.errors import OptapWarning
+from optap.query.columns import MISSING
+from optap.query.filters import Filter
+from optap.query.grouping import locate_rows, pick
+from optap.query.intervals import NEVER, Intervals, bounds
+from optap.query.steps import read_steps
+from optap.records import SAMPLES
+from optap.util.arrays import Integers
+
+MOST_RANKS = 8
+
+
+class Member:
+    """One process, and one of its devices. `steps` has the time that `explain` divides, by `step`."""
+
+    def __init__(self, activity: ProcessActivity, explanation: Explanation | None = None) -> None:
+        self.activity, self._explanation = activity, explanation
+        self.driver = Lane("driver", activity.rank, activity.pid, driving_thread(activity))
+        self.steps = examined_time(activity, self.driver.tid)
+        self.worked: dict[Lane, Intervals] = {}  # by thread
+        self.tasks = activity.tasks[:0].assign(begin=0, end=0, task=0)
+
+    @property
+    def explanation(self) -> Explanation:
+        self._explanation = self._explanation or explain_process(self.activity)
+        return self._explanation
+
+    @cached_property
+    def on_host(self) -> Intervals:
+        activity = self.activity
+        if not activity.on_device:
+            return Intervals.of(self.steps)
+        if len(activity.steps):
+            return activity.examined
+        seen = activity.in_ops | Intervals.of(activity.calls) | Intervals.of(activity.ranges)
+        return activity.examined & Intervals.between(seen.starts[:1], seen.ends[-1:])
+
+    @property
+    def has_host(self) -> bool:
+        """Where launches are unknown, nothing ties the host to the device, and the device's gaps stay as they were."""
+        activity = self.activity
+        is_tied = not activity.on_device or (activity.knows_launches and not activity.has_only_tasks)
+        return is_tied and self.on_host.total_ns > 0
+
+    def join(self, lanes: Lanes) -> None:
+        activity, driver, on_host = self.activity, self.driver, self.on_host
+        if self.has_host:
+            edges = lanes.at(driver, [on_host.starts[0], on_host.ends[-1]])
+            lanes.wrap(edges[1:], edges[:1])
+            lanes.exits.append(edges[1:])
+            lanes.marks += [lanes.at(driver, bounds(rows)[1]) for rows in (activity.steps, self.steps)]
+            self.worked = {driver: on_host, **link_backward(lanes, activity, driver)}
+            if self._has_other_threads():
+                self.worked |= link_helpers(lanes, self.explanation, driver, on_host)
+            for (pid, tid), batches in link_loader(lanes, activity, driver, on_host).groupby(["pid", "tid"]):
+                self.worked[Lane("worker", activity.rank, *np.array([pid, tid]).tolist())] = Intervals.of(batches)
+        if activity.tasks.empty:
+            return
+        streams = Streams(lanes, activity, partial(self.positions, lanes), self.steps["start_ns"].min())
+        self.tasks = streams.tasks
+        lanes.exits.append(streams.exits)
+        if self.has_host:
+            streams.link_launches()
+        if activity.on_device:
+            streams.link_waits(self.has_host)
+        else:
+            link_collectives(lanes, self.explanation, driver, self.tasks)
+
+    def _has_other_threads(self) -> bool:
+        """Asked first, since to follow them takes an explanation."""
+        activity = self.activity
+        if self._explanation:
+            samples = self._explanation.samples
+        else:
+            samples = activity.scope.overlapping(SAMPLES, activity.rank, self.on_host, "pid", "tid", "file")
+        return len(helpers_among(samples, activity, [lane.tid for lane in self.worked])) > 0
+
+    def positions(self, lanes: Lanes, tids: Integers, moments: Integers) -> Integers:
+        """A thread that has no lane is taken to keep pace with the driver."""
+        found = lanes.at(self.driver, moments)
+        for lane in self.worked:
+            found = np.where(tids == lane.tid, lanes.at(lane, moments), found)
+        return found
+
+
+class Job:
+    """The first member is the one whose steps are measured."""
+
+    def __init__(self, members: Sequence[Member], collectives: pd.DataFrame | None = None) -> None:
+        self.members, self.subject = members, members[0]
+        self.lanes = lanes = Lanes(Intervals.of(self.subject.steps) | self.subject.on_host)
+        self.collectives = collectives
+        if collectives is not None:
+            lanes.skews = _skews(collectives, self.subject.activity.rank)
+        for member in members:
+            member.join(lanes)
+            if member is self.subject:
+                self.exits = np.concatenate(lanes.exits)
+        if collectives is not None:
+            self._link_ranks(collectives)
+        self.graph = Graph(lanes)
+        self.step_count = int(self.subject.steps.loc[self.subject.steps["step"] != MISSING, "step"].nunique())
+        self.examined_ns = int(self.subject.steps["duration_ns"].sum())
+
+    def _link_ranks(self, calls: pd.DataFrame) -> None:
+        """No member's transfer begins before every member has arrived."""
+        stride = self.lanes.stride
+        tasks = pd.concat(member.tasks[member.tasks["communication"]] for member in self.members)
+        found = locate_rows(tasks[["device", "start_ns"]], calls)
+        calls = calls[["collective"]].assign(**{it: pick(tasks[it], found) for it in ("begin", "end")})[found >= 0]
+        pairs = calls.merge(calls, on="collective", suffixes=("", "_other"))
+        # One that ended before another began, as the root of a broadcast may, did not wait for it.
+        in_time = pairs["begin_other"] % stride < pairs["end"] % stride - 2
+        pairs = pairs[in_time & (pairs["begin"] != pairs["begin_other"])]
+        late_ns = (pairs["begin_other"] % stride - pairs["begin"] % stride).clip(lower=0)
+        ends = (pairs["begin"] + late_ns.groupby(pairs["begin"]).transform("max") + 1).to_numpy()
+        self.lanes.wait(Kind.RANK, pairs["begin"].to_numpy(), ends)
+        self.lanes.link(Kind.RANK, pairs["begin_other"].to_numpy(), ends)
+
+    @cached_property
+    def left_out(self) -> Scaling:
+        """What is not examined takes no time: a driver's between steps, and a stream's with earlier steps' work."""
+        gaps = NEVER
+        for member in self.members:
+            gaps |= self.lanes.during(member.driver, member.on_host.gaps())
+            earlier = Intervals.between([0], member.activity.busy.starts[:1]) if len(member.tasks) else NEVER
+            for lane in self.lanes.numbers:
+                if lane.role == "stream" and lane.process == member.driver.process:
+                    gaps |= self.lanes.during(lane, earlier - Intervals.of(member.steps))
+        return Scaling.of(gaps, 0)
+
+    def replay(self, scaling: Scaling = UNCHANGED, holds: Mapping[Kind, float] | None = None) -> Replay:
+        return self.graph.replay(self.exits, self.left_out.times(scaling), repeats=self.step_count > 0, holds=holds)
+
+    @cached_property
+    def unchanged(self) -> Replay:
+        return self.replay()
+
+    def predicted_ns(self, replay: Replay) -> int:
+        """The time examined, as it would be. What the replay does not reproduce of it is kept, or else scaled away."""
+        before_ns = max(self.unchanged.length_ns, 1)
+        if before_ns < self.examined_ns:
+            return round(replay.length_ns + self.examined_ns - before_ns)
+        return round(replay.length_ns * self.examined_ns / before_ns)
+
+
+def whole_job(first: Member) -> Job:
+    """With the ranks that share its collectives, whichever were asked for. Of many, those most waited for."""
+    scope = first.activity.scope
+    if not first.activity.tasks["communication"].any():
+        return Job([first])
+    if scope.asked.ranks is not None or scope.asked.devices is not None:
+        scope = _of_everyone(scope)
+    with warnings.catch_warnings(action="ignore", category=OptapWarning):  # the scope cuts through some collectives
+        calls = collective_calls(scope.query, read_steps(scope.query))
+    calls = calls[calls["matched"]]
+    return Job([first, *_peers(first, scope, calls)], calls)
+
+
+def _of_everyone(scope: Scope) -> Scope:
+    source = scope.source.with_filter(dataclasses.replace(scope.source.row_filter, ranks=None, devices=None))
+    asked = dataclasses.replace(scope.asked, ranks=None, devices=None)
+    return dataclasses.replace(scope, query=source, source=source, asked=asked)
+
+
+def _peers(first: Member, scope: Scope, calls: pd.DataFrame) -> Iterator[Member]:
+    is_own = calls["device"].isin(first.activity.tasks["device"])
+    others = calls[~is_own & calls["collective"].isin(calls.loc[is_own, "collective"])]
+    latest = others.groupby(["rank_id", "pid", "device"])["caused_ns"].sum().nlargest(MOST_RANKS - 1)
+    for rank, pid, device in latest.index:
+        for process in find_processes(dataclasses.replace(scope, query=scope.query.within(Filter(ranks=(rank,))))):
+            if process.pid == pid and (process.device is None or process.device["device"] == device):
+                member = Member(ProcessActivity(scope, process))
+                yield from [member] if len(member.steps) else []
+
+
+def _skews(calls: pd.DataFrame, rank: int) -> dict[int, int]:
+    """The members of a collective finish together, so the usual difference between their ends is their clocks'."""
+    ends = calls.assign(end_ns=bounds(calls)[1])[["collective", "rank_id", "end_ns"]]
+    pairs = ends.merge(ends[ends["rank_id"] == rank], on="collective", suffixes=("", "_own"))
+    skews = (pairs["end_ns"] - pairs["end_ns_own"]).groupby(pairs["rank_id"]).quantile(0.5, interpolation="lower")
+    return {other: int(skew_ns) for other, skew_ns in zip(skews.index, skews, strict=True) if other != rank}
