@@ -8,7 +8,7 @@ import pytest
 from support import profile, python_script
 
 PROGRAM = """
-    import itertools, json, os, sys, warnings
+    import gc, itertools, json, os, sys, warnings
     import torch
     from torch.profiler import record_function as mark
     from torch.utils.data import DataLoader
@@ -254,6 +254,7 @@ PROGRAM = """
         with mark("iteration"): pass
 
     import torch._dynamo  # once, for all the processes
+    gc.freeze()  # or each would look through PyTorch for garbage, and so copy its pages
     pids = {}
     for name in sys.argv[1:]:
         if not (pid := os.fork()):
