@@ -139,6 +139,8 @@ def test_advice_at_exit_reads_a_bounded_number_of_rows(tmp_path, monkeypatch):
     assert max(counts) == 100
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_text_fits_80_columns_and_names_stay_text(faulty):
     done = CliRunner().invoke(command, [str(faulty.build.save())])
     assert done.exit_code == 0 and "\x1b" not in done.stdout

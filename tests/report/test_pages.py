@@ -132,6 +132,8 @@ def test_a_page_goes_to_a_pipe_but_not_to_a_terminal(tmp_path, capsys, monkeypat
         run("report", session, "--format", "html")
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_diff_page_has_the_verdict_and_the_gate_still_fails(tmp_path):
     a, b = training(tmp_path / "before").save(), training(tmp_path / "after", matmul_us=900).save()
     assert run("diff", a, b, "--format", "html", "--fail-above", "10", "-o", tmp_path / "diff.html") == 1
