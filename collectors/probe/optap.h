@@ -47,6 +47,9 @@ OPTAP_EXPORT void optap_reread_rank(void);
 /* Says that this process is normally ended in the middle of its work, as a data loader's worker is. */
 OPTAP_EXPORT void optap_note_worker(void);
 
+/* How long a framework's callbacks took for one op. The session keeps a mean, mostly of the latest. */
+OPTAP_EXPORT void optap_note_callbacks(int64_t took_ns);
+
 /* Changes when texts, ids and declared devices stop being valid: after fork or a new attach. */
 OPTAP_EXPORT uint32_t optap_generation(void);
 

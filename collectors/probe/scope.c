@@ -9,6 +9,7 @@
 #include "recorder.h"
 
 #define IDS_PER_BLOCK 1024
+#define TIMED_OPS_REMEMBERED 4096
 #define HOME_SLOTS 32 /* each thread starts looking for a free open slot this far from the last */
 
 struct frame {
@@ -196,6 +197,17 @@ void optap_end_call(optap_scope *call, int64_t status) {
 
 void optap_set_inputs(optap_scope *op, optap_text inputs) {
     if (op) op->scope.detail = inputs;
+}
+
+/* Threads may lose each other's times, which leaves a mean all the same. */
+void optap_note_callbacks(int64_t took_ns) {
+    struct recorder *recorder = current_recorder();
+    if (!recorder) return;
+    struct optap_ring *ring = recorder->ring;
+    int64_t count = LOAD(ring->timed_ops), mean_fs = LOAD(ring->callbacks_fs);
+    count = count < TIMED_OPS_REMEMBERED ? count + 1 : TIMED_OPS_REMEMBERED;
+    STORE(ring->callbacks_fs, mean_fs + (took_ns * 1000000 - mean_fs) / count);
+    STORE(ring->timed_ops, (uint32_t)count);
 }
 
 void optap_mark_after_python(optap_scope *op) { op->scope.value += (int64_t)1 << 62; }

@@ -53,6 +53,8 @@ struct optap_ring {
     uint32_t worker;                /* see optap_note_worker */
     uint32_t forked;                /* this and the next are the watcher's: see its endings.c */
     uint32_t must_go_on;
+    uint32_t timed_ops;             /* this and the next: see optap_note_callbacks */
+    int64_t callbacks_fs;             /* femtoseconds, so that one op among thousands still moves the mean */
     OPTAP_CACHE_LINE uint64_t head; /* slots reserved by writers */
     uint32_t usable;                /* how many of its first slots it may use; doubles up to the capacity */
     OPTAP_CACHE_LINE uint64_t tail; /* slots taken by the collector */

@@ -136,7 +136,7 @@ class Drain:
         if len(slots):
             decoder.decode(slots, harvest)
             decoder.texts.forget_old(ring.texts_in_use)
-        harvest.processes.append(Process(ring.pid, ring.header.rank, "alive"))
+        harvest.processes.append(Process(ring.pid, ring.header.rank, "alive", ring.callbacks_ns))
         if backlog > _BATCH_SLOTS or (len(slots) and backlog > ring.usable // 4):
             harvest.more = True
         elif final or not alive:
@@ -146,7 +146,7 @@ class Drain:
     def _retire(self, ring: RingReader, harvest: Harvest, alive: bool) -> None:
         scopes, died = ring.open_scopes(), not alive and not ring.header.exited
         if not alive:
-            harvest.processes.append(Process(ring.pid, ring.header.rank, "died" if died else "exited"))
+            harvest.processes.append(Process(ring.pid, ring.header.rank, "died" if died else "exited", ring.callbacks_ns))
         if died and not ring.header.worker:
             self._losses.note_death(ring)
         self._rings[ring].finish(harvest)

@@ -16,6 +16,8 @@ from optap.collectors.ring.shared import OPEN_SCOPES, PAYLOAD_BYTES, SLOT_BYTES,
 
 Records = npt.NDArray[np.void]
 
+_LEAST_TIMED_OPS = 4
+
 
 def load_core(path: Path) -> ctypes.CDLL:
     """Slots are copied out in C, because numpy cannot order its loads against the writers' stores."""
@@ -40,6 +42,11 @@ class RingReader:
     @property
     def usable(self) -> int:
         return int(self.header.usable)
+
+    @property
+    def callbacks_ns(self) -> int:
+        """The probe's mean time for an op, or 0 if too few have been timed."""
+        return max(0, int(self.header.callbacks_fs) // 10**6) if self.header.timed_ops >= _LEAST_TIMED_OPS else 0
 
     def writer_alive(self) -> bool:
         return is_locked(self._file.fileno())

@@ -58,6 +58,7 @@ class _TrackedProcess:
     stepped_ns: int = 0
     steps_ns: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
     step_priority: int = 0
+    callbacks_ns: int = 0
 
     @property
     def leads(self) -> bool:
@@ -110,6 +111,7 @@ class _TrackedProcess:
             step=self.step,
             step_ns=self.steps_ns[-1] if self.steps_ns else 0,
             usual_step_ns=statistics.median_low(self.steps_ns or [0]),
+            callbacks_ns=self.callbacks_ns,
         )
 
     def _awaited(self, scopes: list[_Open], idle_ns: int) -> tuple[str, int]:
@@ -170,12 +172,14 @@ class RankTracker:
                 self._process(rank, pid, now - scope.duration_ns).open.append(scope)
 
     def note_processes(self, seen: list[Process], now: int) -> None:
-        for pid, rank, life in {each.pid: each for each in seen}.values():
+        for pid, rank, life, callbacks_ns in {each.pid: each for each in seen}.values():
             # A process counts as rank 0 until it learns its own.
             if rank and pid in self._processes.get(0, ()):
                 del self._processes[0][pid]
-            if life != "alive" and (process := self._processes.get(rank, {}).get(pid)):
-                process.life, process.ended_at = life, now
+            if process := self._processes.get(rank, {}).get(pid):
+                process.callbacks_ns = callbacks_ns or process.callbacks_ns
+                if life != "alive":
+                    process.life, process.ended_at = life, now
 
     def health(self, now: int) -> tuple[list[RankHealth], list[int]]:
         """Also returns the latest steps of the lowest rank."""

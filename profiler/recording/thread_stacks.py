@@ -117,7 +117,7 @@ class StackTracker:
 
     def note_processes(self, seen: list[Process], now: int) -> None:
         """Only those that have a ring are told of."""
-        for pid, number, life in seen:
+        for pid, number, life, _ in seen:
             if life == "died" and (rank := self._ranks.get(number)) and rank.stalled and rank.stalled.pid == pid:
                 rank.has_died = now - rank.stalled_at < _GONE_NS
 

@@ -21,6 +21,7 @@ class Process(NamedTuple):
     pid: int
     rank_id: int
     life: Life
+    callbacks_ns: int = 0  # the probe's mean time for an op; zero if unknown
 
 
 StackFrame = tuple[Text, Amount, Text]  # file, line and function
@@ -53,6 +54,7 @@ class RankHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     step: Number | None = None  # the last to end
     step_ns: Amount = 0
     usual_step_ns: Amount = 0
+    callbacks_ns: Amount = 0  # the probe's mean time for an op in that process, lately; zero if unknown
     stacks: Annotated[list[ThreadStack], msgspec.Meta(max_length=MAX_STACKS)] = []  # only while it stands still
     locked: bool = False  # its threads wait for each other, and not for work
 

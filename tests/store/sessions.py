@@ -60,9 +60,9 @@ def open_sink(directory):
     return SessionWriter(directory)
 
 
-def store(directory, *batches):
+def store(directory, *batches, info=FINISHED):
     sink = open_sink(directory)
     for batch in batches:
-        sink.commit([batch], FINISHED)
+        sink.commit([batch], info)
     sink.close()
     return directory

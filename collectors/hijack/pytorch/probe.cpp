@@ -16,15 +16,20 @@
 #include "loop.hpp"
 #include "memory.hpp"
 #include "optap.h"
+#include "own_cost.hpp"
 #include "pauses.hpp"
 #include "polled_allocators.hpp"
 #include "sites.hpp"
 
 namespace {
 
+struct Thread;
+
 struct Op : at::ObserverContext {
     optap_scope* scope = nullptr;
+    Thread* thread = nullptr;  // known for those that end where they began, which spares a look-up
     uint32_t depth = 0;
+    int32_t begin_ns = 0;  // how long its first callback took, if it is timed
     bool is_async = false, is_region = false, is_collective = false;
 };
 
@@ -56,6 +61,7 @@ optap_site_finder* find_site = nullptr;
 struct Thread {
     uint32_t depth;
     uint32_t compilations;  // that are under way
+    optap::OwnCost own_cost;
     optap::Loop loop;
     optap::Pauses pauses;
     std::array<optap_text, 64> open_ops;  // their names
@@ -130,8 +136,11 @@ C10_NOINLINE void begin_with_site(Thread& thread, Op& op, const at::RecordFuncti
 }
 
 C10_ALWAYS_INLINE std::unique_ptr<Op> make_op(Thread& thread, const at::RecordFunction& function, std::string_view name) {
-    if (C10_LIKELY(starts_with(name, "aten::") && thread.depth < thread.places.size() && !thread.places[thread.depth].is_taken))
-        return std::unique_ptr<Op>(new (thread.places[thread.depth]) AtenOp);
+    if (C10_LIKELY(starts_with(name, "aten::") && thread.depth < thread.places.size() && !thread.places[thread.depth].is_taken)) {
+        std::unique_ptr<Op> op(new (thread.places[thread.depth]) AtenOp);
+        op->thread = &thread;
+        return op;
+    }
     bool is_collective = starts_with(name, "c10d::");
     auto op = is_collective ? std::make_unique<CollectiveOp>() : std::make_unique<Op>();
     op->is_collective = is_collective;
@@ -144,6 +153,7 @@ C10_ALWAYS_INLINE std::unique_ptr<Op> make_op(Thread& thread, const at::RecordFu
 std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& function) try {
     Thread& thread = current_thread();
     if (C10_UNLIKELY(thread.compilations)) return nullptr;
+    int64_t timed_from_ns = thread.own_cost.begin_op();
     std::string_view name = function.name();
     std::unique_ptr<Op> op = make_op(thread, function, name);
     op->depth = thread.depth;
@@ -153,6 +163,7 @@ std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& function
         optap::Callbacks::remove();  // the session is over, so give the program its full speed back
         return nullptr;
     }
+    if (C10_UNLIKELY(timed_from_ns) && op->scope) op->begin_ns = optap::OwnCost::limited(optap_start_of(op->scope) - timed_from_ns);
     if (C10_UNLIKELY(op->is_collective) && op->scope) static_cast<CollectiveOp&>(*op).collective.begin(name, function.inputs());
     return op;
 } catch (const std::exception& error) {
@@ -173,10 +184,11 @@ void sample_memory(int64_t now_ns) {
 void end_op(const at::RecordFunction& function, at::ObserverContext* context) {
     if (!context) return;
     auto* op = static_cast<Op*>(context);
+    int64_t timed_from_ns = C10_UNLIKELY(op->begin_ns) ? optap_now() : 0;
     if (!op->depth) optap::polled_allocators.poll_busy_devices();
     int64_t outermost_end_ns = optap_end(op->scope);
     if (!op->is_async) {
-        Thread& thread = current_thread();
+        Thread& thread = C10_LIKELY(op->thread) ? *op->thread : current_thread();
         thread.depth = outermost_end_ns ? 0 : std::min(thread.depth, op->depth);
         if (outermost_end_ns) thread.pauses.end_op(outermost_end_ns);
     }
@@ -184,6 +196,7 @@ void end_op(const at::RecordFunction& function, at::ObserverContext* context) {
     if (C10_UNLIKELY(op->is_region)) this_thread.loop.leave_region(function.name());
     if (find_site) optap::open_sites.leave(function);
     if (C10_UNLIKELY(op->is_collective)) static_cast<CollectiveOp*>(op)->collective.end();
+    if (C10_UNLIKELY(timed_from_ns)) optap_note_callbacks(optap::OwnCost::limited(op->begin_ns + optap_now() - timed_from_ns));
 }
 
 // Not through a RecordFunction, which the program's own profiler would see too.

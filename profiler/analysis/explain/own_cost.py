@@ -1,26 +1,28 @@
-"""What recording one op cost the program, measured in the session itself."""
+"""What recording one op cost the program, from the time that the probe measured in its own callbacks."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from optap.analysis.activity import ProcessActivity
-from optap.frameworks.framework import Role
-from optap.frameworks.ops import matcher
-from optap.query.grouping import matches, sum_by
 
-_LEAST_OPS = 20
+# Fitted, and checked by benchmarks/own_cost.py.
+_WHOLE_PER_CALLBACKS, _MORE_PER_BIT, _MOST_BITS, _WITH_STACKS = 2.0, 0.55, 5, 0.8
 
 
 def cost_per_op_ns(activity: ProcessActivity) -> int:
-    """0 where it is unknown, as in another profiler's trace.
+    """0 where it is unknown, as in another profiler's trace. One process speaks for its rank.
 
-    A view that only calls one other op does almost nothing itself. Its self time holds the inner half of the cost of
-    recording it and the outer half of its child's, which make one whole.
+    The framework's work to call the callbacks, and the caches that both spoil, cannot be timed. They grow in step with
+    the callbacks' time, and with the variety of the ops, whose code competes for the caches.
     """
-    tree = activity.tree
-    if tree.ops["after_python"].isna().all():  # which only optap's own probe records
+    ranks = (rank for producer in activity.query.info.producers.values() for rank in producer.status.health.ranks)
+    known = [rank for rank in ranks if rank.rank_id == activity.rank and rank.callbacks_ns]
+    if not known or activity.ops.empty:
         return 0
-    has_one_child = sum_by(tree.parents, 1, len(tree)) == 1
-    views = matches(tree.ops["name"], matcher(Role.NO_DATA)) & has_one_child & tree.ops["finished"].to_numpy()
-    return int(np.median(tree.ops["self_ns"].to_numpy()[views])) if views.sum() >= _LEAST_OPS else 0
+    counts = np.bincount(activity.ops["name"].cat.codes)
+    shares = counts[counts > 0] / counts.sum()
+    factor = _WHOLE_PER_CALLBACKS + _MORE_PER_BIT * min(-float(np.sum(shares * np.log2(shares))), _MOST_BITS)
+    if activity.ops["file"].notna().any():  # finding an op's line is all in the callbacks
+        factor *= _WITH_STACKS
+    return round(factor * max(known, key=lambda rank: rank.pid == activity.pid).callbacks_ns)
