@@ -1,4 +1,4 @@
-"""Runs blocks in turns with and without the PyTorch probe. Prints the CPU time that it adds to one, as a line of JSON."""
+"""Runs blocks in turns with and without the PyTorch probe. Prints the CPU time that it adds to one, as JSON."""
 
 import ctypes
 import json
@@ -69,7 +69,9 @@ def main(name, seconds):
     def block_ns(with_probe):
         """Leaves out the first half of a turn, in which the probe learns the tensors anew."""
         nonlocal recorded
-        probe().optap_torch_start(os.environ["OPTAP_SHAPES"] == "1", finder) if with_probe else probe().optap_torch_stop()
+        probe().optap_torch_start(
+            os.environ["OPTAP_SHAPES"] == "1", finder
+        ) if with_probe else probe().optap_torch_stop()
         times, end = [], time.thread_time() + _TURN_S
         while time.thread_time() < end:
             began = time.thread_time_ns()

@@ -146,7 +146,9 @@ class Drain:
     def _retire(self, ring: RingReader, harvest: Harvest, alive: bool) -> None:
         scopes, died = ring.open_scopes(), not alive and not ring.header.exited
         if not alive:
-            harvest.processes.append(Process(ring.pid, ring.header.rank, "died" if died else "exited", ring.callbacks_ns))
+            harvest.processes.append(
+                Process(ring.pid, ring.header.rank, "died" if died else "exited", ring.callbacks_ns)
+            )
         if died and not ring.header.worker:
             self._losses.note_death(ring)
         self._rings[ring].finish(harvest)

@@ -51,7 +51,7 @@ class Examination:
     @cached_property
     def leaks(self) -> list[tuple[Finding, int, bool]]:
         """Each with its rank, and whether its device is simulated."""
-        return [*memory_growth(last_stored(self.query, self.effort.events // 4))]
+        return [*memory_growth(last_stored(self.within_reach, self.effort.events // 4))]
 
     def timeline(self, process: ExaminedProcess) -> ProcessTimeline:
         return self.first if self.first and process is self.process else ProcessTimeline(self.scope, process)

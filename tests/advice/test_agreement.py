@@ -135,6 +135,7 @@ def test_the_quota_of_a_cgroup(tmp_path, line, files, expected):
 
 def test_tiny_ops_are_not_charged_for_the_profiler(tmp_path):
     main = Thread(build := on_cpu(tmp_path))
+    build.callbacks(700)
     for _ in range(300):
         main.python(3 * US, 7)
         view = main.op("aten::t", 3 * US, after_python=False, self_ns=2 * US)

@@ -6,7 +6,10 @@ from collections import defaultdict
 import optap
 from optap.records import FRAMES
 from optap.reports.comparison import compare
-from store.sessions import store
+from optap.store.metadata import ProducerInfo, SessionInfo
+from optap.transport.health import JobHealth, RankHealth
+from optap.transport.status import Status
+from store.sessions import FINISHED, store
 
 EPOCH = 1_700_000_000_000_000_001  # odd and above 2^53, so a detour through float64 shows
 
@@ -38,6 +41,14 @@ class Build:
         self.rows = defaultdict(list)
         self._ops = {}
         self._next_id = 1
+        self._info = FINISHED
+
+    def callbacks(self, took_ns):
+        """The probe's own mean time for an op."""
+        health = JobHealth(ranks=[RankHealth(rank_id=0, pid=1, callbacks_ns=took_ns)])
+        self._info = SessionInfo(
+            name="test", producers={"p": ProducerInfo(status=Status(state="finished", health=health))}
+        )
 
     def device(self, name="H100", **columns):
         self.rows["devices"].append({"name": name, **columns})
@@ -86,7 +97,7 @@ class Build:
 
     def save(self):
         if not self.directory.exists():
-            store(self.directory, *(_batch(FRAMES[name], rows) for name, rows in self.rows.items()))
+            store(self.directory, *(_batch(FRAMES[name], rows) for name, rows in self.rows.items()), info=self._info)
         return self.directory
 
     def load(self, **chosen):

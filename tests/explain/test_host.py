@@ -168,8 +168,9 @@ def test_building_a_probe_is_the_profilers_time(tmp_path):
     assert times(build.load().explain(), "cause") == {"profiler": 30, "compute": 5}
 
 
-def test_recording_costs_what_a_view_op_shows(tmp_path):
+def test_recording_costs_a_multiple_of_what_the_probe_measured(tmp_path):
     main = Thread(build := on_cpu(tmp_path), sampled=False)
+    build.callbacks(392)  # with two kinds of op, 1 us in all
     for _ in range(50):
         main.python(10 * US, 1)
         outer = main.op("aten::t", 3 * US, after_python=False)

@@ -147,3 +147,9 @@ def test_the_table_printed_at_exit_matches_the_stored_session(run):
     first_row = run.stderr.split("─\n")[1].split("\n")[0]
     assert first_row.startswith(top["name"]) and f" {top['calls']:,} " in first_row
     assert f"{len(run.session.ops):,} ops" in run.stderr
+
+
+def test_the_probe_times_itself(run):
+    (producer,) = run.session.query.info.producers.values()
+    (rank,) = producer.status.health.ranks
+    assert 0 < rank.callbacks_ns <= 2000
