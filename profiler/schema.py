@@ -60,6 +60,10 @@ class Frame:
         return _schema(self.columns + self.derived)
 
     @functools.cached_property
+    def no_rows(self) -> pa.Table:
+        return self.schema.empty_table()
+
+    @functools.cached_property
     def is_timed(self) -> bool:
         return "start_ns" in self.schema.names
 

@@ -89,7 +89,7 @@ class _InMemory(Snapshot):
 
     def _table(self, frame: Frame) -> pa.Table:
         if frame.name not in self._tables:
-            self._tables[frame.name] = pa.concat_tables([frame.schema.empty_table(), *self._tables_of(frame)])
+            self._tables[frame.name] = pa.concat_tables([frame.no_rows, *self._tables_of(frame)])
         return self._tables[frame.name]
 
 

@@ -65,7 +65,7 @@ def _table(query: Scannable, frame: Frame, columns: Sequence[str], only: str | N
     if only:
         is_flag = frame.schema.field(only).type == pa.bool_()
         tables = (table.filter(table[only] if is_flag else table[only].is_valid()) for table in tables)
-    return pa.concat_tables([frame.schema.empty_table().select(columns), *tables])
+    return pa.concat_tables([frame.no_rows.select(columns), *tables])
 
 
 def _blank(type: pa.DataType, rows: int) -> pa.Array:

@@ -266,6 +266,8 @@ class Query:
         """Less those that a process recorded before a source of higher priority took over."""
         steps = _join(STEPS, self.snapshot.scan(STEPS))
         priorities = pd.Series(step_priorities(steps["source"]))
+        if priorities.nunique() < 2:
+            return steps
         processes = steps["rank_id"].to_numpy() << 32 | steps["pid"].to_numpy()
         return steps.filter((priorities == priorities.groupby(processes).transform("max")).to_numpy())
 
@@ -338,4 +340,4 @@ def _stacked(*parts: pd.DataFrame) -> pd.DataFrame:
 
 
 def _join(frame: Frame, tables: Iterable[pa.Table]) -> pa.Table:
-    return pa.concat_tables([frame.schema.empty_table(), *tables])
+    return pa.concat_tables([frame.no_rows, *tables])
