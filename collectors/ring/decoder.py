@@ -109,7 +109,7 @@ class Decoder:
     def _timed(self, rows: Records) -> dict[str, Any]:
         return {
             "start_ns": rows["start_ns"] + self._epoch_offset_ns,
-            "duration_ns": rows["duration_ns"],
+            "duration_ns": np.ascontiguousarray(rows["duration_ns"]),  # each look at a field reads every slot
             **self._process,
         }
 
@@ -145,13 +145,15 @@ class Decoder:
                 len(rows), id=rows["id"], op=_id(rows["parent"]), status=status, **columns
             )
         # An op inside another of its name has its sequence number, or the -1 for none, taken from -3.
-        repeated, after_python = rows["value"] < -1, rows["value"] > _AFTER_PYTHON // 2
-        sequence = np.where(repeated, -3 - rows["value"], rows["value"] - _AFTER_PYTHON * after_python)
+        sequence = rows["value"].copy()
+        repeated, after_python = sequence < -1, sequence > _AFTER_PYTHON // 2
+        sequence[repeated] = -3 - sequence[repeated]
+        sequence[after_python] -= _AFTER_PYTHON
         return records.OPS.batch(
             len(rows),
             id=rows["id"],
             parent=_id(rows["parent"]),
-            self_ns=np.maximum(rows["duration_ns"] - rows["children_ns"], 0),
+            self_ns=np.maximum(columns["duration_ns"] - rows["children_ns"], 0),
             autograd_sequence=_amount(sequence),
             repeated=bool_array(repeated),
             after_python=bool_array(after_python),
