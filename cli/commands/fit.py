@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,7 +15,6 @@ from optap.util.text import valid
 if TYPE_CHECKING:
     from optap.collectors.simulator.replay.fitting import Fit, Measurements
     from optap.hardware.catalog import DeviceModel
-    from optap.query.query import Query
 
 
 @click.command()
@@ -36,6 +34,7 @@ def fit(paths: tuple[Path, ...], device: str | None, name: str | None, figures: 
     optap fit run1 run2 --device RTX4090 --name RTX4070Super
     """
     from optap.collectors.simulator.replay import fitting
+    from optap.collectors.simulator.replay.starting_device import starting_device
     from optap.hardware.catalog import own_catalog
     from optap.hardware.own_catalog import save_device
     from optap.session import load
@@ -43,7 +42,7 @@ def fit(paths: tuple[Path, ...], device: str | None, name: str | None, figures: 
     if unknown := [figure for figure in figures if figure not in fitting.FIGURES]:
         raise OptapError(f"{unknown[0]!r} cannot be fitted: choose from {', '.join(fitting.FIGURES)}")
     queries = [load(path).query for path in paths]
-    model, stated = _starting_device(queries, device, name)
+    model, stated = starting_device(queries, device, name)
     sessions = [fitting.Measurements(query, model) for query in queries]
     for path, measured in zip(paths, sessions, strict=True):
         if not measured.measured_ns.sum():
@@ -56,51 +55,6 @@ def fit(paths: tuple[Path, ...], device: str | None, name: str | None, figures: 
     if not dry_run:
         save_device(own_catalog(), model.name, stated | {f"fitted to {', '.join(labels)}": fitted.figures})
         say(f"saved {model.name} in {own_catalog()}")
-
-
-def _starting_device(
-    queries: list[Query], device: str | None, name: str | None
-) -> tuple[DeviceModel, dict[str, dict[str, Any]]]:
-    """And, if it is a new one, what its table must state, by source."""
-    from optap.collectors.simulator.replay.fitting import changed
-    from optap.hardware.catalog import catalog_with, choose, match_device, own_catalog
-    from optap.records import DEVICES
-    from optap.util.user_files import read_toml
-
-    known = catalog_with(read_toml(own_catalog()) if own_catalog().exists() else {}, str(own_catalog()))
-    rows = [row for query in queries for row in query.table(DEVICES).to_pylist() if row["runtime"] != "host"]
-    if not rows or any(row["simulated"] for row in rows):
-        raise OptapError("a fit needs times measured on a real device, and not on a CPU or a simulated one")
-    if len(products := {row["name"] for row in rows}) > 1 and not device:
-        raise OptapError(f"the devices differ ({', '.join(sorted(products))}): fit one kind at a time")
-    product, cores, memory_bytes = (rows[0][column] for column in ("name", "cores", "memory_bytes"))
-    own, is_named = match_device(product, memory_bytes, known), product not in ("", "unknown")
-    model = known[choose("device", device, known)] if device else own
-    if model is None:
-        raise OptapError(f"the catalog has no {product!r}: give the most similar device with --device")
-    if name is None and own is None and is_named:
-        name = re.sub(r"^(NVIDIA|AMD) (GeForce |Instinct )?|[^\w-]", "", product)
-    if name is None:
-        if own and own is not model:
-            raise OptapError(f"the times are of a {own.name}, and would spoil the {model.name}: add one with --name")
-        return model, {}
-    if taken := next((each for each in known.values() if each.name.lower() == name.lower()), None):
-        if taken is not own and taken is not model:
-            raise OptapError(f"the catalog already has a {taken.name}: choose another --name")
-        return taken, {}
-    if not re.fullmatch(r"\w[\w.-]*", name) or name == "sources":
-        raise OptapError(f"{name!r} cannot name a device: use letters, digits and hyphens")
-    stated: dict[str, dict[str, Any]] = {"": {"like": model.name}, "what the device reports": {}}
-    if own is None and is_named:
-        stated[""]["products"] = f"^{re.escape(product)}$"
-        if memory_bytes:
-            stated["what the device reports"]["memory_gib"] = max(1, round(memory_bytes / 2**30))
-        if cores:
-            stated["what the device reports"]["cores"] = cores
-            rates = {dtype: round(rate * cores / model.cores, 2) for dtype, rate in model.tflops.items()}
-            stated[f"assumed: the {model.name}'s for each core"] = {"tflops": rates}
-    figures = {key: value for source, values in stated.items() if source for key, value in values.items()}
-    return changed(model, figures | {"name": name}), stated
 
 
 def _show(model: DeviceModel, fitted: Fit, sessions: dict[str, Measurements]) -> None:

@@ -57,7 +57,8 @@ def _before_trailing_comments(table: Any) -> Iterator[None]:
 
 
 def _cite(table: Any, figures: dict[str, dict[str, Any]]) -> None:
-    sources = table.setdefault("sources", tomlkit.inline_table())
+    is_inline = isinstance(table, tomlkit.items.InlineTable)
+    sources = table.setdefault("sources", tomlkit.inline_table() if is_inline else tomlkit.table())
     replaced = {figure for values in figures.values() for figure in values}
     for source, cited in list(sources.items()):
         if not (kept := [figure for figure in cited if figure not in replaced]):

@@ -61,6 +61,12 @@ def test_a_fit_finds_the_figures_that_made_the_times_and_refuses_the_others(trac
         fit(sessions, ["launch_ns", "attention_efficiency"])
 
 
+def test_times_that_no_working_device_would_give_are_refused(trace):
+    quick = changed(H100, {"launch_ns": 100})
+    with pytest.raises(OptapError, match="launch_ns would change more than 10-fold"):
+        fit([(Measurements(optap.load(trace).query, quick), quick)], ["launch_ns"])
+
+
 def test_the_command_reports_the_error_and_corrects_the_device(trace, own_file):
     before, after = next(line for line in run(trace).splitlines() if "of the total" in line).split()[-2:]
     assert int(before[:-1]) < -40 and abs(int(after[:-1])) <= 2

@@ -85,7 +85,7 @@ class LaunchedTasks:
         if name.startswith(_FUSED):
             return (model.of_fused(name, *map(int, inputs.split())),)
         shapes, dtypes, values, *_ = *inputs.split("\n"), "", ""
-        kernels = model.of_op(op, shapes, dtypes, values or None)
+        kernels = model.of_op(op, shapes, dtypes, values or None, None if name.endswith(_TF32) else False)
         if kernels is None:
             return None if would_launch(op) else ()
         in_tf32 = name.endswith(_TF32)  # as a real kernel's name would say

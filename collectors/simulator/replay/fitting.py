@@ -121,7 +121,14 @@ def fit(sessions: Sequence[tuple[Measurements, DeviceModel]], wanted: Iterable[s
         losses = [measured.loss(changed(device, figures)) for measured, device in sessions]
         return sum(losses) / len(losses) + _PRIOR_WEIGHT * sum(each**2 for each in strayed)
 
-    return Fit({figure: _rounded(figure, value) for figure, value in _descend(loss, start).items()}, undetermined)
+    best = _descend(loss, start)
+    for figure in free:
+        if abs(math.log(best[figure] / start[figure])) > math.log(_FURTHEST / 2):
+            raise OptapError(
+                f"{figure} would change more than {_FURTHEST // 2}-fold, so the times are not like a working "
+                f"{first.name}'s: the device may have been shared, saving power or warming up"
+            )
+    return Fit({figure: _rounded(figure, value) for figure, value in best.items()}, undetermined)
 
 
 def _needs(figure: str) -> str:
