@@ -174,6 +174,8 @@ OPTAP_EXPORT void optap_cuda_install(const char* name, const char* vendor, const
     settings = {name, vendor, target, cores, std::min(devices, most_devices), int64_t{memory_gib} << 30, computes};
     install_allocators();
     install_runtime();
+    // For other libraries' ops, which then need a kernel for the CPU.
+    new auto(c10::Dispatcher::singleton().registerFallback(c10::DispatchKey::CUDA, c10::KernelFunction::makeFromBoxedFunction<launch>(), "optap"));
 }
 
 // An op that this release of PyTorch lacks is passed over.

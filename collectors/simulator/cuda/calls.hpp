@@ -49,7 +49,7 @@ inline optap_device declared(c10::DeviceIndex index) {
     return device;
 }
 
-inline optap_queue_record queue_of(c10::DeviceIndex index, int64_t stream) { return {stream, declared(index), 1}; }
+inline optap_queue_record queue_of(c10::DeviceIndex index, int64_t stream) { return {stream, OPTAP_DEVICE(OPTAP_RUNTIME_CUDA, index), 1}; }
 
 inline optap_queue_record current_queue(c10::DeviceIndex index) { return queue_of(index, this_thread.streams[index]); }
 
@@ -88,7 +88,7 @@ class Call {
     }
 
     void wait(optap_sync_kind kind, optap_queue_record awaited, uint64_t awaited_call = 0, const optap_queue_record* waiting = nullptr) const {
-        if (!scope_) return;
+        if (!scope_ || !optap_device_declared(awaited.device)) return;  // a mere wait is no use of the device
         optap_origin origin = optap_current_origin(scope_);
         optap_sync_record sync{origin.op, origin.call, awaited_call, optap_start_of(scope_), 0,
                                waiting ? *waiting : optap_queue_record{-1, awaited.device, awaited.context}, awaited, uint8_t(kind)};

@@ -87,6 +87,8 @@ def _run(settings: Settings, op: Any, *arguments: Any) -> Any:
             future: Any = torch.futures.Future(devices=[device])
             future.set_result([*_tensors(arguments[0])])
             work = _C._distributed_c10d._create_work_from_future(future)
+    if op._opname == "barrier":
+        stream.synchronize()
     return (arguments[0], work.boxed()) if len(op._schema.returns) > 1 else work.boxed()
 
 
@@ -100,6 +102,13 @@ def _make_group(settings: Settings, make: Callable[..., Any], *arguments: Any, *
         world = dist.distributed_c10d._world
         world.pg_map[group], world.pg_backend_config[group] = (backend, store), str(dist.BackendConfig(backend))
     return group, store
+
+
+def _barrier(usual: Callable[..., Any], group: Any = None, async_op: bool = False, device_ids: Any = None, **rest: Any) -> Any:
+    """Or PyTorch would see that the group can do it on the CPU."""
+    if device_ids is None and group != dist.GroupMember.NON_GROUP_MEMBER and dist.get_backend(group) == "nccl":
+        device_ids = [torch.cuda.current_device()]
+    return usual(group, async_op, device_ids, **rest)
 
 
 def _stand_for(ranks: int) -> None:
@@ -125,6 +134,7 @@ def install(settings: Settings) -> None:
     c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, c10d.default_pg_timeout
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     wrap(c10d, "_new_process_group_helper", functools.partial(_make_group, settings))
+    wrap(dist, "barrier", _barrier)
     dist.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's timer for CUDA is not in this build
     for name in (*_COLLECTIVES.split(), *_POINT_TO_POINT):
         _library.impl(name, functools.partial(_run, settings, getattr(torch.ops.c10d, name).default), "CUDA")

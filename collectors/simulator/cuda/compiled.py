@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
 from ...hijack.pytorch.patching import Undo, wrap
-from .native import emulating, handle, launching, library
+from .native import emulating, keep, launching
 
 # Besides those that PyTorch tags as pointwise or as reductions.
 _ALSO_FUSED = (
@@ -110,8 +110,7 @@ class _Run(Interpreter):
                     for tensor in read:
                         touch(tensor, results[0].nbytes if picks_rows else float("inf"))
             for tensor in written:
-                touch(tensor)
-                library.optap_cuda_count(handle(tensor.untyped_storage()))
+                touch(keep(tensor))
             held.clear()
 
 

@@ -122,11 +122,90 @@ def _rms_norm_backward(*arguments: Any) -> Any:
     return torch._decomp.decomposition_table[aten._fused_rms_norm_backward.default](*arguments)
 
 
+def _lstm_cell(of_input: Tensor, of_state: Tensor, cell: Tensor, *biases: Tensor | None) -> Any:
+    gates = sum((bias for bias in biases if bias is not None), of_input + of_state).chunk(4, 1)
+    enter, forget, new, leave = gates[0].sigmoid(), gates[1].sigmoid(), gates[2].tanh(), gates[3].sigmoid()
+    cell = forget * cell + enter * new
+    return leave * cell.tanh(), cell, torch.cat([enter, forget, new, leave], 1)
+
+
+def _lstm_cell_backward(of_state: Any, of_cell: Any, before: Tensor, after: Tensor, gates: Tensor, biased: bool) -> Any:
+    (enter, forget, new, leave), squashed = gates.chunk(4, 1), after.tanh()
+    of_state, of_cell = (0 if gradient is None else gradient for gradient in (of_state, of_cell))
+    of_cell = of_cell + of_state * leave * (1 - squashed**2)
+    parts = [of_cell * new * enter * (1 - enter), of_cell * before * forget * (1 - forget)]
+    of_gates = torch.cat([*parts, of_cell * enter * (1 - new**2), of_state * squashed * leave * (1 - leave)], 1)
+    return of_gates, of_cell * forget, of_gates.sum(0) if biased else None
+
+
+def _gru_cell(of_input: Tensor, of_state: Tensor, state: Tensor, input_bias: Any = None, state_bias: Any = None) -> Any:
+    if input_bias is not None:
+        of_input, of_state = of_input + input_bias, of_state + state_bias
+    x, h = of_input.chunk(3, 1), of_state.chunk(3, 1)
+    reset, update = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+    new = (x[2] + reset * h[2]).tanh()
+    return new + update * (state - new), torch.cat([reset, update, new, state, h[2]], 1)
+
+
+def _gru_cell_backward(gradient: Tensor, saved: Tensor, biased: bool) -> Any:
+    reset, update, new, state, hidden = saved.chunk(5, 1)
+    of_new = gradient * (1 - update) * (1 - new**2)
+    shared = [of_new * hidden * reset * (1 - reset), gradient * (state - new) * update * (1 - update)]
+    both = torch.cat([*shared, of_new], 1), torch.cat([*shared, of_new * reset], 1)
+    return *both, gradient * update, *(gates.sum(0) if biased else None for gates in both)
+
+
+def _but_channels(image: Tensor) -> list[int]:
+    return [0, *range(2, image.dim())]
+
+
+def _by_channel(image: Tensor, *values: Any) -> list[Any]:
+    """A weight that is left out counts as one."""
+    return [1 if value is None else value.view(-1, *[1] * (image.dim() - 2)) for value in values]
+
+
+def _norm_statistics(image: Tensor, epsilon: float) -> Any:
+    variance, mean = torch.var_mean(image.float(), _but_channels(image), correction=0)
+    return mean, (variance + epsilon).rsqrt()
+
+
+def _norm_of_all_ranks(_: Tensor, means: Tensor, inverses: Tensor, *rest: Any) -> Any:
+    running_mean, running_variance, momentum, epsilon, counts = rest
+    total = counts.sum()
+    mean = counts.float() @ means / total
+    variance = counts.float() @ (inverses**-2 - epsilon + (means - mean) ** 2) / total
+    for running, value in ((running_mean, mean), (running_variance, variance * total / (total - 1))):
+        if running is not None:
+            running.lerp_(value.to(running.dtype), momentum)
+    return mean, (variance + epsilon).rsqrt()
+
+
+def _normalize(image: Tensor, weight: Any, bias: Any, mean: Tensor, inverse: Tensor, _: float) -> Tensor:
+    weight, mean, inverse, shift = _by_channel(image, weight, mean, inverse, bias)
+    return ((image - mean) * inverse * weight + (0 if bias is None else shift)).to(image.dtype)
+
+
+def _norm_sums(gradient: Tensor, image: Tensor, mean: Tensor, inverse: Tensor, *_: Any) -> Any:
+    axes = _but_channels(image)
+    plain, centred = gradient.float().sum(axes), (gradient * (image - _by_channel(image, mean)[0])).sum(axes)
+    return plain, centred, centred * inverse, plain.clone()
+
+
+def _normalize_backward(gradient: Tensor, image: Tensor, *rest: Any) -> Tensor:
+    (mean, inverse, weight, plain, centred), total = _by_channel(image, *rest[:5]), rest[5].sum()
+    return ((gradient - plain / total - (image - mean) * inverse**2 * centred / total) * inverse * weight).to(image.dtype)
+
+
 def install() -> None:
+    torch.backends.mha.set_fastpath_enabled(False)  # one op, which hides the kernels that it launches
+    _library.impl("_use_cudnn_ctc_loss", lambda *_: False, "CUDA")
+    _library.impl("_use_cudnn_ctc_loss.Tensor", lambda *_: False, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
         _library.impl("scaled_dot_product_attention", _attention, key)
     for op, kernel in _ON_THE_CPU.items():
         _library.impl(op, kernel, "CPU")
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "Meta"):
+            _library.impl(op, kernel, "Meta")
 
 
 _ON_THE_CPU: dict[str, Any] = {
@@ -135,4 +214,16 @@ _ON_THE_CPU: dict[str, Any] = {
     "_scaled_dot_product_efficient_attention": _efficient,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "_fused_rms_norm_backward": _rms_norm_backward,
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
+    # SyncBatchNorm's
+    "batch_norm_stats": _norm_statistics,
+    "batch_norm_gather_stats_with_counts": _norm_of_all_ranks,
+    "batch_norm_elemt": _normalize,
+    "batch_norm_backward_reduce": _norm_sums,
+    "batch_norm_backward_elemt": _normalize_backward,
+    "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
+    "bmm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
 }

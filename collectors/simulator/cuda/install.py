@@ -28,7 +28,7 @@ def install() -> None:
             raise SystemExit(f"optap: --no-compute and --ranks need the simulated GPU: {error}") from None
         leave_message("warning", f"the program sees no GPU, and every op is taken to run on the device: {error}")
         return
-    from . import checkpoints, collectives, compiled, files, kernels, placeholders, torch_cuda
+    from . import checkpoints, collectives, compiled, files, kernels, placeholders, recurrent, torch_cuda
 
     torch._C._optap_simulates = True
     devices = max(settings.devices, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
@@ -37,6 +37,7 @@ def install() -> None:
     library.optap_cuda_install(*texts, settings.cores, settings.memory_gib, max(devices, 8), settings.computes)
     torch_cuda.install(settings._replace(devices=devices))
     kernels.install()
+    recurrent.install(settings.computes)
     collectives.install(settings)
     ImportWatcher({"torch._inductor.compile_fx": compiled.replace_inductor}).install()
     if not settings.computes:

@@ -37,6 +37,12 @@ def handle(owner: torch.UntypedStorage | torch.Generator) -> ctypes.c_void_p:
     return ctypes.c_void_p(owner._cdata)
 
 
+def keep(tensor: torch.Tensor) -> torch.Tensor:
+    """For a result of `emulating` that the device would write to its memory."""
+    library.optap_cuda_count(handle(tensor.untyped_storage()))
+    return tensor
+
+
 @contextmanager
 def emulating(call: str = "optap::emulation") -> Iterator[ctypes.c_void_p]:
     """The block's time is not the program's. Its ops launch nothing, and their results take no device memory."""

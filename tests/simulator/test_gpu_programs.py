@@ -1,0 +1,208 @@
+"""Unmodified GPU scripts on PyTorch's CPU build."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from support import ROOT, profile, python_script
+
+pytestmark = pytest.mark.slow
+
+H100 = ["--simulate", "H100"]
+WORKLOAD = [sys.executable, ROOT / "benchmarks/simulated_workload.py"]
+
+LOOP = """
+    import copy, io, torch
+    from torch import nn
+    from torch.nn import functional
+    from torch.testing import assert_close
+
+    torch.set_num_threads(1)
+    assert torch.cuda.is_available() and torch.accelerator.current_accelerator().type == "cuda"
+    assert torch.cuda.device_count() == 1 and torch.cuda.get_device_capability() == (9, 0)
+    assert torch.cuda.get_device_properties(0).total_memory == torch.cuda.mem_get_info()[1] == 80 << 30
+    block = torch.empty(1000, dtype=torch.uint8, device="cuda")
+    assert block.is_cuda and str(block.device) == "cuda:0" and torch.cuda.memory_allocated() == 1024
+
+    model = nn.Sequential(nn.Embedding(50, 32), nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)).cuda()
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for batch in torch.utils.data.DataLoader(torch.randint(32, (12, 7)), 4, pin_memory=True):
+        batch.float().cos()  # on the host
+        batch = batch.cuda(non_blocking=True)
+        with torch.autocast("cuda"):
+            loss = functional.cross_entropy(model(batch).flatten(0, 1), batch.flatten())
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        block.neg()
+    for allowed, size in ((False, 11), (True, 13)):
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+        torch.ones(size, size, device="cuda") @ torch.ones(size, size, device="cuda")
+
+    host_state, state = torch.get_rng_state(), torch.cuda.get_rng_state()
+    first, second = (torch.rand(4, device="cuda") for _ in range(2))
+    torch.cuda.set_rng_state(state)
+    assert torch.rand(4, device="cuda").equal(first) and not first.equal(second)
+    assert torch.get_rng_state().equal(host_state)
+
+    torch.save(first, file := io.BytesIO())
+    for place, expected in ((None, "cuda:0"), ("cpu", "cpu"), ("cuda", "cuda:0")):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
+        assert str(loaded.device) == expected and loaded.tolist() == first.tolist()
+
+    # Ops that only a GPU has compute what the CPU's own do.
+    class Attention(nn.Module):
+        def forward(self, x):
+            return functional.scaled_dot_product_attention(x, x.sin(), x.tanh(), is_causal=True)
+
+    cases = [(nn.LSTM(8, 4, 2, bidirectional=True), 3), (nn.GRU(8, 4), 3), (nn.LSTMCell(8, 4), 2), (nn.GRUCell(8, 4), 2)]
+    for layer, rank in [*cases, (Attention(), 4), (nn.RMSNorm(8), 2), (nn.Conv1d(3, 2, 3), 3)]:
+        found, x = [], torch.randn((2, 2, 3, 8)[-rank:], requires_grad=True)
+        for placed, given in ((layer, x), (copy.deepcopy(layer).cuda(), x.cuda())):
+            y = placed(given)
+            y = y[0] if isinstance(y, tuple) else y
+            found.append([y, *torch.autograd.grad(y.square().sum(), [x, *placed.parameters()])])
+        assert_close(*found, check_device=False, atol=1e-4, rtol=1e-4)
+"""
+
+
+def launched(session, op):
+    return session.kernels[session.kernels["op_name"] == op]
+
+
+def device_peak(session):
+    simulated = session.devices.query("simulated")["device"]
+    return session.memory_summary().query("device in @simulated")["peak_bytes"].max()
+
+
+def test_a_cuda_loop_launches_what_a_gpu_would(tmp_path):
+    session = profile(tmp_path, python_script(tmp_path, LOOP), flags=H100).session
+    launches = session.kernels["op_name"].value_counts()
+    assert launches["aten::_scaled_dot_product_flash_attention_backward"] == 3
+    assert launches["aten::_scaled_dot_product_efficient_attention"] == 1
+    assert launches["aten::native_dropout"] == 9 and launches["aten::_amp_update_scale_"] == 3
+    assert "aten::_foreach_addcdiv_" in launches and "aten::addcdiv_" not in launches
+    assert launches["aten::cos"] == 1  # the gradient of the sine, and none of the host's
+    assert not {"aten::view", "aten::empty", "aten::bernoulli_", "aten::linear"} & set(launches.index)
+    assert set(launched(session, "aten::neg")["stream"]) != {0} == set(launched(session, "aten::addmm")["stream"])
+    assert {"stream_wait", "event", "stream"} <= set(session.syncs["kind"])
+    pinned = session.transfers.query("host_memory == 'pinned' and direction == 'host_to_device'")
+    assert list(pinned["bytes"]) == [4 * 7 * 8] * 3
+
+
+def test_a_compiled_region_is_fused_and_computes_the_same(tmp_path):
+    source = """
+        import torch
+
+        def function(x, weight):
+            return ((x @ weight).sin() * 2 + 1).relu().sum()
+
+        x, weight = (torch.randn(256, 256, device="cuda", requires_grad=True) for _ in range(2))
+        loss = torch.compile(function)(x, weight)
+        gradient, = torch.autograd.grad(loss, weight)
+        x, weight = x.cpu(), weight.cpu()
+        torch.testing.assert_close(gradient.cpu(), torch.autograd.grad(function(x, weight), weight)[0])
+    """
+    session = profile(tmp_path, python_script(tmp_path, source), flags=H100).session
+    kernels = session.kernels.sort_values("start_ns")
+    assert list(kernels["name"].str.startswith("triton_fused")).count(True) == 2
+    assert len(launched(session, "aten::mm")) == 2 and launched(session, "aten::sin").empty
+
+
+RANKS = """
+    import os, torch, torch.distributed as dist
+    from torch import nn
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    torch.cuda.set_device(rank := int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    assert dist.get_backend() == "nccl"
+    batches = torch.arange(24.0).view(2, 3, 4).cos()
+
+    def train(wrap, norm, batch, whole):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(nn.Linear(4, 6), norm(6), nn.Linear(6, 2)).to(batch.device))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(batch).square().mean().backward()
+        optimizer.step()
+        return model.eval()(whole.to(batch.device)).cpu()
+
+    whole = batches.flatten(0, 1)
+    expected = train(lambda model: model, nn.BatchNorm1d, whole, whole)
+    for wrap in (nn.parallel.DistributedDataParallel, fully_shard, FullyShardedDataParallel):
+        torch.testing.assert_close(train(wrap, nn.SyncBatchNorm, batches[rank].cuda(), whole), expected)
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def test_two_ranks_train_over_nccl_as_one_process_does(tmp_path):
+    _, script = python_script(tmp_path, RANKS)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    session = profile(tmp_path, [*torchrun, script], flags=H100).session
+    collectives = session.kernels.query("communication")
+    assert set(collectives["timing"]) == {"simulated"} and set(collectives["rank_id"]) == {0, 1}
+    assert {"c10d::allreduce_", "c10d::_allgather_base_", "c10d::_reduce_scatter_base_"} <= set(collectives["op_name"])
+
+
+TRAINER = """
+    import numpy, torch, torch.distributed.checkpoint as distributed
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    sizes = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))
+    texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(1000, (32, 16))]
+    every = {"save_steps": 2, "eval_steps": 2, "eval_strategy": "steps", "logging_steps": 1}
+    arguments = TrainingArguments("out", max_steps=4, bf16=True, save_total_limit=1, load_best_model_at_end=True, **every)
+    Trainer(model, arguments, train_dataset=texts, eval_dataset=texts[:8]).train()
+
+    weight = model.lm_head.weight.detach()
+    torch.save(weight.cpu() * 2, "out/weight")
+    assert torch.load("out/weight").shape == weight.shape
+    numpy.save("out/weight.npy", weight.cpu().numpy())
+    distributed.save({"weight": weight}, checkpoint_id="out/shards")
+    weight.nonzero()
+"""
+
+
+def test_a_trainer_without_compute_says_so_and_spares_the_checkpoints(tmp_path):
+    names = ["checkpoint-1/model.safetensors", "checkpoint-2/model.safetensors", "checkpoint-2/optimizer.pt"]
+    names += ["checkpoint-2/config.json", "weight", "weight.npy", "shards/.metadata", "shards/__0_0.distcp"]
+    for name in names:
+        (file := tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("precious")
+        os.utime(file, (1e9, 1e9))
+    done = profile(tmp_path, python_script(tmp_path, TRAINER), flags=[*H100, "--no-compute"], cwd=tmp_path)
+    assert [(tmp_path / "out" / name).read_bytes() for name in names] == [b"precious"] * len(names)
+    assert not list(tmp_path.glob("out/checkpoint-4/*.safetensors"))
+    assert done.stderr.count("are placeholders") == 1 and done.stderr.count("aten::nonzero's result depends") == 1
+    assert len(launched(done.session, "aten::_scaled_dot_product_flash_attention_backward")) == 4
+
+
+def test_peak_memory_is_that_of_the_same_model_really_run(tmp_path):
+    (real := tmp_path / "real").mkdir()
+    really = profile(real, [*WORKLOAD, "transformer", "cpu"]).session.memory_summary()
+    simulated = profile(tmp_path, [*WORKLOAD, "transformer"], flags=[*H100, "--no-compute"]).session
+    expected = really.query("allocator == 'pytorch'")["peak_bytes"].max()
+    assert device_peak(simulated) == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize(("ranks", "fits"), [([], False), (["--ranks", "8"], True)])
+def test_llama_8b_needs_eight_h100s_and_little_of_the_host(tmp_path, ranks, fits):
+    done = profile(tmp_path, [*WORKLOAD, "llama"], flags=[*H100, "--no-compute", *ranks])
+    assert json.loads(done.stdout)["host_bytes"] < 2e9
+    # A weight, its gradient and Adam's two averages, in float32.
+    assert device_peak(done.session) > 16 * 8.03e9 / (8 if ranks else 1)
+    assert (device_peak(done.session) <= 80 << 30) == fits
