@@ -68,6 +68,14 @@ LOOP = """
             return functional.scaled_dot_product_attention(x, x.sin(), x.tanh(), is_causal=True)
 
     cases = [(nn.LSTM(8, 4, 2, bidirectional=True), 3), (nn.GRU(8, 4), 3), (nn.LSTMCell(8, 4), 2), (nn.GRUCell(8, 4), 2)]
+    halves = torch.randn(3, 5, dtype=torch.half, device="cuda", requires_grad=True)
+    halves.softmax(1, dtype=torch.float)[:, 0].sum().backward()
+    assert halves.grad.dtype == torch.half and halves.grad[:, 0].min() > 0
+    try:
+        halves + torch.ones(5)
+        raise SystemExit("tensors on two devices were added")
+    except RuntimeError as error:
+        assert "same device" in str(error)
     for layer, rank in [*cases, (Attention(), 4), (nn.RMSNorm(8), 2), (nn.Conv1d(3, 2, 3), 3)]:
         found, x = [], torch.randn((2, 2, 3, 8)[-rank:], requires_grad=True)
         for placed, given in ((layer, x), (copy.deepcopy(layer).cuda(), x.cuda())):
@@ -118,7 +126,7 @@ def test_a_compiled_region_is_fused_and_computes_the_same(tmp_path):
     session = profile(tmp_path, python_script(tmp_path, source), flags=H100).session
     kernels = session.kernels.sort_values("start_ns")
     assert list(kernels["name"].str.startswith("triton_fused")).count(True) == 2
-    assert len(launched(session, "aten::mm")) == 2 and launched(session, "aten::sin").empty
+    assert len(launched(session, "aten::mm")) == 3 and launched(session, "aten::sin").empty
 
 
 RANKS = """

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/string_view.h>
 
 #include "emulation.hpp"
 
@@ -28,22 +29,44 @@ bool may_use_tf32(std::string_view op) {
     return at::globalContext().float32Precision(at::Float32Backend::CUDA, kind) == at::Float32Precision::TF32;
 }
 
+// Most ops refuse this on a GPU, and a script that passes here should not fail there.
+void refuse_host_tensors(Op op, const Stack& arguments) {
+    const std::string& name = op.schema().name();
+    if (!op.hasTag(at::Tag::pointwise) && !c10::ends_with(name, "mm") && name != "aten::convolution" && name != "aten::index_select") return;
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+        TORCH_CHECK(!tensor.is_cpu() || !tensor.dim(), "Expected all tensors to be on the same device, but ", name, " found cuda and cpu");
+    });
+}
+
+// Only CUDA's softmax goes between halves and floats in one kernel.
+Stack emulate(Op op, Stack arguments, c10::DeviceIndex index) {
+    const std::string& name = op.schema().name();
+    bool widens = (name == "aten::_softmax" || name == "aten::_log_softmax") && arguments[2].toBool();
+    bool narrows = c10::ends_with(name, "_softmax_backward_data") && arguments[3].isInt() &&
+                   arguments[3].toScalarType() != arguments[0].toTensor().scalar_type();
+    if (!widens && !narrows) return Emulation(op, std::move(arguments), index).run();
+    bool was_fusing = std::exchange(this_thread.is_fusing, true);
+    auto restore = c10::make_scope_exit([&] { this_thread.is_fusing = was_fusing; });
+    BelowEverything below;
+    arguments[0] = arguments[0].toTensor().to(c10::kFloat);
+    arguments[2 + narrows] = narrows ? c10::IValue(c10::kFloat) : c10::IValue(false);
+    at::Tensor result = Emulation(op, std::move(arguments), index).run()[0].toTensor().to(narrows ? c10::kHalf : c10::kFloat);
+    if (!was_fusing) Block::of(storage_of(result))->count();
+    return {result};
+}
+
 void launch(Op op, Stack* stack) {
     optap_text inputs = optap_current_inputs();
     Stack arguments = pop_arguments(op, stack);
     c10::DeviceIndex index = device_of(arguments);
     const std::string& name = op.schema().name();
+    refuse_host_tensors(op, arguments);
     {
         Call call("cudaLaunchKernel");
-        // Only CUDA's softmax reads halves and writes floats.
-        if ((name == "aten::_softmax" || name == "aten::_log_softmax") && arguments[2].toBool()) {
-            auto restore = c10::make_scope_exit([was = std::exchange(this_thread.is_fusing, true)] { this_thread.is_fusing = was; });
-            arguments[0] = arguments[0].toTensor().to(c10::kFloat), arguments[2] = false;
-        }
         bool is_float = false, has_work = false, has_tensors = false;
         auto look_at = [&](const at::Tensor& tensor) { has_tensors = true, has_work |= tensor.numel() > 0; };
         for_each_tensor(arguments, [&](const at::Tensor& tensor) { is_float |= tensor.scalar_type() == c10::kFloat; });
-        Stack results = Emulation(op, arguments, index).run();
+        Stack results = emulate(op, arguments, index);
         for_each_tensor(arguments, look_at), for_each_tensor(results, look_at);
         stack->insert(stack->end(), results.begin(), results.end());
         if (has_work || !has_tensors) call.launch(index, (is_float && may_use_tf32(name) ? name + " tf32" : name).c_str(), inputs);

@@ -104,7 +104,9 @@ def _make_group(settings: Settings, make: Callable[..., Any], *arguments: Any, *
     return group, store
 
 
-def _barrier(usual: Callable[..., Any], group: Any = None, async_op: bool = False, device_ids: Any = None, **rest: Any) -> Any:
+def _barrier(
+    usual: Callable[..., Any], group: Any = None, async_op: bool = False, device_ids: Any = None, **rest: Any
+) -> Any:
     """Or PyTorch would see that the group can do it on the CPU."""
     if device_ids is None and group != dist.GroupMember.NON_GROUP_MEMBER and dist.get_backend(group) == "nccl":
         device_ids = [torch.cuda.current_device()]

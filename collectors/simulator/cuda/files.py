@@ -67,8 +67,10 @@ class Files:
         if not is_old and (not full.endswith(_CHECKPOINTS) or full.startswith(self._scratch)):
             return path
         copy = self.for_saving(full)
-        if keeps_content and os.path.isfile(full):
-            shutil.copyfile(full, copy)
+        if os.path.isfile(full):
+            pathlib.Path(copy).touch()
+            if keeps_content:
+                shutil.copyfile(full, copy)
         return copy
 
     def _copy_of(self, path: str) -> str:

@@ -193,13 +193,16 @@ def _norm_sums(gradient: Tensor, image: Tensor, mean: Tensor, inverse: Tensor, *
 
 def _normalize_backward(gradient: Tensor, image: Tensor, *rest: Any) -> Tensor:
     (mean, inverse, weight, plain, centred), total = _by_channel(image, *rest[:5]), rest[5].sum()
-    return ((gradient - plain / total - (image - mean) * inverse**2 * centred / total) * inverse * weight).to(image.dtype)
+    return ((gradient - plain / total - (image - mean) * inverse**2 * centred / total) * inverse * weight).to(
+        image.dtype
+    )
 
 
 def install() -> None:
     torch.backends.mha.set_fastpath_enabled(False)  # one op, which hides the kernels that it launches
-    _library.impl("_use_cudnn_ctc_loss", lambda *_: False, "CUDA")
-    _library.impl("_use_cudnn_ctc_loss.Tensor", lambda *_: False, "CUDA")
+    for vendor in ("cudnn", "miopen"):
+        for overload in ("", ".Tensor"):
+            _library.impl(f"_use_{vendor}_ctc_loss{overload}", lambda *_: False, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
         _library.impl("scaled_dot_product_attention", _attention, key)
     for op, kernel in _ON_THE_CPU.items():

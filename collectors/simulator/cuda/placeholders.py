@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+
 import torch
 
+from ...probe.messages import leave_message
 from .kernels import register
 from .native import emulating, handle, library
 
@@ -21,9 +24,18 @@ def _drop_data(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter
     is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu and parameter.layout == torch.strided
     is_large = is_plain and parameter.is_floating_point() and parameter.nbytes >= LARGE_BYTES
     if is_large and not is_placeholder(parameter.untyped_storage()):
+        atexit.unregister(_warn_if_unused)
+        atexit.register(_warn_if_unused)
         with emulating():
             parameter.data = torch.empty_like(parameter.data)  # the program may have other uses for the old data
             library.optap_cuda_make_placeholder(handle(parameter.untyped_storage()))
+
+
+def _warn_if_unused() -> None:
+    devices = range(len(torch.cuda.default_generators))
+    if not any(torch._C._cuda_memoryStats(index)["allocation"]["all"]["allocated"] for index in devices):
+        message = "the program never used the GPU, so --no-compute only made its large parameters placeholders"
+        leave_message("warning", message)
 
 
 def install() -> None:

@@ -15,7 +15,9 @@ from .native import emulating, keep, launching
 _library = torch.library.Library("aten", "IMPL")
 
 
-def _launch_layers(kernel: str, sequence: torch.Size, dtype: torch.dtype, steps: int, weights: list[torch.Size]) -> None:
+def _launch_layers(
+    kernel: str, sequence: torch.Size, dtype: torch.dtype, steps: int, weights: list[torch.Size]
+) -> None:
     """The cost model knows a layer by the name of the CPU's kernel."""
     matrices = [weight for weight in weights if len(weight) == 2]
     batch, dtypes = sequence[:-1].numel() // steps, [str(dtype).removeprefix("torch.")] * 3

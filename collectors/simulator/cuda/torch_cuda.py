@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import uuid
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from ...hijack.pytorch.patching import wrap
 from .native import handle, library
 from .settings import Settings
 
@@ -97,7 +99,7 @@ def _bindings(settings: Settings) -> dict[str, Any]:
         "getDevice": _C._accelerator_getDeviceIndex,
         "setDevice": _C._accelerator_setDeviceIndex,
         "exchangeDevice": _exchange_device,
-        "maybeExchangeDevice": _exchange_device,
+        "maybeExchangeDevice": lambda index: _exchange_device(index),  # Dynamo wants two distinct functions
         "canDeviceAccessPeer": lambda index, peer: index != peer,
         "getArchFlags": lambda: f"sm_{major}{minor}",
         "synchronize": lambda: _C._accelerator_synchronizeDevice(_C._accelerator_getDeviceIndex()),
@@ -138,6 +140,22 @@ def _make_storages() -> None:
     torch.UntypedStorage.resize_ = resize
 
 
+def _scatter(tensor: torch.Tensor, devices: list[int], sizes: Any, axis: int, _: Any) -> list[torch.Tensor]:
+    parts = tensor.split(sizes, axis) if sizes else tensor.chunk(len(devices), axis)
+    return [part.to(device) for part, device in zip(parts, devices)]
+
+
+def _gather(tensors: list[torch.Tensor], axis: int, device: int) -> torch.Tensor:
+    return torch.cat([tensor.to("cpu" if device < 0 else device) for tensor in tensors], axis)
+
+
+def _profile_host_only(make: Any, profile: Any, *arguments: Any, **keywords: Any) -> None:
+    """PyTorch's own profiler would try to time each op with CUDA's events, and complain at each."""
+    make(profile, *arguments, **keywords)
+    if profile.profiler_kind == _C._profiler.ProfilerState.KINETO_GPU_FALLBACK:
+        profile.profiler_kind = _C._profiler.ProfilerState.KINETO
+
+
 def install(settings: Settings) -> None:
     for name, binding in _bindings(settings).items():
         setattr(_C, f"_cuda_{name}", binding)
@@ -145,7 +163,7 @@ def install(settings: Settings) -> None:
     _C._host_emptyCache, _C._nccl_version_suffix = _nothing, lambda: b""
     _C._nccl_version = lambda: 2 << 32 | 27 << 16
     _cuda._initialized = True
-    _cuda._exchange_device = _cuda._maybe_exchange_device = _exchange_device
+    _cuda._exchange_device, _cuda._maybe_exchange_device = _exchange_device, _C._cuda_maybeExchangeDevice
     _cuda._get_device_properties = lambda index: _properties(settings, index)
     _cuda._device_count_nvml = _cuda._device_count_amdsmi = lambda: settings.devices
     _cuda._cudart = SimpleNamespace(
@@ -163,3 +181,7 @@ def install(settings: Settings) -> None:
     for index, generator in enumerate(_cuda.default_generators):
         library.optap_cuda_adopt_generator(index, handle(generator))
     _make_storages()
+    _C._scatter, _C._gather = _scatter, _gather  # for DataParallel
+    _C._broadcast_coalesced = lambda tensors, devices, _: [[tensor.to(to) for tensor in tensors] for to in devices]
+    wrap(torch.autograd.profiler.profile, "__init__", _profile_host_only)
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or Transformers would download CUDA code, which cannot run here
