@@ -47,9 +47,10 @@ LOOP = """
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         block.neg()
-    for allowed, size in ((False, 11), (True, 13)):
+    square = torch.ones(1024, 1024, device="cuda")
+    for allowed in (False, True):
         torch.backends.cuda.matmul.allow_tf32 = allowed
-        torch.ones(size, size, device="cuda") @ torch.ones(size, size, device="cuda")
+        square @ square
 
     host_state, state = torch.get_rng_state(), torch.cuda.get_rng_state()
     first, second = (torch.rand(4, device="cuda") for _ in range(2))
@@ -67,7 +68,7 @@ LOOP = """
         def forward(self, x):
             return functional.scaled_dot_product_attention(x, x.sin(), x.tanh(), is_causal=True)
 
-    cases = [(nn.LSTM(8, 4, 2, bidirectional=True), 3), (nn.GRU(8, 4), 3), (nn.LSTMCell(8, 4), 2), (nn.GRUCell(8, 4), 2)]
+    cases = [(nn.LSTM(8, 4, 2, bidirectional=True), 3), (nn.GRU(8, 4), 3), (nn.LSTMCell(8, 4), 2)]
     halves = torch.randn(3, 5, dtype=torch.half, device="cuda", requires_grad=True)
     halves.softmax(1, dtype=torch.float)[:, 0].sum().backward()
     assert halves.grad.dtype == torch.half and halves.grad[:, 0].min() > 0
@@ -76,7 +77,7 @@ LOOP = """
         raise SystemExit("tensors on two devices were added")
     except RuntimeError as error:
         assert "same device" in str(error)
-    for layer, rank in [*cases, (Attention(), 4), (nn.RMSNorm(8), 2), (nn.Conv1d(3, 2, 3), 3)]:
+    for layer, rank in [*cases, (nn.GRUCell(8, 4), 2), (Attention(), 4), (nn.RMSNorm(8), 2), (nn.Conv1d(3, 2, 3), 3)]:
         found, x = [], torch.randn((2, 2, 3, 8)[-rank:], requires_grad=True)
         for placed, given in ((layer, x), (copy.deepcopy(layer).cuda(), x.cuda())):
             y = placed(given)
@@ -90,21 +91,18 @@ def launched(session, op):
     return session.kernels[session.kernels["op_name"] == op]
 
 
-def device_peak(session):
-    simulated = session.devices.query("simulated")["device"]
-    return session.memory_summary().query("device in @simulated")["peak_bytes"].max()
-
-
 def test_a_cuda_loop_launches_what_a_gpu_would(tmp_path):
     session = profile(tmp_path, python_script(tmp_path, LOOP), flags=H100).session
     launches = session.kernels["op_name"].value_counts()
     assert launches["aten::_scaled_dot_product_flash_attention_backward"] == 3
     assert launches["aten::_scaled_dot_product_efficient_attention"] == 1
-    assert launches["aten::native_dropout"] == 9 and launches["aten::_amp_update_scale_"] == 3
+    assert launches["aten::native_dropout"] == 9 and launches["aten::_amp_foreach_non_finite_check_and_unscale_"] == 3
     assert "aten::_foreach_addcdiv_" in launches and "aten::addcdiv_" not in launches
     assert launches["aten::cos"] == 1  # the gradient of the sine, and none of the host's
     assert not {"aten::view", "aten::empty", "aten::bernoulli_", "aten::linear"} & set(launches.index)
     assert set(launched(session, "aten::neg")["stream"]) != {0} == set(launched(session, "aten::addmm")["stream"])
+    full, tf32 = launched(session, "aten::mm").sort_values("start_ns")["duration_ns"][-2:]
+    assert full > 2 * tf32
     assert {"stream_wait", "event", "stream"} <= set(session.syncs["kind"])
     pinned = session.transfers.query("host_memory == 'pinned' and direction == 'host_to_device'")
     assert list(pinned["bytes"]) == [4 * 7 * 8] * 3
@@ -172,8 +170,8 @@ TRAINER = """
     sizes = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))
     texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(1000, (32, 16))]
-    every = {"save_steps": 2, "eval_steps": 2, "eval_strategy": "steps", "logging_steps": 1}
-    arguments = TrainingArguments("out", max_steps=4, bf16=True, save_total_limit=1, load_best_model_at_end=True, **every)
+    every = {"save_steps": 2, "eval_steps": 2, "eval_strategy": "steps", "load_best_model_at_end": True}
+    arguments = TrainingArguments("out", max_steps=4, bf16=True, save_total_limit=1, logging_steps=1, **every)
     Trainer(model, arguments, train_dataset=texts, eval_dataset=texts[:8]).train()
 
     weight = model.lm_head.weight.detach()
@@ -201,16 +199,17 @@ def test_a_trainer_without_compute_says_so_and_spares_the_checkpoints(tmp_path):
 
 def test_peak_memory_is_that_of_the_same_model_really_run(tmp_path):
     (real := tmp_path / "real").mkdir()
-    really = profile(real, [*WORKLOAD, "transformer", "cpu"]).session.memory_summary()
+    really = profile(real, [*WORKLOAD, "transformer", "cpu"], env={"OMP_NUM_THREADS": "1"}).session.memory_summary()
     simulated = profile(tmp_path, [*WORKLOAD, "transformer"], flags=[*H100, "--no-compute"]).session
     expected = really.query("allocator == 'pytorch'")["peak_bytes"].max()
-    assert device_peak(simulated) == pytest.approx(expected, rel=0.05)
+    assert simulated.prediction()["peak_bytes"].item() == pytest.approx(expected, rel=0.05)
 
 
-@pytest.mark.parametrize(("ranks", "fits"), [([], False), (["--ranks", "8"], True)])
+@pytest.mark.parametrize(("ranks", "fits"), [([], [False]), (["--ranks", "8"], [True] * 8)])
 def test_llama_8b_needs_eight_h100s_and_little_of_the_host(tmp_path, ranks, fits):
     done = profile(tmp_path, [*WORKLOAD, "llama"], flags=[*H100, "--no-compute", *ranks])
     assert json.loads(done.stdout)["host_bytes"] < 2e9
     # A weight, its gradient and Adam's two averages, in float32.
-    assert device_peak(done.session) > 16 * 8.03e9 / (8 if ranks else 1)
-    assert (device_peak(done.session) <= 80 << 30) == fits
+    prediction = done.session.prediction()
+    assert prediction["peak_bytes"].min() > 16 * 8.03e9 / len(prediction)
+    assert list(prediction["fits"]) == fits

@@ -68,9 +68,7 @@ class Files:
             return path
         copy = self.for_saving(full)
         if os.path.isfile(full):
-            pathlib.Path(copy).touch()
-            if keeps_content:
-                shutil.copyfile(full, copy)
+            shutil.copyfile(full if keeps_content else os.devnull, copy)
         return copy
 
     def _copy_of(self, path: str) -> str:

@@ -11,19 +11,18 @@ from optap.collectors.simulator.cuda.settings import SETTINGS_VARIABLE, Settings
 from optap.hardware.catalog import DeviceModel
 from optap.plugins import Options
 
-_DEVICES_PER_HOST = 8
-
 
 def ask_for_gpu(environment: MutableMapping[str, str], device: DeviceModel, options: Options, folder: str) -> None:
     """`folder` is removed when the run ends."""
     devices = len([name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]) or 1
     if options.ranks:
-        devices = min(options.ranks, _DEVICES_PER_HOST)
+        devices = min(options.ranks, device.devices_per_host)
         job = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": options.ranks, "LOCAL_WORLD_SIZE": devices}
         job_address = {"MASTER_ADDR": "localhost", "MASTER_PORT": 29500}  # programs read these; nothing connects
         environment.update({name: str(value) for name, value in {**job, **job_address}.items()})
     settings = Settings(
         *(device.name, device.vendor, device.target, device.cores, device.memory_gib, device.cache_mib),
+        memory_gb_per_s=device.memory_gb_per_s,
         devices=devices,
         computes=not options.no_compute,
         ranks=options.ranks,

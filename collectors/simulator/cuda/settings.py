@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     cores: int
     memory_gib: int
     cache_mib: int
+    memory_gb_per_s: float
     devices: int  # that the program is told of, unless its launcher starts more ranks on this host
     computes: bool
     ranks: int | None  # that this one process stands for

@@ -79,6 +79,12 @@ def _properties(settings: Settings, index: int) -> SimpleNamespace:
         multi_processor_count=settings.cores,
         L2_cache_size=settings.cache_mib << 20,
         gcnArchName=settings.target if is_amd else settings.name,
+        # The catalog has the product of these two, and none of the others.
+        memory_bus_width=4096,
+        memory_clock_rate=round(settings.memory_gb_per_s * 1e6 / (2 * 4096 / 8)),
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=64 << 10,
+        max_threads_per_block=1024,
         warp_size=64 if is_amd else 32,
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=65536,
