@@ -11,6 +11,7 @@ from optap.advice.growth import memory_growth
 from optap.advice.timeline import ProcessTimeline
 from optap.analysis.activity import ProcessActivity
 from optap.analysis.explain.subject import choose_process
+from optap.analysis.idle_causes import IdleTime
 from optap.analysis.scope import MOST_EXAMINED, ExaminedProcess, choose_scope, last_stored, outside_steps_ns
 from optap.query.excerpts import EVENT_FRAMES
 from optap.query.query import Query
@@ -47,6 +48,7 @@ class Examination:
         self.scope = choose_scope(self.within_reach, events)
         self.process, self.is_straggler = choose_process(self.scope)
         self.first = ProcessTimeline(self.scope, self.process) if self.process else None
+        self._idle_time = IdleTime(self.scope)
 
     @cached_property
     def leaks(self) -> list[tuple[Finding, int, bool]]:
@@ -54,7 +56,17 @@ class Examination:
         return [*memory_growth(last_stored(self.within_reach, self.effort.events // 4))]
 
     def timeline(self, process: ExaminedProcess) -> ProcessTimeline:
-        return self.first if self.first and process is self.process else ProcessTimeline(self.scope, process)
+        if self.first and process is self.process:
+            return self.first
+        timeline = ProcessTimeline(self.scope, process)
+        self._idle_time.note(timeline.explanation)
+        return timeline
+
+    def idle_time(self) -> IdleTime:
+        """With all that has been explained so far."""
+        if self.first:
+            self._idle_time.note(self.first.explanation)
+        return self._idle_time
 
     def scope_sentence(self, steps: int, length_ns: int, whose: str = "") -> str:
         what = f"{plural(steps, 'step')} ({took(length_ns)})" if steps else took(length_ns)

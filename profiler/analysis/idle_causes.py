@@ -5,10 +5,10 @@ from __future__ import annotations
 import pandas as pd
 
 from optap.analysis.activity import ProcessActivity
-from optap.analysis.explain.explanation import explain_process
+from optap.analysis.explain.explanation import Explanation, explain_process
 from optap.analysis.explain.pieces import CAUSES
 from optap.analysis.idle import idle_by_launch
-from optap.analysis.scope import MOST_EXAMINED, choose_scope, find_processes
+from optap.analysis.scope import MOST_EXAMINED, Scope, choose_scope, find_processes
 from optap.analysis.windows import observed
 from optap.query.columns import read_tasks
 from optap.query.intervals import Intervals, bounds
@@ -21,11 +21,30 @@ _MOST_DEVICES = 16
 _TIMES = ["start_ns", "duration_ns"]
 
 
-def idle_summary(query: Query) -> pd.DataFrame:
+class IdleTime:
+    """The idle pieces of a scope's devices. One whose explanation has been noted is not explained again."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._pieces: dict[int, pd.DataFrame] = {}
+
+    def note(self, found: Explanation) -> None:
+        if (device := found.activity.device) is not None:
+            self._pieces[int(device["device"])] = found.pieces.loc[~found.pieces["busy"], [*_TIMES, "cause"]]
+
+    def by_device(self) -> dict[int, pd.DataFrame]:
+        for process in find_processes(self.scope):
+            is_new = process.device is not None and process.device["device"] not in self._pieces
+            if is_new and len(self._pieces) < _MOST_DEVICES:
+                self.note(explain_process(ProcessActivity(self.scope, process)))
+        return self._pieces
+
+
+def idle_summary(query: Query, explained: IdleTime | None = None) -> pd.DataFrame:
     """CAUSE_COLUMNS and `unexamined_ns` add up to `idle_ns`."""
     rows = idle_by_launch(query).set_index("device")
     rows[list(CAUSE_COLUMNS.values())] = 0
-    idle = _idle_pieces(query) if rows["idle_ns"].any() else {}
+    idle = (explained or IdleTime(choose_scope(query, MOST_EXAMINED))).by_device() if rows["idle_ns"].any() else {}
     if idle:
         # The breakdown's idle time lies between a device's tasks, whichever steps launched those.
         near = Intervals.of(pd.concat([pieces[_TIMES] for pieces in idle.values()]))
@@ -39,13 +58,3 @@ def idle_summary(query: Query) -> pd.DataFrame:
                 rows.loc[device, column] = counted_ns[pieces["cause"] == cause].sum()
     rows["unexamined_ns"] = rows["idle_ns"] - rows[list(CAUSE_COLUMNS.values())].sum(axis=1)
     return rows.drop(columns=["first_ns", "last_ns"]).reset_index()
-
-
-def _idle_pieces(query: Query) -> dict[int, pd.DataFrame]:
-    scope = choose_scope(query, MOST_EXAMINED)
-    idle: dict[int, pd.DataFrame] = {}
-    for process in find_processes(scope):
-        if process.device is not None and len(idle) < _MOST_DEVICES:
-            pieces = explain_process(ProcessActivity(scope, process)).pieces
-            idle[int(process.device["device"])] = pieces.loc[~pieces["busy"], [*_TIMES, "cause"]]
-    return idle

@@ -21,9 +21,10 @@ from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
 from optap.query.rows import Filtered
-from optap.records import DEVICES, OPS, RANGES, SERVING_SOURCES, STEPS, Frame
+from optap.records import DEVICES, KERNELS, OPS, RANGES, SERVING_SOURCES, STEPS, TRANSFERS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
+from optap.util.arrays import with_shared_nulls
 
 MOST_EXAMINED = 1_000_000  # events
 
@@ -89,7 +90,8 @@ class _InMemory(Snapshot):
 
     def _table(self, frame: Frame) -> pa.Table:
         if frame.name not in self._tables:
-            self._tables[frame.name] = pa.concat_tables([frame.no_rows, *self._tables_of(frame)])
+            tables = map(with_shared_nulls, self._tables_of(frame))
+            self._tables[frame.name] = pa.concat_tables([frame.no_rows, *filter(len, tables)])
         return self._tables[frame.name]
 
 
@@ -111,7 +113,9 @@ def choose_scope(query: Query, most_events: int) -> Scope:
         first_ns = max(first_ns, int(host.sampled_starts[-host.samples_for(most_events) :][0]))
     row_filter = last_excerpt(query, stats, most_events, not_before_ns=first_ns)
     source, is_cut_short = query.within(row_filter), stats.events > most_events or first_ns > warm_ns
-    in_memory, steps = Query(_InMemory(query.snapshot, source.scan), Filter()), tuple(row_filter.steps or ())
+    if is_cut_short:  # tasks go by their launches, so no part of theirs can be skipped by its times
+        source = source.indexed([KERNELS, TRANSFERS])
+    in_memory, steps = Query(_InMemory(query.snapshot, source.as_stored), Filter()), tuple(row_filter.steps or ())
     return Scope(in_memory, source, query.row_filter, Windows(query), steps, warm_ns > EARLIEST, is_cut_short)
 
 

@@ -10,13 +10,15 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.breakdown import breakdown as device_times
-from optap.analysis.idle_causes import CAUSE_COLUMNS, idle_summary
+from optap.analysis.idle_causes import CAUSE_COLUMNS, IdleTime, idle_summary
 from optap.analysis.ranks import rank_summary
+from optap.analysis.scope import MOST_EXAMINED, choose_scope
 from optap.analysis.summaries import UNATTRIBUTED, has_ops
 from optap.charts import style
 from optap.charts.chart import Chart
 from optap.charts.flame import Clock
 from optap.charts.style import NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
+from optap.records import KERNELS, TRANSFERS
 from optap.reports.comparison import DIFF
 from optap.reports.data import TIMED_FRAMES, ReportData
 from optap.reports.devices import BREAKDOWN
@@ -92,15 +94,18 @@ def _named_bars(
     )
 
 
-def breakdown(data: ReportData) -> Chart:
-    times, notes = data.analyze(device_times, *TIMED_FRAMES)
-    if times.empty:
+def breakdown(data: ReportData, explained: IdleTime | None = None) -> Chart:
+    if not data.rows(KERNELS, TRANSFERS):
         raise NothingToShow("There are no kernels or transfers.")
     if data.on_cpu:
         raise NothingToShow("There is no accelerator.")
+    explained = explained or IdleTime(choose_scope(data.query, MOST_EXAMINED))
+    query, notes = data.examined(explained.scope)
+    if (times := device_times(query)).empty:
+        raise NothingToShow("There are no kernels or transfers in the last steps.")
     if len(times) > _MOST_DEVICES:
         notes += (f"Shows the first {_MOST_DEVICES} of {len(times):,} devices.",)
-    idle = data.analyze(idle_summary, *TIMED_FRAMES)[0].drop(columns="idle_ns")
+    idle = idle_summary(query, explained).drop(columns="idle_ns")
     rows = BREAKDOWN.prepare(times).merge(idle, on="device").head(_MOST_DEVICES)
     causes = {f"idle: {cause}": (rows[column], _IDLE[cause]) for cause, column in CAUSE_COLUMNS.items()}
     has_causes = (rows["unexamined_ns"] < rows["idle_ns"]).any()

@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.errors import OptapError
+from optap.query.grouping import rank_rows
 from optap.query.intervals import Intervals, bounds
 from optap.util.arrays import Flags, Integers
 
@@ -170,10 +171,10 @@ def shared_bounds(spans: Collection[tuple[int, int]]) -> tuple[int, int]:
 def rows_by_place(rows: pa.Table | pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[Place, Integers]]:
     """The positions of each process's or thread's rows, in order."""
     keys = [rows[name].to_numpy() for name in columns]
-    varying = [key for key in keys if len(key) and key.min() < key.max()] or [np.zeros(len(rows), np.int8)]
-    order = np.lexsort(varying)
-    changes = np.any([np.diff(key[order]) != 0 for key in varying], axis=0)
-    for own in np.split(order, np.flatnonzero(changes) + 1) if len(rows) else []:
+    codes = rank_rows(keys)
+    sizes = np.bincount(codes)
+    order = np.argsort(codes.astype(np.min_scalar_type(len(sizes))), kind="stable")  # by radix, for narrow types
+    for own in np.split(order, np.cumsum(sizes)[:-1]) if len(rows) else []:
         yield tuple(int(key[own[0]]) for key in keys), own
 
 

@@ -13,12 +13,14 @@ from optap.query.histogram import DurationHistogram
 from optap.query.intervals import bounds
 from optap.util.arrays import Flags, Integers
 
+_TABLE_ENTRIES_PER_ID = 4  # up to here, filling a lookup table costs less than hashing
+
 
 class Groups:
     """`keys` has a row per distinct key, null included, and `codes` gives each row's position in it."""
 
     def __init__(self, rows: pd.DataFrame, keys: Sequence[str]) -> None:
-        self.codes = _rank_rows([_comparable(rows[key]) for key in keys])
+        self.codes = rank_rows([_comparable(rows[key]) for key in keys])
         member = np.zeros(self.codes.max(initial=-1) + 1, np.int64)
         member[self.codes] = np.arange(len(rows))
         self.keys = rows[list(keys)].take(member).reset_index(drop=True)
@@ -43,8 +45,14 @@ class Groups:
 
     def last_by(self, *order: npt.ArrayLike) -> Integers:
         """Each group's row with the largest values, the first of them deciding first."""
-        ranking = np.lexsort([*map(np.asarray, order[::-1]), self.codes])
-        return ranking[np.cumsum(self.sum(1)) - 1]
+        rows = np.arange(len(self.codes))
+        for values in (*order, rows):
+            own, codes = np.asarray(values)[rows], self.codes[rows]
+            largest = np.empty(len(self), own.dtype)
+            largest[codes] = own
+            np.maximum.at(largest, codes, own)
+            rows = rows[~(own < largest[codes])]
+        return rows[np.argsort(self.codes[rows])]
 
     def duration_stats(self, durations: npt.ArrayLike) -> pd.DataFrame:
         """Calls, total, extremes and percentiles, from the histogram that all summaries use."""
@@ -83,22 +91,28 @@ def pick_text(texts: pd.Series[Any], positions: npt.ArrayLike) -> pd.Series[Any]
 
 def locate(ids: npt.ArrayLike, wanted: npt.ArrayLike) -> Integers:
     """The position of each wanted id, or -1."""
-    index = pd.Index(np.asarray(ids))
+    ids, wanted = np.asarray(ids), np.asarray(wanted)
+    low, high = (int(ids.min()), int(ids.max())) if len(ids) and ids.dtype == wanted.dtype == np.int64 else (-1, -1)
+    if low >= 0 and high - low < _TABLE_ENTRIES_PER_ID * len(ids):
+        table = np.full(high - low + 3, -1)  # the ends take whatever is out of range
+        table[ids[::-1] - (low - 1)] = np.arange(len(ids))[::-1]
+        return table.take(wanted - (low - 1), mode="clip")
+    index = pd.Index(ids)
     if index.is_unique:  # as ids are, unless the session is damaged
-        return np.asarray(index.get_indexer(pd.Index(np.asarray(wanted))), np.int64)
+        return np.asarray(index.get_indexer(pd.Index(wanted)), np.int64)
     firsts = np.flatnonzero(~index.duplicated())
-    return pick(firsts, index[firsts].get_indexer(pd.Index(np.asarray(wanted))))
+    return pick(firsts, index[firsts].get_indexer(pd.Index(wanted)))
 
 
 def locate_rows(known: pd.DataFrame, wanted: pd.DataFrame) -> Integers:
     """The same for keys of several columns: those of `known`."""
-    keys = list(known.columns)
-    codes = Groups(stack(known, wanted[keys]), keys).codes
+    codes = rank_rows([_joined(known[key], wanted[key]) for key in known.columns])
     return locate(codes[: len(known)], codes[len(known) :])
 
 
 def distinct(*frames: pd.DataFrame) -> pd.DataFrame:
-    return stack(*frames).drop_duplicates(ignore_index=True)
+    rows = stack(*frames)
+    return Groups(rows, list(rows.columns)).keys
 
 
 def matches(texts: pd.Series[Any], test: Callable[[str], object]) -> Flags:
@@ -143,16 +157,37 @@ def _categories_of(columns: Sequence[pd.Series[Any]], *more: str) -> pd.Index[st
     return pd.Index(sorted(set(more).union(*(column.cat.categories.tolist() for column in columns))), dtype=str)
 
 
-def _rank_rows(columns: Sequence[npt.NDArray[Any]]) -> Integers:
+def rank_rows(columns: Sequence[npt.NDArray[Any]]) -> Integers:
     """Numbers the distinct rows in sorted order, as groupby().ngroup() does after a millisecond of setting up."""
     codes, count = np.zeros(len(columns[0]), np.int64), 1
-    for position, column in enumerate(columns, 1):
-        ranks, values = pd.factorize(column, sort=True, use_na_sentinel=False)
-        codes, count = codes * len(values) + ranks, count * len(values)
-        if position > 1 and (position == len(columns) or count >= 2**31):  # or the next column could overflow
-            codes, used = pd.factorize(codes, sort=True)
-            count = len(used)
-    return codes
+    for column in columns:
+        ranks, size = _ranks(column)
+        if size > 1:
+            codes, count = ranks if count == 1 else codes * size + ranks, count * size
+        if count >= 2**31:  # or the next column could overflow
+            codes, count = _ranks(codes)
+    if count > len(codes):
+        return _ranks(codes, gaps=False)[0]
+    is_used = np.bincount(codes) > 0
+    return codes if is_used.all() else (np.cumsum(is_used) - 1).take(codes)
+
+
+def _ranks(values: npt.NDArray[Any], gaps: bool = True) -> tuple[Integers, int]:
+    """Small numbers in the order of the values, and a bound on them. Integers that lie close need no hashing."""
+    if gaps and values.dtype.kind in "ib" and len(values):
+        low, high = int(values.min()), int(values.max())
+        if high - low < len(values):
+            return np.subtract(values, low, dtype=np.int64), high - low + 1
+    ranks, known = pd.factorize(values, sort=True, use_na_sentinel=False)
+    return ranks, len(known)
+
+
+def _joined(first: pd.Series[Any], second: pd.Series[Any]) -> npt.NDArray[Any]:
+    """Values that are equal where those of two columns are."""
+    if not isinstance(first.dtype, pd.CategoricalDtype):
+        return np.concatenate([first.to_numpy(), second.to_numpy()])
+    recoded = first.cat.categories.get_indexer(second.cat.categories)
+    return np.concatenate([first.cat.codes, pick(np.where(recoded < 0, -2, recoded), second.cat.codes)])
 
 
 def _comparable(column: pd.Series[Any]) -> npt.NDArray[Any]:

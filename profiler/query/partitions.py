@@ -20,7 +20,7 @@ from optap.query.filters import EARLIEST, LATEST
 from optap.query.intervals import bounds
 from optap.query.rows import Filtered, Scannable, having
 from optap.records import FRAMES, KERNELS, OPS, RUNTIME_CALLS, TRANSFERS, Frame
-from optap.store.snapshot import Snapshot
+from optap.store.snapshot import Snapshot, once_per_snapshot
 from optap.util.arrays import Flags, Integers
 
 Links = Mapping[Frame, str]  # for each frame, the column of ids by which a time slice finds related rows of any time
@@ -29,7 +29,7 @@ PARTITION_ROWS = 1 << 21
 TASKS_BY_OP: Links = {KERNELS: "op", TRANSFERS: "op"}
 LAUNCHERS_BY_ID: Links = {RUNTIME_CALLS: "id", OPS: "id"}
 
-_SAMPLES_PER_PARTITION = 256
+_SAMPLES_PER_PARTITION = 2048
 _ID_PAGE_BITS = 16  # ids that are close were given out at about the same time
 
 
@@ -125,12 +125,14 @@ def split_by_time(query: _Partitioned, frames: Sequence[Frame], links: Links, we
     splits = _even_splits(query.snapshot, [*frames, *links], max_rows)
     if len(splits) == 1:
         return [TimeSlice(query, [_IndexEntry(name, rows) for name, rows in splits[0].items()])]
-    stride = max(1, max_rows // _SAMPLES_PER_PARTITION)
-    link_columns = {frame.name: column for frame, column in links.items()}
-    index = query.engine.fold(functools.partial(_index, query.snapshot, link_columns, stride), splits, operator.add)
-    index.sort(key=lambda entry: entry.row_range.start)
+    stride = max(1, PARTITION_ROWS // _SAMPLES_PER_PARTITION)
+    index = [
+        entry
+        for frame in dict.fromkeys([*frames, *links])
+        for entry in _index_of(query.snapshot, frame.name, links.get(frame), stride, engine=query.engine)
+    ]
     starts = np.sort(np.concatenate([entry.sampled_starts for entry in index]))
-    every = max_rows // stride
+    every = max(1, max_rows // stride)
     cuts = [EARLIEST, *np.unique(starts[every::every]).tolist(), LATEST]
     return [TimeSlice(query, index, begin, end) for begin, end in itertools.pairwise(cuts)]
 
@@ -145,15 +147,19 @@ def _even_splits(snapshot: Snapshot, frames: Iterable[Frame], max_rows: int) -> 
     ]
 
 
-def _index(snapshot: Snapshot, links: Mapping[str, str], stride: int, split: Mapping[str, range]) -> list[_IndexEntry]:
-    entries = []
-    for name, rows in split.items():
-        link, position = links.get(name), rows.start
-        columns = ["start_ns", "duration_ns", *([link] if link else [])]
-        for table in snapshot.scan(FRAMES[name], columns, row_range=rows):
-            starts, ends = bounds(table)
-            own, sample = range(position, position + len(starts)), starts[-position % stride :: stride].copy()
-            pages = pc.shift_right(table[link].drop_null(), _ID_PAGE_BITS).unique().to_numpy() if link else None
-            entries.append(_IndexEntry(name, own, int(starts.min()), int(ends.max()), sample, pages))
-            position = own.stop
+@once_per_snapshot
+def _index_of(snapshot: Snapshot, frame: str, link: str | None, stride: int, *, engine: Engine) -> list[_IndexEntry]:
+    splits = [split[frame] for split in _even_splits(snapshot, [FRAMES[frame]], max(1, PARTITION_ROWS // 2))]
+    index = engine.fold(functools.partial(_index, snapshot, frame, link, stride), splits, operator.add)
+    return sorted(index, key=lambda entry: entry.row_range.start)
+
+
+def _index(snapshot: Snapshot, frame: str, link: str | None, stride: int, rows: range) -> list[_IndexEntry]:
+    entries, position = [], rows.start
+    for table in snapshot.scan(FRAMES[frame], ["start_ns", "duration_ns", *([link] if link else [])], row_range=rows):
+        starts, ends = bounds(table)
+        own, sample = range(position, position + len(starts)), starts[-position % stride :: stride].copy()
+        pages = pc.shift_right(table[link].drop_null(), _ID_PAGE_BITS).unique().to_numpy() if link else None
+        entries.append(_IndexEntry(frame, own, int(starts.min()), int(ends.max()), sample, pages))
+        position = own.stop
     return entries

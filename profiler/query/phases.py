@@ -29,7 +29,7 @@ from optap.query.intervals import bounds
 from optap.query.query import Query
 from optap.query.rows import Scannable, named
 from optap.records import OPS, RANGES, STEPS
-from optap.util.arrays import Integers
+from optap.util.arrays import Integers, kept_rows
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
@@ -132,7 +132,7 @@ class Phases:
 
     @functools.cached_property
     def _slices(self) -> list[partitions.TimeSlice]:
-        return self._whole.time_slices([OPS, RANGES], weight=16)
+        return self._whole.time_slices([OPS, RANGES], weight=8)
 
 
 def _op_kind(name: str) -> int:
@@ -155,10 +155,11 @@ def _kinds(table: pa.Table, kind_of: Callable[[str], int]) -> Integers:
 def _read_events(step_ends: Mapping[Place, Integers], rows: Scannable) -> list[tuple[Place, Integers]]:
     """For each process, a row per event that matters: its step's position, then the fields of a _PhaseEvent."""
     op_kind, range_kind = functools.cache(_op_kind), functools.cache(_range_kind)
-    wrappers, wrapper_ends = _wrappers(step_ends, rows)
+    ops = list(rows.scan(OPS, [*_COLUMNS, "id", "parent"]))
+    wrappers, wrapper_ends = _wrappers(step_ends, ops)
     by_process: dict[Place, list[Integers]] = defaultdict(list)
-    for frame, columns in ((OPS, [*_COLUMNS, "parent"]), (RANGES, _COLUMNS)):
-        for table in rows.scan(frame, columns):
+    for frame, tables in ((OPS, ops), (RANGES, rows.scan(RANGES, _COLUMNS))):
+        for table in tables:
             kinds = _kinds(table, op_kind if frame is OPS else range_kind)
             kept = kinds != _IGNORED
             if frame is OPS:
@@ -168,17 +169,17 @@ def _read_events(step_ends: Mapping[Place, Integers], rows: Scannable) -> list[t
                     until = pick(wrapper_ends, locate(wrappers, parents), EARLIEST)
                     is_outermost |= table["start_ns"].to_numpy() < until
                 kept &= (kinds < _OTHER) | is_outermost
-            table = table.filter(kept)
+            table = kept_rows(table.select(_COLUMNS[1:]), kept)
             events = np.stack([*bounds(table), kinds[kept], table["tid"].to_numpy()])
             for process, own in rows_by_place(table, PROCESS):
                 by_process[process].append(events[:, own])
     return [(it, _thinned(np.hstack(events), step_ends.get(it, _NO_STEPS))) for it, events in by_process.items()]
 
 
-def _wrappers(step_ends: Mapping[Place, Integers], rows: Scannable) -> tuple[list[int], list[int]]:
+def _wrappers(step_ends: Mapping[Place, Integers], ops: list[pa.Table]) -> tuple[list[int], list[int]]:
     """The ids of ops that may be around a whole step, and that step's end. Until then, their children are outermost."""
     ids, ends = [], []
-    for table in rows.scan(OPS, ["id", "name", "start_ns", *PROCESS]):
+    for table in ops:
         table = table.filter(named(table, matcher(Role.STEP, Role.COMPILED)))
         for process, own in rows_by_place(table, PROCESS):
             cuts = step_ends.get(process, _NO_STEPS)

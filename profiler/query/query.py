@@ -50,8 +50,8 @@ from optap.records import (
 from optap.store.manifest import Part
 from optap.store.metadata import SessionInfo
 from optap.store.scratch import ScratchFolder
-from optap.store.snapshot import Snapshot
-from optap.util.arrays import Flags, Integers, trimmed
+from optap.store.snapshot import Snapshot, once_per_snapshot
+from optap.util.arrays import Flags, Integers, kept_rows, trimmed
 
 Columns = Sequence[str] | None
 
@@ -118,7 +118,7 @@ class Query:
         for frame in frames:
             row_ranges = query._row_ranges[frame.name] = []
             position = 0
-            for table in self.snapshot.scan(frame, [name for name in frame.schema.names if name in _FILTER_COLUMNS]):
+            for table in self.snapshot.scan(frame, self._filter_columns(frame)):
                 kept = position + np.flatnonzero(self._keeps(frame, table))
                 row_ranges += [range(kept[0], kept[-1] + 1)] if len(kept) else []
                 position += table.num_rows
@@ -191,13 +191,15 @@ class Query:
 
     def scan(self, frame: Frame, columns: Columns = None, row_range: range | None = None) -> Iterator[pa.Table]:
         columns = list(columns or frame.schema.names)
-        if frame is STEPS:
-            yield self._chosen_steps.select(columns)
-        elif "repeated" in columns and (repeats := unmarked_repeats(self.snapshot, self._op_slices)) is not None:
+        if "repeated" in columns and (repeats := unmarked_repeats(self.snapshot, self._op_slices)) is not None:
             for table in self._scan(frame, list(dict.fromkeys([*columns, "id"])), row_range):
                 yield marked(table, repeats).select(columns)
         else:
             yield from self._scan(frame, columns, row_range)
+
+    def as_stored(self, frame: Frame) -> Iterator[pa.Table]:
+        """Every column, with `repeated` null where it was not recorded."""
+        return self._scan(frame, frame.schema.names, None)
 
     def _op_slices(self) -> list[TimeSlice]:
         return Query(self.snapshot).time_slices([OPS], weight=4)
@@ -205,6 +207,9 @@ class Query:
     def _scan(
         self, frame: Frame, columns: list[str], row_range: range | None, wanted: Callable[[Part], bool] = lambda _: True
     ) -> Iterator[pa.Table]:
+        if frame is STEPS:
+            yield self._chosen_steps.select(columns)
+            return
         if not self.is_filtered:
             yield from self.snapshot.scan(frame, columns, wanted, row_range)
             return
@@ -214,13 +219,17 @@ class Query:
                 kept = cut_to(self._periods, table.filter(self.row_filter.keeps(table)), frame.divisible)
                 yield trimmed(kept.select(columns))
             return
-        needed = list(dict.fromkeys([*columns, *(name for name in frame.schema.names if name in _FILTER_COLUMNS)]))
+        needed = list(dict.fromkeys([*columns, *self._filter_columns(frame)]))
         bounds = shared_bounds([it.bounds for it in self._periods] if frame.is_timed and not frame.is_launched else [])
         asked = range(self.snapshot.rows(frame)) if row_range is None else row_range
         for known in self._row_ranges.get(frame.name, [asked]):
             both = range(max(asked.start, known.start), min(asked.stop, known.stop))
             for table in self.snapshot.scan(frame, needed, lambda it: wanted(it) and it.starts_within(bounds), both):
-                yield trimmed(table.select(columns).filter(self._keeps(frame, table)))
+                yield kept_rows(table.select(columns), self._keeps(frame, table))
+
+    def _filter_columns(self, frame: Frame) -> list[str]:
+        needed = _FILTER_COLUMNS if self._periods else ("rank_id", "device")
+        return [name for name in frame.schema.names if name in needed]
 
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:
         keep = self.row_filter.keeps(table)
@@ -262,24 +271,14 @@ class Query:
         return {"op": ids(OPS), "call": ids(RUNTIME_CALLS)}
 
     @functools.cached_property
-    def _all_steps(self) -> pa.Table:
-        """Less those that a process recorded before a source of higher priority took over."""
-        steps = _join(STEPS, self.snapshot.scan(STEPS))
-        priorities = pd.Series(step_priorities(steps["source"]))
-        if priorities.nunique() < 2:
-            return steps
-        processes = steps["rank_id"].to_numpy() << 32 | steps["pid"].to_numpy()
-        return steps.filter((priorities == priorities.groupby(processes).transform("max")).to_numpy())
-
-    @functools.cached_property
     def _chosen_steps(self) -> pa.Table:
-        steps, span = self._all_steps, self.row_filter.span
+        steps, span = _all_steps(self.snapshot), self.row_filter.span
         return steps.filter(self.row_filter.keeps(steps) & (Span(span).contains(steps) if span else True))
 
     @functools.cached_property
     def _periods(self) -> list[Span | StepPeriods | RangePeriods]:
         """A row must start inside each of these."""
-        row_filter, steps = self.row_filter, self._all_steps
+        row_filter, steps = self.row_filter, _all_steps(self.snapshot)
         return [
             *([Span(row_filter.span)] if row_filter.span else []),
             *([] if row_filter.steps is None else [StepPeriods(steps.filter(row_filter.keeps(steps)), steps)]),
@@ -333,6 +332,17 @@ class Rewritten(Query):
             changed = self._rewrite(table.select(inputs))
             arrays = [changed.get(name, table[name]) for name in columns]
             yield pa.Table.from_arrays(arrays, schema=table.select(columns).schema)
+
+
+@once_per_snapshot
+def _all_steps(snapshot: Snapshot) -> pa.Table:
+    """Less those that a process recorded before a source of higher priority took over."""
+    steps = _join(STEPS, snapshot.scan(STEPS)).unify_dictionaries().combine_chunks()
+    priorities = pd.Series(step_priorities(steps["source"]))
+    if priorities.nunique() < 2:
+        return steps
+    processes = steps["rank_id"].to_numpy() << 32 | steps["pid"].to_numpy()
+    return steps.filter((priorities == priorities.groupby(processes).transform("max")).to_numpy())
 
 
 def _stacked(*parts: pd.DataFrame) -> pd.DataFrame:

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from optap.records import Frame
-from optap.util.arrays import Flags, trimmed
+from optap.util.arrays import Flags, kept_rows
 
 
 class Scannable(Protocol):
@@ -31,7 +31,7 @@ class Filtered:
 
     def scan(self, frame: Frame, columns: Sequence[str]) -> Iterator[pa.Table]:
         for table in self.rows.scan(frame, list(dict.fromkeys([*columns, *self.by]))):
-            yield trimmed(table.select(columns).filter(self.keeps(table)))
+            yield kept_rows(table.select(columns), self.keeps(table))
 
 
 def having(rows: Scannable, column: str, ids: npt.ArrayLike) -> Scannable:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
+from optap.analysis.scope import Scope
 from optap.analysis.summaries import UNATTRIBUTED, kernel_summary, kernel_type_summary, op_summary
 from optap.hardware.device_names import Device, device_names
 from optap.query.columns import read
@@ -83,6 +84,12 @@ class ReportData:
         """For an analysis that holds these frames in memory."""
         return Excerpt(self.query) if self.rows(*frames) <= MOST_ROWS_HELD else self._excerpt
 
+    def examined(self, scope: Scope) -> Excerpt:
+        """The same for one that shows causes, which are known only within the scope."""
+        if self.rows(*TIMED_FRAMES) <= MOST_ROWS_HELD:
+            return Excerpt(self.query)
+        return self._noted(scope.source, scope.source.row_filter)
+
     def analyze(
         self, analysis: Callable[[Query], pd.DataFrame], *frames: Frame
     ) -> tuple[pd.DataFrame, tuple[str, ...]]:
@@ -118,8 +125,11 @@ class ReportData:
     @cached_property
     def _excerpt(self) -> Excerpt:
         row_filter = excerpt(self.query, self.stats, MOST_ROWS_HELD)
+        return self._noted(self.query.within(row_filter).indexed(EVENT_FRAMES), row_filter)
+
+    def _noted(self, part: Query, row_filter: Filter) -> Excerpt:
         note = f"From {describe(row_filter, self.query)} only, of a run of {plural(self.stats.events, 'event')}."
-        return Excerpt(self.query.within(row_filter).indexed(EVENT_FRAMES), (note,))
+        return Excerpt(part, (note,))
 
 
 def describe(row_filter: Filter, query: Query) -> str:

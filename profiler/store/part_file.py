@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from optap.store.manifest import Part
 
 _BLOCK_BYTES = 1 << 18
+_ROWS_FOR_THREADS = 1 << 15  # fewer are decoded in the time that it takes to hand them out
 
 
 def draft_of(path: Path) -> Path:
@@ -49,20 +50,21 @@ def verify(file: pa.NativeFile, part: Part) -> None:
 def read_part(
     file: pa.NativeFile, part: Part, schema: pa.Schema, row_range: range, *, use_threads: bool = True
 ) -> Iterator[pa.Table]:
-    """Yields a range of its rows, a row group at a time."""
-    parquet = pq.ParquetFile(file, page_checksum_verification=True)
+    """Yields a range of its rows, a row group at a time. Call `verify` first."""
+    is_verified = file.size() == part.bytes
+    parquet = pq.ParquetFile(file, page_checksum_verification=not is_verified)
     groups = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
     if sum(groups) != part.rows:
         raise ValueError(f"it has {sum(groups)} rows, not {part.rows}")
-    names = _column_names(parquet)
+    names = parquet.schema.names if is_verified else _column_names(parquet)
     stored, first = [name for name in schema.names if name in names], 0
     for index, rows in enumerate(groups):
         start, stop = max(row_range.start - first, 0), min(row_range.stop - first, rows)
         if start < stop:
-            table = parquet.read_row_group(index, stored, use_threads=use_threads)
+            table = parquet.read_row_group(index, stored, use_threads=use_threads and rows >= _ROWS_FOR_THREADS)
             if stored and table.num_rows != rows:
                 raise ValueError(f"a row group has {table.num_rows} rows, not {rows}")
-            if file.size() != part.bytes:
+            if not is_verified:
                 table.validate(full=True)
             yield _conform(table, schema).slice(start, stop - start)
         first += rows

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,9 @@ from optap.store.manifest import Part, read_manifest
 from optap.store.part_file import open_part, read_part, verify
 from optap.store.scratch import ScratchFolder
 from optap.util.arrays import int_array
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Snapshot:
@@ -105,6 +110,19 @@ class Snapshot:
                 return part, position
             position -= part.rows
         raise OptapError(f"{self.directory} has lost rows since it was loaded")
+
+
+def once_per_snapshot(work: Callable[Concatenate[Snapshot, P], T]) -> Callable[Concatenate[Snapshot, P], T]:
+    """Like functools.cache, for as long as the snapshot lives. Keyword arguments must not change the result."""
+    results: weakref.WeakKeyDictionary[Snapshot, dict[object, T]] = weakref.WeakKeyDictionary()
+
+    def remembered(snapshot: Snapshot, /, *arguments: P.args, **named: P.kwargs) -> T:
+        known = results.setdefault(snapshot, {})
+        if arguments not in known:
+            known[arguments] = work(snapshot, *arguments, **named)
+        return known[arguments]
+
+    return remembered
 
 
 def _numbered(tables: Iterator[pa.Table], first: int) -> Iterator[pa.Table]:

@@ -15,7 +15,7 @@ Type = Literal["int", "float", "bool", "text"]
 Integers = npt.NDArray[np.int64]
 Flags = npt.NDArray[np.bool_]
 
-ARROW_TYPES = {
+ARROW_TYPES: dict[Type, pa.DataType] = {
     "int": pa.int64(),
     "float": pa.float64(),
     "bool": pa.bool_(),
@@ -57,6 +57,10 @@ def map_texts(column: pa.ChunkedArray, function: Callable[[str], str | None]) ->
     return text_array(
         texts.indices.fill_null(0).to_numpy(), [*map(function, texts.dictionary.to_pylist())], presence(texts)
     )
+
+
+def kept_rows(table: pa.Table, keep: Flags) -> pa.Table:
+    return trimmed(table if keep.all() else table.filter(keep))
 
 
 def trimmed(table: pa.Table) -> pa.Table:
@@ -105,6 +109,14 @@ def bounded_slices(table: pa.Table, most_rows: int, most_bytes: int = 16 << 20) 
 
 def null_array(type: Type, rows: int) -> pa.Array:
     return _shared_nulls(type)[:rows] if rows <= _SHARED_NULLS else pa.nulls(rows, ARROW_TYPES[type])
+
+
+def with_shared_nulls(table: pa.Table) -> pa.Table:
+    """For rows that are kept: a column with no values then takes no memory."""
+    sizes = np.diff([*range(0, len(table), _SHARED_NULLS), len(table)])
+    nulls = {it: pa.chunked_array([null_array(name, size) for size in sizes], it) for name, it in ARROW_TYPES.items()}
+    columns = [nulls[it.type] if it.null_count == len(it) else it for it in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
 
 
 def presence(array: pa.Array) -> Flags | None:

@@ -30,15 +30,23 @@ _SEARCHED = ("Ops", "Kernels", "Python", "Ranges")
 
 
 def report_page(query: Query, name: str, most_rows: int | None = None) -> str:
-    data, examination = ReportData(query), cache(lambda: Examination(query, THOROUGH))
-    sections = [
-        _explanation(examination),
-        Section("Advice").add({"": lambda: overview.advice(examination())}),
-        *_charts(data),
-        *_reports(data),
-    ]
+    data = ReportData(query)
+    sections = [*_examined(data), *_charts(data), *_reports(data)]
     sections.append(Section("Integrity").add({"": lambda: overview.integrity(data)}))
     return page(f"{name} · optap", overview.header(data, name), sections, most_rows or MOST_ROWS)
+
+
+def _examined(data: ReportData) -> list[Section]:
+    """The sections that share one examination, whose rows then make room for the others'."""
+    examination = cache(lambda: Examination(data.query, THOROUGH))
+    verdict, advice = _explanation(examination), Section("Advice").add({"": lambda: overview.advice(examination())})
+    breakdown = Section("Breakdown")
+    breakdown.add({"Each device's time": lambda: bars.breakdown(data, examination().idle_time())})
+    examination.cache_clear()
+    on_device = {"Device time by op": lambda: bars.ops(data, "device")}
+    if not data.ops_launch_work:
+        on_device = {"Device time by type of kernel": lambda: bars.kernels(data)}
+    return [verdict, advice, breakdown.add({**on_device, "Host time by op": lambda: bars.ops(data, "host")})]
 
 
 def _explanation(examination: Callable[[], Examination]) -> Section:
@@ -53,12 +61,6 @@ def _explanation(examination: Callable[[], Examination]) -> Section:
 
 
 def _charts(data: ReportData) -> list[Section]:
-    breakdown = Section("Breakdown").add({"Each device's time": lambda: bars.breakdown(data)})
-    on_device = {"Device time by op": lambda: bars.ops(data, "device")}
-    if not data.ops_launch_work:
-        on_device = {"Device time by type of kernel": lambda: bars.kernels(data)}
-    breakdown.add({**on_device, "Host time by op": lambda: bars.ops(data, "host")})
-
     events = Section("Timeline", _ZOOMING, "Highlight events")
     if data.stats.events > MOST_EVENTS:
         events.add({"The whole run": lambda: activity(data)})
@@ -71,7 +73,7 @@ def _charts(data: ReportData) -> list[Section]:
     clocks = dict(reversed(clocks.items())) if data.on_cpu else clocks
     flames.add({**clocks, "Python": lambda: python_flame(data)}, as_tabs=True)
 
-    return [breakdown, events, flames]
+    return [events, flames]
 
 
 def _reports(data: ReportData) -> Iterator[Section]:
