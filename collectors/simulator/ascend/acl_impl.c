@@ -68,6 +68,6 @@ OPTAP_EXPORT aclError aclrtGetLastErrorImpl(aclrtLastErrLevel level) {
 /* Policies and settings that the model has no use for go unread. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-#define FUNCTION(name, parameters, arguments, result) \
+#define OPTAP_FN(name, parameters, arguments, result) \
     OPTAP_EXPORT aclError name##Impl parameters { return remember(result); }
-#include "acl_functions.h"
+#include "include/acl/acl_functions.h"

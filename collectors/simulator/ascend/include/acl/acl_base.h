@@ -4,11 +4,6 @@
 #ifndef OPTAP_ACL_BASE_H
 #define OPTAP_ACL_BASE_H
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
-
 typedef uint16_t aclFloat16;
 typedef struct aclDataBuffer aclDataBuffer;
 
@@ -48,15 +43,5 @@ typedef enum {
     ACL_CANN_ATTR_BF16,
     ACL_CANN_ATTR_JIT_COMPILE,
 } aclCannAttr;
-
-aclError aclsysGetVersionStr(char *package, char *version);
-aclError aclsysGetVersionNum(char *package, int32_t *version);
-aclError aclGetCannAttributeList(const aclCannAttr **attributes, size_t *count);
-aclError aclGetCannAttribute(aclCannAttr attribute, int32_t *value);
-
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
 
 #endif

@@ -1,13 +1,4 @@
-/* The state and settings of the device and its streams, further ways to wait, and DSA tasks. Include acl.h. */
-#ifndef OPTAP_ACL_CONTROL_H
-#define OPTAP_ACL_CONTROL_H
-
-#include "acl_base.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+/* The state and settings of the device and its streams, further ways to wait, and DSA tasks. Part of acl.h. */
 
 /* ---- Errors ---- */
 
@@ -22,7 +13,6 @@ typedef struct {
 
 aclError aclrtPeekAtLastError(aclrtLastErrLevel level);
 aclError aclrtGetLastError(aclrtLastErrLevel level);
-aclError aclrtGetErrorVerbose(int32_t device, aclrtErrorInfo *info);
 
 /* ---- The device ---- */
 
@@ -40,15 +30,6 @@ typedef struct {
     struct aclrtUtilizationExtendInfo *utilizationExtend;
 } aclrtUtilizationInfo;
 
-aclError aclrtQueryDeviceStatus(int32_t device, aclrtDeviceStatus *status);
-aclError aclrtGetDeviceUtilizationRate(int32_t device, aclrtUtilizationInfo *info);
-aclError aclrtGetDeviceCapability(int32_t device, aclrtDevFeatureType feature, int32_t *value);
-aclError aclrtCheckArchCompatibility(const char *soc, int32_t *compatible);
-aclError aclrtGetDeviceResLimit(int32_t device, aclrtDevResLimitType type, uint32_t *cores);
-aclError aclrtSetDeviceResLimit(int32_t device, aclrtDevResLimitType type, uint32_t cores);
-aclError aclrtResetDeviceResLimit(int32_t device);
-aclError aclrtGetResInCurrentThread(aclrtDevResLimitType type, uint32_t *cores);
-
 /* ---- Streams ---- */
 
 #define ACL_STREAM_FAST_LAUNCH 0x1u
@@ -64,15 +45,6 @@ typedef void (*aclrtStreamStateCallback)(aclrtStream stream, aclrtStreamState st
 typedef struct aclrtStreamConfigHandle aclrtStreamConfigHandle;
 typedef enum { ACL_RT_STREAM_FLAG = 2, ACL_RT_STREAM_PRIORITY } aclrtStreamConfigAttr;
 
-aclError aclrtCtxGetCurrentDefaultStream(aclrtStream *stream);
-aclError aclrtDeviceGetStreamPriorityRange(int32_t *least, int32_t *greatest);
-aclError aclrtStreamGetPriority(aclrtStream stream, uint32_t *priority);
-aclError aclrtStreamGetFlags(aclrtStream stream, uint32_t *flags);
-aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode);
-aclError aclrtStreamAbort(aclrtStream stream);
-aclError aclrtStreamStop(aclrtStream stream);
-aclError aclrtRegStreamStateCallback(const char *name, aclrtStreamStateCallback callback, void *data);
-
 /* ---- Waiting for a notification, or for a value in device memory ---- */
 
 #define ACL_STREAM_WAIT_VALUE_GEQ 0x0u
@@ -81,13 +53,6 @@ aclError aclrtRegStreamStateCallback(const char *name, aclrtStreamStateCallback 
 #define ACL_STREAM_WAIT_VALUE_NOR 0x3u
 
 typedef void *aclrtNotify;
-
-aclError aclrtCreateNotify(aclrtNotify *notify, uint64_t flags);
-aclError aclrtDestroyNotify(aclrtNotify notify);
-aclError aclrtRecordNotify(aclrtNotify notify, aclrtStream stream);
-aclError aclrtWaitAndResetNotify(aclrtNotify notify, aclrtStream stream, uint32_t timeout);
-aclError aclrtValueWrite(void *address, uint64_t value, uint32_t flags, aclrtStream stream);
-aclError aclrtValueWait(void *address, uint64_t value, uint32_t comparison, aclrtStream stream);
 
 /* ---- Random numbers ---- */
 
@@ -130,12 +95,3 @@ typedef struct {
     aclrtRandomParaInfo randomSeed, randomNum;
     uint8_t rsv[8];
 } aclrtRandomNumTaskInfo;
-
-aclError aclrtRandomNumAsync(const aclrtRandomNumTaskInfo *task, aclrtStream stream, void *reserved);
-
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
-
-#endif

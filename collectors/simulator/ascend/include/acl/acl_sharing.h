@@ -1,14 +1,5 @@
 /* Memory that is mapped, or shared between devices or processes. None of it is simulated: programs that name these
- * functions link, and a call fails with ACL_ERROR_RT_FEATURE_NOT_SUPPORT. Include acl.h. */
-#ifndef OPTAP_ACL_SHARING_H
-#define OPTAP_ACL_SHARING_H
-
-#include "acl.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+ * functions link, and a call fails with ACL_ERROR_RT_FEATURE_NOT_SUPPORT. Part of acl.h. */
 
 #define ACL_RT_IPC_MEM_EXPORT_FLAG_DEFAULT 0x0ul
 #define ACL_RT_IPC_MEM_EXPORT_FLAG_DISABLE_PID_VALIDATION 0x1ul
@@ -76,10 +67,3 @@ aclError aclrtIpcMemClose(const char *key);
 aclError aclrtDeviceCanAccessPeer(int32_t *can, int32_t device, int32_t peer);
 aclError aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags);
 aclError aclrtDeviceDisablePeerAccess(int32_t peer);
-
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
-
-#endif
