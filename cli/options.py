@@ -29,6 +29,11 @@ def _note_session(context: click.Context, _option: click.Parameter, name: str | 
     context.meta["optap.session"] = name
 
 
+def output_option(metavar: str, help: str, required: bool = False) -> Callable[[Command], Command]:
+    path = click.Path(path_type=Path, readable=False)
+    return click.option("-o", "--output", type=path, required=required, metavar=metavar, help=help)
+
+
 def recording_options(command: Command) -> Command:
     for option in (
         click.option(
@@ -53,13 +58,7 @@ def recording_options(command: Command) -> Command:
             help="Use this MQTT broker (mqtt://, mqtts://, unix:// or local). Without -o, a daemon there stores "
             "the session.",
         ),
-        click.option(
-            "-o",
-            "--output",
-            type=click.Path(path_type=Path, readable=False),
-            metavar="DIR",
-            help="A new or empty folder for the session.  [default: optap-DATE-TIME-ID]",
-        ),
+        output_option("DIR", "A new or empty folder for the session.  [default: optap-DATE-TIME-ID]"),
     ):
         command = option(command)
     return command
@@ -89,18 +88,8 @@ def _running_totals() -> RowCounts:
 
 
 def table_options(command: Command, formats: tuple[str, ...] = ("table", "csv", "json")) -> Command:
-    for option in (
-        click.option(
-            "-o",
-            "--output",
-            type=click.Path(path_type=Path, readable=False),
-            metavar="FILE",
-            help="Write here instead of to stdout.",
-        ),
-        click.option("--format", type=click.Choice(formats), default="table", show_default=True),
-    ):
-        command = option(command)
-    return command
+    command = output_option("FILE", "Write here instead of to stdout.")(command)
+    return click.option("--format", type=click.Choice(formats), default="table", show_default=True)(command)
 
 
 def page_options(command: Command) -> Command:

@@ -19,8 +19,7 @@ def emit_report(
     if format == "table":
         data = ReportData(query)
         emit(rows, format, output, limit=top or report.rows_shown, table=report.table(rows, data))
-        for note in report.notes(rows, data):
-            say(note)
+        say(*report.notes(rows, data))
     else:
         emit(rows, format, output, limit=top)
     if report.lists_ranks and len(rows) and (missing := unrecorded_ranks(query, ranks_in(query))):

@@ -16,7 +16,7 @@ from rich.console import Console
 from optap.sinks.files.output import write_out
 from optap.sinks.results import emit
 from optap.sinks.terminal.table import GAP, shorten
-from optap.util.text import plural, printable
+from optap.util.text import encodable, plural, printable
 
 _ROWS_SHOWN = 2000
 _WIDEST_TEXT = 100
@@ -41,7 +41,7 @@ def _write_table(result: pd.DataFrame, limit: int, file: IO[str]) -> None:
     encoding, columns = Console(file=file).encoding, []
     for name, column in result.iloc[:limit].items():
         texts = ["NULL" if value is None else printable(str(value)) for value in map(_as_scalar, [name, *column])]
-        heading, *cells = (shorten(text.encode(encoding, "replace").decode(encoding), _WIDEST_TEXT) for text in texts)
+        heading, *cells = (shorten(encodable(text, encoding), _WIDEST_TEXT) for text in texts)
         width = max(map(cell_len, [heading, *cells]))
         cells = [heading, ("─" if encoding.startswith("utf") else "-") * width, *cells]
         padded = ((" " * (width - cell_len(cell)), cell) for cell in cells)

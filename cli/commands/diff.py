@@ -72,8 +72,7 @@ def diff(a: Path, b: Path, fail_above: float | None, format: str, output: Path |
         emit(changes, format, output, limit=comparison.ROWS_SHOWN, table=comparison.NOTABLE_CHANGES.table(changes))
     else:
         emit(changes, format, output)
-    for remark in remarks:
-        say(remark)
+    say(*remarks)
     if result and result.doubt:
         raise OptapError(result.doubt)
     return _REGRESSION if result and result.reasons else 0

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from optap.cli.filter_options import FilterOptions, filter_options
+from optap.cli.options import output_option
 from optap.cli.session_argument import SessionPath
 from optap.sinks.files.output import check_output, new_file, new_folder
 
@@ -14,13 +15,8 @@ from optap.sinks.files.output import check_output, new_file, new_folder
 @click.command()
 @click.argument("session", type=SessionPath())
 @click.option("--format", type=click.Choice(["perfetto", "csv"]), default="perfetto", show_default=True)
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="PATH",
-    help="A new file for a timeline, gzipped if it ends in .gz, or a new or empty folder for CSV.",
+@output_option(
+    "PATH", "A new file for a timeline, gzipped if it ends in .gz, or a new or empty folder for CSV.", required=True
 )
 @filter_options
 def export(session: Path, format: str, output: Path, chosen: FilterOptions) -> None:

@@ -6,19 +6,14 @@ from pathlib import Path
 
 import click
 
+from optap.cli.options import output_option
 from optap.recording.tuning import tune_own_process
 from optap.sinks.terminal.messages import say
 
 
 @click.command("import")
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="DIR",
-    help="A new or empty folder for the session.",
-)
+@output_option("DIR", "A new or empty folder for the session.")
 @click.option("--broker", metavar="URL", help="Send spools on to the daemon there, which completes their sessions.")
 def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) -> None:
     """Make one session from other profilers' files or folders, or from spools.
@@ -51,8 +46,7 @@ def import_(paths: tuple[Path, ...], output: Path | None, broker: str | None) ->
     else:
         import_traces(paths, output)
     query = Query.open(output)
-    for warning in query.info.all_warnings:
-        say(warning)
+    say(*query.info.all_warnings)
     say(f"{count_rows({name: query.stored_rows(frame) for name, frame in FRAMES.items()}) or 'no records'} in {output}")
     say_losses(query.info)
 

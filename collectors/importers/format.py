@@ -31,7 +31,7 @@ class TraceFile:
 
 
 class Format(Protocol):
-    """A folder here whose importer.py defines FORMAT."""
+    """The module importer.py of a folder here."""
 
     def recognizes(self, file: TraceFile) -> bool:
         """By content, not by name."""

@@ -25,7 +25,7 @@ class TraceImporter:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/importer.py"))
-        formats: list[Format] = [import_module(f"{__package__}.{folder}.importer").FORMAT for folder in folders]
+        formats: list[Format] = [import_module(f"{__package__}.{folder}.importer") for folder in folders]
         self._claims: list[tuple[Format, list[TraceFile]]] = [(format, []) for format in formats]
         self._unclaimed: list[tuple[Path, bool]] = []  # and whether it is empty
         seen: dict[Path, bool] = {}  # a file named twice counts once

@@ -169,8 +169,8 @@ def shared_bounds(spans: Collection[tuple[int, int]]) -> tuple[int, int]:
 
 
 def rows_by_place(rows: pa.Table | pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[Place, Integers]]:
-    """The positions of each process's or thread's rows, in order."""
-    keys = [rows[name].to_numpy() for name in columns]
+    """The positions of each process's or thread's rows, in order. A null key is -1."""
+    keys = [(rows[it].fill_null(-1) if isinstance(rows, pa.Table) else rows[it]).to_numpy() for it in columns]
     codes = rank_rows(keys)
     sizes = np.bincount(codes)
     order = np.argsort(codes.astype(np.min_scalar_type(len(sizes))), kind="stable")  # by radix, for narrow types

@@ -158,7 +158,7 @@ class Query:
         steps = np.unique(self.table(STEPS)["step"].to_numpy())
         count = min(len(steps), len(split_by_position(self, FRAMES.values())))
         queries = [self.in_steps(some.tolist()) for some in np.array_split(steps, count)] if count > 1 else [self]
-        return self.engine.fold(analysis, queries, _stacked).sort_values("step", kind="stable", ignore_index=True)
+        return self.engine.fold(analysis, queries, stack).sort_values("step", kind="stable", ignore_index=True)
 
     def during(self, rows: pd.DataFrame) -> Flags:
         """Which rows of `at_any_time` start in the chosen steps, ranges and span."""
@@ -343,10 +343,6 @@ def _all_steps(snapshot: Snapshot) -> pa.Table:
         return steps
     processes = steps["rank_id"].to_numpy() << 32 | steps["pid"].to_numpy()
     return steps.filter((priorities == priorities.groupby(processes).transform("max")).to_numpy())
-
-
-def _stacked(*parts: pd.DataFrame) -> pd.DataFrame:
-    return stack(*parts)
 
 
 def _join(frame: Frame, tables: Iterable[pa.Table]) -> pa.Table:

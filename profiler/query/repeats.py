@@ -6,7 +6,6 @@ Autocast, dispatch modes, vmap and overloads all make one call pass the dispatch
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,13 +17,12 @@ import pyarrow as pa
 from optap.query.grouping import locate
 from optap.query.rows import Scannable
 from optap.records import OPS
-from optap.store.snapshot import Snapshot
+from optap.store.snapshot import Snapshot, once_per_snapshot
 from optap.util.arrays import Flags, Integers, bool_array
 
 _COLUMNS = ["id", "parent", "name"]
 _DEEPEST = 128  # ancestors looked at, which also ends the walk round a damaged session's cycle
 
-_found: weakref.WeakKeyDictionary[Snapshot, pd.Index[int] | None] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -58,10 +56,7 @@ def repeated_in(ops: pa.Table) -> Flags:
 def unmarked_repeats(snapshot: Snapshot, time_slices: Callable[[], Iterable[Scannable]]) -> pd.Index[int] | None:
     """The ids of all repeats, or None if the column has no nulls. An op's time slice also holds its ancestors."""
     with _lock:
-        if snapshot not in _found:
-            has_nulls = any(ops["repeated"].null_count for ops in snapshot.scan(OPS, ["repeated"]))
-            _found[snapshot] = _search(time_slices()) if has_nulls else None
-        return _found[snapshot]
+        return _search(snapshot, time_slices=time_slices)
 
 
 def marked(ops: pa.Table, repeats: pd.Index[int]) -> pa.Table:
@@ -70,9 +65,12 @@ def marked(ops: pa.Table, repeats: pd.Index[int]) -> pa.Table:
     return ops.set_column(ops.column_names.index("repeated"), OPS.schema.field("repeated"), column)
 
 
-def _search(time_slices: Iterable[Scannable]) -> pd.Index[int]:
+@once_per_snapshot
+def _search(snapshot: Snapshot, *, time_slices: Callable[[], Iterable[Scannable]]) -> pd.Index[int] | None:
+    if not any(ops["repeated"].null_count for ops in snapshot.scan(OPS, ["repeated"])):
+        return None
     empty = OPS.schema.empty_table().select(_COLUMNS)
-    tables = (pa.concat_tables([empty, *rows.scan(OPS, _COLUMNS)]) for rows in time_slices)
+    tables = (pa.concat_tables([empty, *rows.scan(OPS, _COLUMNS)]) for rows in time_slices())
     ids: pd.Index[int] = pd.Index(np.concatenate([it["id"].to_numpy()[_inside_own_name(it)] for it in tables])).unique()
     ids.get_indexer(ids[:1])  # builds its table, which threads must not do at once
     return ids

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from optap.hardware.device_names import device_names
+from optap.query.filters import THREAD, rows_by_place
 from optap.query.intervals import bounds
 from optap.sinks.perfetto.lanes import LaneAssigner
 from optap.util.arrays import Integers
@@ -35,7 +36,7 @@ class Tracks:
 
     def threads(self, rows: pa.Table) -> tuple[Integers, Integers]:
         pids, tids = np.empty((2, rows.num_rows), np.int64)
-        for (rank, pid, tid), chosen in _groups(rows, "rank_id", "pid", "tid"):
+        for (rank, pid, tid), chosen in rows_by_place(rows, THREAD):
             pids[chosen] = process = self._host(rank, pid)
             tids[chosen] = self._in_lanes(process, f"thread {tid}", tid, rows, chosen)
         return pids, tids
@@ -43,8 +44,8 @@ class Tracks:
     def beside_threads(self, label: str, rows: pa.Table) -> tuple[Integers, Integers]:
         """For ranges, steps and memory events, which need not nest with a thread's ops."""
         pids, tids = np.empty((2, rows.num_rows), np.int64)
-        keys = [name for name in ("rank_id", "pid", "tid") if name in rows.column_names]
-        for (rank, pid, *tid), chosen in _groups(rows, *keys):
+        keys = [name for name in THREAD if name in rows.column_names]
+        for (rank, pid, *tid), chosen in rows_by_place(rows, keys):
             pids[chosen] = process = self._host(rank, pid)
             name = f"{label} of thread {tid[0]}" if tid else label
             tids[chosen] = self._in_lanes(process, name, (tid or [pid])[0] % _STRIDE + _STRIDE, rows, chosen)
@@ -57,7 +58,7 @@ class Tracks:
 
     def streams(self, rows: pa.Table) -> tuple[Integers, Integers]:
         pids, tids = np.empty((2, rows.num_rows), np.int64)
-        for (device, context, stream), chosen in _groups(rows, "device", "context", "stream"):
+        for (device, context, stream), chosen in rows_by_place(rows, ["device", "context", "stream"]):
             pids[chosen] = process = self._device(device)
             is_first = self._first_contexts.setdefault((device, stream), context) == context
             name = f"stream {stream}" if is_first else f"stream {stream} of context {context}"
@@ -66,7 +67,7 @@ class Tracks:
 
     def devices(self, rows: pa.Table) -> Integers:
         pids = np.empty(rows.num_rows, np.int64)
-        for (device,), chosen in _groups(rows, "device"):
+        for (device,), chosen in rows_by_place(rows, ["device"]):
             pids[chosen] = self._device(device)
         return pids
 
@@ -101,10 +102,3 @@ class Tracks:
                     {"ph": "M", "name": f"{kind}_{what}", "pid": pid, "tid": tid, "ts": 0, "args": {what: args}}
                 )
         return self._numbers[process, name]
-
-
-def _groups(rows: pa.Table, *keys: str) -> Iterator[tuple[list[int], Integers]]:
-    numbered = rows.select(keys).append_column("row", pa.array(np.arange(rows.num_rows)))
-    groups = numbered.group_by(keys, use_threads=False).aggregate([("row", "list")])
-    for index in range(groups.num_rows):
-        yield [groups[key][index].as_py() for key in keys], groups["row_list"][index].values.to_numpy()

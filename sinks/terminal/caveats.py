@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -24,37 +24,30 @@ def saying_warnings() -> Iterator[None]:
     """Says what the analyses in the block left out, after the block's own output."""
     with warnings_noted() as messages:
         yield
-    _say_each(messages)
+    say(*messages)
 
 
 def say_caveats(query: Query) -> None:
     """All but a hang, which comes first, as each command that reads a session does last."""
-    say_timings(query.timings())
-    _say_each(query.info.all_warnings)
+    say(*caveats_of(query.timings()), *query.info.all_warnings)
     say_integrity(query)
 
 
 def say_timings(timings: set[str]) -> None:
-    _say_each(caveats_of(timings))
+    say(*caveats_of(timings))
 
 
 def say_losses(account: SessionInfo | Status) -> None:
-    _say_each(losses(account))
+    say(*losses(account))
 
 
 def say_hang(diagnosis: JobDiagnosis) -> None:
     if diagnosis.was_held_up:
-        _say_each(in_words(diagnosis))
+        say(*in_words(diagnosis))
 
 
 def say_integrity(query: Query) -> None:
-    _say_each(pauses(query))
-    say_losses(query.info)
+    say(*pauses(query), *losses(query.info))
     stuck = never_ended(query)
     more = [f"{len(stuck) - _OPEN_SHOWN:,} more"] * (len(stuck) > _OPEN_SHOWN)
-    _say_each(f"never ended: {what}" for what in stuck[:_OPEN_SHOWN] + more)
-
-
-def _say_each(messages: Iterable[str]) -> None:
-    for message in messages:
-        say(message)
+    say(*(f"never ended: {what}" for what in stuck[:_OPEN_SHOWN] + more))

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from optap.sanitizer.findings import Fault, Place
-from optap.util.text import from_bytes, printable
+from optap.util.text import encodable, from_bytes, printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 _LONGEST_SOURCE_LINE = 160
@@ -27,7 +27,7 @@ def write_findings(
     source = functools.lru_cache(8)(functools.partial(_source_lines, recorded_ns))
 
     def line(*parts: tuple[str, str]) -> None:
-        spelled = (printable(text).encode(console.encoding, "replace").decode(console.encoding) for text, _ in parts)
+        spelled = (encodable(printable(text), console.encoding) for text, _ in parts)
         console.print(Text.assemble(*zip(spelled, (style for _, style in parts), strict=True)))
 
     for finding in findings:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from optap.util.text import printable
 
 
-def say(message: str) -> None:
+def say(*messages: str) -> None:
     with suppress(OSError, ValueError):  # a closed stderr must not change the exit status
         if sys.stderr:
-            sys.stderr.write(f"optap: {printable(message)}\n")
+            sys.stderr.writelines(f"optap: {printable(message)}\n" for message in messages)
             sys.stderr.flush()

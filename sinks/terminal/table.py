@@ -7,11 +7,11 @@ from typing import IO, TypeVar
 
 import pandas as pd
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console
 from rich.text import Text
 
 from optap.reports.columns import ReportColumn, ReportTable
-from optap.util.text import plural
+from optap.sinks.terminal.page import console_for
+from optap.util.text import encodable, plural
 
 Key = TypeVar("Key")
 
@@ -24,7 +24,7 @@ _MIN_NAME_WIDTH = 24
 def write_table(
     table: ReportTable | pd.DataFrame, file: IO[str], *, limit: int | None = None, noun: str = "row"
 ) -> None:
-    console = Console(file=file, width=None if file.isatty() else _PIPE_WIDTH, highlight=False, emoji=False)
+    console = console_for(file, _PIPE_WIDTH)
     if isinstance(table, pd.DataFrame):
         frame, declared = table, {name: ReportColumn.undeclared(name) for name in table.columns}
     else:
@@ -39,7 +39,7 @@ def write_table(
     numeric, encoding = {name for name in widths if frame[name].dtype.kind in "iuf"}, console.encoding
 
     def aligned(name: str, cell: str) -> str:
-        cell = shorten(cell.encode(encoding, "replace").decode(encoding), widths[name])
+        cell = shorten(encodable(cell, encoding), widths[name])
         padding = " " * (widths[name] - cell_len(cell))
         return padding + cell if name in numeric else cell + padding
 

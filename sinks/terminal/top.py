@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import select
@@ -20,6 +21,7 @@ from rich.text import Text
 from optap.monitor.job_sources import JobSource
 from optap.sinks.files.tables import write_json
 from optap.sinks.terminal.messages import say
+from optap.sinks.terminal.page import console_for
 from optap.sinks.terminal.top_screen import Screen
 
 _REFRESH_S, _NEWS_CHECK_S = 0.25, 0.05
@@ -35,12 +37,11 @@ def print_once(source: JobSource, format: str, listen_s: float) -> None:
     if format == "json":
         write_json(pd.DataFrame([job.as_row() for job in jobs], dtype=object), sys.stdout)
     elif jobs:
-        console = Console(width=None if sys.stdout and sys.stdout.isatty() else _PIPE_WIDTH)
+        console = console_for(sys.stdout or io.StringIO(), _PIPE_WIDTH)
         console.print(Text("\n").join(Screen(console.width, console.encoding).printed(jobs)), soft_wrap=True)
     else:
         say("no job is reporting")
-    for remark in source.remarks():
-        say(remark)
+    say(*source.remarks())
 
 
 def follow(source: JobSource, title: str) -> None:

@@ -16,7 +16,7 @@ from optap.monitor.wording import span
 from optap.sinks.terminal import top_panels as panels
 from optap.sinks.terminal.grid import line, side_by_side
 from optap.sinks.terminal.table import shorten
-from optap.util.text import printable
+from optap.util.text import encodable, printable
 
 _WIDE = 120
 _PRINTED_COSTS, _PRINTED_RANKS = 10, 64
@@ -119,7 +119,7 @@ class Screen:
 
     def _finished(self, lines: list[Text]) -> list[Text]:
         for each in lines:
-            each.plain = each.plain.encode(self._encoding, "replace").decode(self._encoding)
+            each.plain = encodable(each.plain, self._encoding)
             each.truncate(self._width, overflow="crop")
         return lines
 

@@ -31,8 +31,7 @@ def write_verdict(query: Query, verdict: Verdict, file: IO[str], limit: int | No
 
 
 def say_verdict(verdict: Verdict) -> None:
-    for message in (*verdict.notes, *verdict.losses, *verdict.gaps):
-        say(message)
+    say(*verdict.notes, *verdict.losses, *verdict.gaps)
     if not verdict.parts:
         return
     counts = Counter(finding.severity for finding in verdict.findings)

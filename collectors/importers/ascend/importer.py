@@ -41,26 +41,26 @@ _QUOTED_TIME = re.compile(r'"ts"\s*:\s*"\d')
 _KINETO = re.compile(r'"(Ev Idx|schemaVersion|deviceProperties)"')
 
 
-class Ascend:
-    def recognizes(self, file: TraceFile) -> bool:
-        return _is_timeline(file) or find_table(file, _SIGNATURES) is not None
+def recognizes(file: TraceFile) -> bool:
+    return _is_timeline(file) or find_table(file, _SIGNATURES) is not None
 
-    def read(self, files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
-        from optap.collectors.importers.ascend.captures import captures, read_capture
-        from optap.collectors.importers.ascend.msopprof import read_launches
 
-        timelines = [file.path for file in files if _is_timeline(file)]
-        tables = [table for file in files if (table := find_table(file, _SIGNATURES))]
-        if not timelines and all(table.kind in _NO_EVENTS for table in tables):
-            raise NoEventsError(f"{tables[0].path} {_NO_EVENTS[tables[0].kind]}")
-        of_captures = [table for table in tables if table.kind not in ("launches", "cores")]
-        for capture in captures(of_captures, timelines, context):
-            idle = [table for table in capture.tables if table.kind in _NO_EVENTS]
-            has_events = capture.timelines or len(idle) < len(capture.tables)
-            for table in [table for table in idle if table.kind.startswith("incomplete")] if has_events else idle[:1]:
-                context.warn(f"{table.path} {_NO_EVENTS[table.kind]}")
-            yield from read_capture(capture, context)
-        yield from read_launches(tables, context)
+def read(files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
+    from optap.collectors.importers.ascend.captures import captures, read_capture
+    from optap.collectors.importers.ascend.msopprof import read_launches
+
+    timelines = [file.path for file in files if _is_timeline(file)]
+    tables = [table for file in files if (table := find_table(file, _SIGNATURES))]
+    if not timelines and all(table.kind in _NO_EVENTS for table in tables):
+        raise NoEventsError(f"{tables[0].path} {_NO_EVENTS[tables[0].kind]}")
+    of_captures = [table for table in tables if table.kind not in ("launches", "cores")]
+    for capture in captures(of_captures, timelines, context):
+        idle = [table for table in capture.tables if table.kind in _NO_EVENTS]
+        has_events = capture.timelines or len(idle) < len(capture.tables)
+        for table in [table for table in idle if table.kind.startswith("incomplete")] if has_events else idle[:1]:
+            context.warn(f"{table.path} {_NO_EVENTS[table.kind]}")
+        yield from read_capture(capture, context)
+    yield from read_launches(tables, context)
 
 
 def _is_timeline(file: TraceFile) -> bool:
@@ -75,6 +75,3 @@ def _is_timeline(file: TraceFile) -> bool:
     if from_framework and _QUOTED_TIME.search(head) and not _KINETO.search(head):
         return True
     return bool(_ASCEND_TRACK.search(head) or (head.startswith("[") and _ASCEND_EVENT.search(head)))
-
-
-FORMAT = Ascend()

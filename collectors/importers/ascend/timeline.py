@@ -12,7 +12,7 @@ from optap.collectors.importers.ascend import vocabulary
 from optap.collectors.importers.ascend.events import COLLECTIVES, HARDWARE, Events
 from optap.collectors.importers.parsing.host_ops import HostEvents, HostOps, profiler_steps, slices
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick, pick_texts
-from optap.collectors.importers.parsing.runs import ABSENT, Lookup, Run, communicates, optional
+from optap.collectors.importers.parsing.runs import Lookup, Run, communicates, optional
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.records import KERNELS, RANGES, RUNTIME_CALLS, TRANSFERS, Batch
@@ -42,7 +42,7 @@ class Timeline:
         tails = events.intervals("call arrow tail")
         callers = Nesting(calls.tids, calls.starts, calls.durations).enclosing(tails.tids, tails.starts)
         self._calls_by_start = self._follow("call arrow", pick(self._call_ids, callers))
-        self._bytes_by_start = _lookup(events.column("task", "starts"), events.column("task", "bytes"))
+        self._bytes_by_start = Lookup.of(events.column("task", "starts"), events.column("task", "bytes"))
 
     def host_rows(self) -> Iterator[Batch]:
         events = self._events
@@ -96,8 +96,8 @@ class Timeline:
     def _follow(self, arrow: str, sources: Numbers) -> Lookup:
         """From the start of the task that each arrow points at, to what is at its tail."""
         column = self._events.column
-        by_arrow = _lookup(column(f"{arrow} tail", "flow"), sources.astype(np.int64))
-        return _lookup(column(f"{arrow} head", "starts"), by_arrow.get(column(f"{arrow} head", "flow")))
+        by_arrow = Lookup.of(column(f"{arrow} tail", "flow"), sources.astype(np.int64))
+        return Lookup.of(column(f"{arrow} head", "starts"), by_arrow.get(column(f"{arrow} head", "flow")))
 
     def _kernel_columns(self, tasks: HostEvents, engines: Integers, is_collective: Flags) -> dict[str, Any]:
         texts = self._events.texts
@@ -112,7 +112,7 @@ class Timeline:
     def _ops_of_calls(self, calls: HostEvents) -> Integers:
         """torch_npu queues most of an op's calls for a thread of its own."""
         events, dequeues = self._events, self._events.intervals("dequeue")
-        enqueuers = _lookup(events.column("enqueue", "correlation"), self._ops_around(events.intervals("enqueue")))
+        enqueuers = Lookup.of(events.column("enqueue", "correlation"), self._ops_around(events.intervals("enqueue")))
         nesting = Nesting(dequeues.tids, dequeues.starts, dequeues.durations)
         queued = pick(enqueuers.get(events.column("dequeue", "correlation")), nesting.enclosing(*_middles(calls)))
         direct = self._ops.around(np.full(len(calls.tids), self.pid), *_middles(calls))
@@ -136,9 +136,3 @@ class Timeline:
 def _middles(calls: HostEvents) -> tuple[Integers, Integers]:
     """CANN and the framework read different clocks, so a call's ends may poke out of its op."""
     return calls.tids, calls.starts + calls.durations // 2
-
-
-def _lookup(keys: Integers, values: Integers) -> Lookup:
-    lookup, known = Lookup(), (keys != ABSENT) & (values != ABSENT)
-    lookup.add(keys[known], values[known])
-    return lookup

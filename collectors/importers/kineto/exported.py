@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ from optap.records import Batch, Frame
 from optap.transport.status import Count
 from optap.util.arrays import ARROW_TYPES, text_array
 from optap.util.text import plural
+
+EXPORTED = re.compile(r'"optap"\s*:\s*\{\s*"(version|devices)"')  # as written, or with its keys sorted
 
 _VERSION = 1
 _ID_LIMIT = 2**53

@@ -9,22 +9,14 @@ import numpy as np
 from optap.collectors.importers.kineto.events import KERNEL, Gathered
 from optap.collectors.importers.kineto.row_buffer import Rows
 from optap.collectors.importers.parsing.nesting import NONE, Nesting, Numbers, pick
+from optap.collectors.importers.parsing.runs import Lookup
 from optap.frameworks.communication import is_communication
 from optap.util.arrays import Flags, Integers
 
 
-class _RowsByKey:
-    """The first row with each key. Keys below 1 stand for none."""
-
-    def __init__(self, keys: Integers) -> None:
-        self._order = np.argsort(keys, kind="stable").astype(np.int32)
-        self._keys = keys[self._order]
-
-    def rows(self, keys: Integers) -> Numbers:
-        if not len(self._keys):
-            return np.full(len(keys), NONE, np.int32)
-        places = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
-        return np.where((self._keys[places] == keys) & (keys > 0), self._order[places], NONE)
+def _rows_by_key(keys: Integers) -> Lookup:
+    """Keys below 1 stand for none."""
+    return Lookup.of(keys[keys > 0], np.flatnonzero(keys > 0))
 
 
 class Links:
@@ -45,18 +37,18 @@ class Links:
             self.memory_ops[where] = nesting.enclosing(rows["thread"], rows["start"])
         del nesting
 
-        self._by_external = _RowsByKey(trace.ops.columns("external")[0])
+        self._by_external = _rows_by_key(trace.ops.columns("external")[0])
         for where, rows in trace.calls.batches():  # some versions number one thread in two ways
             elsewhere = ~np.isin(rows["thread"], threads_with_ops)
             self.call_ops[where][elsewhere] = self._named_ops(rows[elsewhere])
         correlations, self.call_threads = trace.calls.columns("correlation", "thread")
-        self._by_correlation = _RowsByKey(correlations)
+        self._by_correlation = _rows_by_key(correlations)
         names, used = list(trace.names), np.unique(trace.tasks.columns("name")[0])
         self._communicates = np.zeros(len(names), np.bool_)
         self._communicates[used] = [is_communication(names[code]) for code in used.tolist()]
 
     def calls(self, correlations: Integers) -> Numbers:
-        return self._by_correlation.rows(correlations)
+        return self._by_correlation.get(correlations)
 
     def origins(self, tasks: Rows) -> tuple[Numbers, Numbers]:
         """The call and the op of each. A graph launch is the call of many, and some have none in the trace."""
@@ -71,7 +63,7 @@ class Links:
 
     def _named_ops(self, rows: Rows) -> Numbers:
         # Where Kineto knew of no op, older versions repeat the correlation, which may equal some op's id by chance.
-        return self._by_external.rows(np.where(rows["external"] == rows["correlation"], NONE, rows["external"]))
+        return self._by_external.get(np.where(rows["external"] == rows["correlation"], NONE, rows["external"]))
 
 
 class Collectives:
@@ -98,13 +90,13 @@ class Collectives:
             if sequence == NONE and group is not None and not table[code].is_point_to_point:
                 self._sequences[index] = issued[group]
                 issued[group] += 1
-        self._by_op = _RowsByKey(np.array([row + 1 for _, row, _, _ in described], np.int64))
+        self._by_op = Lookup.of(np.array([row for _, row, _, _ in described], np.int64), np.arange(len(described)))
         self._codes = np.array([code for _, _, code, _ in described], np.int32)
         self._counted = np.array([*(not entry.is_point_to_point for entry in table), True])
 
     def of(self, tasks: Rows, ops: Numbers) -> tuple[Numbers, Numbers]:
         """A collective's op may launch other kernels too, such as a cast, and those get NONE."""
-        found = self._by_op.rows(ops.astype(np.int64) + 1)
+        found = self._by_op.get(ops.astype(np.int64))
         codes = np.where(tasks["collective"] != NONE, tasks["collective"], pick(self._codes, found))
         sequences = np.where(tasks["sequence"] != NONE, tasks["sequence"], pick(self._sequences, found))
         communication = self._links.communication(tasks)

@@ -75,8 +75,7 @@ def _by_launcher(path: Path, trace: Gathered, context: ImportContext) -> list[Me
     by_process = np.array([launchers.index(pid) if pid in launchers else 0 for pid in pids.tolist()], np.int64)
     (correlations,) = trace.calls.columns("correlation")
     correlations, ranks = correlations[correlations > 0], by_process[callers[correlations > 0]]
-    by_correlation = Lookup()
-    by_correlation.add(correlations, ranks)
+    by_correlation = Lookup.of(correlations, ranks)
     if (by_correlation.get(correlations) != ranks).any():
         raise OptapError(f"{path} merges processes whose correlation ids clash: import the traces it was made from")
     tracks, launches = trace.tasks.columns("process", "correlation")

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from optap.collectors.importers.format import ImportContext, NoEventsError, TraceFile
-from optap.collectors.importers.kineto.detection import EXPORTED
 from optap.collectors.importers.kineto.events import Gathered, KinetoEvent
-from optap.collectors.importers.kineto.exported import read_exported
+from optap.collectors.importers.kineto.exported import EXPORTED, read_exported
 from optap.collectors.importers.kineto.frames import Frames
 from optap.collectors.importers.kineto.header import Header
 from optap.collectors.importers.kineto.merged import MergedRank, parts_of

@@ -140,9 +140,7 @@ def _overruns(tasks: _Rows, calls: _Rows) -> Flags:
     starts, ends = tasks["start"], tasks["end"]
     if not (ends - starts > _OVERLAP_NS).any():
         return np.zeros(len(tasks), np.bool_)
-    launches = Lookup()
-    launches.add(calls["id"], calls["start"])
-    issued = launches.get(tasks["call"])
+    issued = Lookup.of(calls["id"], calls["start"]).get(tasks["call"])
     issued = np.where(issued == ABSENT, starts, issued)
 
     def overrun_ns(*kinds: int) -> Integers:

@@ -95,6 +95,13 @@ class Lookup:
         self._keys, self._values = np.empty(0, np.int64), np.empty(0, np.int64)
         self._added: list[tuple[Integers, Integers]] = []
 
+    @classmethod
+    def of(cls, keys: Integers, values: Integers) -> Lookup:
+        """Leaves out the entries whose key or value is ABSENT."""
+        lookup, known = cls(), (keys != ABSENT) & (values != ABSENT)
+        lookup.add(keys[known], values[known])
+        return lookup
+
     def add(self, keys: Integers, values: Integers) -> None:
         self._added.append((keys, values))
 

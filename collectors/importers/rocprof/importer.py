@@ -43,26 +43,26 @@ class _Name(NamedTuple):
     suffix: str
 
 
-class Rocprof:
-    def recognizes(self, file: TraceFile) -> bool:
-        return find_table(file, _SIGNATURES) is not None
+def recognizes(file: TraceFile) -> bool:
+    return find_table(file, _SIGNATURES) is not None
 
-    def read(self, files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
-        from optap.collectors.importers.rocprof.reader import RocprofReader
 
-        tables = [table for file in files if (table := find_table(file, _SIGNATURES))]
-        if all(table.kind in _NO_EVENTS for table in tables):
-            raise NoEventsError(f"{tables[0].path} {_NO_EVENTS[tables[0].kind]}")
-        for table in tables:
-            if table.kind in ("untimed", "incomplete"):
-                context.warn(f"{table.path} {_NO_EVENTS[table.kind]}")
-        runs = _runs([table for table in tables if table.kind == "agents" or table.kind not in _NO_EVENTS])
-        ranks = assign_ranks([run[0].path for run in runs], [None] * len(runs), context)
-        for run, rank in zip(runs, ranks, strict=True):
-            # Unless told otherwise, rocprofv3 names its files after the process.
-            prefix = _name(run[0]).prefix
-            pid = int(prefix) if re.fullmatch("[0-9]{1,9}", prefix) else 0
-            yield from RocprofReader(Run(context, "hip", rank), pid).read(run)
+def read(files: Sequence[TraceFile], context: ImportContext) -> Iterator[Batch]:
+    from optap.collectors.importers.rocprof.reader import RocprofReader
+
+    tables = [table for file in files if (table := find_table(file, _SIGNATURES))]
+    if all(table.kind in _NO_EVENTS for table in tables):
+        raise NoEventsError(f"{tables[0].path} {_NO_EVENTS[tables[0].kind]}")
+    for table in tables:
+        if table.kind in ("untimed", "incomplete"):
+            context.warn(f"{table.path} {_NO_EVENTS[table.kind]}")
+    runs = _runs([table for table in tables if table.kind == "agents" or table.kind not in _NO_EVENTS])
+    ranks = assign_ranks([run[0].path for run in runs], [None] * len(runs), context)
+    for run, rank in zip(runs, ranks, strict=True):
+        # Unless told otherwise, rocprofv3 names its files after the process.
+        prefix = _name(run[0]).prefix
+        pid = int(prefix) if re.fullmatch("[0-9]{1,9}", prefix) else 0
+        yield from RocprofReader(Run(context, "hip", rank), pid).read(run)
 
 
 def _runs(tables: list[Table]) -> list[list[Table]]:
@@ -87,6 +87,3 @@ def _grouped(tables: list[Table], key: Callable[[Table], Hashable]) -> list[list
     for table in tables:
         groups[key(table)].append(table)
     return list(groups.values())
-
-
-FORMAT = Rocprof()
