@@ -8,7 +8,8 @@ A level depends on all that came before, so the time slices of a session are fol
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from optap.analysis.summaries import UNATTRIBUTED
 from optap.analysis.windows import Windows
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
-from optap.query.columns import MISSING, optional, read
+from optap.query.columns import MISSING, optional, read, to_frame
 from optap.query.filters import LATEST
 from optap.query.grouping import (
     Groups,
@@ -30,6 +31,7 @@ from optap.query.grouping import (
     matches,
     pick,
     pick_text,
+    rank_rows,
     ratio,
     stack,
     sum_by,
@@ -56,20 +58,25 @@ def memory_timeline(query: Query) -> pd.DataFrame:
 
 
 def memory_timeline_by_slice(query: Query) -> Iterator[pd.DataFrame]:
-    for events in _followed(query):
-        shown = events[events["shown"]].reset_index(drop=True)
-        yield shown[["start_ns", *_POOL]].assign(
-            bytes=shown["level"], reserved_bytes=optional(shown["reserved_bytes"]), op=optional(shown["op"])
-        )
+    return map(_timeline, _followed(query))
+
+
+def _timeline(events: pd.DataFrame) -> pd.DataFrame:
+    shown = events.loc[events["shown"], ["start_ns", *_POOL, "level", "reserved_bytes", "op"]].reset_index(drop=True)
+    return shown[["start_ns", *_POOL]].assign(
+        bytes=shown["level"], reserved_bytes=optional(shown["reserved_bytes"]), op=optional(shown["op"])
+    )
 
 
 def memory_summary(query: Query) -> pd.DataFrame:
     return summary_and_holders(query)[0]
 
 
-def summary_and_holders(query: Query) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The peaks, their holders by op, and those by op and line."""
-    peaks, holders = _peaks_and_holders(query)
+def summary_and_holders(
+    query: Query, with_timeline: Callable[[pd.DataFrame], object] | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The peaks, their holders by op, and those by op and line. `with_timeline` gets each slice's on the way."""
+    peaks, holders = _peaks_and_holders(query, None, with_timeline)
     by_op = _summed(peaks, holders.assign(has_blocks=holders["blocks"].fillna(0).astype(np.int64)), ["name"])
     top = by_op.drop_duplicates("peak")
     summary = peaks[_POOL].assign(
@@ -97,10 +104,10 @@ def _followed(query: Query, *more_columns: str) -> Iterator[pd.DataFrame]:
     pools = whole_run.map_partitions([MEMORY], _pools_in, distinct)
     followed, sampled = (pools.loc[pools["sampled"] == kind, _ALLOCATOR] for kind in (False, True))
     earlier: list[pd.DataFrame] = []
-    for time_slice in whole_run.time_slices([MEMORY], weight=4):
+    for time_slice in whole_run.time_slices([MEMORY], weight=8):
         own = read(time_slice.own, MEMORY, *_COLUMNS, *more_columns)
         own = own.assign(sampled=own["event"] == "sample", window=windows.number(own, own["start_ns"]))
-        events = _with_levels(stack(*earlier, own.sort_values(["start_ns", "sampled"])))
+        events = _with_levels(stack(*earlier, own.take(np.lexsort((own["sampled"], own["start_ns"])))))
         events["has_blocks"] = locate_rows(followed, events) >= 0
         # Where an allocator is both followed and sampled, only the samples include what came before the recording.
         gives_level = events["sampled"] == (locate_rows(sampled, events) >= 0)
@@ -115,8 +122,10 @@ def _followed(query: Query, *more_columns: str) -> Iterator[pd.DataFrame]:
 
 
 def _pools_in(rows: Scannable) -> pd.DataFrame:
-    events = read(rows, MEMORY, "event", "bytes", *_ALLOCATOR)
-    return distinct(events.assign(sampled=events["event"] == "sample").loc[_sets_level(events), _POOL])
+    columns = ["event", "bytes", *_ALLOCATOR]
+    batches = map(to_frame, chain([MEMORY.schema.empty_table().select(columns)], rows.scan(MEMORY, columns)))
+    pools = (it.assign(sampled=it["event"] == "sample").loc[_sets_level(it), _POOL] for it in batches)
+    return distinct(*map(distinct, pools))
 
 
 def _sets_level(events: pd.DataFrame) -> Flags:
@@ -124,11 +133,15 @@ def _sets_level(events: pd.DataFrame) -> Flags:
     return np.array((events["event"] == "alloc") | ((events["event"] == "sample") & (events["bytes"] != MISSING)))
 
 
-def _peaks_and_holders(query: Query, until_ns: int | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _peaks_and_holders(
+    query: Query, until_ns: int | None, with_timeline: Callable[[pd.DataFrame], object] | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """With `until_ns`, each pool's last event up to then takes the place of its peak."""
     peaks: list[pd.DataFrame] = []  # a row for each pool so far
     held: list[pd.DataFrame] = []  # at those peaks
     for events in _followed(query, *LINE):
+        if with_timeline:
+            with_timeline(_timeline(events))
         shown = events.loc[
             events["shown"] & (events["start_ns"] <= (until_ns or LATEST)),
             [*_POOL, "level", "start_ns", "reserved_bytes", "window", "op", "has_blocks", *LINE],
@@ -242,8 +255,8 @@ def _with_levels(events: pd.DataFrame) -> pd.DataFrame:
     is_alloc, is_free = ((events["event"] == name).to_numpy() for name in ("alloc", "free"))
     addressed = np.flatnonzero((is_alloc | is_free) & (events["address"] != MISSING))
     # PyTorch's first block in a segment has the address that the runtime gave that segment.
-    blocks = events.take(addressed).assign(is_inner=lambda rows: rows["allocator"] == "pytorch")
-    places = Groups(blocks, ["device", "pid", "address", "window", "is_inner"]).codes
+    keys = [events["device"], events["pid"], events["address"], events["window"], events["allocator"] == "pytorch"]
+    places = rank_rows([key.to_numpy()[addressed] for key in keys])
     order = np.argsort(places, kind="stable")
     earlier, later = addressed[order[:-1]], addressed[order[1:]]
     follows_alloc = (places[order[:-1]] == places[order[1:]]) & is_alloc[earlier]

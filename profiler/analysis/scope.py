@@ -21,7 +21,7 @@ from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
 from optap.query.rows import Filtered
-from optap.records import DEVICES, KERNELS, OPS, RANGES, SERVING_SOURCES, STEPS, TRANSFERS, Frame
+from optap.records import DEVICES, OPS, RANGES, SERVING_SOURCES, STEPS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
 from optap.util.arrays import with_shared_nulls
@@ -113,8 +113,6 @@ def choose_scope(query: Query, most_events: int) -> Scope:
         first_ns = max(first_ns, int(host.sampled_starts[-host.samples_for(most_events) :][0]))
     row_filter = last_excerpt(query, stats, most_events, not_before_ns=first_ns)
     source, is_cut_short = query.within(row_filter), stats.events > most_events or first_ns > warm_ns
-    if is_cut_short:  # tasks go by their launches, so no part of theirs can be skipped by its times
-        source = source.indexed([KERNELS, TRANSFERS])
     in_memory, steps = Query(_InMemory(query.snapshot, source.as_stored), Filter()), tuple(row_filter.steps or ())
     return Scope(in_memory, source, query.row_filter, Windows(query), steps, warm_ns > EARLIEST, is_cut_short)
 

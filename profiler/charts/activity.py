@@ -11,8 +11,8 @@ import plotly.graph_objects as go
 
 from optap.charts.chart import Chart, shade_pauses
 from optap.charts.style import BLUE, NothingToShow, faded, labelled_rows, new_figure, plain, time_unit
-from optap.query.filters import Place
-from optap.query.intervals import Intervals
+from optap.query.filters import Place, rows_by_place
+from optap.query.intervals import Intervals, bounds
 from optap.records import KERNELS, OPS, RUNTIME_CALLS, TRANSFERS
 from optap.reports.data import ReportData
 from optap.util.text import format_duration
@@ -28,8 +28,9 @@ def activity(data: ReportData) -> Chart:
     for frame in (OPS if data.rows(OPS) else RUNTIME_CALLS, KERNELS, TRANSFERS):
         places = ["rank_id", "device"] if "device" in frame.schema.names else ["rank_id"]
         for table in data.query.scan(frame, [*places, "start_ns", "duration_ns"]):
-            for place, rows in table.to_pandas().groupby(places):
-                busy_ns[(*place, -1)[:2]] += Intervals.of(rows).within(edges[:-1], edges[1:])
+            starts, ends = bounds(table)
+            for place, rows in rows_by_place(table, places):
+                busy_ns[(*place, -1)[:2]] += Intervals.union(starts[rows], ends[rows]).within(edges[:-1], edges[1:])
     if not busy_ns:
         raise NothingToShow("There are no ops, calls or kernels.")
     shown, host = sorted(busy_ns)[:_MOST_ROWS], "in ops" if data.rows(OPS) else "in runtime calls"

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from optap.analysis.memory import memory_timeline_by_slice
+from optap.analysis.memory import memory_timeline_by_slice, summary_and_holders
 from optap.charts.chart import Chart, shade_pauses
 from optap.charts.style import SERIES, NothingToShow, Unit, band, new_figure, plain, time_unit
-from optap.query.grouping import stack
+from optap.query.grouping import Groups, stack
 from optap.records import MEMORY
 from optap.reports.data import ReportData
 from optap.util.text import format_duration
@@ -24,13 +24,14 @@ _POOL = ["device", "pid", "allocator"]
 _BYTE_UNITS = (Unit("GiB", 2**30), Unit("MiB", 2**20), Unit("KiB", 2**10))
 
 
-def memory(data: ReportData) -> Chart:
+def memory(data: ReportData, with_summary: bool = False) -> Chart:
+    """`with_summary` has the same pass find the peaks, for a page that shows those too."""
     if not data.rows(MEMORY):
         raise NothingToShow("There are no memory records.")
     stats, steps, notes = data.stats, data.steps["step"].nunique(), []
     as_band = data.rows(MEMORY) > (_SLICES if steps > _DENSE_STEPS else _DENSE_RECORDS)
     slice_ns = (stats.last_ns - stats.first_ns) // (_DENSE_STEPS // 2 if as_band else _SLICES) + 1
-    points = _levels(data, slice_ns)
+    points = _levels(data, slice_ns, with_summary)
     if points.empty:
         raise NothingToShow("No memory record gives a size.")
     if as_band:
@@ -73,15 +74,20 @@ def _lines(points: pd.DataFrame, pool: str, size: Unit, line: dict[str, Any]) ->
             )
 
 
-def _levels(data: ReportData, slice_ns: int) -> pd.DataFrame:
+def _levels(data: ReportData, slice_ns: int, with_summary: bool) -> pd.DataFrame:
     def thinned(levels: pd.DataFrame) -> pd.DataFrame:
         return _outline(levels, data.stats.first_ns, slice_ns) if data.rows(MEMORY) > _SLICES else levels
 
-    return thinned(stack(*map(thinned, memory_timeline_by_slice(data.query))))
+    if not with_summary:
+        return thinned(stack(*map(thinned, memory_timeline_by_slice(data.query))))
+    parts: list[pd.DataFrame] = []
+    data.keep(summary_and_holders, summary_and_holders(data.query, lambda levels: parts.append(thinned(levels))))
+    return thinned(stack(*parts))
 
 
 def _outline(levels: pd.DataFrame, first_ns: int, slice_ns: int) -> pd.DataFrame:
     """Each pool's lowest, highest and last row in each slice of time, so that no peak is lost."""
-    levels = levels.assign(slice=(levels["start_ns"] - first_ns) // slice_ns)
-    slices = levels.groupby([*_POOL, "slice"], observed=True, dropna=False)
-    return levels.loc[np.unique(np.r_[slices["bytes"].idxmin(), slices["bytes"].idxmax(), slices.tail(1).index])]
+    slices = Groups(levels.assign(slice=(levels["start_ns"] - first_ns) // slice_ns), [*_POOL, "slice"])
+    sizes, order = levels["bytes"].to_numpy(), np.arange(len(levels))
+    kept = np.r_[slices.last_by(-sizes, -order), slices.last_by(sizes, -order), slices.max(order)]
+    return levels.take(np.unique(kept))

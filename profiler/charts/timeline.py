@@ -13,7 +13,7 @@ from optap.charts.slices import COMMUNICATION, CRITICAL, LANE_PIXELS, NEUTRAL, L
 from optap.charts.style import GRID, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.frameworks.kernel_names import short_name
 from optap.query.columns import MISSING, read, read_tasks
-from optap.query.excerpts import EVENT_FRAMES, event_stats, excerpt
+from optap.query.excerpts import event_stats, excerpt
 from optap.query.filters import PROCESS, THREAD, Filter
 from optap.query.grouping import Groups
 from optap.query.intervals import bounds
@@ -98,7 +98,7 @@ def _small_enough(data: ReportData) -> tuple[Query, list[str]]:
         stats = event_stats(query)
         notes.append(f"Shows ranks {listed(shown)} of {len(ranks):,}. Narrow by rank to see others.")
     if (row_filter := excerpt(query, stats, MOST_EVENTS)) != Filter():
-        query = query.within(row_filter).indexed(EVENT_FRAMES)
+        query = query.within(row_filter)
         shown_part, events = describe(row_filter, data.query), plural(stats.events, "event")
         notes.append(f"Shows {shown_part} only, of a run of {events}. Narrow by step or time to see another part.")
     return query, notes

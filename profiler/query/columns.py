@@ -17,7 +17,7 @@ import pyarrow as pa
 from optap.errors import OptapWarning
 from optap.query.rows import Scannable
 from optap.records import KERNELS, TRANSFERS, Frame
-from optap.util.arrays import Flags
+from optap.util.arrays import Flags, int_array, presence, raw_values
 
 MISSING = -1
 
@@ -74,6 +74,13 @@ def _blank(type: pa.DataType, rows: int) -> pa.Array:
 
 def to_frame(table: pa.Table) -> pd.DataFrame:
     table = table.unify_dictionaries()
-    arrays = [array.fill_null(MISSING) if array.type == pa.int64() else array for array in table.columns]
+    arrays = [_filled(array) if array.null_count and array.type == pa.int64() else array for array in table.columns]
     frame: pd.DataFrame = pa.table(arrays, names=table.column_names).to_pandas(split_blocks=True)
     return frame
+
+
+def _filled(numbers: pa.ChunkedArray) -> pa.Array:
+    if numbers.null_count == len(numbers):
+        return int_array(np.full(len(numbers), MISSING))
+    array = numbers.combine_chunks()
+    return int_array(np.where(np.asarray(presence(array)), raw_values(array), MISSING))

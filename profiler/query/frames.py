@@ -28,9 +28,10 @@ def _reordered(column: pa.ChunkedArray, nullable: bool, order: Integers) -> Any:
     is_text, missing = pa.types.is_dictionary(column.type), np.zeros(len(order), np.bool_)
     if pa.types.is_floating(column.type):
         return column.to_numpy().take(order)
+    texts: list[str] = []
     if column.null_count == len(column):  # as most optional ones are
         values = np.zeros(len(order), np.int8 if is_text else column.type.to_pandas_dtype())
-        missing, texts = ~missing, []
+        missing = ~missing
     else:
         array = column.combine_chunks()
         values, texts = raw_values(array).take(order), array.dictionary.to_pylist() if is_text else []
@@ -49,7 +50,7 @@ def tidy(texts: pd.Series[Any]) -> pd.Series[Any]:
     return pd.Series(_categorical(texts.cat.codes.to_numpy(), texts.cat.categories.tolist()), texts.index)
 
 
-def _categorical(codes: npt.NDArray[Any], texts: list[str]) -> pd.Categorical:
+def _categorical(codes: npt.NDArray[Any], texts: list[str]) -> pd.Categorical[str]:
     is_used = np.zeros(len(texts) + 1, np.bool_)  # a null's code, -1, marks the extra one
     is_used[codes if texts else -1] = True
     used = sorted(np.flatnonzero(is_used[:-1]).tolist(), key=texts.__getitem__)

@@ -96,7 +96,7 @@ def locate(ids: npt.ArrayLike, wanted: npt.ArrayLike) -> Integers:
     if low >= 0 and high - low < _TABLE_ENTRIES_PER_ID * len(ids):
         table = np.full(high - low + 3, -1)  # the ends take whatever is out of range
         table[ids[::-1] - (low - 1)] = np.arange(len(ids))[::-1]
-        return table.take(wanted - (low - 1), mode="clip")
+        return np.asarray(table.take(wanted - (low - 1), mode="clip"))
     index = pd.Index(ids)
     if index.is_unique:  # as ids are, unless the session is damaged
         return np.asarray(index.get_indexer(pd.Index(wanted)), np.int64)

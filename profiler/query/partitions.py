@@ -108,11 +108,9 @@ class TimeSlice:
         return np.asarray((starts < self.end) & (ends >= self.begin))
 
     def _partition(self, entries: Iterable[_IndexEntry]) -> Partition:
-        joined: dict[str, list[range]] = {name: [] for name in FRAMES}
-        for entry in entries:
-            ranges, rows = joined[entry.frame], entry.row_range
-            ranges.append(range(ranges.pop().start, rows.stop) if ranges and ranges[-1].stop == rows.start else rows)
-        return Partition(self.query, joined)
+        chosen = list(entries)
+        by_frame = {name: _joined(it.row_range for it in chosen if it.frame == name) for name in FRAMES}
+        return Partition(self.query, by_frame)
 
 
 def split_by_position(query: _Partitioned, frames: Iterable[Frame]) -> list[Partition]:
@@ -137,6 +135,44 @@ def split_by_time(query: _Partitioned, frames: Sequence[Frame], links: Links, we
     return [TimeSlice(query, index, begin, end) for begin, end in itertools.pairwise(cuts)]
 
 
+def near_launchers(
+    snapshot: Snapshot, frame: Frame, rows: range, launchers: Mapping[str, Integers], span: tuple[int, int]
+) -> list[range]:
+    """The parts of these rows that may start in the span, or have one of the ids that `launchers` gives by column."""
+    if len(rows) <= (block := max(1, PARTITION_ROWS // 4)):
+        return [rows]
+    pages = {column: pd.unique(ids >> _ID_PAGE_BITS) for column, ids in launchers.items()}
+    near = [
+        range(max(found.start, rows.start), min(found.stop, rows.stop))
+        for first in range(rows.start - rows.start % block, rows.stop, block)
+        for found, (first_ns, last_ns), own in _launch_index(snapshot, frame, first, block)
+        if (first_ns <= span[1] and last_ns >= span[0]) or any(np.isin(own[it], pages[it]).any() for it in pages)
+    ]
+    return _joined(filter(None, near))
+
+
+@once_per_snapshot
+def _launch_index(
+    snapshot: Snapshot, frame: Frame, first: int, count: int
+) -> list[tuple[range, tuple[int, int], dict[str, Integers]]]:
+    entries, rows = [], range(first, min(first + count, snapshot.rows(frame)))
+    for table in snapshot.scan(frame, ["start_ns", "op", "call"], row_range=rows):
+        starts, pages = table["start_ns"].to_numpy(), {it: _id_pages(table[it]) for it in ("op", "call")}
+        entries.append((range(first, first := first + len(starts)), (int(starts.min()), int(starts.max())), pages))
+    return entries
+
+
+def _id_pages(ids: pa.ChunkedArray) -> Integers:
+    return np.asarray(pc.shift_right(ids.drop_null(), _ID_PAGE_BITS).unique())
+
+
+def _joined(ranges: Iterable[range]) -> list[range]:
+    joined: list[range] = []
+    for rows in ranges:
+        joined.append(range(joined.pop().start, rows.stop) if joined and joined[-1].stop == rows.start else rows)
+    return joined
+
+
 def _even_splits(snapshot: Snapshot, frames: Iterable[Frame], max_rows: int) -> list[dict[str, range]]:
     """Each has the same fraction of every frame. There is one even when there are no rows."""
     sizes = {frame.name: snapshot.rows(frame) for frame in frames}
@@ -159,7 +195,7 @@ def _index(snapshot: Snapshot, frame: str, link: str | None, stride: int, rows: 
     for table in snapshot.scan(FRAMES[frame], ["start_ns", "duration_ns", *([link] if link else [])], row_range=rows):
         starts, ends = bounds(table)
         own, sample = range(position, position + len(starts)), starts[-position % stride :: stride].copy()
-        pages = pc.shift_right(table[link].drop_null(), _ID_PAGE_BITS).unique().to_numpy() if link else None
+        pages = _id_pages(table[link]) if link else None
         entries.append(_IndexEntry(frame, own, int(starts.min()), int(ends.max()), sample, pages))
         position = own.stop
     return entries

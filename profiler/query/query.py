@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,7 +29,7 @@ from optap.query.filters import (
     shared_bounds,
 )
 from optap.query.grouping import stack
-from optap.query.partitions import Links, TimeSlice, split_by_position, split_by_time
+from optap.query.partitions import Links, TimeSlice, near_launchers, split_by_position, split_by_time
 from optap.query.repeats import marked, unmarked_repeats
 from optap.query.rows import Scannable, named
 from optap.records import (
@@ -63,7 +62,6 @@ class Query:
 
     def __init__(self, snapshot: Snapshot, row_filter: Filter | None = None, engine: Engine | None = None) -> None:
         self.snapshot, self.row_filter, self.engine = snapshot, row_filter or Filter(), engine or Threads()
-        self._row_ranges: dict[str, list[range]] = {}  # by frame, where known: no row outside them is kept
 
     @staticmethod
     def open(directory: Path | ScratchFolder, engine: Engine | None = None) -> Query:
@@ -110,19 +108,6 @@ class Query:
 
     def unfiltered(self) -> Query:
         return self.with_filter(Filter())
-
-    def indexed(self, frames: Iterable[Frame]) -> Query:
-        """The same rows. One pass finds where they are stored, so that later scans can skip the rest."""
-        query = copy.copy(self)
-        query._row_ranges = {}
-        for frame in frames:
-            row_ranges = query._row_ranges[frame.name] = []
-            position = 0
-            for table in self.snapshot.scan(frame, self._filter_columns(frame)):
-                kept = position + np.flatnonzero(self._keeps(frame, table))
-                row_ranges += [range(kept[0], kept[-1] + 1)] if len(kept) else []
-                position += table.num_rows
-        return query
 
     def at_any_time(self) -> Query:
         return self.with_filter(dataclasses.replace(self.row_filter, steps=None, span=None, ranges=()))
@@ -220,15 +205,16 @@ class Query:
                 yield trimmed(kept.select(columns))
             return
         needed = list(dict.fromkeys([*columns, *self._filter_columns(frame)]))
-        bounds = shared_bounds([it.bounds for it in self._periods] if frame.is_timed and not frame.is_launched else [])
-        asked = range(self.snapshot.rows(frame)) if row_range is None else row_range
-        for known in self._row_ranges.get(frame.name, [asked]):
-            both = range(max(asked.start, known.start), min(asked.stop, known.stop))
-            for table in self.snapshot.scan(frame, needed, lambda it: wanted(it) and it.starts_within(bounds), both):
+        bounds = shared_bounds([it.bounds for it in self._periods] if frame.is_timed else [])
+        ranges = [range(self.snapshot.rows(frame)) if row_range is None else row_range]
+        if frame.is_launched and self._periods:  # a task's own start does not say whether it belongs
+            ranges, bounds = near_launchers(self.snapshot, frame, ranges[0], self._launchers, bounds), shared_bounds([])
+        for rows in ranges:
+            for table in self.snapshot.scan(frame, needed, lambda it: wanted(it) and it.starts_within(bounds), rows):
                 yield kept_rows(table.select(columns), self._keeps(frame, table))
 
     def _filter_columns(self, frame: Frame) -> list[str]:
-        needed = _FILTER_COLUMNS if self._periods else ("rank_id", "device")
+        needed = _FILTER_COLUMNS if frame.is_timed and self._periods else ("rank_id", "device")
         return [name for name in frame.schema.names if name in needed]
 
     def _keeps(self, frame: Frame, table: pa.Table) -> Flags:

@@ -14,7 +14,7 @@ from optap.analysis.scope import Scope
 from optap.analysis.summaries import UNATTRIBUTED, kernel_summary, kernel_type_summary, op_summary
 from optap.hardware.device_names import Device, device_names
 from optap.query.columns import read
-from optap.query.excerpts import EVENT_FRAMES, EventStats, event_stats, excerpt
+from optap.query.excerpts import EventStats, event_stats, excerpt
 from optap.query.filters import LATEST, PROCESS, Filter
 from optap.query.query import Query
 from optap.records import DEVICES, KERNELS, OPS, RUNTIME_CALLS, SAMPLES, STEPS, TRANSFERS, Frame
@@ -99,6 +99,10 @@ class ReportData:
             self._results[analysis, query] = analysis(query)
         return self._results[analysis, query], notes
 
+    def keep(self, analysis: Callable[[Query], Any], result: Any) -> None:
+        """Its result on the whole query, which came about some other way."""
+        self._results[analysis, self.query] = result
+
     def device_label(self, device: Any, *, with_rank: bool = True) -> str:
         """Such as "rank 1 · GPU 1 · H100"."""
         rank, name = self._device_names.get(device, (None, "unknown device"))
@@ -125,7 +129,7 @@ class ReportData:
     @cached_property
     def _excerpt(self) -> Excerpt:
         row_filter = excerpt(self.query, self.stats, MOST_ROWS_HELD)
-        return self._noted(self.query.within(row_filter).indexed(EVENT_FRAMES), row_filter)
+        return self._noted(self.query.within(row_filter), row_filter)
 
     def _noted(self, part: Query, row_filter: Filter) -> Excerpt:
         note = f"From {describe(row_filter, self.query)} only, of a run of {plural(self.stats.events, 'event')}."

@@ -52,7 +52,7 @@ def read_part(
 ) -> Iterator[pa.Table]:
     """Yields a range of its rows, a row group at a time. Call `verify` first."""
     is_verified = file.size() == part.bytes
-    parquet = pq.ParquetFile(file, page_checksum_verification=not is_verified)
+    parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=not is_verified)
     groups = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
     if sum(groups) != part.rows:
         raise ValueError(f"it has {sum(groups)} rows, not {part.rows}")

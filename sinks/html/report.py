@@ -81,7 +81,7 @@ def _reports(data: ReportData) -> Iterator[Section]:
     has_few_steps = 0 < data.steps["step"].nunique() < STEPS_WORTH_A_CHART
     tabs: dict[str, Makers] = {title: {} for title in _SEARCHED}
     tabs["Steps"] = {} if has_few_steps else {"Chart": lambda: steps(data)}
-    tabs["Memory"] = {"Over time": lambda: memory(data)}
+    tabs["Memory"] = {"Over time": lambda: memory(data, with_summary=True)}
     tabs["Roofline"] = {"Chart": lambda: roofline(data), FLOPS.title: lambda: _rates(data)}
     tabs["Ranks"] = {}
     for report in DECLARED:
