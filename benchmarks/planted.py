@@ -1,8 +1,9 @@
 """Whether `optap explain` finds a planted cause: its name, its line, and its size beside what removing it gains.
 
-Each program runs once under optap, with default flags: without the cause, with it, and without it again, so that a
-machine's drift falls on both alike. The steps with the cause are explained.
-`python benchmarks/planted.py FOLDER [NAME...]` also prints the verdicts, and keeps the sessions.
+The programs run one after another under optap, with default flags. Each switches its cause on and off every few steps,
+and its own clock gives the gain, with a 95% interval. Only the steps with the cause are explained.
+`python benchmarks/planted.py FOLDER [NAME...]` also prints the verdicts, and keeps the session. A session that is
+already in FOLDER is judged again.
 """
 
 import json
@@ -23,29 +24,36 @@ WORKLOAD = Path(planted_workload.__file__)
 def measure(rounds):
     """One run of each is judged, as a user would have only one."""
     with scratch() as folder:
-        for name in PROGRAMS:
-            yield judged(name, *recorded(name, folder))
+        for name, times in recorded(PROGRAMS, folder).items():
+            yield judged(name, planted_steps(folder, times), times)
 
 
-def recorded(name, folder):
-    """The part of the session that has the cause, and the mean step with it and without. An earlier run is reused."""
-    path, clock = folder / name, folder / f"{name}.json"
-    if not clock.exists():
-        clock.write_text(json.dumps(run([sys.executable, WORKLOAD, name], session=path).result))
-    ends = json.loads(clock.read_text())
-    steps = optap.load(path).steps
-    middles = steps["start_ns"] + steps["duration_ns"] // 2
-    steps = steps[middles.between(ends["planted"][0], ends["planted"][-1])]
-    first_ns = optap.load(path).query.origin_ns
-    span = [
-        (edge - first_ns) / 1e9 for edge in (steps["start_ns"].min(), (steps["start_ns"] + steps["duration_ns"]).max())
-    ]
-    unplanted = np.r_[np.diff(ends["before"]), np.diff(ends["after"])]
-    return optap.load(path, time=span), np.diff(ends["planted"]).mean(), unplanted.mean()
+def recorded(names, folder):
+    """The times of each program's turns."""
+    if not (clock := folder / "times.json").exists():
+        clock.write_text(json.dumps(run([sys.executable, WORKLOAD, *names], session=folder / "session").result))
+    return {name: times for name, times in json.loads(clock.read_text()).items() if name in names}
 
 
-def judged(name, session, step_ns, unplanted_ns):
-    gain_ns, causes = step_ns - unplanted_ns, PROGRAMS[name][1].split()
+def planted_steps(folder, times):
+    session, spans = optap.load(folder / "session"), np.array(times["with"])
+    steps = session.steps
+    starts, ends = steps["start_ns"], steps["start_ns"] + steps["duration_ns"]
+    chosen = np.searchsorted(spans.ravel(), starts + steps["duration_ns"] // 2) % 2 == 1
+    span = [(edge - session.query.origin_ns) / 1e9 for edge in (starts[chosen].min(), ends[chosen].max())]
+    return session.narrow(time=span, steps=sorted(set(steps["step"][chosen])))
+
+
+def gain(times):
+    """The mean step with the cause, what its removal gains, and half the width of that gain's 95% interval."""
+    planted, unplanted = (np.diff(times[kind]).ravel() / times["length"] for kind in ("with", "without"))
+    gains, freedom = planted - unplanted, max(len(planted) - 1, 1)
+    student = 1.96 + 2.4 / freedom + 3.7 / freedom**2  # within 1% from 3 degrees of freedom
+    return planted.mean(), gains.mean(), student * gains.std() / freedom**0.5
+
+
+def judged(name, session, times):
+    (step_ns, gain_ns, margin_ns), causes = gain(times), PROGRAMS[name][1].split()
     if causes == ["leak"]:
         top = session.memory_lines().iloc[0]
         size = top["step_growth_bytes"]
@@ -60,7 +68,9 @@ def judged(name, session, step_ns, unplanted_ns):
     if causes in (["python"], ["compute"]):  # which every step has some of
         own = own[[is_planted(name, row) for _, row in own.iterrows()]]
     size_ns = own["time_ns"].sum() / steps
-    sizes = f"{size_ns / 1e6:.3g} ms, and it gains {gain_ns / 1e6:.3g} of {step_ns / 1e6:.3g}"
+    sizes = (
+        f"{size_ns / 1e6:.3g} ms, and it gains {gain_ns / 1e6:.3g} ± {margin_ns / gain_ns:.0%} of {step_ns / 1e6:.3g}"
+    )
     return figure(name, is_right, size_ns / gain_ns, f"{top['cause']} at line {top['line']}: {sizes}")
 
 
@@ -76,6 +86,8 @@ def is_planted(name, row):
 
 
 if __name__ == "__main__":
-    for each in sys.argv[2:] or PROGRAMS:
-        part, *times = recorded(each, Path(sys.argv[1]))
-        print(judged(each, part, *times), part.explain().attrs["verdict"], sep="\n", end="\n\n", flush=True)
+    kept = Path(sys.argv[1])
+    kept.mkdir(exist_ok=True)
+    for each, turns in recorded(sys.argv[2:] or PROGRAMS, kept).items():
+        part = planted_steps(kept, turns)
+        print(judged(each, part, turns), part.explain().attrs["verdict"], sep="\n", end="\n\n", flush=True)

@@ -1,17 +1,20 @@
-"""Small programs with one planted cause each: python planted_workload.py NAME
+"""Small programs with one planted cause each: python planted_workload.py NAME...
 
-Each takes `planted`, which is false to remove the cause, and returns when each step ended by its own clock. The comment
-`# planted: NAME` marks the lines that an explanation may name.
+Each takes `planted`, which is true and false in turns, and runs in a process of its own. The comment `# planted: NAME`
+marks the lines that an explanation may name.
 """
 
-import contextlib
+import asyncio
+import copy
 import gc
 import itertools
 import json
 import logging
 import multiprocessing
 import os
+import pickle
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -19,20 +22,24 @@ import tempfile
 import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+import torch._dynamo  # which every optimizer imports: once, and not in each program
 import torch.distributed as dist
+from planted_turns import Turns
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm import tqdm
 
-BATCH, WIDTH, STEPS = 64, 512, 100
+BATCH, WIDTH = 64, 512
 PROGRAMS = {}
 
 
-def program(cause):
+def program(cause, **turns):
     def register(function):
-        PROGRAMS[function.__name__] = function, cause
+        PROGRAMS[function.__name__] = function, cause, turns
         return function
 
     return register
@@ -42,39 +49,31 @@ def network(width=WIDTH):
     return nn.Sequential(nn.Linear(WIDTH, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
 
 
-def train(batches=None, model=None, after_step=None, steps=STEPS, threads=1):
-    torch.set_num_threads(threads)
+def train(planted, batches=None, model=None, after_step=None):
     model = network() if model is None else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
     batches = itertools.repeat(torch.randn(BATCH, WIDTH)) if batches is None else batches
-    ends = []
-    for step, batch in enumerate(itertools.islice(batches, steps + 1)):
+    for step, batch in enumerate(batches):
         optimizer.zero_grad()
         loss = model(batch).square().mean()  # planted: busy_neighbours too_many_threads
         loss.backward()  # planted: busy_neighbours too_many_threads slow_rank
         optimizer.step()  # planted: busy_neighbours too_many_threads
-        ends.append(time.time_ns())
+        if not planted.step():
+            return
         if after_step:
             after_step(step)
-    return ends
 
 
-@contextlib.contextmanager
-def background(work, wanted):
-    """Calls `work` again and again on another thread."""
-    stop = threading.Event()
+def background(work, planted):
+    """While the cause is planted, calls `work` again and again on another thread."""
+    wanted = threading.Event()
+    planted.on_switch = lambda: wanted.set() if planted else wanted.clear()
 
     def repeat():
-        while wanted and not stop.is_set():
+        while wanted.wait():
             work()
 
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
+    threading.Thread(target=repeat, daemon=True).start()
 
 
 class Rows(Dataset):
@@ -82,7 +81,7 @@ class Rows(Dataset):
         self.planted, self.rows = planted, torch.randn(1024, WIDTH)
 
     def __len__(self):
-        return BATCH * (STEPS + 1)
+        return BATCH * 10_000
 
     def __getitem__(self, index):
         return self.rows[index % 1024]
@@ -125,32 +124,32 @@ class Lines(IterableDataset):
 
 @program("python")
 def getitem(planted):
-    return train(DataLoader(Texts(planted), BATCH))
+    train(planted, DataLoader(Texts(planted), BATCH))
 
 
-@program("python")
+@program("python", settle=4, pairs=10)
 def worker(planted):
-    return train(DataLoader(Texts(planted), BATCH, num_workers=1))
+    train(planted, DataLoader(Texts(planted), BATCH, num_workers=1))
 
 
-@program("python")
+@program("python", settle=4, pairs=10)
 def spawn(planted):
-    return train(DataLoader(Texts(planted), BATCH, num_workers=1, multiprocessing_context="spawn"))
+    train(planted, DataLoader(Texts(planted), BATCH, num_workers=1, multiprocessing_context="spawn"))
 
 
-@program("blocked")
+@program("blocked", settle=6, pairs=8)
 def sleep_in_worker(planted):
-    return train(DataLoader(Remote(planted), BATCH, num_workers=2))
+    train(planted, DataLoader(Remote(planted), BATCH, num_workers=2))
 
 
 @program("python")
 def numpy_transform(planted):
-    return train(DataLoader(Images(planted), BATCH))
+    train(planted, DataLoader(Images(planted), BATCH))
 
 
 @program("python")
 def json_stream(planted):
-    return train(DataLoader(Lines(planted), BATCH))
+    train(planted, DataLoader(Lines(planted), BATCH))
 
 
 @program("python")
@@ -160,7 +159,7 @@ def collate(planted):
             pad.masks = [[int(column < row) for column in range(2000)] for row in range(len(rows))]  # planted: collate
         return torch.stack(rows)
 
-    return train(DataLoader(Rows(), BATCH, collate_fn=pad))
+    train(planted, DataLoader(Rows(), BATCH, collate_fn=pad))
 
 
 def accuracy(count):
@@ -169,88 +168,86 @@ def accuracy(count):
 
 @program("python")
 def callback(planted):
-    return train(after_step=lambda step: planted and accuracy(120_000))
+    train(planted, after_step=lambda step: planted and accuracy(120_000))
 
 
-@program("python")
+@program("python", length=2, pairs=5)
 def short(planted):
-    return train(after_step=lambda step: planted and accuracy(200_000), steps=10)
+    train(planted, after_step=lambda step: planted and accuracy(200_000))
 
 
-@program("python")
+@program("python", length=1, pairs=4)
 def long_steps(planted):
     batches = itertools.repeat(torch.randn(1024, WIDTH))
-    return train(batches, network(1536), lambda step: planted and accuracy(5_000_000), steps=5)
+    train(planted, batches, network(1536), lambda step: planted and accuracy(5_000_000))
 
 
 @program("python")
 def thread(planted):
-    times = []
-    trainer = threading.Thread(target=lambda: times.extend(callback(planted)))
+    trainer = threading.Thread(target=callback, args=[planted])
     trainer.start()
     trainer.join()
-    return times
 
 
 @program("python")
 def hook(planted):
     def histogram(gradient):
-        values = gradient.flatten()[:40_000].tolist()
-        histogram.bins = [round(value * 1000, 1) for value in values]  # planted: hook
+        if planted:
+            values = gradient.flatten()[:40_000].tolist()  # planted: hook
+            histogram.bins = [round(value * 1000, 1) for value in values]  # planted: hook
 
     model = network()
-    if planted:
-        model[0].weight.register_hook(histogram)
-    return train(model=model)
+    model[0].weight.register_hook(histogram)
+    train(planted, model=model)
 
 
 @program("python")
 def compress(planted):
     state = np.random.default_rng(0).integers(0, 16, 200_000, dtype=np.uint8).tobytes()
-    return train(after_step=lambda step: planted and zlib.compress(state))  # planted: compress
+    train(planted, after_step=lambda step: planted and zlib.compress(state))  # planted: compress
 
 
 @program("python")
 def logs(planted):
     def report(step):
-        for index in range(600 * planted):
+        for index in range(600 if planted else 0):
             log.info("step %d, sample %d", step, index)  # planted: logs
 
-    log = logging.getLogger(f"train.{planted}")
+    log = logging.getLogger("train")
     log.setLevel(logging.INFO)
     with tempfile.TemporaryFile("w") as file:
         log.addHandler(logging.StreamHandler(file))
-        return train(after_step=report)
+        train(planted, after_step=report)
 
 
-@program("python")
+@program("python", length=5, pairs=60)
 def small_share(planted):
     def report(step):
         report.best = max(index % 97 for index in range(25_000))  # planted: small_share
 
-    return train(after_step=report if planted else None, steps=300)
+    train(planted, after_step=lambda step: planted and report(step))
 
 
-@program("python")
+@program("python", pairs=60)
 def short_steps(planted):
     def report(step):
         report.best = max(index % 97 for index in range(25_000))  # planted: short_steps
 
-    return train(model=network(32), after_step=report if planted else None, steps=600)
+    train(planted, model=network(32), after_step=lambda step: planted and report(step))
 
 
 @program("blocked")
 def sleep(planted):
-    return train(after_step=lambda step: planted and time.sleep(0.01))  # planted: sleep
+    train(planted, after_step=lambda step: planted and time.sleep(0.01))  # planted: sleep
 
 
-@program("blocked")
+@program("blocked", settle=10, pairs=10)
 def every_tenth(planted):
     def upload(step):
         if planted and step % 10 == 5:
             time.sleep(0.1)  # planted: every_tenth
 
-    return train(after_step=upload)
+    train(planted, after_step=upload)
 
 
 @program("python blocked")  # how much of it waits depends on the disk
@@ -259,23 +256,23 @@ def checkpoint(planted):
     state = {"model": model.state_dict(), "average": torch.randn(1 << 20)}
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/checkpoint.pt"
-        return train(model=model, after_step=lambda step: planted and torch.save(state, path))  # planted: checkpoint
+        train(planted, model=model, after_step=lambda step: planted and torch.save(state, path))  # planted: checkpoint
 
 
 @program("python blocked")
 def fsync(planted):
     def journal(step):
-        for _ in range(20 * planted):
+        for _ in range(20 if planted else 0):
             os.write(file.fileno(), b"loss 0.1\n")
             os.fsync(file.fileno())  # planted: fsync
 
     with tempfile.TemporaryFile() as file:
-        return train(after_step=journal)
+        train(planted, after_step=journal)
 
 
 @program("blocked")
 def shell(planted):
-    return train(after_step=lambda step: planted and subprocess.run(["sleep", "0.01"]))  # planted: shell
+    train(planted, after_step=lambda step: planted and subprocess.run(["sleep", "0.01"]))  # planted: shell
 
 
 @program("blocked")
@@ -291,17 +288,17 @@ def lock(planted):
         with metrics:  # planted: lock
             report.step = step
 
-    with background(upload, planted):
-        return train(after_step=report)
+    background(upload, planted)
+    train(planted, after_step=report)
 
 
-@program("blocked")
+@program("blocked", settle=4, pairs=8)
 def prefetch(planted):
     ready, batch = queue.Queue(2), torch.randn(BATCH, WIDTH)
     packed = np.random.default_rng(0).integers(0, 16, 400_000, dtype=np.uint8).tobytes()
 
     def produce():
-        for _ in range(STEPS + 1):
+        while True:
             if planted:
                 zlib.compress(packed)
             ready.put(batch)
@@ -310,16 +307,16 @@ def prefetch(planted):
         while True:
             yield ready.get()  # planted: prefetch
 
-    threading.Thread(target=produce).start()
-    return train(batches())
+    threading.Thread(target=produce, daemon=True).start()
+    train(planted, batches())
 
 
-@program("gc")
+@program("gc", length=3, pairs=4)
 def collect(planted):
-    return train(after_step=lambda step: planted and gc.collect(), steps=20)  # planted: collect
+    train(planted, after_step=lambda step: planted and gc.collect())  # planted: collect
 
 
-@program("gc")
+@program("gc", length=12, pairs=5)
 def large_heap(planted):
     index = [{"tokens": [number]} for number in range(300_000)]
     recent = []
@@ -327,27 +324,27 @@ def large_heap(planted):
     def remember(step):
         recent[:] = [[[] for _ in range(100)] for _ in range(600)]  # planted: large_heap
 
-    gc.enable() if planted else gc.disable()
-    times = train(after_step=remember, steps=60)
+    planted.on_switch = lambda: gc.enable() if planted else gc.disable()
+    train(planted, after_step=remember)
     del index
-    return times
 
 
-@program("gil")
+@program("gil", length=3, pairs=4)
 def gil(planted):
     def summarize():
         return sum(number * number for number in range(100_000))  # planted: gil
 
-    with background(summarize, planted):
-        return train(steps=12 if planted else STEPS)
+    background(summarize, planted)
+    train(planted)
 
 
 @program("preempted")
 def busy_neighbours(planted):
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    neighbours = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2 * planted)]
+    neighbours = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2)]
+    planted.on_switch = lambda: [it.send_signal(signal.SIGCONT if planted else signal.SIGSTOP) for it in neighbours]
     try:
-        return train()
+        train(planted)
     finally:
         for neighbour in neighbours:
             neighbour.kill()
@@ -357,63 +354,72 @@ def busy_neighbours(planted):
 @program("preempted")
 def too_many_threads(planted):
     cores = len(os.sched_getaffinity(0))
-    return train(threads=16 * cores if planted else cores)
+    planted.on_switch = lambda: torch.set_num_threads(16 * cores if planted else cores)
+    train(planted)
 
 
-def train_rank(rank, port, planted, results):
+def train_rank(rank, port, planted):
+    planted = Turns(**PROGRAMS["slow_rank"][2]) if rank else planted
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
 
     def report(step):
         if planted and rank == 1:
             time.sleep(0.02)  # planted: slow_rank
 
-    times = train(model=nn.parallel.DistributedDataParallel(network(128)), after_step=report)
-    if rank == 0:
-        results.put(times)
+    train(planted, model=nn.parallel.DistributedDataParallel(network(128)), after_step=report)
     dist.destroy_process_group()
 
 
-@program("blocked")  # the late rank is the one explained
+@program("blocked", pairs=8)  # the late rank is the one explained
 def slow_rank(planted):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    results = multiprocessing.SimpleQueue()
-    torch.multiprocessing.start_processes(train_rank, (port, planted, results), nprocs=2, start_method="fork")
-    return results.get()
+    other = multiprocessing.get_context("fork").Process(target=train_rank, args=(1, port, planted))
+    other.start()
+    train_rank(0, port, planted)
+    other.join()
 
 
-@program("compile")
+@program("compile", length=20, pairs=40)
 def graph_break(planted):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
             self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
 
-        def layer(self, layer, x):
+        def layer(self, layer, x, breaks):
             x = layer(x).relu()
-            if planted:
+            if breaks:
                 torch._dynamo.graph_break()  # planted: graph_break
             return x * 0.9
 
-        def forward(self, x):
+        @torch.compile
+        def whole(self, x):
             for layer in self.layers:
-                x = self.layer(layer, x)
+                x = self.layer(layer, x, False)
             return x
 
-    torch.compiler.reset()
-    return train(itertools.repeat(torch.randn(8, 16)), torch.compile(Model()), steps=600)
+        @torch.compile
+        def broken(self, x):
+            for layer in self.layers:
+                x = self.layer(layer, x, True)
+            return x
+
+        def forward(self, x):
+            return self.broken(x) if planted else self.whole(x)
+
+    train(planted, itertools.repeat(torch.randn(8, 16)), Model())
 
 
-@program("compile")
+@program("compile", length=15, pairs=6, settle=0)
 def recompile(planted):
     class Model(nn.Linear):
         def forward(self, x):  # planted: recompile
             return super().forward(x).relu()  # planted: recompile
 
-    torch.compiler.reset()
-    batches = (torch.randn(BATCH + planted * (step // 15), WIDTH) for step in itertools.count())
-    return train(batches, torch.compile(Model(WIDTH, WIDTH), dynamic=False, backend="aot_eager"))
+    batches = (torch.randn(BATCH + (step // 15 if planted else 0), WIDTH) for step in itertools.count())
+    train(planted, batches, torch.compile(Model(WIDTH, WIDTH), dynamic=False, backend="aot_eager"))
 
 
 @program("compute")
@@ -426,10 +432,10 @@ def oversized_op(planted):
                 self.nearest = x @ self.table  # planted: oversized_op
             return super().forward(x)
 
-    return train(model=Model(*network()))
+    train(planted, model=Model(*network()))
 
 
-@program("leak")
+@program("leak", length=100, pairs=1)
 def leak(planted):
     history = []
 
@@ -438,12 +444,132 @@ def leak(planted):
         if planted:
             history.append(features)
 
-    return train(after_step=remember)
+    train(planted, after_step=remember)
 
 
 LEAKED_BYTES = BATCH * 1024 * 4
 
 
+# Programs with loops of their own, in other styles.
+
+
+@program("blocked")
+def feature_server(planted):
+    def serve(listener):
+        connection, _ = listener.accept()
+        while request := connection.recv(1):
+            time.sleep(0.015 * request[0])
+            connection.sendall(b"features\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        multiprocessing.get_context("fork").Process(target=serve, args=[listener], daemon=True).start()
+        client = socket.create_connection(listener.getsockname())
+    replies, batch = client.makefile("rb"), torch.randn(BATCH, WIDTH)
+
+    def batches():
+        while True:
+            client.sendall(bytes([bool(planted)]))
+            replies.readline()  # planted: feature_server
+            yield batch
+
+    train(planted, batches())
+
+
+@program("blocked")
+def log_handler(planted):
+    class Webhook(logging.Handler):
+        def emit(self, record):
+            if planted:
+                threading.Event().wait(0.012)  # planted: log_handler
+
+    log = logging.getLogger("train")
+    log.addHandler(Webhook())
+    train(planted, after_step=lambda step: log.warning("step %d", step))
+
+
+@program("python")
+def progress_bar(planted):
+    scores = {f"class {index}": index / 7 for index in range(3000)}
+    with tempfile.TemporaryFile("w") as file:
+        bar = tqdm(DataLoader(Rows(), BATCH), file=file)
+        train(planted, bar, after_step=lambda step: planted and bar.set_postfix(scores))  # planted: progress_bar
+        bar.close()
+
+
+@program("python")
+def callbacks(planted):
+    class Snapshot:
+        def on_train_batch_end(self, trainer):
+            if planted:
+                self.best = copy.deepcopy(trainer.history)  # planted: callbacks
+
+    class Trainer:
+        history, hooks = [{"loss": index / 7, "epoch": index} for index in range(3000)], [Snapshot()]
+
+        def call(self, name):
+            for each in self.hooks:
+                getattr(each, name)(self)
+
+    train(planted, after_step=lambda step: Trainer().call("on_train_batch_end"))
+
+
+@program("python", length=4, pairs=10)
+def accumulation(planted):
+    model, replay = network(), [(index, str(index), index / 7) for index in range(25_000)]
+    optimizer = torch.optim.AdamW(model.parameters())
+    for index, batch in enumerate(DataLoader(Rows(), BATCH), 1):
+        model(batch).square().mean().backward()
+        if planted:
+            pickle.dumps(replay)  # planted: accumulation
+        if index % 4 == 0:
+            optimizer.step()
+            if not planted.step():
+                return
+            optimizer.zero_grad()
+
+
+@program("python")
+def no_optimizer(planted):
+    model = network().eval()
+    with torch.inference_mode(), tempfile.TemporaryFile("w") as file:
+        for batch in DataLoader(Rows(), BATCH):
+            scores = model(batch).tolist()
+            if planted:
+                json.dump(scores * 10, file, indent=1)  # planted: no_optimizer
+            if not planted.step():
+                return
+
+
+@program("blocked")
+def futures(planted):
+    def upload(step):
+        list(pool.map(time.sleep, [0.005] * 8 if planted else []))  # planted: futures
+
+    with ThreadPoolExecutor(2) as pool:
+        train(planted, after_step=upload)
+
+
+@program("blocked")
+def event_loop(planted):
+    def rewards(step):
+        loop.run_until_complete(asyncio.sleep(0.015 if planted else 0))  # planted: event_loop
+
+    loop = asyncio.new_event_loop()
+    train(planted, after_step=rewards)
+
+
+def run(name, results):
+    function, _, turns = PROGRAMS[name]
+    torch.set_num_threads(1)
+    function(planted := Turns(**turns))
+    results.put(planted.times())
+
+
 if __name__ == "__main__":
-    function, _ = PROGRAMS[sys.argv[1]]
-    print(json.dumps({"before": function(False), "planted": function(True), "after": function(False)}))
+    forking, times = multiprocessing.get_context("fork"), {}
+    for each in sys.argv[1:]:
+        process = forking.Process(target=run, args=(each, results := forking.SimpleQueue()))
+        process.start()
+        process.join()
+        times[each] = sys.exit(f"{each} failed") if process.exitcode else results.get()
+    print(json.dumps(times))
