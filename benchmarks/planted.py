@@ -45,11 +45,16 @@ def planted_steps(folder, times):
 
 
 def gain(times):
-    """The mean step with the cause, what its removal gains, and half the width of that gain's 95% interval."""
+    """The mean step with the cause, what its removal gains, and half the width of that gain's 95% interval.
+
+    Those very steps are explained, so all that is uncertain is how long they would have taken without the cause. The
+    changes from each turn without it to the next say how well one turn foretells another.
+    """
     planted, unplanted = (np.diff(times[kind]).ravel() / times["length"] for kind in ("with", "without"))
-    gains, freedom = planted - unplanted, max(len(planted) - 1, 1)
+    changes = np.diff(unplanted) if len(unplanted) > 1 else np.zeros(1)
+    freedom = len(changes)
     student = 1.96 + 2.4 / freedom + 3.7 / freedom**2  # within 1% from 3 degrees of freedom
-    return planted.mean(), gains.mean(), student * gains.std() / freedom**0.5
+    return planted.mean(), (planted - unplanted).mean(), student * np.sqrt((changes**2).mean() / len(planted))
 
 
 def judged(name, session, times):

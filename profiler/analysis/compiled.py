@@ -54,6 +54,10 @@ def compile_summary(query: Query) -> pd.DataFrame:
         lost_ns = query.map_time_slices([OPS, RANGES, SAMPLES], work, np.add)
     calls = pick(runs["calls"], locate_rows(runs[["process", "region"]], rows), 0) * (rows["kind"] != "backward")
     is_chosen = query.during(rows) if query.stored_rows(COMPILATIONS) else False
+    # A filter keeps what was compiled, ran or lost time within it.
+    kept = is_chosen | (calls > 0).to_numpy() | (lost_ns > 0)
+    rows = rows.assign(duration_ns=rows["duration_ns"] * is_chosen)[kept].reset_index(drop=True)
+    calls, lost_ns = calls.to_numpy()[kept], lost_ns[kept]
     # Dynamo breaks each function on the way to a break's line, and the program runs that line once for all of them.
     nested = Groups(rows, [*_KEYS, "process", "compiled_file", "compiled_function"])
     is_break = (rows["kind"] == "graph_break").to_numpy()
@@ -68,7 +72,7 @@ def compile_summary(query: Query) -> pd.DataFrame:
         library_line=optional(groups.keys["library_line"]),
         regions=categorical(regions.tolist()),
         times=groups.sum(counted),
-        compile_ns=groups.sum(rows["duration_ns"] * is_chosen),
+        compile_ns=groups.sum(rows["duration_ns"]),
         calls=optional(groups.sum(calls * counted), has_calls),
         lost_ns=groups.sum(lost_ns),
     )

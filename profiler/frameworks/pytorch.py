@@ -65,7 +65,7 @@ PYTORCH = Framework(
         Role.DATA_PARALLEL: "DistributedDataParallel",
         Role.BUFFER_PACKING: _aten("(un)?flatten_dense_tensors"),
         Role.GRADIENT_COPY: ".*copy_bucket_to_grad",
-        Role.COMPILING: r"torch\.compile: compiling$",
+        Role.COMPILING: r"torch\.compile: compiling$|.* \(dynamo_timed\)$",  # the second is torch.profiler's
         Role.GENERATED_FILE: r".*/(\w\w)/c\1\w{49}\.py$",
         Role.CACHE_LOOKUP: "TorchDynamo Cache Lookup$",
         Role.COMPILED: "Torch-Compiled Region|CompiledFunction(Backward)?$",

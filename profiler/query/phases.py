@@ -34,8 +34,8 @@ from optap.util.arrays import Integers, kept_rows
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 # The kinds of event. A span's kind is its phase, and an op with no role is _OTHER.
-_DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _LAYER, _COMPILED, _FIRST_GRADIENT, _COPY, _UPDATE = range(10)
-_KINDS = 10
+_DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _LAYER, _COMPILED, _FIRST_GRADIENT, _COPY, _UPDATE, _ITEM = range(11)
+_KINDS = 11
 _BACKWARD_RANGE, _IGNORED = -1, -2
 _KIND_OF_ROLE = {
     Role.LAYER: _LAYER,
@@ -43,7 +43,7 @@ _KIND_OF_ROLE = {
     Role.FIRST_GRADIENT: _FIRST_GRADIENT,
     Role.COPY: _COPY,
     Role.IN_PLACE: _UPDATE,
-    Role.ITEM: _UPDATE,
+    Role.ITEM: _ITEM,
     Role.NO_DATA: _IGNORED,
 }
 # As in `forward` or `## optimizer ##`.
@@ -210,6 +210,11 @@ def _thinned(events: Integers, step_ends: Integers) -> Integers:
     is_first = ~pd.Index(gaps * _KINDS + kinds[ops]).duplicated()
     is_last = ~pd.Index(np.cumsum(is_first) * _KINDS + kinds[ops]).duplicated("last")
     kept[ops[is_first | is_last]] = True
+    # So does the last read of a value that is the first since a layer.
+    is_mark = np.isin(kinds[ops], (_LAYER, _COMPILED, _ITEM))
+    ops, gaps, is_item = ops[is_mark], gaps[is_mark], kinds[ops[is_mark]] == _ITEM
+    reads = np.flatnonzero(is_item[1:] & ~is_item[:-1] & (gaps[1:] == gaps[:-1])) + 1
+    kept[ops[reads[np.diff(gaps[reads], append=-1) != 0]]] = True
     return np.stack([steps, starts, ends, kinds, tids], axis=1).compress(kept, axis=0)
 
 
@@ -268,7 +273,7 @@ def _phases_in_step(events: list[_PhaseEvent], length: int) -> Iterator[tuple[in
     kinds = {tid: {event.kind for event in own} for tid, own in by_thread.items()}
     # With a device, the thread that trains waits while the backward pass runs on others.
     training = {tid for tid, own in kinds.items() if own & {_FIRST_GRADIENT, _OPTIMIZER}}
-    independent = [tid for tid, own in kinds.items() if tid in training or own - {_OTHER, _COPY, _UPDATE}]
+    independent = [tid for tid, own in kinds.items() if tid in training or own - {_OTHER, _COPY, _UPDATE, _ITEM}]
     main = max(independent, key=lambda tid: (tid in training, _LAYER in kinds[tid]), default=None)
     backward = [event for event in events if event.kind == _BACKWARD and event.tid not in training]
     for tid in independent:
@@ -340,9 +345,10 @@ def _phases_of_gap(
     first_layer = next((at for at, kind in enumerate(kinds) if kind in signs), None)
     if first_layer is not None:
         # Up to its last update or read of a value, what precedes the layers is set-up or logging.
-        updates = [op.end for op in ops[:first_layer] if op.kind == _UPDATE]
+        updates = [op.end for op in ops[:first_layer] if op.kind in (_UPDATE, _ITEM)]
+        first = max(updates) if updates and not has_new_batch and before.kind != _FORWARD else begin
         yield begin, end, _OTHER
-        yield max(updates) if updates and not has_new_batch and before.kind != _FORWARD else begin, end, _FORWARD
+        yield first, end if leads_to_backward or after.kind == _FORWARD else _end_of_inference(ops), _FORWARD
     elif follows_backward and after.kind == _BACKWARD:
         yield begin, end, _BACKWARD
     elif follows_backward:
@@ -353,3 +359,9 @@ def _phases_of_gap(
         yield begin, copies[-1].end, _DATA
     if starts_backward:
         yield ops[-1].start, end, _BACKWARD
+
+
+def _end_of_inference(ops: list[_PhaseEvent]) -> int:
+    """What follows the last op, or the first read of a result, is such as logging or saving a checkpoint."""
+    last_layer = max(at for at, op in enumerate(ops) if op.kind in (_LAYER, _COMPILED))
+    return next((op.end for op in ops[last_layer:] if op.kind == _ITEM), max(op.end for op in ops))

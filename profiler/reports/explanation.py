@@ -103,7 +103,7 @@ def _more(examination: Examination, found: Explanation) -> dict[str, Iterable[st
     query = examination.within_reach
     memory = [*_leaks(examination), None if examination.effort.only_last_stored else failure_line(query)]
     return {
-        "Serving": describe_serving(query),
+        "Serving": describe_serving(examination.scope.source),
         "Compile": _graph_breaks(found.activity.compilations),
         "Memory": [line.removesuffix(".") for line in memory if line],
     }

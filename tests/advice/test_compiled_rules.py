@@ -87,6 +87,14 @@ def test_an_eager_function_claims_the_ops_that_were_sampled_in_it(tmp_path, func
     assert build.load().compile_summary()["lost_ns"].tolist() == [pairs * 100 * US]
 
 
+def test_a_filter_keeps_what_was_compiled_or_ran_in_its_steps(tmp_path):
+    build = session_of(tmp_path, lambda build, at: build.op(f"Torch-Compiled Region: 0/{at // MS % 3}", at, at + US))
+    for version in range(3):
+        note(build, "recompile", f"0/{version}", version * MS, 400 * US, reason=f"version {version}")
+    rows = build.load(steps=[2, 3]).compile_summary()
+    assert rows[["reason", "compile_ns"]].to_numpy().tolist() == [["version 2", 400 * US], ["version 0", 0]]
+
+
 def test_recompilation_names_the_function_line_and_guard(tmp_path):
     build = session_of(tmp_path, lambda build, at: build.op("aten::mm", at + 500 * US, at + MS))
     for version in (1, 2, 3):

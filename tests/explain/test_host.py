@@ -34,8 +34,9 @@ def test_each_cause_has_its_size_and_its_line(tmp_path, switches):
 def test_waits_shorter_than_a_sample_keep_their_exact_size(tmp_path):
     main = Thread(build := on_cpu(tmp_path))
     for _ in range(100):
-        main.op("aten::mm", 830 * US)
+        main.op("aten::mm", 415 * US)
         main.blocked(300 * US, 12, "file")
+        main.op("aten::mm", 415 * US)
     main.step()
     assert times(build.load().explain(), "cause", "line") == {("compute", 50): 83, ("blocked", 12): 30}
 
@@ -237,3 +238,50 @@ def test_a_sample_counts_where_it_was_taken_and_not_in_the_middle_of_its_row(tmp
     build.add("samples", 0, 8 * MS, lead_ns=2 * MS, line=11, holds_gil=True, **sample)
     build.add("samples", 8 * MS, 20 * MS, lead_ns=6 * MS, line=50, holds_gil=False, **sample)
     assert times(build.load().explain(), "cause", "line") == {("python", 11): 3, ("compute", 50): 17}
+
+
+@pytest.mark.parametrize(("waited_ms", "expected"), [(15, {"python": 20}), (0, {"preempted": 5})])
+def test_a_lack_of_cores_before_a_wait_for_a_worker_is_part_of_that_wait(tmp_path, waited_ms, expected):
+    build = on_cpu(tmp_path)
+    main, worker = Thread(build), Thread(build, pid=7)
+    worker.python((10 + waited_ms) * MS, 6, "__getitem__")
+    worker.range("DataLoader worker: batch", 0)
+    main.op("aten::mm", 10 * MS)
+    main.off_cpu("preempted", 2 * MS, 7 * MS)
+    main.blocked(waited_ms * MS, 30, "poll")
+    main.range(FETCH, 10 * MS)
+    main.step()
+    assert times(build.load().explain(), "cause") == {"compute": 5, **expected}
+
+
+@pytest.mark.parametrize("reads_loss", [True, False])
+def test_what_follows_an_evaluation_is_no_forward_pass(tmp_path, reads_loss):
+    main = Thread(build := on_cpu(tmp_path))
+    for name in ("linear", "item", "linear", "item", "linear", "mean", "item" if reads_loss else "sum"):
+        main.op(f"aten::{name}", MS)
+    main.python(20 * MS, 60, "save")
+    for name in ("clone", "item") * reads_loss:
+        main.op(f"aten::{name}", MS)
+    main.step()
+    assert times(build.load().explain(), "phase") == {"forward": 7, "other": 20 + 2 * reads_loss}
+
+
+@pytest.mark.parametrize("frame", ["op", "range"])
+def test_compiling_in_a_trace_of_pytorchs_profiler_is_compile(tmp_path, frame):
+    main = Thread(build := on_cpu(tmp_path), sampled=False)
+    getattr(build, frame)("_compile.compile_inner (dynamo_timed)", 0, 30 * MS)
+    build.op("aten::mm", 5 * MS, 6 * MS)  # on fake tensors
+    main.now = 30 * MS
+    main.op("aten::mm", 10 * MS)
+    main.step()
+    assert times(build.load().explain(), "cause") == {"compile": 30, "compute": 10}
+
+
+def test_an_ops_line_in_an_installed_package_is_the_librarys_frame(tmp_path):
+    main, layers = Thread(build := on_cpu(tmp_path)), "/venv/site-packages/transformers/layers.py"
+    build.op("aten::mm", 0, 10 * MS, file=layers, line=7)
+    main.python(10 * MS, 50)
+    build.rows["samples"][-1]["holds_gil"] = False
+    main.step()
+    found = times(build.load().explain(), "file", "line", "library_file", "library_line")
+    assert found == {("train.py", 50, layers, 7): 10}

@@ -5,12 +5,13 @@ import resource
 import sys
 import threading
 import time
+from collections import namedtuple
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 
-from optap.collectors.hijack.python.scheduler import _needs_records, _share_out_records
+from optap.collectors.hijack.python.scheduler import Scheduler, _needs_records, _share_out_records
 from optap.collectors.hijack.python.switches import Switch, SwitchRecords
 from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
 from scheduler.crowding import measure
@@ -111,6 +112,13 @@ def test_records_keep_to_the_hosts_totals(monkeypatch, locked_kib, switches_per_
     monkeypatch.setattr(resource, "getrlimit", lambda _kind: (locked_kib << 10,) * 2)
     monkeypatch.setattr("optap.collectors.hijack.python.scheduler.MAPPED_BYTES", 20 << 10)
     assert chosen(64, switches_per_s) == [True] * most
+
+
+def test_a_new_process_is_followed_from_the_first_look_at_main_threads():
+    process, scheduler = namedtuple("Process", "pid outer_pid")(os.getpid(), os.getpid()), Scheduler()
+    scheduler.look_at_main_threads([process])
+    time.sleep(0.02)
+    assert sum(wait.span.blocked_ns for wait in scheduler.look_at_main_threads([])) >= 10 * MS
 
 
 def test_records_are_whole_or_known_to_be_lost(own_switches):

@@ -154,6 +154,7 @@ static bool sample_thread(struct sampler *sampler, struct process *process, stru
             if (now_ns - thread->sampled_ns < LONGEST_ROW_NS) return true;
             stack.depth = 0;
         }
+        now_ns = optap_now(); /* asking /proc took longer than many ops last, and a sample's time is its stack's */
         is_same &= stack.depth == thread->stack.depth && stack.hash == thread->stack.hash;
         thread->stack = stack;
     }

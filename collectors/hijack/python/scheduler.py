@@ -135,29 +135,37 @@ class Scheduler:
         self._threads: dict[PythonProcess, dict[int, _Thread]] = {}
 
     def look_at_main_threads(self, live: list[PythonProcess]) -> list[Wait]:
-        """Of the processes that it knows. Lets go of those that are not among `live`."""
+        """Lets go of the processes that are not among `live`."""
         found: list[Wait] = []
         for process in self._threads.keys() - set(live):
             for thread in self._threads.pop(process).values():
                 thread.finish(found)
         for process, threads in self._threads.items():
             _look_at(threads, threads.keys() & {process.outer_pid}, found)
+        self._follow([(process, process.outer_pid) for process in live if process not in self._threads])
         return found
 
     def look_at_the_rest(self, live: list[PythonProcess]) -> list[Wait]:
         """Also finds new threads, and chooses whose switches to record."""
         found: list[Wait] = []
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_SHARE - sum(
-            map(len, self._threads.values())
-        )
+        new: list[tuple[PythonProcess, int]] = []
         for process in live:
             threads = self._threads.setdefault(process, {})
             _look_at(threads, threads.keys() - {process.outer_pid}, found)
-            for tid in sorted(_tids(process) - threads.keys()):
-                with suppress(OSError):
-                    threads[tid] = _Thread(process, tid, keeps_file=(files := files - 1) > 0)
+            new += ((process, tid) for tid in sorted(_tids(process) - threads.keys()))
+        self._follow(new)
         _share_out_records([list(threads.values()) for threads in self._threads.values()], found)
         return found
+
+    def _follow(self, new: list[tuple[PythonProcess, int]]) -> None:
+        if not new:
+            return
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_SHARE
+        files -= sum(map(len, self._threads.values()))
+        for process, tid in new:
+            threads = self._threads.setdefault(process, {})
+            with suppress(OSError):
+                threads[tid] = _Thread(process, tid, keeps_file=(files := files - 1) > 0)
 
 
 def _needs_records(before: Totals, now: Totals) -> bool:

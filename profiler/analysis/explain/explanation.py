@@ -19,9 +19,10 @@ from optap.analysis.explain.process import host_pieces, with_stragglers
 from optap.analysis.explain.subject import driving_thread
 from optap.analysis.explain.thread import Threads
 from optap.analysis.scope import Scope
-from optap.query.grouping import first_known, locate_rows, pick, pick_text
+from optap.query.grouping import first_known, locate_rows, matches, pick, pick_text
 from optap.query.intervals import Intervals, bounds
 from optap.query.phases import PHASES, Phases
+from optap.util.stacks import package_of
 
 _HANDOVER_NS = 1_000_000
 
@@ -101,8 +102,12 @@ def _phases(scope: Scope) -> Phases:
 def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecords, details: Details) -> pd.DataFrame:
     """Turns the labels into text. Where an op knows its own line, as with --stacks, that is exact and comes first."""
     ops, samples = activity.tree.ops, host.samples
-    is_exact = pick(ops["line"], pieces["op"]) > 0
-    is_exact &= ~has_cause(pieces, Cause.PYTHON, Cause.BLOCKED, Cause.GC) | (pieces["sample"] == NONE).to_numpy()
+    has_line = pick(ops["line"], pieces["op"]) > 0
+    has_line &= ~has_cause(pieces, Cause.PYTHON, Cause.BLOCKED, Cause.GC) | (pieces["sample"] == NONE).to_numpy()
+    # An op's line may be an installed package's. That is the library's frame, unless the package is the program.
+    programs = {None, *map(package_of, samples["file"].dropna().unique())}
+    in_library = has_line & (pick(matches(ops["file"], lambda it: package_of(it) not in programs), pieces["op"], 0) > 0)
+    is_exact = has_line & ~in_library
     exact = np.where(is_exact, pieces["op"], NONE)
     on_same_line = locate_rows(samples[["file", "line"]], ops) if is_exact.any() else np.empty(0, np.int64)
     sample = np.where(is_exact, pick(on_same_line, exact), pieces["sample"])
@@ -113,8 +118,12 @@ def _described(pieces: pd.DataFrame, activity: ProcessActivity, host: HostRecord
     frames = {name: of_samples(name) for name in (*OWN_FRAME, *LIBRARY_FRAME)}
     frames["file"] = first_known(pick_text(ops["file"], exact), frames["file"])
     frames["line"] = np.where(is_exact, pick(ops["line"], exact), frames["line"])
-    sample = np.where(is_exact, NONE, sample)  # another op on the same line may be in another library
+    sample = np.where(has_line, NONE, sample)  # another op on the same line may be in another library
     frames |= {name: of_samples(name) for name in LIBRARY_FRAME}
+    if in_library.any():
+        inner = np.where(in_library, pieces["op"], NONE)
+        frames["library_file"] = first_known(pick_text(ops["file"], inner), frames["library_file"])
+        frames["library_line"] = np.where(in_library, pick(ops["line"], inner), frames["library_line"])
     texts = {"phase": PHASES, "cause": CAUSES, "detail": tuple(details.texts)}
     return pieces[["start_ns", "duration_ns", "step", "busy"]].assign(
         **{name: pd.Categorical.from_codes(pieces[name], pd.Index(known, dtype=str)) for name, known in texts.items()},

@@ -104,6 +104,7 @@ def _pieces_hit(guessed: Integers, rows: Integers, is_long: Flags) -> Integers:
     nearer, further = (guessed[np.where(is_early == it, first, last)] for it in (True, False))
     is_inner = (np.arange(len(rows)) > first) & (np.arange(len(rows)) < last)
     stays = ~is_inner | (pick(is_long, guessed, 0) > 0) | (guessed == NONE)
+    guessed = np.where(~stays & (nearer == NONE) & (further == NONE), NONE, guessed)
     for end in (further, nearer):
         guessed = np.where(stays | (pick(is_long, end, 1) > 0), guessed, end)
     return guessed

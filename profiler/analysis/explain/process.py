@@ -27,14 +27,15 @@ from optap.errors import OptapWarning
 from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.query.filters import LATEST
-from optap.query.grouping import Groups, matches, pick
+from optap.query.grouping import Groups, matches, pick, sum_by
 from optap.query.intervals import Intervals, bounds
-from optap.query.phases import Phases
+from optap.query.phases import PHASES, Phases
 from optap.query.steps import read_steps
 from optap.records import RANGES
 from optap.util.arrays import Integers
 
 _LEAST_WEIGHT = 1e-4  # for a batch that had none of the larger causes
+_REAL_WAIT_NS = 1_000_000  # even a batch that is ready takes some waiting to hand over
 
 
 def host_pieces(
@@ -89,7 +90,13 @@ def _with_workers(
     is_waiting = has_cause(pieces, Cause.BLOCKED, Cause.HOST) & (fetch >= 0)
     label(pieces, is_waiting, detail=details.code("the loader's workers"))
     # While no worker makes a batch, the wait is for one to start, or to send what it has made.
-    groups = np.where(is_waiting & (covering(batches, pieces["start_ns"]) >= 0), pick(awaited, fetch), NONE)
+    in_making = covering(batches, pieces["start_ns"]) >= 0
+    groups = np.where(is_waiting & in_making, pick(awaited, fetch), NONE)
+    # A thread that lacks a core on its way to such a wait, often because a worker has it, only waits that much less.
+    following = np.searchsorted(ends, pieces["start_ns"].to_numpy(), "right")
+    waited_ns = sum_by(fetch[groups >= 0], pieces["duration_ns"].to_numpy()[groups >= 0], len(fetches) + 1)
+    is_hidden = has_cause(pieces, Cause.PREEMPTED) & in_making & (waited_ns[following] >= _REAL_WAIT_NS)
+    groups = np.where(is_hidden, pick(np.append(awaited, NONE), following), groups)
     if (batches := batches[batches["batch"].isin(groups)]).empty:
         return pieces
     making = pd.concat(
@@ -98,9 +105,8 @@ def _with_workers(
     )
     weights = _largest_first(making, host, int(pieces["duration_ns"][groups >= 0].sum()))
     pieces, takers = share_out(pieces, groups, making["batch"], weights)
-    label(
-        pieces, takers >= 0, **{name: pick(making[name], takers) for name in ("cause", "detail", "op", "sample", "pid")}
-    )
+    of_worker = {name: pick(making[name], takers) for name in ("cause", "detail", "op", "sample", "pid")}
+    label(pieces, takers >= 0, phase=PHASES.index("data"), **of_worker)
     return pieces
 
 

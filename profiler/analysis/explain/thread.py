@@ -67,7 +67,9 @@ class Threads:
         self._top_ops = ops[tree.outermost(finished & ~is_step)]
         is_operator = matches(ops["name"], matcher(Role.OPERATOR, Role.COLLECTIVE_CALL, Role.GENERATED))
         self._operators = ops[tree.outermost(is_operator & finished)]
-        self._compilations = ops[matches(ops["name"], matcher(Role.COMPILING))]
+        # Older versions of PyTorch mark compiling with ranges.
+        compiling = ops[matches(ops["name"], matcher(Role.COMPILING))], activity.ranges_of(Role.COMPILING)
+        self._compilations = pd.concat(rows[["start_ns", "duration_ns", "pid", "tid"]] for rows in compiling)
 
     def pieces(self, pid: int, tid: int, during: pd.DataFrame) -> pd.DataFrame:
         """Cuts `during`, and adds `phase`, `cause`, `detail`, `op`, `sample` and `pid`."""
