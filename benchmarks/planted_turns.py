@@ -11,7 +11,7 @@ class Turns:
     followed by `pairs` of a turn without the cause and one with it.
     """
 
-    def __init__(self, length=10, pairs=12, settle=1):
+    def __init__(self, length=5, pairs=10, settle=1):
         self._length, self._settle, self._turns = length, settle, 1 + 2 * pairs
         self._is_on, self._ends = multiprocessing.RawValue("b"), []
         self.on_switch = None

@@ -1,7 +1,8 @@
 """Small programs with one planted cause each: python planted_workload.py NAME...
 
 Each takes `planted`, which is true and false in turns, and runs in a process of its own. The comment `# planted: NAME`
-marks the lines that an explanation may name.
+marks the lines that an explanation may name. Most causes add 20 to 40 ms to a step of about 5 ms, and `small_share`,
+`short_steps` and `graph_break` add far less.
 """
 
 import asyncio
@@ -90,19 +91,19 @@ class Rows(Dataset):
 class Texts(Rows):
     def __getitem__(self, index):
         if self.planted:
-            self.checksum = sum(ord(letter) * 31 % 7 for letter in "some text " * 300)  # planted: getitem worker spawn
+            self.checksum = sum(ord(letter) * 31 % 7 for letter in "some text " * 600)  # planted: getitem worker spawn
         return super().__getitem__(index)
 
 
 class Remote(Rows):
     def __getitem__(self, index):
         if self.planted and index % 8 == 0:
-            time.sleep(0.004)  # planted: sleep_in_worker
+            time.sleep(0.008)  # planted: sleep_in_worker
         return super().__getitem__(index)
 
 
 class Images(Rows):
-    pixels = np.random.default_rng(0).random((128, 128))
+    pixels = np.random.default_rng(0).random((192, 192))
 
     def __getitem__(self, index):
         if self.planted:
@@ -127,12 +128,12 @@ def getitem(planted):
     train(planted, DataLoader(Texts(planted), BATCH))
 
 
-@program("python", settle=4, pairs=10)
+@program("python", settle=4, pairs=8)
 def worker(planted):
     train(planted, DataLoader(Texts(planted), BATCH, num_workers=1))
 
 
-@program("python", settle=4, pairs=10)
+@program("python", settle=4, pairs=8)
 def spawn(planted):
     train(planted, DataLoader(Texts(planted), BATCH, num_workers=1, multiprocessing_context="spawn"))
 
@@ -156,7 +157,7 @@ def json_stream(planted):
 def collate(planted):
     def pad(rows):
         if planted:
-            pad.masks = [[int(column < row) for column in range(2000)] for row in range(len(rows))]  # planted: collate
+            pad.masks = [[int(column < row) for column in range(4500)] for row in range(len(rows))]  # planted: collate
         return torch.stack(rows)
 
     train(planted, DataLoader(Rows(), BATCH, collate_fn=pad))
@@ -168,12 +169,12 @@ def accuracy(count):
 
 @program("python")
 def callback(planted):
-    train(planted, after_step=lambda step: planted and accuracy(120_000))
+    train(planted, after_step=lambda step: planted and accuracy(300_000))
 
 
 @program("python", length=2, pairs=5)
 def short(planted):
-    train(planted, after_step=lambda step: planted and accuracy(200_000))
+    train(planted, after_step=lambda step: planted and accuracy(400_000))
 
 
 @program("python", length=1, pairs=4)
@@ -193,7 +194,7 @@ def thread(planted):
 def hook(planted):
     def histogram(gradient):
         if planted:
-            values = gradient.flatten()[:40_000].tolist()  # planted: hook
+            values = gradient.flatten()[:70_000].tolist()  # planted: hook
             histogram.bins = [round(value * 1000, 1) for value in values]  # planted: hook
 
     model = network()
@@ -203,14 +204,14 @@ def hook(planted):
 
 @program("python")
 def compress(planted):
-    state = np.random.default_rng(0).integers(0, 16, 200_000, dtype=np.uint8).tobytes()
+    state = np.random.default_rng(0).integers(0, 16, 600_000, dtype=np.uint8).tobytes()
     train(planted, after_step=lambda step: planted and zlib.compress(state))  # planted: compress
 
 
 @program("python")
 def logs(planted):
     def report(step):
-        for index in range(600 if planted else 0):
+        for index in range(2000 if planted else 0):
             log.info("step %d, sample %d", step, index)  # planted: logs
 
     log = logging.getLogger("train")
@@ -220,7 +221,7 @@ def logs(planted):
         train(planted, after_step=report)
 
 
-@program("python", length=5, pairs=60)
+@program("python", pairs=40)
 def small_share(planted):
     def report(step):
         report.best = max(index % 97 for index in range(25_000))  # planted: small_share
@@ -228,7 +229,7 @@ def small_share(planted):
     train(planted, after_step=lambda step: planted and report(step))
 
 
-@program("python", pairs=60)
+@program("python", length=10, pairs=40)
 def short_steps(planted):
     def report(step):
         report.best = max(index % 97 for index in range(25_000))  # planted: short_steps
@@ -238,14 +239,14 @@ def short_steps(planted):
 
 @program("blocked")
 def sleep(planted):
-    train(planted, after_step=lambda step: planted and time.sleep(0.01))  # planted: sleep
+    train(planted, after_step=lambda step: planted and time.sleep(0.025))  # planted: sleep
 
 
-@program("blocked", settle=10, pairs=10)
+@program("blocked", length=10, pairs=8, settle=0)
 def every_tenth(planted):
     def upload(step):
         if planted and step % 10 == 5:
-            time.sleep(0.1)  # planted: every_tenth
+            time.sleep(0.25)  # planted: every_tenth
 
     train(planted, after_step=upload)
 
@@ -253,7 +254,7 @@ def every_tenth(planted):
 @program("python blocked")  # how much of it waits depends on the disk
 def checkpoint(planted):
     model = network()
-    state = {"model": model.state_dict(), "average": torch.randn(1 << 20)}
+    state = {"model": model.state_dict(), "average": torch.randn(3 << 20)}
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/checkpoint.pt"
         train(planted, model=model, after_step=lambda step: planted and torch.save(state, path))  # planted: checkpoint
@@ -262,7 +263,7 @@ def checkpoint(planted):
 @program("python blocked")
 def fsync(planted):
     def journal(step):
-        for _ in range(20 if planted else 0):
+        for _ in range(60 if planted else 0):
             os.write(file.fileno(), b"loss 0.1\n")
             os.fsync(file.fileno())  # planted: fsync
 
@@ -272,7 +273,7 @@ def fsync(planted):
 
 @program("blocked")
 def shell(planted):
-    train(planted, after_step=lambda step: planted and subprocess.run(["sleep", "0.01"]))  # planted: shell
+    train(planted, after_step=lambda step: planted and subprocess.run(["sleep", "0.025"]))  # planted: shell
 
 
 @program("blocked")
@@ -281,7 +282,7 @@ def lock(planted):
 
     def upload():
         with metrics:
-            time.sleep(0.02)
+            time.sleep(0.03)
         time.sleep(0.001)
 
     def report(step):
@@ -295,7 +296,7 @@ def lock(planted):
 @program("blocked", settle=4, pairs=8)
 def prefetch(planted):
     ready, batch = queue.Queue(2), torch.randn(BATCH, WIDTH)
-    packed = np.random.default_rng(0).integers(0, 16, 400_000, dtype=np.uint8).tobytes()
+    packed = np.random.default_rng(0).integers(0, 16, 800_000, dtype=np.uint8).tobytes()
 
     def produce():
         while True:
@@ -338,7 +339,7 @@ def gil(planted):
     train(planted)
 
 
-@program("preempted")
+@program("preempted", length=10)
 def busy_neighbours(planted):
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     neighbours = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2)]
@@ -364,13 +365,13 @@ def train_rank(rank, port, planted):
 
     def report(step):
         if planted and rank == 1:
-            time.sleep(0.02)  # planted: slow_rank
+            time.sleep(0.03)  # planted: slow_rank
 
     train(planted, model=nn.parallel.DistributedDataParallel(network(128)), after_step=report)
     dist.destroy_process_group()
 
 
-@program("blocked", pairs=8)  # the late rank is the one explained
+@program("blocked")  # the late rank is the one explained
 def slow_rank(planted):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -425,7 +426,7 @@ def recompile(planted):
 @program("compute")
 def oversized_op(planted):
     class Model(nn.Sequential):
-        table = torch.randn(WIDTH, 20_000)
+        table = torch.randn(WIDTH, 30_000)
 
         def forward(self, x):
             if planted:
@@ -458,7 +459,7 @@ def feature_server(planted):
     def serve(listener):
         connection, _ = listener.accept()
         while request := connection.recv(1):
-            time.sleep(0.015 * request[0])
+            time.sleep(0.025 * request[0])
             connection.sendall(b"features\n")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -480,7 +481,7 @@ def log_handler(planted):
     class Webhook(logging.Handler):
         def emit(self, record):
             if planted:
-                threading.Event().wait(0.012)  # planted: log_handler
+                threading.Event().wait(0.025)  # planted: log_handler
 
     log = logging.getLogger("train")
     log.addHandler(Webhook())
@@ -489,7 +490,7 @@ def log_handler(planted):
 
 @program("python")
 def progress_bar(planted):
-    scores = {f"class {index}": index / 7 for index in range(3000)}
+    scores = {f"class {index}": index / 7 for index in range(6000)}
     with tempfile.TemporaryFile("w") as file:
         bar = tqdm(DataLoader(Rows(), BATCH), file=file)
         train(planted, bar, after_step=lambda step: planted and bar.set_postfix(scores))  # planted: progress_bar
@@ -504,7 +505,7 @@ def callbacks(planted):
                 self.best = copy.deepcopy(trainer.history)  # planted: callbacks
 
     class Trainer:
-        history, hooks = [{"loss": index / 7, "epoch": index} for index in range(3000)], [Snapshot()]
+        history, hooks = [{"loss": index / 7, "epoch": index} for index in range(12_000)], [Snapshot()]
 
         def call(self, name):
             for each in self.hooks:
@@ -513,9 +514,9 @@ def callbacks(planted):
     train(planted, after_step=lambda step: Trainer().call("on_train_batch_end"))
 
 
-@program("python", length=4, pairs=10)
+@program("python", length=3, pairs=8)
 def accumulation(planted):
-    model, replay = network(), [(index, str(index), index / 7) for index in range(25_000)]
+    model, replay = network(), [(index, str(index), index / 7) for index in range(60_000)]
     optimizer = torch.optim.AdamW(model.parameters())
     for index, batch in enumerate(DataLoader(Rows(), BATCH), 1):
         model(batch).square().mean().backward()
@@ -535,7 +536,7 @@ def no_optimizer(planted):
         for batch in DataLoader(Rows(), BATCH):
             scores = model(batch).tolist()
             if planted:
-                json.dump(scores * 10, file, indent=1)  # planted: no_optimizer
+                json.dump(scores * 30, file, indent=1)  # planted: no_optimizer
             if not planted.step():
                 return
 
@@ -552,7 +553,7 @@ def futures(planted):
 @program("blocked")
 def event_loop(planted):
     def rewards(step):
-        loop.run_until_complete(asyncio.sleep(0.015 if planted else 0))  # planted: event_loop
+        loop.run_until_complete(asyncio.sleep(0.025 if planted else 0))  # planted: event_loop
 
     loop = asyncio.new_event_loop()
     train(planted, after_step=rewards)

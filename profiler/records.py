@@ -391,6 +391,7 @@ OFF_CPU = declare(
     *texts("state", "`preempted`: it was ready, and waited for a core. `blocked`: it slept, or waited for something"),
     *_TIMES,
     *ints("off_cpu_ns", "How much of the duration was spent so. Less than all of it where a row sums several waits"),
+    *ints("profiler_percent?", "Of a wait for a core, [an estimate](scheduler.md#optaps-own-part) of optap's own part"),
     *texts(
         "source",
         "`switch`: context-switch records. `schedstat`: the kernel's totals, read at intervals. "

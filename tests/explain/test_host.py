@@ -240,14 +240,14 @@ def test_a_sample_counts_where_it_was_taken_and_not_in_the_middle_of_its_row(tmp
     assert times(build.load().explain(), "cause", "line") == {("python", 11): 3, ("compute", 50): 17}
 
 
-@pytest.mark.parametrize(("waited_ms", "expected"), [(15, {"python": 20}), (0, {"preempted": 5})])
+@pytest.mark.parametrize(("waited_ms", "expected"), [(15, {"python": 20}), (0, {"preempted": 3, "profiler": 2})])
 def test_a_lack_of_cores_before_a_wait_for_a_worker_is_part_of_that_wait(tmp_path, waited_ms, expected):
     build = on_cpu(tmp_path)
     main, worker = Thread(build), Thread(build, pid=7)
     worker.python((10 + waited_ms) * MS, 6, "__getitem__")
     worker.range("DataLoader worker: batch", 0)
     main.op("aten::mm", 10 * MS)
-    main.off_cpu("preempted", 2 * MS, 7 * MS)
+    main.off_cpu("preempted", 2 * MS, 7 * MS, profiler_percent=40)
     main.blocked(waited_ms * MS, 30, "poll")
     main.range(FETCH, 10 * MS)
     main.step()
@@ -285,3 +285,22 @@ def test_an_ops_line_in_an_installed_package_is_the_librarys_frame(tmp_path):
     main.step()
     found = times(build.load().explain(), "file", "line", "library_file", "library_line")
     assert found == {("train.py", 50, layers, 7): 10}
+
+
+def test_optaps_own_part_of_a_wait_for_a_core_is_the_profilers(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    main.op("aten::mm", 40 * MS)
+    main.step()
+    main.off_cpu("preempted", 0, 10 * MS, profiler_percent=80)
+    main.off_cpu("preempted", 20 * MS, 25 * MS)
+    assert times(build.load().explain(), "cause") == {"compute": 25, "profiler": 8, "preempted": 7}
+
+
+def test_one_line_of_python_is_one_cause_in_whichever_phases_it_runs(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    for phase, ms in (("forward", 8), ("optimizer", 7)):
+        main.python(ms * MS, 20, "record")
+        main.range(phase, main.now - ms * MS)
+    main.op("aten::mm", 10 * MS)
+    main.step()
+    assert "Causes   60%  15.0 ms  python   train.py:20 in record\n" in build.load().explain().attrs["verdict"]

@@ -35,11 +35,10 @@ class Thread:
         self.python(ns, line)
         self.build.add("garbage_collections", self.now - ns, self.now, generation=2, collected=0, **self.place)
 
-    def off_cpu(self, state, start, end, ns=None):
+    def off_cpu(self, state, start, end, ns=None, **columns):
         if self._switches:
-            self.build.add(
-                "off_cpu", start, end, state=state, off_cpu_ns=ns or end - start, source="switch", **self.place
-            )
+            columns |= {"off_cpu_ns": ns or end - start, "source": "switch", **self.place}
+            self.build.add("off_cpu", start, end, state=state, **columns)
 
     def range(self, name, start):
         self.build.range(name, start, self.now, **self.place)

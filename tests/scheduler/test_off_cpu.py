@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from optap.collectors.hijack.python.own_load import Usage, own_percent
 from optap.collectors.hijack.python.scheduler import Scheduler, _needs_records, _share_out_records
 from optap.collectors.hijack.python.switches import Switch, SwitchRecords
 from optap.collectors.hijack.python.waits import Span, Totals, WaitsFromSwitches, WaitsFromTotals
@@ -112,6 +113,11 @@ def test_records_keep_to_the_hosts_totals(monkeypatch, locked_kib, switches_per_
     monkeypatch.setattr(resource, "getrlimit", lambda _kind: (locked_kib << 10,) * 2)
     monkeypatch.setattr("optap.collectors.hijack.python.scheduler.MAPPED_BYTES", 20 << 10)
     assert chosen(64, switches_per_s) == [True] * most
+
+
+@pytest.mark.parametrize(("neighbours", "waited", "expected"), [(0, 40, 100), (150, 40, 25), (0, 5000, 1)])
+def test_optap_takes_the_blame_for_no_more_than_it_ran_and_shares_it_with_neighbours(neighbours, waited, expected):
+    assert own_percent(Usage(0, 0, 0, 0), Usage(50, 1050 + neighbours, 1000, waited)) == expected
 
 
 def test_a_new_process_is_followed_from_the_first_look_at_main_threads():

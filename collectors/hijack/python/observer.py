@@ -7,6 +7,7 @@ import threading
 import time
 
 from optap.collectors.hijack.python import garbage, scheduler
+from optap.collectors.hijack.python.own_load import OwnLoad
 from optap.collectors.hijack.python.processes import PythonProcess, PythonProcesses
 from optap.collectors.ring.folder import RingFolder
 from optap.plugins import Harvest
@@ -26,7 +27,7 @@ class Observer:
         self._readers: dict[PythonProcess, garbage.CollectionReader] = {}
         self._scheduler = scheduler.Scheduler() if scheduler.is_supported() else None
         self._share = _SHARE_OF_EACH_CORE * min(len(os.sched_getaffinity(0)), _MOST_CORES_COUNTED)
-        self._rest_due = 0.0
+        self._rest_due, self._own_load = 0.0, OwnLoad()
         self._collections: list[tuple[PythonProcess, bytes]] = []
         self._waits: list[scheduler.Wait] = []
         self._collection_count = self._dropped = 0
@@ -43,8 +44,9 @@ class Observer:
             self._collections, self._waits, self._collection_count, self._dropped = [], [], 0, 0
         if collections:
             harvest.batches.append(garbage.collection_rows(collections, self._folder.epoch_offset_ns))
-        if waits:
-            harvest.batches.append(scheduler.off_cpu_rows(waits, self._folder.epoch_offset_ns))
+        if waits and self._scheduler:
+            percent = self._own_load.percent(self._scheduler.demand.running_ns, self._scheduler.demand.ready_ns)
+            harvest.batches.append(scheduler.off_cpu_rows(waits, self._folder.epoch_offset_ns, percent))
 
     def wake(self) -> None:
         """At a pause or its end."""

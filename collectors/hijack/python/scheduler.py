@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from optap.collectors.hijack import processes
@@ -34,6 +35,14 @@ class Wait(NamedTuple):
     span: Span
 
 
+@dataclass(slots=True)
+class Demand:
+    """The totals of all the threads, since each was first followed."""
+
+    running_ns: int = 0
+    ready_ns: int = 0
+
+
 def is_supported() -> bool:
     """gVisor has no schedstat, and some kernels show only zeros."""
     with suppress(OSError):
@@ -42,8 +51,8 @@ def is_supported() -> bool:
 
 
 class _Thread:
-    def __init__(self, process: PythonProcess, outer_tid: int, *, keeps_file: bool) -> None:
-        self._process, self._outer_tid = process, outer_tid
+    def __init__(self, process: PythonProcess, outer_tid: int, demand: Demand, *, keeps_file: bool) -> None:
+        self._process, self._outer_tid, self._demand = process, outer_tid, demand
         self._path = f"/proc/{process.outer_pid}/task/{outer_tid}/schedstat"
         self._tid = outer_tid if process.pid == process.outer_pid else _inner_tid(outer_tid)
         self._file: int | None = None
@@ -66,6 +75,8 @@ class _Thread:
         if not self.records and now_ns - self._ran_ns > _IDLE_NS and now_ns - before.time_ns < _IDLE_INTERVAL_NS:
             return
         now = self._read()
+        self._demand.running_ns += now.running_ns - before.running_ns
+        self._demand.ready_ns += now.ready_ns - before.ready_ns
         turns = now.turns - before.turns
         self.switches_per_s = turns * 1e9 / (now.time_ns - before.time_ns)
         if has_run := now.running_ns != before.running_ns:
@@ -133,6 +144,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._threads: dict[PythonProcess, dict[int, _Thread]] = {}
+        self.demand = Demand()
 
     def look_at_main_threads(self, live: list[PythonProcess]) -> list[Wait]:
         """Lets go of the processes that are not among `live`."""
@@ -165,7 +177,7 @@ class Scheduler:
         for process, tid in new:
             threads = self._threads.setdefault(process, {})
             with suppress(OSError):
-                threads[tid] = _Thread(process, tid, keeps_file=(files := files - 1) > 0)
+                threads[tid] = _Thread(process, tid, self.demand, keeps_file=(files := files - 1) > 0)
 
 
 def _needs_records(before: Totals, now: Totals) -> bool:
@@ -238,7 +250,7 @@ def until(waits: list[Wait], closed_ns: int) -> Iterator[Wait]:
             yield wait
 
 
-def off_cpu_rows(waits: list[Wait], epoch_offset_ns: int) -> Batch:
+def off_cpu_rows(waits: list[Wait], epoch_offset_ns: int, profiler_percent: int) -> Batch:
     import numpy as np
 
     from optap.records import OFF_CPU
@@ -256,6 +268,7 @@ def off_cpu_rows(waits: list[Wait], epoch_offset_ns: int) -> Batch:
         len(rows),
         state=text_array(state_codes, states),
         source=text_array(source_codes, sources),
+        profiler_percent=profiler_percent * (state_codes == 0),
         start_ns=start_ns + epoch_offset_ns,
         **dict(zip(("duration_ns", "off_cpu_ns", "rank_id", "pid", "tid"), others, strict=True)),
     )

@@ -39,7 +39,7 @@ class HostRecords:
             *LIBRARY_FRAME,
         )
         self.samples = _without_comprehensions(scope.overlapping(SAMPLES, rank, during, *thread, *described))
-        self.off_cpu = scope.overlapping(OFF_CPU, rank, during, *thread, "state", "off_cpu_ns")
+        self.off_cpu = scope.overlapping(OFF_CPU, rank, during, *thread, "state", "off_cpu_ns", "profiler_percent")
         self.collections = scope.overlapping(GARBAGE_COLLECTIONS, rank, during, *thread, "generation")
 
     def of_samples(self, test: pd.Series[bool] | Flags, positions: pd.Series[int] | Integers) -> Flags:

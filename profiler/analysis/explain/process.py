@@ -21,7 +21,7 @@ from optap.analysis.explain.pieces import (
     label,
     share_out,
 )
-from optap.analysis.explain.thread import Threads
+from optap.analysis.explain.thread import OWN_LOAD, Threads
 from optap.analysis.ranks import collective_calls
 from optap.errors import OptapWarning
 from optap.frameworks.framework import Role
@@ -95,7 +95,8 @@ def _with_workers(
     # A thread that lacks a core on its way to such a wait, often because a worker has it, only waits that much less.
     following = np.searchsorted(ends, pieces["start_ns"].to_numpy(), "right")
     waited_ns = sum_by(fetch[groups >= 0], pieces["duration_ns"].to_numpy()[groups >= 0], len(fetches) + 1)
-    is_hidden = has_cause(pieces, Cause.PREEMPTED) & in_making & (waited_ns[following] >= _REAL_WAIT_NS)
+    lacks_core = has_cause(pieces, Cause.PREEMPTED) | (pieces["detail"].to_numpy() == details.code(OWN_LOAD))
+    is_hidden = lacks_core & in_making & (waited_ns[following] >= _REAL_WAIT_NS)
     groups = np.where(is_hidden, pick(np.append(awaited, NONE), following), groups)
     if (batches := batches[batches["batch"].isin(groups)]).empty:
         return pieces

@@ -14,6 +14,7 @@ COLUMNS = ["phase", "cause", "time_ns", "share", *OWN_FRAME, "detail", *LIBRARY_
 
 _LEAST_SHARE = 0.0025
 _OF_A_FUNCTION = ["python", "gc", "gil", "blocked", "compile", "sync"]
+_OF_OPS = ["compute", "launch", "sync"]
 _OF_A_PHASE = ["compute", "communication", "copy", "host"]
 
 
@@ -49,6 +50,13 @@ def _topics(table: pd.DataFrame) -> Groups:
     """What one change would address. A loop of three lines is one topic, and so is a lack of cores in any phase."""
     cause = table["cause"]
     keys = _blanked(table, ~cause.isin(_OF_A_FUNCTION).to_numpy(), ["file", "function"])
+    # Python on a line that runs no ops is one matter, whichever phases it falls in.
+    lines = Groups(table, ["cause", "file", "line"])
+    anywhere = Groups(table, ["file", "line"])
+    runs_ops = anywhere.sum(cause.isin(_OF_OPS))[anywhere.codes] > 0
+    is_plain = (cause == "python") & table["file"].notna() & ~runs_ops
+    main_phases = table["phase"].take(lines.last_by(table["time_ns"])[lines.codes]).set_axis(table.index)
+    keys = keys.assign(phase=table["phase"].mask(is_plain, main_phases))
     keys = _blanked(keys, ~cause.isin([*_OF_A_PHASE, "python"]).to_numpy(), ["phase"])
     keys = _blanked(keys, (cause != "blocked").to_numpy(), ["detail"])
     return Groups(keys, ["cause", "phase", "file", "function", "detail"])

@@ -34,6 +34,8 @@ from optap.query.intervals import Intervals, bounds
 from optap.query.phases import Phases
 from optap.util.arrays import Flags, Integers
 
+OWN_LOAD = "optap's process had the core"
+
 _ONE_WAIT = 0.98  # a row of `off_cpu` that is this full says when the thread was away, and not just how long
 _PARALLEL_OP_NS = 100_000  # a shorter op is seldom worth dividing among threads
 # Gaps of very different lengths are seldom the same code. But to be sampled can lengthen one by more than the first.
@@ -108,7 +110,7 @@ class Threads:
         self._label_by_samples(pieces, is_open, bool(is_own.any()))
         pieces = _with_unsampled_waits(pieces)
         pieces = self._with_preemption(pieces, pid, top_ops, off_cpu[~is_exact & (off_cpu["state"] == "preempted")])
-        pieces = self._with_own_cost(pieces, top_ops)
+        pieces = self._with_own_load(self._with_own_cost(pieces, top_ops), pid)
         return self._with_gil_holders(pieces, pid, tid).drop(
             columns=["zone", "state", "asleep", "unknown", "length", "brief"]
         )
@@ -239,6 +241,18 @@ class Threads:
         amounts = np.c_[np.full(len(top_ops), 0.5), self._ops_inside[top_ops["op"]] - 0.5].ravel() * self._cost_ns
         pieces, taken = carve(pieces, np.where(running, 2 * following + inside, NONE), amounts)
         label(pieces, taken, cause=Cause.PROFILER, detail=self._details.code("recording ops"), op=NONE, sample=NONE)
+        return pieces
+
+    def _with_own_load(self, pieces: pd.DataFrame, pid: int) -> pd.DataFrame:
+        """Some of the waits for a core are for one that optap's own process had."""
+        off_cpu = self._host.off_cpu
+        waits = off_cpu[(off_cpu["pid"] == pid) & (off_cpu["profiler_percent"] > 0)]
+        if waits.empty:
+            return pieces
+        shares = pick(waits["profiler_percent"], covering(waits, pieces["start_ns"]), 0) / 100
+        amounts = np.rint(shares * has_cause(pieces, Cause.PREEMPTED) * pieces["duration_ns"])
+        pieces, taken = carve(pieces, np.arange(len(pieces)), amounts)
+        label(pieces, taken, cause=Cause.PROFILER, detail=self._details.code(OWN_LOAD), op=NONE, sample=NONE)
         return pieces
 
     def _with_gil_holders(self, pieces: pd.DataFrame, pid: int, tid: int) -> pd.DataFrame:
