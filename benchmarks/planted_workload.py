@@ -179,8 +179,8 @@ def short(planted):
 
 @program("python", length=1, pairs=4)
 def long_steps(planted):
-    batches = itertools.repeat(torch.randn(1024, WIDTH))
-    train(planted, batches, network(1536), lambda step: planted and accuracy(5_000_000))
+    batches = itertools.repeat(torch.randn(512, WIDTH))
+    train(planted, batches, network(1024), lambda step: planted and accuracy(5_000_000))
 
 
 @program("python")
@@ -317,7 +317,7 @@ def collect(planted):
     train(planted, after_step=lambda step: planted and gc.collect())  # planted: collect
 
 
-@program("gc", length=12, pairs=5)
+@program("gc", length=10, pairs=4)
 def large_heap(planted):
     index = [{"tokens": [number]} for number in range(300_000)]
     recent = []
@@ -426,7 +426,7 @@ def recompile(planted):
 @program("compute")
 def oversized_op(planted):
     class Model(nn.Sequential):
-        table = torch.randn(WIDTH, 30_000)
+        table = torch.randn(WIDTH, 20_000)
 
         def forward(self, x):
             if planted:
@@ -516,7 +516,7 @@ def callbacks(planted):
 
 @program("python", length=3, pairs=8)
 def accumulation(planted):
-    model, replay = network(), [(index, str(index), index / 7) for index in range(60_000)]
+    model, replay = network(), [(index, str(index), index / 7) for index in range(40_000)]
     optimizer = torch.optim.AdamW(model.parameters())
     for index, batch in enumerate(DataLoader(Rows(), BATCH), 1):
         model(batch).square().mean().backward()

@@ -55,9 +55,9 @@ def compile_summary(query: Query) -> pd.DataFrame:
     calls = pick(runs["calls"], locate_rows(runs[["process", "region"]], rows), 0) * (rows["kind"] != "backward")
     is_chosen = query.during(rows) if query.stored_rows(COMPILATIONS) else False
     # A filter keeps what was compiled, ran or lost time within it.
-    kept = is_chosen | (calls > 0).to_numpy() | (lost_ns > 0)
+    kept = is_chosen | (np.asarray(calls) > 0) | (lost_ns > 0)
     rows = rows.assign(duration_ns=rows["duration_ns"] * is_chosen)[kept].reset_index(drop=True)
-    calls, lost_ns = calls.to_numpy()[kept], lost_ns[kept]
+    calls, lost_ns = np.asarray(calls)[kept], lost_ns[kept]
     # Dynamo breaks each function on the way to a break's line, and the program runs that line once for all of them.
     nested = Groups(rows, [*_KEYS, "process", "compiled_file", "compiled_function"])
     is_break = (rows["kind"] == "graph_break").to_numpy()

@@ -304,3 +304,13 @@ def test_one_line_of_python_is_one_cause_in_whichever_phases_it_runs(tmp_path):
     main.op("aten::mm", 10 * MS)
     main.step()
     assert "Causes   60%  15.0 ms  python   train.py:20 in record\n" in build.load().explain().attrs["verdict"]
+
+
+def test_a_wait_for_a_core_on_being_woken_for_the_gil_is_the_gils(tmp_path):
+    main = Thread(build := on_cpu(tmp_path))
+    main.wants_gil(10 * MS, 14)
+    main.op("aten::mm", 10 * MS)
+    main.step()
+    main.off_cpu("preempted", 10 * MS, 12 * MS)
+    main.off_cpu("preempted", 15 * MS, 16 * MS)
+    assert times(build.load().explain(), "cause") == {"gil": 12, "compute": 7, "preempted": 1}

@@ -115,9 +115,12 @@ def test_records_keep_to_the_hosts_totals(monkeypatch, locked_kib, switches_per_
     assert chosen(64, switches_per_s) == [True] * most
 
 
-@pytest.mark.parametrize(("neighbours", "waited", "expected"), [(0, 40, 100), (150, 40, 25), (0, 5000, 1)])
-def test_optap_takes_the_blame_for_no_more_than_it_ran_and_shares_it_with_neighbours(neighbours, waited, expected):
-    assert own_percent(Usage(0, 0, 0, 0), Usage(50, 1050 + neighbours, 1000, waited)) == expected
+@pytest.mark.parametrize(
+    ("neighbours", "idle", "waited", "expected"), [(0, 0, 40, 100), (150, 0, 40, 25), (0, 0, 5000, 1), (0, 950, 40, 0)]
+)
+def test_optaps_part_is_what_it_ran_with_no_core_spare_beside_its_neighbours(neighbours, idle, waited, expected):
+    now = Usage(1000, 50, 2000 - idle, idle, 1950 - neighbours - idle, waited)
+    assert own_percent(Usage(0, 0, 0, 0, 0, 0), now) == expected
 
 
 def test_a_new_process_is_followed_from_the_first_look_at_main_threads():

@@ -7,8 +7,8 @@ import resource
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from optap.collectors.hijack import processes

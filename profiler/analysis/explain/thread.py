@@ -108,7 +108,7 @@ class Threads:
         pieces = self._with_borrowed_samples(pieces)
         is_open = pieces["cause"].to_numpy() == NONE
         self._label_by_samples(pieces, is_open, bool(is_own.any()))
-        pieces = _with_unsampled_waits(pieces)
+        pieces = _with_gil_wakeups(_with_unsampled_waits(pieces))
         pieces = self._with_preemption(pieces, pid, top_ops, off_cpu[~is_exact & (off_cpu["state"] == "preempted")])
         pieces = self._with_own_load(self._with_own_cost(pieces, top_ops), pid)
         return self._with_gil_holders(pieces, pid, tid).drop(
@@ -291,6 +291,14 @@ def _with_unsampled_waits(pieces: pd.DataFrame) -> pd.DataFrame:
     unknown, share = is_blocked & ~is_sampled, gil_ns / (gil_ns + lengths[is_blocked & is_sampled].sum())
     pieces, taken = carve(pieces, np.where(unknown, 0, NONE), [share * lengths[unknown].sum()])
     label(pieces, taken, cause=Cause.GIL, detail=NONE, op=NONE)
+    return pieces
+
+
+def _with_gil_wakeups(pieces: pd.DataFrame) -> pd.DataFrame:
+    """A thread that is woken to take the GIL often waits for the holder's core. That is part of the handover."""
+    is_preempted = has_cause(pieces, Cause.PREEMPTED)
+    before = np.maximum.accumulate(np.where(is_preempted, NONE, np.arange(len(pieces))))
+    label(pieces, is_preempted & (pick(pieces["cause"], before) == Cause.GIL), cause=Cause.GIL, op=NONE)
     return pieces
 
 
