@@ -75,8 +75,11 @@ def cut(pieces: pd.DataFrame, *rows: pd.DataFrame) -> pd.DataFrame:
     edges = merged(*(edge for each in (pieces, *rows) for edge in bounds(each)))
     within = covering(pieces, edges[:-1])
     kept = within >= 0
-    pieces = pieces.take(within[kept]).reset_index(drop=True)
-    return pieces.assign(start_ns=edges[:-1][kept], duration_ns=np.diff(edges)[kept])
+    times, positions = {"start_ns": edges[:-1][kept], "duration_ns": np.diff(edges)[kept]}, within[kept]
+    if np.array_equal(positions, np.arange(len(pieces))):
+        return pieces.reset_index(drop=True)
+    columns = {name: times[name] if name in times else pieces[name].array.take(positions) for name in pieces.columns}
+    return pd.DataFrame(columns, copy=False)
 
 
 def covering(rows: pd.DataFrame, moments: npt.ArrayLike) -> Integers:
@@ -85,8 +88,16 @@ def covering(rows: pd.DataFrame, moments: npt.ArrayLike) -> Integers:
     order = np.argsort(starts, kind="stable")
     reach = np.maximum.accumulate(ends[order])
     furthest = order[np.maximum.accumulate(np.where(np.diff(reach, prepend=0) > 0, np.arange(len(order)), 0))]
-    found = pick(furthest, np.searchsorted(starts[order], np.asarray(moments), "right") - 1)
-    return np.where(np.asarray(moments) < pick(ends, found), found, NONE)
+    moments = np.asarray(moments)
+    begun = _count_up_to(starts[order], moments)
+    return np.where(moments < np.r_[-1, reach].take(begun), np.r_[NONE, furthest].take(begun), NONE)
+
+
+def _count_up_to(starts: Integers, moments: Integers) -> Integers:
+    """Moments are mostly many and in order, and then it is faster to look the starts up among them."""
+    if len(moments) <= len(starts) or (moments[1:] < moments[:-1]).any():
+        return np.searchsorted(starts, moments, "right")
+    return np.cumsum(np.bincount(np.searchsorted(moments, starts), minlength=len(moments) + 1)[:-1])
 
 
 def label(pieces: pd.DataFrame, chosen: Flags, **labels: npt.ArrayLike) -> None:
