@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from pathlib import Path
 
 import click
@@ -10,35 +9,21 @@ import click
 from optap.cli.filter_options import FilterOptions, filter_options
 from optap.cli.options import check_destination, page_options
 from optap.cli.session_argument import SessionPath, titles
+from optap.reports.about import ABOUT
 from optap.sinks.files.output import check_output, write_out
-
-
-class _ReportNames(click.Choice[str]):
-    """Read on first use, since the declarations import pandas."""
-
-    def __init__(self) -> None:
-        self.case_sensitive = True
-
-    @cached_property
-    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        from optap.reports.catalog import REPORTS
-
-        return tuple(REPORTS)
 
 
 class _ReportCommand(click.Command):
     def format_epilog(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        from optap.reports.catalog import REPORTS
-
         with formatter.section("Reports"):
-            formatter.write_dl([(name, report.about) for name, report in REPORTS.items()])
+            formatter.write_dl(list(ABOUT.items()))
 
 
 @click.command(cls=_ReportCommand)
 @click.argument("session", type=SessionPath())
 @click.option(
     "--by",
-    type=_ReportNames(),
+    type=click.Choice(ABOUT),
     metavar="WHAT",
     help="One of the reports below.  [default: op, or else kernel, or else python-line]",
 )

@@ -40,7 +40,6 @@ def _unknowns(rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
 COMPILE = Report(
     name="compile",
     title="Graph breaks and compilations",
-    about="Each graph break, recompilation and compilation by `torch.compile`, with its line and reason.",
     method="compile_summary()",
     analysis=compile_summary,
     columns=[
@@ -89,7 +88,6 @@ def _with_lines(rows: pd.DataFrame) -> pd.DataFrame:
 FUSION = Report(
     name="fusion",
     title="Generated kernels",
-    about="Time of each kernel that `torch.compile` generated, with the ops that it fuses and their lines.",
     method="fusion_summary()",
     analysis=fusion_summary,
     columns=[

@@ -12,6 +12,7 @@ from optap.hardware.device_names import device_names, product_name
 from optap.query.frames import tidy
 from optap.query.query import Query
 from optap.records import DEVICES, Frame
+from optap.reports.about import ABOUT, ONLY_IN_HTML
 from optap.reports.columns import DEVICE, ReportColumn, ReportTable
 from optap.reports.data import TIMED_FRAMES, ReportData
 
@@ -57,7 +58,6 @@ class TableLayout:
 class Report(TableLayout):
     name: str  # for --by
     title: str
-    about: str
     method: str | None  # of Session. Without one, the report is only in the HTML page
     analysis: Callable[..., Any]  # takes a Query, and the method's options
     part: Callable[[Any], pd.DataFrame] = lambda rows: rows  # for an analysis that serves several reports
@@ -83,6 +83,10 @@ class Report(TableLayout):
                 if (rows["device"] == row["device"]).any() and (row["runtime"] != "host" or row["name"] != "cpu"):
                     yield f"{names[row['device']]}: {product_name(row)}"
         yield from self.remarks(rows, data)
+
+    @property
+    def about(self) -> str:
+        return (ABOUT if self.method else ONLY_IN_HTML)[self.name]
 
     @property
     def docstring(self) -> str:

@@ -30,7 +30,6 @@ def _with_parts(rows: pd.DataFrame) -> pd.DataFrame:
 BREAKDOWN = Report(
     name="device",
     title="Each device's time",
-    about="Compute, communication and idle time of each device.",
     method="breakdown()",
     analysis=breakdown,
     columns=[shared.DEVICE, shared.SPAN, shared.IDLE, shared.COMPUTE, shared.COMMUNICATION, shared.OVERLAP],
@@ -73,7 +72,6 @@ def _by_cause_or_launch(rows: pd.DataFrame) -> pd.DataFrame:
 IDLE = Report(
     name="idle",
     title="Idle time",
-    about="Why each device was idle.",
     method="idle_summary()",
     analysis=idle_summary,
     columns=[
@@ -109,7 +107,6 @@ def _hardware(query: Query) -> pd.DataFrame:
 HARDWARE = Report(
     name="hardware",
     title="Devices",
-    about="The devices of each process.",
     method=None,
     analysis=_hardware,
     columns=[

@@ -46,7 +46,6 @@ def _with_share(rows: pd.DataFrame) -> pd.DataFrame:
 KERNEL = Report(
     name="kernel",
     title="Kernels by name",
-    about="Device time of each kernel, costliest first.",
     method="kernel_summary()",
     analysis=kernel_summary,
     columns=[_NAME, *_TIMES, _ENGINE, shared.SHORT_NAME],
@@ -63,7 +62,6 @@ TYPE = replace(
     KERNEL,
     name="type",
     title="Kernels by type",
-    about="Device time of each type of kernel.",
     method="kernel_summary(by_type=True)",
     analysis=kernel_type_summary,
     columns=[
@@ -76,7 +74,6 @@ KERNEL_SHAPE = replace(
     KERNEL,
     name="kernel-shape",
     title="Kernels by shape",
-    about="Device time of each kernel, for each op and shape that launched it.",
     method=None,
     analysis=kernel_shape_summary,
     columns=[
@@ -101,7 +98,6 @@ KERNEL_SHAPE = replace(
 LAUNCH = Report(
     name="launch",
     title="Launches",
-    about="Host time spent launching each kernel, and the delay until it started.",
     method="launch_summary()",
     analysis=launch_summary,
     columns=[
@@ -127,7 +123,6 @@ CALL = replace(
     KERNEL,
     name="call",
     title="Runtime calls",
-    about="Host time in each function of a device's runtime.",
     method="call_summary()",
     analysis=call_summary,
     columns=[ReportColumn("name", "name", "function", "The runtime's function."), *_TIMES],
@@ -138,7 +133,6 @@ CALL = replace(
 TRANSFER = Report(
     name="transfer",
     title="Transfers",
-    about="Time and bandwidth of copies and fills, by direction and device.",
     method="transfer_summary()",
     analysis=transfer_summary,
     columns=[

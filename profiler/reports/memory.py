@@ -56,7 +56,6 @@ def _with_sources(rows: pd.DataFrame, unknown: str | None = None) -> pd.DataFram
 PEAKS = Report(
     name="memory",
     title="Peaks",
-    about="Peak memory of each allocator, process and device.",
     method="memory_summary()",
     analysis=summary_and_holders,
     part=itemgetter(0),
@@ -90,7 +89,6 @@ HOLDERS = replace(
     PEAKS,
     name="memory-holder",
     title="Holders at the peak",
-    about="The ops that held each allocator's memory at its peak.",
     method="memory_holders()",
     part=itemgetter(1),
     columns=[
@@ -110,7 +108,6 @@ PEAK_LINES = replace(
     HOLDERS,
     name="peak-line",
     title="Lines at the peak",
-    about="The ops and lines that held each allocator's memory at its peak.",
     method="memory_holders(by_line=True)",
     part=itemgetter(2),
     columns=[HOLDERS.columns[0], *_LINE, *HOLDERS.columns[1:]],
@@ -142,7 +139,6 @@ _HELD = [
 LINES = Report(
     name="memory-line",
     title="Held by line",
-    about="The lines that allocated the tensors in use at the last count, and the growth of any that leak.",
     method="memory_lines()",
     analysis=memory_lines,
     columns=[
@@ -165,7 +161,6 @@ LINES = Report(
 FAILURES = Report(
     name="oom",
     title="Out of memory",
-    about="The allocations that failed, latest first, whether or not the program caught the error.",
     method="out_of_memory()",
     analysis=out_of_memory,
     columns=[
@@ -193,7 +188,6 @@ FAILURE_HOLDERS = replace(
     LINES,
     name="oom-holder",
     title="Holders when out of memory",
-    about="The lines that held each device's memory when an allocation last failed.",
     method="out_of_memory_holders()",
     analysis=out_of_memory_holders,
     columns=_HELD,
@@ -217,7 +211,6 @@ def _highest_in_each_slice(rows: pd.DataFrame) -> pd.DataFrame:
 OVER_TIME = Report(
     name="memory-time",
     title="Memory over time",
-    about="Memory in use after every allocation, free and sample. A table shows 20 points of it.",
     method="memory_timeline()",
     analysis=memory_timeline,
     columns=[

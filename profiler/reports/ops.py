@@ -49,7 +49,6 @@ def _with_host_share(rows: pd.DataFrame) -> pd.DataFrame:
 OP = Report(
     name="op",
     title="Ops by name",
-    about="Host and device time of each op, costliest first.",
     method="op_summary()",
     analysis=op_summary,
     columns=[_NAME, *_TIMES],
@@ -70,7 +69,6 @@ SHAPE = replace(
     OP,
     name="shape",
     title="Ops by shape",
-    about="Host and device time of each op, for each shape of its inputs.",
     method="op_summary(by_shape=True)",
     analysis=shape_summary,
     columns=[_NAME, shared.INPUT_SHAPES, shared.INPUT_DTYPES, *_TIMES],
@@ -94,7 +92,6 @@ def _with_source(rows: pd.DataFrame) -> pd.DataFrame:
 LINE = Report(
     name="line",
     title="Ops by line",
-    about="Time of the ops that each Python line called. Needs `--stacks`.",
     method="line_summary()",
     analysis=line_summary,
     columns=[
@@ -126,7 +123,6 @@ MODULE = replace(
     LINE,
     name="module",
     title="Ops by module",
-    about="Time of each `nn.Module`, with and without the modules inside it. Needs `--stacks`.",
     method="module_summary()",
     analysis=module_summary,
     columns=[
@@ -147,7 +143,6 @@ CLASS = replace(
     MODULE,
     name="class",
     title="Ops by module class",
-    about="Time of each class of `nn.Module`, so that equal blocks share a row. Needs `--stacks`.",
     method="module_summary(by_class=True)",
     analysis=partial(module_summary, by_class=True),
     columns=[
@@ -178,7 +173,6 @@ def _coverage(rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
 FLOPS = Report(
     name="flops",
     title="FLOPs and bytes",
-    about="FLOPs, bytes and achieved rates of each op and shape that has a cost formula.",
     method="flop_summary()",
     analysis=flop_summary,
     columns=[

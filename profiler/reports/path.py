@@ -117,7 +117,6 @@ def _summed(rows: pd.DataFrame) -> pd.DataFrame:
 PATH: Report = Report(
     name="path",
     title="Critical path",
-    about="The chain of work that sets each step's length, piece by piece. A table sums the pieces by name.",
     method="critical_path()",
     analysis=_path,
     columns=[

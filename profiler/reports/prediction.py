@@ -10,7 +10,6 @@ from optap.reports.declaration import Report
 PREDICTION = Report(
     name="prediction",
     title="Prediction",
-    about="The predicted step and peak of memory of each rank of a simulated session.",
     method="prediction()",
     analysis=prediction,
     columns=[

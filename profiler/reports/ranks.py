@@ -26,7 +26,6 @@ def _stragglers(rows: pd.DataFrame, _data: ReportData) -> Iterator[str]:
 RANK = Report(
     name="rank",
     title="By rank",
-    about="How long each rank waited for the others in collectives, and they for it.",
     method="rank_summary()",
     analysis=rank_summary,
     columns=[
@@ -55,7 +54,6 @@ RANK = Report(
 COLLECTIVE = Report(
     name="collective",
     title="By collective",
-    about="Time, waiting and bandwidth of each kind of collective in each group.",
     method="collective_summary()",
     analysis=collective_summary,
     columns=[

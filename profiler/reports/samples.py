@@ -48,7 +48,6 @@ def _sampled(_rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
 PYTHON_LINE = Report(
     name="python-line",
     title="Python by line",
-    about="Sampled time of each line of the program's own code, with the libraries that it calls.",
     method="function_summary(by_line=True)",
     analysis=python_line_summary,
     columns=[
@@ -76,7 +75,6 @@ FUNCTION = replace(
     PYTHON_LINE,
     name="function",
     title="Python by function",
-    about="Sampled time of each Python function, those of libraries too.",
     method="function_summary()",
     analysis=function_summary,
     columns=[_FILE, _FUNCTION, _SELF, _TOTAL, *_STATES, _BLOCKED_IN],
@@ -88,7 +86,6 @@ THREAD = replace(
     PYTHON_LINE,
     name="thread",
     title="Python by thread",
-    about="Sampled time of each Python thread of each process.",
     method="thread_summary()",
     analysis=thread_summary,
     columns=[

@@ -33,6 +33,11 @@ def test_nothing_heavy_is_imported_before_it_is_needed(program):
     assert not imported & {"asyncio", "numpy", "pandas", "pyarrow", "rich", "msgspec", "importlib.metadata"}
 
 
+def test_the_reports_are_listed_without_pandas():
+    done = execute([sys.executable, "-X", "importtime", "-m", "optap.cli", "report", "--help"], check=True)
+    assert "memory-holder" in done.stdout and "pandas" not in done.stderr
+
+
 def test_a_mistyped_command_gets_a_suggestion():
     assert_one_clear_line(cli("reprot"), "did you mean report?")
 

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from analysis.building import Build
 from optap.cli.commands.diff import diff
 from optap.cli.commands.report import report
+from optap.reports.about import ABOUT
 from optap.reports.catalog import DECLARED, REPORTS
 from optap.reports.comparison import DIFF
 from optap.sinks.terminal.table import write_table
@@ -168,3 +169,13 @@ def test_an_empty_table_says_why(sessions):
 def test_any_session_can_be_compared(sessions, name):
     assert "optap: " in run(diff, sessions[name].path, sessions[name].path).stderr
     assert "slower" not in run(diff, sessions[name].path, sessions["kernels"].path).stdout
+
+
+def test_the_help_lists_exactly_the_declared_reports():
+    assert list(ABOUT) == list(REPORTS)
+
+
+def test_a_piped_table_is_as_wide_as_columns_says(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    write_table(pd.DataFrame({"name": ["x" * 200], "calls": [1]}), file := io.StringIO())
+    assert max(map(len, file.getvalue().splitlines())) == 50
