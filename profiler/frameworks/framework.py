@@ -34,6 +34,7 @@ class Role(Enum):
     COPY = auto()
     ITEM = auto()  # reads a tensor's value into Python
     ITEM_COPY = auto()  # the op inside that which launches the copy
+    TO_ARRAY = auto()  # the last op of `numpy` and `tolist`
     CONDITION = auto()  # an `if` on a tensor
     DATA_DEPENDENT = auto()  # the size of its result depends on the data
 

@@ -49,6 +49,7 @@ PYTORCH = Framework(
         Role.COPY: _aten("to _to_copy copy_"),
         Role.ITEM: _aten("item _local_scalar_dense"),
         Role.ITEM_COPY: _aten("_local_scalar_dense"),
+        Role.TO_ARRAY: _aten("resolve_neg"),
         Role.CONDITION: _aten("is_nonzero"),
         Role.DATA_DEPENDENT: _aten("nonzero nonzero_numpy where index index_put_ masked_select _unique2"),
         Role.STEP: r"ProfilerStep($|\s*#)",

@@ -44,6 +44,7 @@ _KIND_OF_ROLE = {
     Role.COPY: _COPY,
     Role.IN_PLACE: _UPDATE,
     Role.ITEM: _ITEM,
+    Role.TO_ARRAY: _ITEM,
     Role.NO_DATA: _IGNORED,
 }
 # As in `forward` or `## optimizer ##`.

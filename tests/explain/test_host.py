@@ -254,10 +254,10 @@ def test_a_lack_of_cores_before_a_wait_for_a_worker_is_part_of_that_wait(tmp_pat
     assert times(build.load().explain(), "cause") == {"compute": 5, **expected}
 
 
-@pytest.mark.parametrize("reads_loss", [True, False])
-def test_what_follows_an_evaluation_is_no_forward_pass(tmp_path, reads_loss):
-    main = Thread(build := on_cpu(tmp_path))
-    for name in ("linear", "item", "linear", "item", "linear", "mean", "item" if reads_loss else "sum"):
+@pytest.mark.parametrize("last", ["item", "resolve_neg", "sum"])
+def test_what_follows_an_evaluation_is_no_forward_pass(tmp_path, last):
+    main, reads_loss = Thread(build := on_cpu(tmp_path)), last != "sum"
+    for name in ("linear", "item", "linear", "item", "linear", "mean", last):
         main.op(f"aten::{name}", MS)
     main.python(20 * MS, 60, "save")
     for name in ("clone", "item") * reads_loss:
