@@ -71,6 +71,8 @@ class BackgroundRecording:
             with loading_modules():
                 import asyncio
 
+                import pandas  # noqa: F401  # or Arrow would load it amid the first records, and hold them up
+
                 from optap.recording.pipeline import record
             self._outcome = asyncio.run(record(plan, collectors, self.ending, warn))
         except Exception as error:  # whatever it was, the program must run on
