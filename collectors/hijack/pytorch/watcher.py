@@ -26,6 +26,8 @@ def _hook_torch(torch: ModuleType) -> Undo:
 def _hook_npu(torch_npu: ModuleType) -> Undo:
     from .npu.loader import follow_torch_npu
 
+    if "OPTAP_SIMULATED_NPU" in os.environ:
+        import_module("...simulator.ascend.pytorch.install", __package__).install()
     return follow_torch_npu(sys.modules["torch"], torch_npu)
 
 

@@ -24,7 +24,7 @@ IGNORED(aclprofMarkEx)
 /* torch_npu falls back on the operator compiler where it finds no aclnn operator. It may describe one in full, so that
  * the error comes from the call that has the operator's name. */
 OPTAP_EXPORT aclError aclopCompileAndExecute(const char *name) {
-    return optapSimFail(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "it has no operator %s", name);
+    return optapSimFail(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "it has no operator %s, but --no-compute needs none", name);
 }
 
 OPTAP_EXPORT aclError aclopCompileAndExecuteV2(const char *name) __attribute__((alias("aclopCompileAndExecute")));

@@ -5,9 +5,14 @@
 #include "state.h"
 
 #define MOST_BUFFERS_PER_KERNEL 64
+#define LARGE_BYTES (128 << 10)
 
 static void *device_allocations, *host_allocations;
 static uint64_t device_bytes;
+static bool computes = true;
+
+void optapSimStopComputing(void) { computes = false; }
+int optapSimComputes(void) { return computes; }
 
 uint64_t bytes_from(uintptr_t address) {
     const struct span *allocation = span_at(&device_allocations, (void *)address);
@@ -35,7 +40,8 @@ static rtError_t allocate(void **tree, void **memory, uint64_t asked_bytes, uint
     LOCKED;
     if (!current_context()) return ACL_ERROR_RT_CONTEXT_NULL;
     bool on_device = tree == &device_allocations;
-    if (on_device && bytes > (uint64_t)model()->memory_bytes - device_bytes) return ACL_ERROR_RT_MEMORY_ALLOCATION;
+    if (on_device && computes && bytes > (uint64_t)model()->memory_bytes - device_bytes)
+        return ACL_ERROR_RT_MEMORY_ALLOCATION;
     void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return ACL_ERROR_RT_MEMORY_ALLOCATION;
     if (!add_span(tree, start, bytes, sizeof(struct span))) {
@@ -84,7 +90,7 @@ rtError_t rtMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     if (!free_bytes || !total_bytes) return ACL_ERROR_RT_PARAM_INVALID;
     LOCKED;
     *total_bytes = (size_t)model()->memory_bytes;
-    *free_bytes = *total_bytes - device_bytes;
+    *free_bytes = *total_bytes > device_bytes ? *total_bytes - device_bytes : 0;
     return current_context() ? RT_ERROR_NONE : ACL_ERROR_RT_CONTEXT_NULL;
 }
 
@@ -152,6 +158,7 @@ static rtError_t run_transfer(struct transfer transfer, const rtStream_t *stream
         end_ns = schedule(stream ? queue : NULL, work_ns);
         report_rows(&transfer);
     }
+    if (!computes && transfer.width * transfer.height >= LARGE_BYTES) transfer.height = 0;
     for (uint64_t row = 0; row < transfer.height; row++) {
         char *to = transfer.to + row * transfer.to_pitch;
         if (transfer.from) memmove(to, transfer.from + row * transfer.from_pitch, transfer.width);

@@ -113,7 +113,7 @@ def _barrier(
     return usual(group, async_op, device_ids, **rest)
 
 
-def _stand_for(ranks: int) -> None:
+def _stand_for(ranks: int, device: str = "cuda") -> None:
     def meet_nobody(_: Any, url: str, rank: int = -1, world_size: int = -1, **__: Any) -> Any:
         if rank > 0 or world_size not in (-1, ranks):
             raise ValueError(
@@ -125,7 +125,7 @@ def _stand_for(ranks: int) -> None:
     def make(_: Any, rank: int, size: int, timeout: Any) -> Any:
         return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
 
-    dist.Backend.register_backend("fake", make, devices=["cpu", "cuda"])
+    dist.Backend.register_backend("fake", make, devices=["cpu", device])
     wrap(dist.distributed_c10d, "rendezvous", meet_nobody)
 
 

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import MutableMapping
 
-from optap.collectors.simulator.cuda.settings import SETTINGS_VARIABLE, Settings
+from optap.collectors.simulator.cuda.settings import NPU_SETTINGS_VARIABLE, SETTINGS_VARIABLE, Settings
 from optap.hardware.catalog import DeviceModel
 from optap.plugins import Options
 
@@ -29,4 +29,7 @@ def ask_for_gpu(environment: MutableMapping[str, str], device: DeviceModel, opti
         started_ns=time.time_ns(),
         scratch=folder if options.no_compute or options.ranks else None,
     )
-    environment[SETTINGS_VARIABLE] = json.dumps(settings)
+    if device.vendor != "huawei":
+        environment[SETTINGS_VARIABLE] = json.dumps(settings)
+    elif settings.scratch:  # otherwise the simulated runtime is all that torch_npu needs
+        environment[NPU_SETTINGS_VARIABLE] = json.dumps(settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 SETTINGS_VARIABLE = "OPTAP_SIMULATED_GPU"  # hijack/pytorch/watcher.py spells it too
+NPU_SETTINGS_VARIABLE = "OPTAP_SIMULATED_NPU"  # and this
 
 
 class Settings(NamedTuple):

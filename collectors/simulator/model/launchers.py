@@ -1,7 +1,6 @@
 """Which ops of a program on the CPU would launch a kernel on a device.
 
-An op with a cost model would. The ops inside it are the CPU's way of doing its work, and would not. Ops arrive as they
-end, before their parents, so each waits here until every op around it is known.
+An op with a cost model would. The ops inside it are the CPU's way of doing its work, and would not.
 """
 
 from __future__ import annotations
@@ -20,14 +19,11 @@ from optap.frameworks.framework import Role
 from optap.frameworks.ops import has_role, is_product
 from optap.frameworks.pytorch_costs import base_name
 from optap.frameworks.tensors import special_tensors
-from optap.query.columns import MISSING
-from optap.query.grouping import Groups, locate, matches, pick
+from optap.query.grouping import Groups, locate, matches
 from optap.util.user_files import read_toml
 
 INPUTS = ["name", "input_shapes", "input_dtypes", "input_values"]
-OP_COLUMNS = ["id", "parent", *INPUTS, "start_ns", "duration_ns", "self_ns", "finished", "rank_id", "pid"]
 
-_MOST_WAITING = 1 << 18
 _DEEPEST = 256
 
 
@@ -73,48 +69,29 @@ def _identities(objects: npt.NDArray[Any]) -> npt.NDArray[np.int64]:
     return np.fromiter(map(id, objects), np.int64, len(objects))
 
 
-class Launchers:
-    def __init__(self, model: CostModel) -> None:
-        self._model = model
-        self._waiting: pd.DataFrame | None = None
-
-    def take(self, ops: pd.DataFrame, *, final: bool) -> pd.DataFrame:
-        """The ops that are now known to launch, with their `stack` and their `kernels`, or None for no cost model."""
-        costs = cost_each(ops, self._model)
-        above = locate(ops["id"], ops["parent"])
-        is_recast = _called_again_in_other_dtypes(ops, above)
-        modelled = pd.notna(costs) & ~is_recast
-        # These hand their work to ops on plain tensors, or have none.
-        is_idle = matches(ops["input_dtypes"], lambda dtypes: special_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
-        chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle & ~is_recast)) & ops["finished"].to_numpy()
-        names = ops["name"].astype(object).to_numpy()
-        quoted = np.array([json.dumps(name, ensure_ascii=False) for name in ops["name"].cat.categories], object)
-        quoted = quoted[ops["name"].cat.codes.to_numpy()]
-        new = ops.loc[chosen, ["id", "parent", "start_ns", "duration_ns", "self_ns", "rank_id", "pid"]]
-        for column, values in (("name", names), ("stack", quoted), ("kernels", costs)):
-            new[column] = pd.Series(values[chosen], new.index, object)
-        rows = pd.concat([self._waiting, new], ignore_index=True)
-
-        # `parent` is the nearest op around each that has not been seen yet.
-        parents, stacks = rows["parent"].to_numpy().copy(), rows["stack"].to_numpy().copy()
-        absorbed = np.zeros(len(rows), np.bool_)
-        at = locate(ops["id"], parents)
-        climbing = np.flatnonzero(at >= 0)
-        at = at[climbing]
-        for _ in range(_DEEPEST):
-            if not len(climbing):
-                break
-            absorbed[climbing[modelled[at]]] = True
-            climbing, at = climbing[~modelled[at]], at[~modelled[at]]
-            stacks[climbing] = _join(quoted[at], stacks[climbing])
-            parents[climbing] = pick(ops["parent"], at)
-            climbing, at = climbing[above[at] >= 0], above[at][above[at] >= 0]
-        rows = rows.assign(parent=parents, stack=pd.Series(stacks, dtype=object))[~absorbed]
-
-        waits = (rows["parent"] != MISSING).to_numpy() & (not final)
-        waits[np.flatnonzero(waits)[:-_MOST_WAITING]] = False  # an op that lasts so long is no kernel's
-        self._waiting = rows[waits]
-        return rows[~waits].sort_values(["start_ns", "id"], ignore_index=True)
+def launching_ops(ops: pd.DataFrame, model: CostModel) -> pd.DataFrame:
+    """Those that would launch, in order, with their `stack` and their `kernels`, or None for no cost model."""
+    costs = cost_each(ops, model)
+    above = locate(ops["id"], ops["parent"])
+    is_recast = _called_again_in_other_dtypes(ops, above)
+    modelled = pd.notna(costs) & ~is_recast
+    # These hand their work to ops on plain tensors, or have none.
+    is_idle = matches(ops["input_dtypes"], lambda dtypes: special_tensors(dtypes) & {"Meta", "Batched", "Wrapped"})
+    chosen = (modelled | (matches(ops["name"], would_launch) & ~is_idle & ~is_recast)) & ops["finished"].to_numpy()
+    quoted = np.array([json.dumps(name, ensure_ascii=False) for name in ops["name"].cat.categories], object)
+    quoted = quoted[ops["name"].cat.codes.to_numpy()]
+    stacks, climbing = quoted.copy(), np.flatnonzero(chosen & (above >= 0))
+    at = above[climbing]
+    for _ in range(_DEEPEST):
+        if not len(climbing):
+            break
+        chosen[climbing[modelled[at]]] = False
+        stacks[climbing] = _join(quoted[at], stacks[climbing])
+        goes_on = ~modelled[at] & (above[at] >= 0)
+        climbing, at = climbing[goes_on], above[at[goes_on]]
+    described = {"name": ops["name"].astype(object).to_numpy(), "stack": stacks, "kernels": costs}
+    ops = ops.assign(**{column: pd.Series(values, ops.index, object) for column, values in described.items()})
+    return ops[chosen].sort_values(["start_ns", "id"], ignore_index=True)
 
 
 def _called_again_in_other_dtypes(ops: pd.DataFrame, parents: npt.NDArray[np.int64]) -> npt.NDArray[np.bool_]:

@@ -35,8 +35,7 @@ class SimulatingCollector(HijackCollector):
     def prepare(self, environment: MutableMapping[str, str], carried: Iterable[str] = ()) -> None:
         written = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
         replace_runtime(ChainMap(written, environment), self._device.name)
-        if self._device.vendor != "huawei":
-            ask_for_gpu(written, self._device, self._options, self._scratch.name)
+        ask_for_gpu(written, self._device, self._options, self._scratch.name)
         environment.update(written)
         super().prepare(environment, [*written, *carried])
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from optap.analysis.idle import BLOCKING
 from optap.analysis.op_tree import OpTree
@@ -17,10 +19,10 @@ from optap.collectors.simulator.timeline.host import EMULATION
 from optap.collectors.simulator.timeline.window import Window
 from optap.hardware.catalog import DeviceModel
 from optap.query.columns import read, to_frame
-from optap.query.grouping import Groups, matches, pick, pick_text, sum_by
+from optap.query.grouping import Groups, matches, pick, sum_by
 from optap.query.intervals import Intervals, bounds
 from optap.records import KERNELS, RUNTIME_CALLS, TRANSFERS
-from optap.util.arrays import text_array
+from optap.util.arrays import map_texts, text_array
 
 _TF32, _FUSED = " tf32", "triton_fused"
 KEPT_OF_KERNELS = (
@@ -36,7 +38,7 @@ KEPT_OF_KERNELS = (
     "rank_id",
     "pid",
 )
-_WITHOUT_COMPUTING = "uncomputed"  # the class of an Ascend task whose operator the simulated library lacks
+_WITHOUT_COMPUTING = "uncomputed"  # the name of an Ascend task whose operator the simulated library lacks
 
 
 class LaunchedTasks:
@@ -93,18 +95,23 @@ class LaunchedTasks:
 
     def _cost_by_ops(self, window: Window, tree: OpTree) -> None:
         """An op's cost is shared among the Ascend tasks under it. The others keep the runtime's rougher times."""
-        tasks = read(window, KERNELS, "op", "name", "duration_ns")
+        tasks = read(window, KERNELS, "op", "name", "op_name", "duration_ns")
         costs = cost_each(tree.ops, self._model)
         owners = pick(tree.nearest(pd.notna(costs)), tree.locate(tasks["op"]))
         owning, durations = np.unique(owners[owners >= 0]), tasks["duration_ns"].to_numpy()
         totals = sum_by(owning, [sum(kernel.duration_ns for kernel in cost) for cost in costs[owning]], len(tree))
         shares = pick(totals, owners) // np.maximum(pick(sum_by(owners, 1, len(tree)), owners), 1)
         durations = np.where(owners >= 0, np.maximum(shares, self._model.device.launch_ns), durations)
-        is_unknown = (owners < 0) & (tasks["name"] == _WITHOUT_COMPUTING).to_numpy()
-        names = pick_text(tree.ops["name"], tree.locate(tasks["op"]))
+        is_nameless = (tasks["name"] == _WITHOUT_COMPUTING).to_numpy()
+        is_unknown, names = is_nameless & (owners < 0), tasks["op_name"]
         self.coverage.modelled += int((~is_unknown).sum())
         self.coverage.add_unmodelled(names[is_unknown].astype(str).value_counts().items())
-        window[KERNELS] = with_columns(window[KERNELS], duration_ns=durations)
+        table = window[KERNELS]
+        own_names = map_texts(table["op_name"], lambda name: name.removeprefix("aclnn")).cast(pa.string())
+        name = pc.if_else(
+            is_nameless & own_names.is_valid().to_numpy(False), own_names, table["name"].cast(pa.string())
+        )
+        window[KERNELS] = with_columns(table, duration_ns=durations, name=name.dictionary_encode())
 
     def _count(self, name: str, launches: int, *, is_modelled: bool) -> None:
         if is_modelled:

@@ -18,9 +18,9 @@ from optap.frameworks.ops import matcher
 from optap.hardware.catalog import DeviceModel
 from optap.plugins import Harvest
 from optap.query.columns import read
-from optap.query.filters import LATEST
+from optap.query.filters import LATEST, PROCESS
 from optap.query.grouping import locate, matches, pick
-from optap.query.intervals import Intervals, bounds
+from optap.query.intervals import Intervals
 from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, SYNCS, TRANSFERS, Batch, Frame
 from optap.util.arrays import Integers, int_array
 
@@ -59,9 +59,13 @@ class Predictor:
         harvest.batches = [batch for batch in harvest.batches if not batch.frame.is_timed]
         is_full = len(self._arrived) > _MOST_HELD
         if final or is_full or (not harvest.more and now_ns >= self._round_ns + _ROUND_NS):
-            self._round_ns = now_ns
-            self._schedule(harvest, LATEST if final else self._complete_until(harvest, now_ns, is_full))
-            must_empty = final or len(self._scheduled) > 2 * _MOST_HELD
+            self._round_ns, moments = now_ns, {frame: self._moments(frame) for frame, _ in self._arrived}
+            least_ns, until_ns = 0, LATEST if final else self._complete_until(harvest, now_ns)
+            if is_full and not final:  # at least a quarter must go
+                times = np.sort(np.concatenate([*moments.values()])) + 1
+                least_ns, until_ns = int(times[len(times) // 4]), max(until_ns, int(times[3 * len(times) // 4]))
+            self._schedule(harvest, moments, until_ns, self._cuts(until_ns, least_ns))
+            must_empty = final or len(self._scheduled) > 2 * _MOST_HELD or (harvest.paused and not len(self._arrived))
             harvest.batches += self._timeline.advance(final=must_empty)
             harvest.batches += self._timeline.retime(self._scheduled, final=must_empty)
         harvest.holds_back |= len(self._arrived) + len(self._scheduled) > 0
@@ -77,11 +81,16 @@ class Predictor:
             self._has_steps |= frame is STEPS and len(table) > 0
             self._has_device |= frame is DEVICES and any(runtime != "host" for runtime in table["runtime"].to_pylist())
 
-    def _schedule(self, harvest: Harvest, until_ns: int) -> None:
-        self._until_ns = until_ns = max(until_ns, self._until_ns)
-        self._timeline.take_preemption(self._arrived)
-        moments = {frame: self._moments(frame) for frame, _ in self._arrived}
-        window = Window(self._arrived.take(frame, times < until_ns) for frame, times in moments.items())
+    def _schedule(self, harvest: Harvest, moments: dict[Frame, Integers], until_ns: int, cuts: dict[int, int]) -> None:
+        window = Window()
+        for frame, times in moments.items():
+            ends = pick(
+                [*cuts.values()], locate(np.array([*cuts], np.int64), self._arrived[frame]["rank_id"]), until_ns
+            )
+            window.add(self._arrived.take(frame, times < ends))
+        self._until_ns = until_ns = max(self._until_ns, min(cuts.values(), default=until_ns))
+        for rows in (window, self._arrived):
+            self._timeline.take_preemption(rows)
         if self._has_device:
             self._launched.cost(window)
         else:
@@ -108,42 +117,43 @@ class Predictor:
                 moments = np.where(found >= 0, pick(self._arrived[of]["start_ns"], found), moments)
         return moments
 
-    def _complete_until(self, harvest: Harvest, now_ns: int, is_full: bool) -> int:
-        """The latest moment that is inside nothing, and before which all has arrived."""
+    def _complete_until(self, harvest: Harvest, now_ns: int) -> int:
+        """The moment before which all has arrived."""
         # A model is built on the CPU before it is moved, so only a whole step shows that there will be no device.
-        if not (self._has_device or self._has_steps or is_full):
+        if not (self._has_device or self._has_steps or harvest.paused):
             return 0
-        arrived, stuck = self._arrived, Window(harvest.stuck)
-        ops = read(arrived, OPS, "id", "name", *_TIMES, "pid")
-        tasks = read(arrived, KERNELS, "op", "engine", *_TIMES)
-        spans = [
-            ops[~ops["pid"].isin(self._workers)],
-            read(arrived, RUNTIME_CALLS, *_TIMES),
+        stuck = Window(harvest.stuck)
+        scopes = (stuck[OPS], stuck[RUNTIME_CALLS], _ranges(stuck, *_SPANS, Role.WORKER_BATCH))
+        opened = [np.asarray(rows["start_ns"]) for rows in scopes]
+        return int(np.concatenate([*opened, _awaiting_tasks(self._arrived), [now_ns - _LAG_NS]]).min())
+
+    def _cuts(self, until_ns: int, least_ns: int) -> dict[int, int]:
+        """For each rank that is inside something at that moment, when it last was not, unless that is too early."""
+        arrived, columns = self._arrived, (*_TIMES, *PROCESS)
+        ops, tasks = read(arrived, OPS, *columns), read(arrived, KERNELS, "engine", *columns)
+        ops = ops[~ops["pid"].isin(_ranges(arrived, Role.WORKER_BATCH)["pid"])]
+        spans = (
+            ops,
+            read(arrived, RUNTIME_CALLS, *columns),
             tasks[tasks["engine"] == "cpu"],
             _ranges(arrived, *_SPANS),
-        ]
-        busy = Intervals.union(*np.hstack([bounds(rows) for rows in spans]))
-        if is_full:  # at least a quarter must go
-            starts = np.concatenate([self._moments(frame) for frame, _ in arrived])
-            least_ns, until_ns = (np.sort(starts)[[len(starts) // 4, 3 * len(starts) // 4]] + 1).tolist()
-        else:
-            scopes = (stuck[OPS], stuck[RUNTIME_CALLS], _ranges(stuck, *_SPANS, Role.WORKER_BATCH))
-            opened = [np.asarray(rows["start_ns"]) for rows in scopes]
-            least_ns, until_ns = (
-                0,
-                int(np.concatenate([*opened, _awaiting_tasks(ops, tasks), [now_ns - _LAG_NS]]).min()),
-            )
-        earlier_ns = int(busy.starts[np.searchsorted(busy.ends, until_ns)]) if busy.contains(until_ns) else until_ns
-        return earlier_ns if earlier_ns >= least_ns else until_ns
+        )
+        cuts = {}
+        for _, own in pd.concat(rows[list(columns)] for rows in spans).groupby("rank_id"):
+            busy = Intervals.of(own)
+            if busy.contains(until_ns) and (start_ns := busy.starts[np.searchsorted(busy.ends, until_ns)]) >= least_ns:
+                cuts[int(own["rank_id"].iloc[0])] = int(start_ns)
+        return cuts
 
 
 def _ranges(window: Window, *roles: Role) -> pd.DataFrame:
-    ranges = read(window, RANGES, "name", *_TIMES)
+    ranges = read(window, RANGES, "name", *_TIMES, *PROCESS)
     return ranges[matches(ranges["name"], matcher(*roles))]
 
 
-def _awaiting_tasks(ops: pd.DataFrame, tasks: pd.DataFrame) -> Integers:
+def _awaiting_tasks(window: Window) -> Integers:
     """The starts of ops whose tasks are still to come. They come in order, so one that was overtaken has none."""
+    ops, tasks = read(window, OPS, "id", "name", "start_ns", "pid"), read(window, KERNELS, "op")
     handing = ops[matches(ops["name"], _HANDS_ON.match)]
     answered = handing["start_ns"] * handing["id"].isin(tasks["op"])
     return np.asarray(handing["start_ns"][handing["start_ns"] > answered.groupby(handing["pid"]).transform("max")])

@@ -14,7 +14,7 @@ from optap.analysis.op_tree import OpTree
 from optap.collectors.simulator.model.costing import CostModel, Kernel, kernel_batch
 from optap.collectors.simulator.model.coverage import ModelCoverage
 from optap.collectors.simulator.model.devices import device_batch
-from optap.collectors.simulator.model.launchers import OP_COLUMNS, Launchers, spread
+from optap.collectors.simulator.model.launchers import INPUTS, launching_ops, spread
 from optap.collectors.simulator.model.work import collective_kind
 from optap.collectors.simulator.timeline.clock import with_columns
 from optap.collectors.simulator.timeline.host import EMULATION, call_name
@@ -47,14 +47,13 @@ class ShadowDevices:
 
     def add_launches(self, window: Window, ranks: int, host_only: Collection[int] = ()) -> None:
         """`host_only` holds the processes that would stay on the CPU anyway, such as a data loader's workers."""
-        tree = OpTree(window, *{*OP_COLUMNS, "tid"} - {"id", "parent", "name"})
+        tree = OpTree(window, *INPUTS[1:], "start_ns", "duration_ns", "self_ns", "finished", *THREAD)
         ranges = read(window, RANGES, "name", "start_ns", "duration_ns", *THREAD)
         on_device = ~tree.ops["pid"].isin(list(host_only)).to_numpy() & ~_in_ranges(tree.ops, ranges, Role.FETCH)
         self._add_collectives(window, tree, ranks)
         if not on_device.any():
             return
-        ops = Launchers(self._model).take(tree.ops[on_device], final=True)
-        ops["tid"] = pick(tree.ops["tid"], tree.locate(ops["id"]))
+        ops = launching_ops(tree.ops[on_device], self._model)
         modelled = ops["kernels"].notna()
         self.coverage.add_unmodelled(ops[~modelled].groupby("name")["self_ns"].sum().items())
         self.coverage.modelled += int(ops.loc[modelled, "duration_ns"].sum())

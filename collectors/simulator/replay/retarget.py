@@ -55,8 +55,11 @@ def own_device(query: Query) -> DeviceModel | None:
     return next(filter(None, (match_device(row["name"], row["memory_bytes"]) for row in devices)), None)
 
 
-def retarget(query: Query, device: DeviceModel) -> Iterator[Harvest]:
-    """Raises at once, not at the first harvest, if there is nothing to cost."""
+def retarget(query: Query, device: DeviceModel, *, models_host: bool = False) -> Iterator[Harvest]:
+    """Raises at once, not at the first harvest, if there is nothing to cost.
+
+    `models_host` replaces the times of ops that used the recorded device, as those that ran on the CPU always are.
+    """
     devices = query.table(DEVICES)
     on_host = np.array([runtime == "host" for runtime in devices["runtime"].to_pylist()], np.bool_)
     hosts = devices["device"].to_numpy()[on_host]
@@ -75,7 +78,7 @@ def retarget(query: Query, device: DeviceModel) -> Iterator[Harvest]:
         warnings = _add_for_tasks(query, device, hosts, window)
     if window[KERNELS]["communication"].to_numpy().all():
         raise OptapError("nothing in the session can be costed: that needs PyTorch ops or Ascend tasks, with shapes")
-    timeline = Timeline(device, is_emulated=on_cpu or is_projected)
+    timeline = Timeline(device, is_emulated=on_cpu or is_projected or models_host)
     timeline.take_preemption(window)
     timeline.add(window, LATEST, _ready_times(query, window))
     return _harvests(query, timeline, window, warnings)

@@ -86,7 +86,7 @@ class ProcessTimeline:
             return
         threads = np.r_[rows.calls["tid"], rows.fetches["tid"]]
         preemption = host.Preemption(rows.preempted[rows.preempted["tid"].isin(np.unique(threads))])
-        edges = np.r_[edges, preemption.edges_between(self._planned_ns, until_ns)]
+        edges = np.r_[edges, preemption.edges_between(self._planned_ns, max(until_ns, int(edges.max())))]
         # What was recorded before the last window ended, and came late, happens now.
         first_ns = self._planned_ns or int(edges.min()) - 1
         knots = np.unique(np.r_[first_ns, np.maximum(edges, first_ns + 1)])

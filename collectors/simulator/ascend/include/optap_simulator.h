@@ -23,6 +23,10 @@ int optapSimDefineKernel(const char *name, optapSimKernel body);
 /* When this thread's latest kernel, copy or fill runs, in CLOCK_MONOTONIC nanoseconds. */
 void optapSimLastTask(int64_t *start_ns, int64_t *duration_ns);
 
+/* From now on large copies and fills move nothing, operators leave large tensors alone, and memory never runs out. */
+void optapSimStopComputing(void);
+int optapSimComputes(void);
+
 /* For an operator: leaves a text for this thread's next aclGetRecentErrMsg, and returns `code`. */
 int optapSimFail(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

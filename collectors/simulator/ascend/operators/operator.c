@@ -8,6 +8,7 @@
 
 #define ACLNN_ERR_PARAM_NULLPTR 161001
 #define ACLNN_ERR_PARAM_INVALID 161002
+#define MOST_ELEMENTS_WITH_DATA 4096
 #define MOST_TENSORS (MOST_INPUTS + MOST_OUTPUTS)
 
 /* The simulated runtime runs a kernel inside its launch. */
@@ -53,11 +54,27 @@ int make_plan(struct plan plan, uint64_t *workspace_bytes, struct plan **made) {
     return ACL_SUCCESS;
 }
 
+static bool is_small(const struct plan *part) {
+    for (int i = 0; i < MOST_TENSORS; i++)
+        if (tensor_of(part, i) && tensor_of(part, i)->count > MOST_ELEMENTS_WITH_DATA) return false;
+    return true;
+}
+
+/* With --no-compute, counters and flags still work. A small result of large tensors, such as a loss, is zero. */
+static void compute_little(const struct plan *part) {
+    if (is_small(part) && part->compute && !part->compute(part)) return;
+    for (int i = 0; i < MOST_OUTPUTS; i++) {
+        Tensor out = part->out[i];
+        for (int64_t at = 0; out && out->count <= MOST_ELEMENTS_WITH_DATA && at < out->count; at++) put(out, at, 0);
+    }
+}
+
 static optapSimCost run(const void *args, uint32_t blocks) {
     optapSimCost cost = {.flops = running.plan->flops};
     for (uint64_t place = 0; place < count_parts(running.plan) && !running.fault; place++) {
         struct plan part = part_of(running.plan, place);
-        running.fault = part.compute(&part);
+        if (optapSimComputes()) running.fault = part.compute(&part);
+        else compute_little(&part);
         for (int i = 0; i < MOST_TENSORS; i++) {
             Tensor tensor = tensor_of(&part, i);
             if (tensor) cost.bytes += (double)tensor->count * element_bytes(tensor->dtype);
@@ -102,4 +119,10 @@ int launch_plan(struct plan *plan, void *stream) {
     if (running.fault) error = optapSimFail(ACLNN_ERR_PARAM_INVALID, "aclnn%s: %s", plan->kernel->name, running.fault);
     free(plan);
     return error;
+}
+
+/* Stands for any operator that this library lacks. The collector names the task, and costs it, by its op. */
+OPTAP_EXPORT int optapSimLaunchUncomputed(void *workspace, uint64_t bytes, struct plan *plan, void *stream) {
+    static struct kernel kernel = {"uncomputed", NULL};
+    return make_plan((struct plan){.kernel = &kernel}, &bytes, &plan) ?: launch_plan(plan, stream);
 }

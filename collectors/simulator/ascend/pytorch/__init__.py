@@ -1,0 +1,1 @@
+"""--no-compute and --ranks for torch_npu. This runs inside the program."""
