@@ -16,6 +16,7 @@ from optap.hardware.catalog import find_device
 from optap.plugins import Harvest
 from optap.records import DEVICES, FRAMES
 from simulator.simulating import ends, inputs, keep, simulate
+from support import profile, python_script
 
 MS = 1_000_000
 H100 = find_device("H100")
@@ -262,3 +263,36 @@ def test_a_session_from_before_predictions_has_no_step_until_it_is_simulated_aga
         assert optap.load(session.path).prediction()["step_ns"].isna().all()
     again = keep(tmp_path / "again", retarget(session.query, H100))
     assert again.prediction()["step_ns"][0] == pytest.approx(PRODUCT_NS, rel=0.005)
+
+
+@pytest.mark.parametrize("shape", [[2, 8, 4096, 64], [2, 4096, 8, 64], [2, 4096, 512]])
+def test_torch_npus_attention_costs_what_pytorchs_does_in_any_layout(shape):
+    model = CostModel(find_device("Ascend910B3"))
+    values = [None, None, None, 8, *[None] * 12, 2]
+    [own] = model.of_op("npu::npu_fusion_attention", *inputs(*[shape] * 3, *[None] * 14, values=values))
+    causal = inputs(*[[2, 8, 4096, 64]] * 3, None, None, values=[None] * 4 + [True])
+    assert own.duration_ns == model.of_op("aten::_scaled_dot_product_flash_attention", *causal)[0].duration_ns
+
+
+@pytest.mark.slow
+def test_a_real_gpu_script_waits_for_its_loader_and_then_for_its_kernels(tmp_path):
+    source = """
+        import time, torch
+
+        def slowly(rows):
+            time.sleep(0.1)
+            return torch.zeros(1, 8192)
+
+        model = torch.nn.Linear(8192, 8192).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for row in torch.utils.data.DataLoader(range(5), collate_fn=slowly):
+            loss = model(row.cuda().expand(8192, -1)).sum()
+            loss.backward()
+            optimizer.step()
+            loss.item()
+    """
+    done = profile(tmp_path, python_script(tmp_path, source), flags=["--simulate", "H100", "--no-compute"])
+    [row], busy_ns = done.session.prediction().to_dict("records"), done.session.step_summary()["busy_ns"].iloc[-1]
+    assert row["step_ns"] == pytest.approx(100 * MS + busy_ns, rel=0.25) and busy_ns > 30 * MS
+    assert row["fits"] and row["peak_bytes"] > 512 << 20 and "predicted step" in done.stderr
+    assert "DataLoader" in done.stderr and done.session.explain().iloc[0]["function"] == "slowly"

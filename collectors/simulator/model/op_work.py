@@ -11,6 +11,7 @@ import re
 from functools import partial
 
 from optap.collectors.simulator.model import library_work, product_work
+from optap.collectors.simulator.model.npu_ops import as_aten
 from optap.collectors.simulator.model.work import (
     NORMALIZING,
     SIMPLE,
@@ -41,6 +42,7 @@ def op_work(name: str, shapes: str, dtypes: str, values: str | None) -> KernelWo
     """None if the op has no formula, or its inputs do not settle the work. Raises MalformedInputs."""
     if special_tensors(dtypes):
         return None
+    name, shapes, dtypes, values = as_aten((name, shapes, dtypes, values))
     base = base_name(name)
     if formula := _FORMULAS.get(base) or library_work.by_pattern(name):
         arguments = OpArguments(shapes, dtypes, values)

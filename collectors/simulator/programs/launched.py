@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from optap.analysis.idle import BLOCKING
 from optap.analysis.op_tree import OpTree
@@ -22,7 +20,7 @@ from optap.query.columns import read, to_frame
 from optap.query.grouping import Groups, matches, pick, sum_by
 from optap.query.intervals import Intervals, bounds
 from optap.records import KERNELS, RUNTIME_CALLS, TRANSFERS
-from optap.util.arrays import map_texts, text_array
+from optap.util.arrays import text_array
 
 _TF32, _FUSED = " tf32", "triton_fused"
 KEPT_OF_KERNELS = (
@@ -44,8 +42,7 @@ _WITHOUT_COMPUTING = "uncomputed"  # the name of an Ascend task whose operator t
 class LaunchedTasks:
     def __init__(self, device: DeviceModel) -> None:
         self.coverage = ModelCoverage("the launches")
-        self._models = {tf32: CostModel(device, tf32=tf32) for tf32 in (False, True)}
-        self._model = self._models[False]
+        self._model = CostModel(device)
 
     def cost(self, window: Window) -> None:
         if self._model.device.vendor == "huawei":
@@ -77,7 +74,7 @@ class LaunchedTasks:
         window.add(kernel_batch(kernels, codes, **{name: kept[name] for name in KEPT_OF_KERNELS}))
 
     def _kernels_of(self, name: str, inputs: str | None, communicates: bool, size: int) -> tuple[Kernel, ...] | None:
-        model, op = self._models[name.endswith(_TF32)], name.removesuffix(_TF32)
+        model, op = self._model, name.removesuffix(_TF32)
         if inputs is None:
             return None
         if communicates:
@@ -87,7 +84,7 @@ class LaunchedTasks:
         if name.startswith(_FUSED):
             return (model.of_fused(name, *map(int, inputs.split())),)
         shapes, dtypes, values, *_ = *inputs.split("\n"), "", ""
-        kernels = model.of_op(op, shapes, dtypes, values or None, None if name.endswith(_TF32) else False)
+        kernels = model.of_op(op, shapes, dtypes, values or None, name.endswith(_TF32))
         if kernels is None:
             return None if would_launch(op) else ()
         in_tf32 = name.endswith(_TF32)  # as a real kernel's name would say
@@ -95,7 +92,7 @@ class LaunchedTasks:
 
     def _cost_by_ops(self, window: Window, tree: OpTree) -> None:
         """An op's cost is shared among the Ascend tasks under it. The others keep the runtime's rougher times."""
-        tasks = read(window, KERNELS, "op", "name", "op_name", "duration_ns")
+        tasks = read(window, KERNELS, "op", "name", "op_name", "engine", "duration_ns")
         costs = cost_each(tree.ops, self._model)
         owners = pick(tree.nearest(pd.notna(costs)), tree.locate(tasks["op"]))
         owning, durations = np.unique(owners[owners >= 0]), tasks["duration_ns"].to_numpy()
@@ -103,15 +100,18 @@ class LaunchedTasks:
         shares = pick(totals, owners) // np.maximum(pick(sum_by(owners, 1, len(tree)), owners), 1)
         durations = np.where(owners >= 0, np.maximum(shares, self._model.device.launch_ns), durations)
         is_nameless = (tasks["name"] == _WITHOUT_COMPUTING).to_numpy()
-        is_unknown, names = is_nameless & (owners < 0), tasks["op_name"]
+        is_unknown, names = is_nameless & (owners < 0), tasks["op_name"].astype(object)
         self.coverage.modelled += int((~is_unknown).sum())
         self.coverage.add_unmodelled(names[is_unknown].astype(str).value_counts().items())
-        table = window[KERNELS]
-        own_names = map_texts(table["op_name"], lambda name: name.removeprefix("aclnn")).cast(pa.string())
-        name = pc.if_else(
-            is_nameless & own_names.is_valid().to_numpy(False), own_names, table["name"].cast(pa.string())
-        )
-        window[KERNELS] = with_columns(table, duration_ns=durations, name=name.dictionary_encode())
+        # A task that stands for any operator takes its name from its op, and its engine from the cost model.
+        engines = np.full(len(tree) + 1, None, object)
+        engines[owning] = [cost[-1].engine if cost else None for cost in costs[owning]]
+        known = {"name": names.replace("^aclnn", "", regex=True), "engine": pd.Series(engines[owners])}
+        texts = {}
+        for column, values in known.items():
+            codes, distinct = pd.factorize(values.where(is_nameless & values.notna(), tasks[column].astype(object)))
+            texts[column] = text_array(codes, distinct.tolist())
+        window[KERNELS] = with_columns(window[KERNELS], duration_ns=durations, **texts)
 
     def _count(self, name: str, launches: int, *, is_modelled: bool) -> None:
         if is_modelled:
