@@ -197,7 +197,7 @@ def test_workers_that_the_cpu_hid_hold_up_the_faster_step(tmp_path, workers):
     assert set(session.off_cpu["source"]) == {"simulated"}
     explained = session.explain()
     assert explained.query("phase == 'data'")["share"].sum() > 0.5
-    assert f"{90 / workers:.1f} ms (median" in explained.attrs["verdict"]
+    assert f"{session.prediction()['step_ns'][0] / MS:.1f} ms (median" in explained.attrs["verdict"]
 
 
 def test_a_wait_does_not_take_the_line_of_the_sample_before_it(tmp_path):

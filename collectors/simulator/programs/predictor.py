@@ -77,6 +77,8 @@ class Predictor:
         self._workers.update(workers)
         self._ended += [(now_ns, process.pid) for process in harvest.processes if process.life != "alive"]
         for frame, table in harvest.batches:
+            if frame in (OPS, DEVICES):  # so that no collective ends without a rank whose records are late
+                self._timeline.ranks.update(table["rank_id"].unique().to_pylist())
             self._has_ops |= frame is OPS and len(table) > 0
             self._has_steps |= frame is STEPS and len(table) > 0
             self._has_device |= frame is DEVICES and any(runtime != "host" for runtime in table["runtime"].to_pylist())
@@ -94,8 +96,6 @@ class Predictor:
         if self._has_device:
             self._launched.cost(window)
         else:
-            for ops in (window[OPS], self._arrived[OPS]):
-                self._timeline.ranks.update(ops["rank_id"].unique().to_pylist())
             self._shadow.add_launches(window, max(self._timeline.ranks, default=0) + 1, self._workers)
             self._shadow.move_memory(window, self._workers)
             harvest.batches.append(window.take(DEVICES))

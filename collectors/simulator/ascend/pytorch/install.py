@@ -57,7 +57,7 @@ def _replace_hccl(hooks: ctypes.CDLL, settings: Settings) -> None:
         ranks = dist.distributed_c10d._world.pg_group_ranks.get(group) or range(group.size())
         call = ctypes.c_void_p(hooks.optap_npu_begin_collective())
         try:
-            _ = torch.npu.current_stream().npu_stream  # type: ignore[attr-defined]  # which empties the task queue
+            _ = torch.npu.current_stream().npu_stream  # which empties the task queue
             collectives._exchange(settings, op, named, len(ranks))
         finally:
             members = f"{len(ranks)} {min(ranks)} {max(ranks)}"
