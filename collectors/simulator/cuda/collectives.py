@@ -42,7 +42,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _tensors(arguments: Any) -> Iterator[torch.Tensor]:
+def tensors_in(arguments: Any) -> Iterator[torch.Tensor]:
     return (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
 
 
@@ -51,12 +51,12 @@ def _stream_of(group: str, device: int) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _exchange(settings: Settings, op: Any, named: dict[str, Any], size: int) -> Any:
+def exchange(settings: Settings, op: Any, named: dict[str, Any], size: int) -> Any:
     """Returns the work that is still to be waited for, if any."""
     name = op._opname
     # Every rank has to decide alike, and their parts of an all-to-all may differ in size.
     most = -1 if "alltoall" in name else _MOST_FLOATS_WITH_DATA
-    if not settings.computes and any(x.is_floating_point() and x.numel() > most for x in _tensors(named)):
+    if not settings.computes and any(x.is_floating_point() and x.numel() > most for x in tensors_in(named)):
         return None
     arguments = tree_map_only(torch.Tensor, _on_host, [*named.values()])
     result = op(*arguments)
@@ -65,7 +65,7 @@ def _exchange(settings: Settings, op: Any, named: dict[str, Any], size: int) -> 
         return work
     work.wait()
     if settings.ranks and "reduce_op" in named and named["reduce_op"].op() == int(dist.ReduceOp.SUM):
-        for tensor in _tensors(arguments[0]):
+        for tensor in tensors_in(arguments[0]):
             tensor.mul_(size if tensor.dtype != torch.bool else True)
     return None
 
@@ -74,25 +74,25 @@ def _run(settings: Settings, op: Any, *arguments: Any) -> Any:
     named = {parameter.name: value for parameter, value in zip(op._schema.arguments, arguments)}
     group = dist.ProcessGroup.unbox(named["process_group"])
     ranks = dist.distributed_c10d._world.pg_group_ranks.get(group) or range(group.size())
-    device = next(_tensors(arguments)).device
+    device = next(tensors_in(arguments)).device
     stream = current = torch.cuda.current_stream(device)
     if named.get("async_op", True):
         stream = _stream_of(group.group_name, device.index)
         stream.wait_stream(current)
     with stream:
         with launching(op._schema.name, lambda: f"{len(ranks)} {min(ranks)} {max(ranks)}", is_collective=True):
-            work = _exchange(settings, op, named, len(ranks))
+            work = exchange(settings, op, named, len(ranks))
         if work is None:
             # Whoever waits for such a future makes their stream wait for this one.
             future: Any = torch.futures.Future(devices=[device])
-            future.set_result([*_tensors(arguments[0])])
+            future.set_result([*tensors_in(arguments[0])])
             work = _C._distributed_c10d._create_work_from_future(future)
     if op._opname == "barrier":
         stream.synchronize()
     return (arguments[0], work.boxed()) if len(op._schema.returns) > 1 else work.boxed()
 
 
-def _make_group(settings: Settings, make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def make_group(settings: Settings, make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     size, rank, members, backend, *rest = arguments
     if not (settings.ranks or "nccl" in backend or backend == dist.Backend.UNDEFINED):
         return make(*arguments, **keywords)
@@ -113,7 +113,7 @@ def _barrier(
     return usual(group, async_op, device_ids, **rest)
 
 
-def _stand_for(ranks: int, device: str = "cuda") -> None:
+def stand_for(ranks: int, device: str = "cuda") -> None:
     def meet_nobody(_: Any, url: str, rank: int = -1, world_size: int = -1, **__: Any) -> Any:
         if rank > 0 or world_size not in (-1, ranks):
             raise ValueError(
@@ -129,16 +129,20 @@ def _stand_for(ranks: int, device: str = "cuda") -> None:
     wrap(dist.distributed_c10d, "rendezvous", meet_nobody)
 
 
+def implement(run: Callable[..., Any], dispatch_key: str) -> None:
+    for name in (*_COLLECTIVES.split(), *_POINT_TO_POINT):
+        _library.impl(name, functools.partial(run, getattr(torch.ops.c10d, name).default), dispatch_key)
+
+
 def install(settings: Settings) -> None:
     if not dist.is_available():
         return
     c10d = dist.distributed_c10d
     c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, c10d.default_pg_timeout
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
-    wrap(c10d, "_new_process_group_helper", functools.partial(_make_group, settings))
+    wrap(c10d, "_new_process_group_helper", functools.partial(make_group, settings))
     wrap(dist, "barrier", _barrier)
     dist.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's timer for CUDA is not in this build
-    for name in (*_COLLECTIVES.split(), *_POINT_TO_POINT):
-        _library.impl(name, functools.partial(_run, settings, getattr(torch.ops.c10d, name).default), "CUDA")
+    implement(functools.partial(_run, settings), "CUDA")
     if settings.ranks:
-        _stand_for(settings.ranks)
+        stand_for(settings.ranks)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import functools
+from collections.abc import Callable
 
 import torch
 
@@ -20,25 +22,28 @@ def is_placeholder(storage: torch.UntypedStorage) -> bool:
     return bool(library.optap_cuda_is_placeholder(handle(storage)))
 
 
-def _drop_data(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+def _drop_data(at_exit: Callable[[], None], module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
     is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu and parameter.layout == torch.strided
     is_large = is_plain and parameter.is_floating_point() and parameter.nbytes >= LARGE_BYTES
     if is_large and not is_placeholder(parameter.untyped_storage()):
-        atexit.unregister(_warn_if_unused)
-        atexit.register(_warn_if_unused)
+        atexit.unregister(at_exit)
+        atexit.register(at_exit)
         with emulating():
             parameter.data = torch.empty_like(parameter.data)  # the program may have other uses for the old data
             library.optap_cuda_make_placeholder(handle(parameter.untyped_storage()))
 
 
-def _warn_if_unused() -> None:
+def _has_used_gpu() -> bool:
     devices = range(len(torch.cuda.default_generators))
-    if not any(torch._C._cuda_memoryStats(index)["allocation"]["all"]["allocated"] for index in devices):
-        message = "the program never used the GPU, so --no-compute only made its large parameters placeholders"
-        leave_message("warning", message)
+    return any(torch._C._cuda_memoryStats(index)["allocation"]["all"]["allocated"] for index in devices)
 
 
-def install() -> None:
+def install(has_used_device: Callable[[], bool] = _has_used_gpu) -> None:
+    def warn_if_unused() -> None:
+        if not has_used_device():
+            message = "the program never used the GPU, so --no-compute only made its large parameters placeholders"
+            leave_message("warning", message)
+
     for op in _WRITERS.split():
         register(op, "spare_placeholders")
-    torch.nn.modules.module.register_module_parameter_registration_hook(_drop_data)
+    torch.nn.modules.module.register_module_parameter_registration_hook(functools.partial(_drop_data, warn_if_unused))

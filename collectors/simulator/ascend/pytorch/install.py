@@ -30,7 +30,7 @@ def install() -> None:
 
         if not settings.computes:
             _stop_computing(hooks)
-            placeholders.install()
+            placeholders.install(torch.npu.is_initialized)
     except (BuildError, OSError) as error:  # running on would compute for real, or wait for ranks that never come
         raise SystemExit(f"optap: --no-compute and --ranks cannot work with this torch_npu: {error}") from None
     assert settings.scratch
@@ -58,18 +58,17 @@ def _replace_hccl(hooks: ctypes.CDLL, settings: Settings) -> None:
         call = ctypes.c_void_p(hooks.optap_npu_begin_collective())
         try:
             _ = torch.npu.current_stream().npu_stream  # which empties the task queue
-            collectives._exchange(settings, op, named, len(ranks))
+            collectives.exchange(settings, op, named, len(ranks))
         finally:
             members = f"{len(ranks)} {min(ranks)} {max(ranks)}"
             hooks.optap_npu_end_collective(call, op._schema.name.encode(), members.encode())
         future: Any = torch.futures.Future()
-        future.set_result([*collectives._tensors(arguments[0])])
+        future.set_result([*collectives.tensors_in(arguments[0])])
         work = _C._distributed_c10d._create_work_from_future(future).boxed()
         return (arguments[0], work) if len(op._schema.returns) > 1 else work
 
-    for name in (*collectives._COLLECTIVES.split(), *collectives._POINT_TO_POINT):
-        collectives._library.impl(name, functools.partial(run, getattr(torch.ops.c10d, name).default), "PrivateUse1")
-    wrap(dist.distributed_c10d, "_new_process_group_helper", functools.partial(collectives._make_group, settings))
-    collectives._stand_for(settings.ranks or 1, "npu")
+    collectives.implement(run, "PrivateUse1")
+    wrap(dist.distributed_c10d, "_new_process_group_helper", functools.partial(collectives.make_group, settings))
+    collectives.stand_for(settings.ranks or 1, "npu")
     # torch_npu's own check of DDP's parameters needs HCCL itself.
     dist._verify_params_across_processes = lambda *_: None
