@@ -107,6 +107,11 @@ def test_a_generated_kernel_costs_its_traffic_unless_it_multiplies_matrices():
         "_amp_foreach_non_finite_check_and_unscale_",
         "_fused_adamw_",
         "_fused_sgd_",
+        "_chunk_cat",
+        "split_with_sizes_copy",
+        "_ctc_loss",
+        "_ctc_loss_backward",
+        "batch_norm_gather_stats_with_counts",
         "_foreach_lerp_",
         "_foreach_norm",
         "native_dropout",
@@ -116,7 +121,7 @@ def test_a_generated_kernel_costs_its_traffic_unless_it_multiplies_matrices():
     ],
 )
 def test_what_training_on_a_gpu_dispatches_has_a_cost(name):
-    on_lists = "foreach" in name or name.endswith(("adamw_", "sgd_"))
+    on_lists = "foreach" in name or name.endswith(("adamw_", "sgd_", "cat"))
     shape, dtype = ([[64, 64], [8]], "TensorList[float32]") if on_lists else ([64, 64], "float32")
     assert ns(H100, f"aten::{name}", shape, shape, dtype=dtype) >= H100.launch_ns
 

@@ -175,6 +175,12 @@ def _pick_targets(arguments: OpArguments) -> KernelWork:
     return gathering("loss", arguments[0], [arguments[1]], arguments[1].elements)._replace(phases=4)
 
 
+def _align(arguments: OpArguments, at: int = 0) -> KernelWork:
+    """CTC's time steps follow each other. Backward also writes a gradient for every class."""
+    scores = arguments[at]
+    return passes("loss", 1, at, phases=3, at=at)(arguments)._replace(round_trips=2 * scores.shape[0])
+
+
 def _trace(arguments: OpArguments) -> KernelWork:
     rows, columns = arguments[0].shape
     return gathering("reduction", arguments[0], [], max(1, min(rows, columns)))
@@ -219,7 +225,8 @@ _BY_NAMES: dict[str, Formula] = {
     ),
     "sort _unique2 unique_dim": passes("sort", 8, 8, indexed=8, phases=8),
     "topk kthvalue median multinomial": passes("sort", 4, 0, indexed=4, phases=8),
-    "cat": _concatenate,
+    "cat _chunk_cat": _concatenate,
+    "split_with_sizes_copy": passes("layout", 1, 1, phases=2),
     "tril triu flip roll glu reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d pixel_shuffle "
     "pixel_unshuffle _prelu_kernel _transform_bias_rescale_qkv channel_shuffle col2im unfold_backward "
     "reflection_pad3d replication_pad3d isin bucketize polar complex angle": passes("elementwise", 1, 1, indexed=1),
@@ -246,6 +253,9 @@ _BY_NAMES: dict[str, Formula] = {
     "_fft_r2c _fft_c2r _fft_c2c": passes("transform", 2, 2, NORMALIZING, phases=3),
     "_amp_update_scale": lambda arguments: KernelWork("elementwise", "float32", 0, 12),
     "batch_norm_stats batch_norm_update_stats histc bincount": passes("reduction", 1, 0, NORMALIZING, phases=3),
+    "batch_norm_gather_stats batch_norm_gather_stats_with_counts": passes("reduction", 2, 0, phases=2, at=1),
+    "_ctc_loss _cudnn_ctc_loss": _align,
+    "_ctc_loss_backward": partial(_align, at=1),
     "batch_norm_backward_reduce": passes("reduction", 2, 0, NORMALIZING, phases=3),
     "batch_norm_backward_elemt": passes("normalization", 2, 1, indexed=1),
     "index _unsafe_index": partial(_index, kind="gather"),
