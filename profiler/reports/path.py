@@ -16,7 +16,7 @@ from optap.analysis.path.critical import critical_path, path_segments
 from optap.analysis.path.graph import UNCHANGED, Scaling
 from optap.analysis.path.job import Job, Member, whole_job
 from optap.analysis.path.lanes import TooLong
-from optap.analysis.path.what_if import changed_members, check_speedups, what_if, with_durations
+from optap.analysis.path.what_if import WAITS, changed_members, check_speedups, what_if, with_durations
 from optap.analysis.ranks import rank_list, ranks_in
 from optap.errors import OptapError, OptapWarning
 from optap.hardware.catalog import DeviceModel, find_device
@@ -179,6 +179,8 @@ def predict(query: Query, speedups: Mapping[str, float] | None = None, device: s
         job = examined_job(_simulated(job.subject.activity.scope.source, model))[0] or job
         scope = sentences(scope, "The CPU's time in ops is replaced by that of the simulated kernels.")
     outcome, steps = what_if(job, speedups, scaling), max(job.step_count, 1)
+    for name in (name for name, ns in outcome.affected_ns.items() if not ns and name not in WAITS):
+        warn(f"{name!r} takes no time on a thread or stream that the steps are known to wait for")
     by_cause = outcome.path.groupby("cause", observed=True)["time_ns"].sum()
     top = outcome.path[outcome.path["cause"] == by_cause.idxmax()].iloc[0] if by_cause.sum() else None
     rows = pd.DataFrame(

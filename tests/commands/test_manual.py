@@ -26,6 +26,7 @@ pip() {{ :; }}
 # What a task page tells its reader to look for. The page must quote it, and its commands must still print it.
 SHOWN = {
     "slow-step.md": ["[data_wait]", "slow_step.py:21 in Recordings.__getitem__", "examples/slow_step.py:26"],
+    "what-if.md": ["normalize_each_row removed", "main thread"],
     "compare-runs.md": ["aten::linalg_vector_norm", "4,096", "above 10%"],
     "find-a-leak.md": ["grows by 1.01 MiB a step", "examples/leak.py:18", "asked for 278 TiB"],
     "debug-a-hang.md": ["ranks 0, 2 waited for rank 1", "outside any op within next batch", "hang.py:28 in train"],

@@ -46,6 +46,7 @@ def test_a_host_that_is_ahead_bounds_the_step_only_once_its_lead_is_gone(ahead):
     assert by_name(later.critical_path()) == {"gemm": 16, "relu": 2}
 
 
+@pytest.mark.slow
 def test_a_sync_puts_the_host_and_the_device_in_a_row(tmp_path):
     session = loop_of(tmp_path, syncs=True).build.load()
     path, explained = session.critical_path(), session.explain()
@@ -59,6 +60,7 @@ def test_a_sync_puts_the_host_and_the_device_in_a_row(tmp_path):
 
 
 @pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.slow
 def test_the_shorter_of_two_streams_takes_over(build, recorded):
     """The wait for it never held anything up, so only its record, or the call, shows it."""
     build.device()
@@ -83,6 +85,7 @@ def test_the_shorter_of_two_streams_takes_over(build, recorded):
     assert predicted_ms(session, {"short": 10}) == (12, "compute")
 
 
+@pytest.mark.slow
 def test_a_launch_that_waits_for_a_full_queue_is_no_work_of_the_hosts(build):
     build.device()
     host = 0

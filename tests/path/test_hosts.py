@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+import optap
 from explain.threads import MS, US, Thread, on_cpu
 
 LOADER = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
@@ -56,6 +57,7 @@ def test_faster_workers_gain_until_the_model_is_the_bound(tmp_path):
     assert path.loc[path["lane"] == "worker", "duration_ns"].sum() > 0.5 * path["duration_ns"].sum()
 
 
+@pytest.mark.slow
 def test_a_late_rank_gains_until_another_is_last_whatever_their_clocks_say(tmp_path):
     build, skew = on_cpu(tmp_path, ranks=2), 3_600_000 * MS
     ranks = [Thread(build, pid=rank + 1, rank=rank) for rank in range(2)]
@@ -75,6 +77,7 @@ def test_a_late_rank_gains_until_another_is_last_whatever_their_clocks_say(tmp_p
     assert path[1, "compute"] == pytest.approx(90 * MS, rel=0.01) and path.sum() == early.steps["duration_ns"].sum()
 
 
+@pytest.mark.slow
 def test_a_thread_that_prefetches(tmp_path):
     build = on_cpu(tmp_path)
     main, other = Thread(build), Thread(build, tid=2)
@@ -95,6 +98,7 @@ def test_modules_functions_and_causes_are_names(tmp_path):
         main.python(6 * MS, 7, "dump", python_stack=json.dumps([["train.py", 3, "Log.save"], ["train.py", 7, "dump"]]))
         main.collect(4 * MS, 9)
         main.step()
-    found = build.load().what_if({"blocks": 2, "Block": 5, "save": 3, "gc": math.inf, "copy": 2})
+    with pytest.warns(optap.OptapWarning, match="'copy' takes no time"):
+        found = build.load().what_if({"blocks": 2, "Block": 5, "save": 3, "gc": math.inf, "copy": 2})
     assert found["predicted_ns"][0] == 3 * MS and found["bound"][0] == "python"
     assert found.attrs["affected_ns"] == {"blocks": 10 * MS, "Block": 10 * MS, "save": 6 * MS, "gc": 4 * MS, "copy": 0}

@@ -90,7 +90,9 @@ def explain_threads(activity: ProcessActivity, during: pd.DataFrame) -> Iterator
         pieces = threads.pieces(pid, tid, own.assign(step=NONE, busy=False))
         if activity.on_device and pid == activity.pid:
             pieces = as_delays(pieces, activity, details)
-        stacks = pick_text(host.samples["python_stack"], pieces["sample"]).array
+        # The cost of recording an op belongs to the function that calls it, and has no sample of its own.
+        following = pieces["sample"].mask(has_cause(pieces, Cause.PROFILER)).bfill().fillna(NONE).astype(np.int64)
+        stacks = pick_text(host.samples["python_stack"], following).array
         yield pid, tid, with_compiler(_described(pieces, activity, host, details).assign(stack=stacks), activity)
 
 

@@ -23,7 +23,7 @@ from optap.util.arrays import Integers
 Floats = npt.NDArray[np.float64]
 
 # Where no wait of a kind shows how long it takes to end: by the kind, and whether the lane's own work came last.
-_USUAL_LAG_NS = {(Kind.LAUNCH, True): 2_000, (Kind.LAUNCH, False): 5_000, (Kind.EVENT, False): 5_000}
+_USUAL_LAG_NS = {(Kind.LAUNCH, True): 2_000, (Kind.LAUNCH, False): 5_000, (Kind.EVENT, False): 5_000, (Kind.BATCH, True): 1_500_000,}
 _ROUNDS, _EDGES_REPLAYED = (3, 25), 100_000
 _AS_SLOW = 0.998
 

@@ -79,7 +79,8 @@ class Member:
                 self.worked[Lane("worker", activity.rank, *np.array([pid, tid]).tolist())] = Intervals.of(batches)
         if activity.tasks.empty:
             return
-        streams = Streams(lanes, activity, partial(self.positions, lanes), self.steps["start_ns"].min())
+        first_ns = int(on_host.starts.min(initial=self.steps["start_ns"].min()))
+        streams = Streams(lanes, activity, partial(self.positions, lanes), first_ns)
         self.tasks = streams.tasks
         lanes.exits.append(streams.exits)
         if self.has_host:

@@ -47,7 +47,8 @@ def link_helpers(lanes: Lanes, found: Explanation, driver: Lane, examined: Inter
     held = _long(Intervals.of(pieces[is_held]) & examined - Intervals.of(found.activity.fetches))
     known = [lane.tid for lane in lanes.numbers if lane.pid == driver.pid]
     threads = {}
-    for tid, own in samples[samples["tid"].isin(helpers_among(samples, found.activity, known))].groupby("tid"):
+    candidates = helpers_among(samples, found.activity, known)
+    for tid, own in samples[samples["tid"].isin(candidates)].groupby("tid"):
         asleep = off_cpu[(off_cpu["tid"] == tid) & (off_cpu["state"] == "blocked")]
         waiting = own[own["blocked_in"].isin(_WAITS_FOR_WORK)]
         exact = asleep[asleep["off_cpu_ns"] * 10 >= asleep["duration_ns"] * 9]
@@ -55,7 +56,7 @@ def link_helpers(lanes: Lanes, found: Explanation, driver: Lane, examined: Inter
         busy = (Intervals.of(own) & examined) - Intervals.of(exact if len(exact) else waiting)
         takes_turns = 2 * len(busy.starts) > max(pieces["step"].nunique(), 2)
         wakes = busy.overlap_ns(held) * 2 > held.total_ns > _AT_WORK * examined.total_ns
-        wakes = wakes and _follows(held, asleep, found.activity, tid)
+        wakes = wakes and (len(candidates) == 1 or _follows(held, asleep, found.activity, tid))
         if wakes or (takes_turns and busy.total_ns > _AT_WORK * examined.total_ns):
             threads[driver._replace(role="helper", tid=np.asarray(tid).item())] = busy
     threads = dict(sorted(threads.items(), key=lambda item: -item[1].total_ns)[:_MOST_HELPERS])
@@ -90,9 +91,9 @@ def _long(waits: Intervals) -> Intervals:
 
 
 def _follows(waits: Intervals, asleep: pd.DataFrame, activity: ProcessActivity, tid: object) -> bool:
-    """Whether the waits mostly end just as that thread wakes, or finishes an op."""
-    ops = activity.top_ops[activity.top_ops["tid"] == tid]
-    moments = np.r_[bounds(asleep)[1], bounds(ops)[1]]
+    """Whether the waits mostly end just as that thread wakes, or finishes an op or a range."""
+    ended = (bounds(rows[rows["tid"] == tid])[1] for rows in (asleep, activity.top_ops, activity.ranges))
+    moments = np.concatenate([*ended])
     return bool(Intervals.between(moments, moments + LONG_GAP_NS).contains(waits.ends).mean() > 0.5)
 
 

@@ -21,7 +21,7 @@ from optap.query.phases import PHASES
 from optap.query.selection import nearest_name
 from optap.util.arrays import Integers
 
-_WAITS = {"sync": Kind.SYNC, "straggler": Kind.RANK}  # causes that are a wait for other work, and no work themselves
+WAITS = {"sync": Kind.SYNC, "straggler": Kind.RANK}  # causes that are a wait for other work, and no work themselves
 _MOST_SLOWDOWN = 1e6
 
 
@@ -70,7 +70,7 @@ def what_if(job: Job, speedups: Mapping[str, float], scaling: Scaling = UNCHANGE
             )
         affected_ns[name] = (parts - _idle(job)).total_ns
         scaling = scaling.times(Scaling.of(parts, 1 / factor))
-    holds = {kind: 1 / speedups[cause] for cause, kind in _WAITS.items() if cause in speedups}
+    holds = {kind: 1 / speedups[cause] for cause, kind in WAITS.items() if cause in speedups}
     replay = job.replay(scaling, holds)
     pieces = work.pieces if speedups.get("sync", 1) > 1 else work.with_syncs
     pieces = cut(pieces[replay.path.within(*bounds(pieces)) > 0], rows_of(replay.path))

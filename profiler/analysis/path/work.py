@@ -171,8 +171,10 @@ class Work:
         for activity, _ in self._sources(member):
             for frame, columns in _NAMED.items():
                 rows = read(activity.query, frame, *_TIMES, "tid", *columns)
-                rows = rows[rows["tid"].isin([lane.tid for lane in member.worked])]
-                rows = rows.assign(start_ns=member.positions(self._lanes, rows["tid"].to_numpy(), bounds(rows)[0]))
+                # On a thread that the steps do not wait for, a name is known and has no time.
+                counts = rows["tid"].isin([lane.tid for lane in member.worked])
+                starts = member.positions(self._lanes, rows["tid"].to_numpy(), bounds(rows)[0])
+                rows = rows.assign(start_ns=starts, duration_ns=rows["duration_ns"] * counts)
                 tables += [_Named(rows, column, spellings, True) for column, spellings in columns.items()]
         return tables
 
