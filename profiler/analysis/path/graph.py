@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
+from optap.analysis.activity import LONG_GAP_NS
 from optap.analysis.explain.pieces import NONE, merged
 from optap.analysis.path.lanes import Kind, Lanes, joined
 from optap.query.grouping import pick
@@ -23,7 +24,12 @@ from optap.util.arrays import Integers
 Floats = npt.NDArray[np.float64]
 
 # Where no wait of a kind shows how long it takes to end: by the kind, and whether the lane's own work came last.
-_USUAL_LAG_NS = {(Kind.LAUNCH, True): 2_000, (Kind.LAUNCH, False): 5_000, (Kind.EVENT, False): 5_000, (Kind.BATCH, True): 1_500_000,}
+_USUAL_LAG_NS = {
+    (Kind.LAUNCH, True): 2_000,
+    (Kind.LAUNCH, False): 5_000,
+    (Kind.EVENT, False): 5_000,
+    (Kind.BATCH, True): 1_500_000,
+}
 _ROUNDS, _EDGES_REPLAYED = (3, 25), 100_000
 _AS_SLOW = 0.998
 
@@ -115,6 +121,8 @@ class Graph:
         for _ in range(2):  # what came last depends a little on what is usual
             last = self._last_of_each(usual - slack)
             chosen = last[last >= 0]
+            # A device that is this late was busy with something unseen, which is no latency.
+            chosen = chosen[(slack[chosen] < LONG_GAP_NS) | (self._kinds[chosen] > Kind.QUEUE)]
             medians: dict[Hashable, int] = {2 * (kind + 1) + own: ns for (kind, own), ns in _USUAL_LAG_NS.items()}
             medians |= pd.Series(slack[chosen]).groupby(classes[chosen]).median().astype(np.int64).to_dict()
             usual = np.array([medians.get(it, NONE) for it in range(2 * len(Kind) + 2)])[classes]

@@ -56,7 +56,7 @@ class Member:
         if len(activity.steps):
             return activity.examined
         seen = activity.in_ops | Intervals.of(activity.calls) | Intervals.of(activity.ranges)
-        return activity.examined & Intervals.between(seen.starts[:1], seen.ends[-1:])
+        return Intervals.of(self.steps) & Intervals.between(seen.starts[:1], seen.ends[-1:])
 
     @property
     def has_host(self) -> bool:
@@ -147,10 +147,11 @@ class Job:
         gaps = NEVER
         for member in self.members:
             gaps |= self.lanes.during(member.driver, member.on_host.gaps())
-            earlier = Intervals.between([0], member.activity.busy.starts[:1]) if len(member.tasks) else NEVER
+            busy = member.activity.busy
+            idle = Intervals.between([0], [busy.ends.max(initial=0)]) - busy - Intervals.of(member.steps)
             for lane in self.lanes.numbers:
                 if lane.role == "stream" and lane.process == member.driver.process:
-                    gaps |= self.lanes.during(lane, earlier - Intervals.of(member.steps))
+                    gaps |= self.lanes.during(lane, idle)
         return Scaling.of(gaps, 0)
 
     def replay(self, scaling: Scaling = UNCHANGED, holds: Mapping[Kind, float] | None = None) -> Replay:

@@ -16,6 +16,7 @@ from optap.query.intervals import Intervals, bounds
 from optap.records import RANGES
 
 _PREFETCHED = 2  # batches for each worker: PyTorch's default, taken where the times do not show the number
+_SLOW_NS = 4_000_000
 _HISTORY = 128  # fetches
 
 
@@ -32,6 +33,8 @@ def link_loader(lanes: Lanes, activity: ProcessActivity, driver: Lane, examined:
     rows = rows[rows["finished"]].sort_values("start_ns")
     fetches = rows[matches(rows["name"], matcher(Role.FETCH_FROM_WORKERS)) & (rows["tid"] == driver.tid)]
     batches = rows[matches(rows["name"], matcher(Role.WORKER_BATCH))]
+    # Earlier epochs' workers may have made batches that nobody fetched.
+    batches = batches[batches["pid"].isin(batches["pid"][bounds(batches)[1] >= examined.starts[0]])]
     batches = batches.take(np.argsort(bounds(batches)[1], kind="stable")).reset_index(drop=True)
     if batches.empty or fetches.empty:
         return batches[:0]
@@ -73,12 +76,21 @@ def link_loader(lanes: Lanes, activity: ProcessActivity, driver: Lane, examined:
 
     # A fetch asks for the next batch once it has its own, and the worker may begin before the fetch returns.
     requests = np.append(np.sort(begun[was_idle]), got.max() + 1)
-    following = requests[np.searchsorted(requests[:-1], np.maximum(asked, pick(made, awaited)), "right")]
-    is_prompt = got - following < LONG_GAP_NS * 10
-    waits = lanes.at(driver, [asked, np.where(is_prompt, np.minimum(got, following - 1), got)])
+    asks_ns = requests[np.searchsorted(requests[:-1], np.maximum(asked, pick(made, awaited)), "right")]
+    is_prompt = got - asks_ns < LONG_GAP_NS * 10
+    waits = lanes.at(driver, [asked, np.where(is_prompt, np.minimum(got, asks_ns - 1), got)])
     lanes.wait(Kind.BATCH, *waits[:, inside])
     taken, waiting = kept[np.isin(takers[kept], inside)], inside[awaited[inside] >= 0]
     lanes.link(Kind.BATCH, ends[np.r_[taken, awaited[waiting]]], waits[1, np.r_[takers[taken], waiting]])
+    # A worker sends a batch from a second thread, which gets the GIL slowly if the first has gone on to the next.
+    sent = np.searchsorted(made, got, "right") - 1
+    next_batch = pd.Series(numbers).groupby(batches["pid"]).shift(-1, fill_value=NONE).to_numpy()
+    following = pick(next_batch, sent)
+    is_slow = (got - np.maximum(asked, pick(made, sent)) > _SLOW_NS) & np.isin(following, kept)
+    is_slow &= (pick(begun - free, following) < _SLOW_NS) & (pick(begun, following) < got - LONG_GAP_NS)
+    slow = inside[is_slow[inside]]
+    progress = starts[following[slow]] + got[slow] - LONG_GAP_NS - begun[following[slow]]
+    lanes.link(Kind.BATCH, progress, waits[1, slow])
     lanes.hand_over(waits[0, takers[taken]], starts[taken], ends[taken])
     now = kept[np.isin(askers[kept], inside)]
     lanes.link(Kind.REQUEST, waits[1, askers[now]], starts[now])

@@ -43,7 +43,9 @@ def link_helpers(lanes: Lanes, found: Explanation, driver: Lane, examined: Inter
     lock, by the one that worked for most of that wait.
     """
     samples, off_cpu, pieces = found.samples, found.off_cpu, found.pieces
-    is_held = (pieces["cause"] == "blocked") & (pieces["detail"] == "lock") & ~pieces["worker"]
+    # With few samples, some waits have no known reason.
+    on_lock = (pieces["detail"] == "lock") | (pieces["detail"].isna() & _waits_on_locks(samples, driver.tid))
+    is_held = (pieces["cause"] == "blocked") & on_lock & ~pieces["worker"]
     held = _long(Intervals.of(pieces[is_held]) & examined - Intervals.of(found.activity.fetches))
     known = [lane.tid for lane in lanes.numbers if lane.pid == driver.pid]
     threads = {}
@@ -83,6 +85,10 @@ def helpers_among(samples: pd.DataFrame, activity: ProcessActivity, known: list[
     """The threads that run ops or the program's own code. A library's own, such as a queue's feeder, do not count."""
     samples = samples[(samples["pid"] == activity.pid) & ~samples["tid"].isin(known)]
     return np.unique(samples["tid"][samples["file"].notna() | samples["tid"].isin(activity.top_ops["tid"])].to_numpy())
+
+
+def _waits_on_locks(samples: pd.DataFrame, tid: int) -> bool:
+    return bool(((samples["tid"] == tid) & (samples["blocked_in"] == "lock")).any())
 
 
 def _long(waits: Intervals) -> Intervals:

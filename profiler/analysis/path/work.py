@@ -126,7 +126,7 @@ class Work:
     def _as_explained(self, gaps: pd.DataFrame, member: Member) -> Iterator[pd.DataFrame]:
         """Gaps that the graph cannot account for have the explanation's causes, where the whole device was idle."""
         lanes, idle = self._lanes, member.explanation.pieces
-        idle = idle[~idle["busy"]].assign(name=first_known(idle["detail"], idle["function"], idle["cause"]))
+        idle = idle.assign(name=first_known(idle["detail"], idle["function"], idle["cause"]))[~idle["busy"]]
         for number, own in gaps.groupby(gaps["start_ns"] // lanes.stride):
             known, during = lanes.placed([*lanes.numbers][np.asarray(number).item()], idle), Intervals.of(own)
             known, own = cut(known, own), cut(own, known)
