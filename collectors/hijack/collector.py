@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 
 class HijackCollector:
+    needs_every_record = False
+
     def __init__(self, options: Options) -> None:
         if options.paused and options.sanitize:
             raise OptapError("--sanitize needs every record, so it does not go with --paused or --duty")
@@ -47,7 +49,7 @@ class HijackCollector:
         self._switch: Switch | None = None
         self._options = options
         self._checks = choose_checks(options.checks) if options.sanitize else ()
-        self._folder = RingFolder(lossless=options.sanitize)
+        self._folder = RingFolder(lossless=options.sanitize or self.needs_every_record)
         self._pythons = PythonProcesses(self._folder.inbox)
         self._pythons.on_arrival = self._follow
         self._ranks = Ranks()

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class SimulatingCollector(HijackCollector):
     """Keeps the program off real devices, and predicts its timeline beside the simulated one."""
 
+    needs_every_record = True  # without its op, the CPU's work would count as the host's time
+
     def __init__(self, options: Options) -> None:
         if not options.shapes:
             raise OptapError(
