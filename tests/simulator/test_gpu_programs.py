@@ -101,7 +101,8 @@ def test_a_cuda_loop_launches_what_a_gpu_would(tmp_path):
     assert launches["aten::cos"] == 1  # the gradient of the sine, and none of the host's
     assert not {"aten::view", "aten::empty", "aten::bernoulli_", "aten::linear"} & set(launches.index)
     assert set(launched(session, "aten::neg")["stream"]) != {0} == set(launched(session, "aten::addmm")["stream"])
-    full, tf32 = launched(session, "aten::mm").sort_values("start_ns")["duration_ns"][-2:]
+    squares = session.ops[session.ops["input_shapes"] == "[[1024, 1024], [1024, 1024]]"]["id"]
+    full, tf32 = session.kernels[session.kernels["op"].isin(squares)].sort_values("start_ns")["duration_ns"]
     assert full > 2 * tf32
     assert {"stream_wait", "event", "stream"} <= set(session.syncs["kind"])
     pinned = session.transfers.query("host_memory == 'pinned' and direction == 'host_to_device'")
@@ -113,7 +114,7 @@ def test_a_compiled_region_is_fused_and_computes_the_same(tmp_path):
         import torch
 
         def function(x, weight):
-            return ((x @ weight).sin() * 2 + 1).relu().sum()
+            return ((x @ weight).sin() * 2 + 1).t().contiguous().view(-1).relu().sum()
 
         x, weight = (torch.randn(256, 256, device="cuda", requires_grad=True) for _ in range(2))
         loss = torch.compile(function)(x, weight)

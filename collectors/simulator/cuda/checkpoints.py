@@ -77,6 +77,11 @@ def divert_checkpoints(files: Files, settings: Settings) -> None:
             else:
                 usual(tensors, *rest, **keywords)
 
+        def load(usual: Function, filename: Any, device: Any = "cpu", **keywords: Any) -> Any:
+            """Its own way to a GPU reads the whole file into memory."""
+            return {name: tensor.to(device) for name, tensor in usual(filename, **keywords).items()}
+
+        wrap(module, "load_file", load)
         return wrap(module, "save_file", save)
 
     def in_distributed(module: Any) -> Undo:

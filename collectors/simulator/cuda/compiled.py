@@ -118,6 +118,8 @@ def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
     parts: list[Node | _Kernel] = []
     run: list[Node] = []
     for node in module.graph.nodes:
+        if node.target is torch.ops.aten.view.default:  # as in Inductor, whose decompositions change strides
+            node.target = torch.ops.aten.reshape.default
         if node.op == "call_function" and (bool(run) if _is_view(node) else _can_fuse(node)):
             run.append(node)
         elif node.op != "placeholder":

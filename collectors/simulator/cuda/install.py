@@ -12,7 +12,7 @@ from ...probe.compiler import BuildError
 from ...probe.messages import leave_message
 from .settings import SETTINGS_VARIABLE, Settings
 
-OLDEST_TORCH = (2, 9)
+OLDEST_TORCH = (2, 13)
 
 
 def install() -> None:
@@ -21,7 +21,7 @@ def install() -> None:
     settings = Settings(*json.loads(os.environ[SETTINGS_VARIABLE]))
     try:
         if torch.backends.cuda.is_built() or torch.__version__ < OLDEST_TORCH:
-            raise BuildError(f"it needs the CPU build of PyTorch 2.9 or later, and this is {torch.__version__}")
+            raise BuildError(f"it needs the CPU build of PyTorch 2.13 or later, and this is {torch.__version__}")
         from .native import library
     except (BuildError, OSError) as error:
         if settings.scratch:  # running on would compute for real, or wait for ranks that never come
