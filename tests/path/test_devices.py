@@ -98,6 +98,20 @@ def test_a_launch_that_waits_for_a_full_queue_is_no_work_of_the_hosts(build):
     assert row["predicted_ns"] == pytest.approx(15 * MS, rel=0.01)
 
 
+def test_a_wait_for_an_earlier_step_is_no_work_of_the_hosts(build):
+    build.device()
+    launches = []
+    for step in range(4):
+        at = step * 10 * MS
+        launches.append(build.call("clEnqueueNDRangeKernel", at + 2 * MS, at + 2 * MS + 5 * US))
+        build.kernel("work", at + 10 * MS, at + 20 * MS, call=launches[-1])
+        wait = build.call("clWaitForEvents", at + 2 * MS + 9 * US, at + 10 * MS)
+        awaited = {"awaited_device": 0, "awaited_stream": 0, "awaited_call": launches[step - 1] if step else None}
+        build.add("syncs", at + 2 * MS + 9 * US, at + 10 * MS, kind="event", call=wait, **awaited)
+        build.step(step, at, at + 10 * MS, source="profiler")
+    assert predicted_ms(build.load(steps=[2, 3]), {"work": 10})[0] == 2.01
+
+
 def test_the_path_goes_through_autograds_thread(build):
     build.device()
     build.op("aten::linear", 0, 3 * MS)

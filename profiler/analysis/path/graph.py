@@ -29,6 +29,7 @@ _USUAL_LAG_NS = {
     (Kind.LAUNCH, False): 5_000,
     (Kind.EVENT, False): 5_000,
     (Kind.BATCH, True): 1_500_000,
+    **{(kind, True): 5_000 for kind in (Kind.SYNC, Kind.QUEUE, Kind.THREAD, Kind.COLLECTIVE)},
 }
 _ROUNDS, _EDGES_REPLAYED = (3, 25), 100_000
 _AS_SLOW = 0.998

@@ -183,6 +183,13 @@ class Streams:
         if not blocks.any():
             self._guess_syncs()
 
+        # Where the device is behind, the first waits are for earlier steps' work, which its stream's pace stands for.
+        is_earlier = calls["id"].isin(records["call"][records["until_ns"] == MISSING]).to_numpy()
+        is_behind = (starts > self._launches_ns.min()) & (ends < self._starts_ns.min())
+        may_wait = (blocks | calls["id"].isin(tasks["call"]).to_numpy()) & (ends - starts >= _PROMPTLY_NS)
+        earlier = np.flatnonzero(may_wait & (is_earlier | is_behind) & (not activity.begins_with_run))
+        self._wait_on_host(Kind.OUTSIDE, calls["tid"].to_numpy()[earlier], starts[earlier], ends[earlier])
+
     def _is_queue_full(self, calls: pd.DataFrame) -> Flags:
         starts, ends = bounds(calls)
         launches = self.tasks[self.tasks["launched"]].drop_duplicates("call", keep="last")  # a graph takes one place
@@ -200,7 +207,7 @@ class Streams:
         done_ns = pick(self._ends_ns, awaited)
         waited_ns = done_ns - starts
         drains: Flags = (ends - done_ns < np.maximum(_WAKES_NS, waited_ns // 20)) & (waited_ns >= _BLOCKED_CALL_NS)
-        return drains & (pick(self._launches_ns, awaited) <= starts) & ~self._activity.busy.contains(ends)
+        return drains & (pick(self._launches_ns, awaited) < starts) & ~self._activity.busy.contains(ends)
 
     def _guess_syncs(self) -> None:
         """Some traces are stripped of their syncs, and keep only the op around each, or nothing at all."""
@@ -214,7 +221,9 @@ class Streams:
             waits = self._drains(starts, ends, awaited) & (covering(activity.calls, starts) == NONE)
             self._wait_on_host(Kind.SYNC, np.full(waits.sum(), tid), starts[waits], ends[waits], awaited[waits])
 
-    def _wait_on_host(self, kind: Kind, tids: Integers, starts: Integers, ends: Integers, awaited: Integers) -> None:
+    def _wait_on_host(
+        self, kind: Kind, tids: Integers, starts: Integers, ends: Integers, awaited: Integers | None = None
+    ) -> None:
         """A thread that has no lane holds the step up only if the step's own thread did nothing meanwhile."""
         begun, ended, activity = self._on_host(tids, starts), self._on_host(tids, ends), self._activity
         lanes = [*self._lanes.numbers]
@@ -225,7 +234,8 @@ class Streams:
             before, through = np.searchsorted(np.sort(np.r_[at_work[0], at_work[1], LATEST]), [starts, ends])
             counts |= (owners == owner) & (before == through)
         self._lanes.wait(kind, begun[counts], ended[counts])
-        self._lanes.link(kind, self._ends[awaited[counts]], ended[counts])
+        if awaited is not None:
+            self._lanes.link(kind, self._ends[awaited[counts]], ended[counts])
 
 
 def _on_lanes(lanes: Lanes, activity: ProcessActivity, first_ns: int) -> pd.DataFrame:
