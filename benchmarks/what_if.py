@@ -64,7 +64,7 @@ def replayed():
         if not job.subject.activity.on_device:
             continue
         derived, unlinked = (
-            job.graph.replay(job.exits, job.left_out, repeats=job.step_count > 0, derived=True, holds=holds).length_ns
+            job.graph.replay(job.exits, job.left_out, repeats=job.repeats, derived=True, holds=holds).length_ns
             / job.examined_ns
             - 1
             for holds in ({}, dict.fromkeys(Kind, 0))

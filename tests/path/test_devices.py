@@ -43,6 +43,8 @@ def test_a_host_that_is_ahead_bounds_the_step_only_once_its_lead_is_gone(ahead):
     assert predicted_ms(later, {"gemm": 2}) == (5, "compute")
     assert predicted_ms(later, {"aten::mm": math.inf}) == (2.01, "host")
     assert predicted_ms(later, {"prepare": 0.1}) == (20.02, "host")
+    span = ahead.narrow(time=(0.004, 0.008)).what_if({"compute": math.inf})  # all its kernels run after it
+    assert span["predicted_ns"][0] * span.attrs["steps"] == pytest.approx(2060 * US)  # until its last step ends
     assert by_name(later.critical_path()) == {"gemm": 16, "relu": 2}
 
 

@@ -56,7 +56,8 @@ class Member:
         if len(activity.steps):
             return activity.examined
         seen = activity.in_ops | Intervals.of(activity.calls) | Intervals.of(activity.ranges)
-        return Intervals.of(self.steps) & Intervals.between(seen.starts[:1], seen.ends[-1:])
+        whole = activity.examined & Intervals.between(seen.starts[:1], seen.ends[-1:])
+        return whole & Intervals.of(self.steps) if activity.begins_with_run else whole
 
     @property
     def has_host(self) -> bool:
@@ -124,6 +125,7 @@ class Job:
             self._link_ranks(collectives)
         self.graph = Graph(lanes)
         self.step_count = int(self.subject.steps.loc[self.subject.steps["step"] != MISSING, "step"].nunique())
+        self.repeats = self.step_count > 0 or not self.subject.activity.begins_with_run  # as a part of a run would
         self.examined_ns = int(self.subject.steps["duration_ns"].sum())
 
     def _link_ranks(self, calls: pd.DataFrame) -> None:
@@ -155,7 +157,7 @@ class Job:
         return Scaling.of(gaps, 0)
 
     def replay(self, scaling: Scaling = UNCHANGED, holds: Mapping[Kind, float] | None = None) -> Replay:
-        return self.graph.replay(self.exits, self.left_out.times(scaling), repeats=self.step_count > 0, holds=holds)
+        return self.graph.replay(self.exits, self.left_out.times(scaling), repeats=self.repeats, holds=holds)
 
     @cached_property
     def unchanged(self) -> Replay:
