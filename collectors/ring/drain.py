@@ -25,6 +25,7 @@ from optap.util.text import plural
 _BATCH_SLOTS = 1 << 17  # a full packet: much of the work is per batch
 _HARVEST_SLOTS = 1 << 18
 _WORTH_A_ROUND_SLOTS = 1 << 16
+_LONGEST_RECORD_SLOTS = 4
 _LONG_OPEN_NS = 10**9
 _MOST_MESSAGES = 1000
 _RUNTIME_TITLES = {"cuda": "CUDA", "hip": "HIP", "ascend": "The Ascend runtime", "opencl": "OpenCL"}
@@ -50,10 +51,12 @@ class Drain:
         # Those in the last harvest whose ops on the CPU get no simulated kernels: loaders' workers, and any that
         # have torch_npu to launch their own.
         self.host_only: set[int] = set()
+        self.held_up: dict[int, int] = {}  # those that it found waiting for room in their rings, and when
 
     def collect(self, final: bool) -> Harvest:
         harvest = Harvest(checks=self._checks)
         self.host_only.clear()
+        self.held_up.clear()
         if final:
             self._folder.control.recording = 0  # processes left in the background stand down
             if self._switch:
@@ -127,6 +130,8 @@ class Drain:
         decoder = self._rings[ring]
         alive = ring.writer_alive()  # asked first: nothing can follow what a dead writer's ring holds now
         backlog = ring.backlog
+        if backlog + _LONGEST_RECORD_SLOTS > ring.capacity - ring.usable // 8:
+            self.held_up[ring.pid] = time.monotonic_ns() + self._folder.epoch_offset_ns
         slots, torn = ring.take(_BATCH_SLOTS, abandoned=final or not alive)
         self._folder.show_progress()
         harvest.dropped += torn

@@ -77,10 +77,11 @@ class Program:
         self.step_began = self.now
 
 
-def harvests(programs, every_ns=10**15, stands_for=None):
+def harvests(programs, every_ns=10**15, stands_for=None, waits=()):
     """Rows come as they end, and long ones show as stuck until then."""
     rows = sorted((row for program in programs for row in program.rows), key=lambda row: ends(row[1]))
     rewriter, now = Predictor(H100, stands_for), 10**18
+    rewriter.waits_for_optap += waits
     made = [DEVICES.batch(1, **program.device) for program in programs]
     while rows:
         now += every_ns
@@ -103,7 +104,10 @@ def loop(program, body, steps=4):
     return program
 
 
-@pytest.mark.parametrize(("waits", "expected_ns"), [(False, 2 * PRODUCT_NS), (True, 2 * PRODUCT_NS + 5 * MS)])
+@pytest.mark.parametrize(
+    ("waits", "expected_ns"),
+    [pytest.param(False, 2 * PRODUCT_NS, marks=pytest.mark.slow), (True, 2 * PRODUCT_NS + 5 * MS)],
+)
 def test_python_hides_behind_the_kernels_unless_the_host_waits_for_them(tmp_path, waits, expected_ns):
     def body(step):
         program.now += 5 * MS if step else 9000 * MS
@@ -147,7 +151,7 @@ def two_ranks():
     return programs
 
 
-@pytest.mark.parametrize("every_ns", [1100 * MS, 10**15])
+@pytest.mark.parametrize("every_ns", [1100 * MS, pytest.param(10**15, marks=pytest.mark.slow)])
 def test_ranks_meet_in_their_collectives_however_the_records_arrive(tmp_path, every_ns):
     session = predicted(tmp_path, *two_ranks(), every_ns=every_ns)
     collectives = session.kernels.query("communication")
@@ -198,6 +202,15 @@ def test_workers_that_the_cpu_hid_hold_up_the_faster_step(tmp_path, workers):
     explained = session.explain()
     assert explained.query("phase == 'data'")["share"].sum() > 0.5
     assert f"{session.prediction()['step_ns'][0] / MS:.1f} ms (median" in explained.attrs["verdict"]
+
+
+def test_a_wait_for_room_in_the_ring_is_not_the_programs_time(tmp_path):
+    program = Program()
+    for _ in range(2):
+        program.launch(took_ns=MS)
+        program.now += 900 * MS
+    ops = predicted(tmp_path, program, waits=[(program.pid, 10**18 + 800 * MS)]).ops
+    assert ops["start_ns"][1] == ends(ops)[0]
 
 
 def test_a_wait_does_not_take_the_line_of_the_sample_before_it(tmp_path):

@@ -48,6 +48,7 @@ class SimulatingCollector(HijackCollector):
     def collect(self, final: bool) -> Harvest:
         now_ns = time.monotonic_ns() + self._folder.epoch_offset_ns
         harvest = super().collect(final)
+        self._predictor.waits_for_optap += self._drain.held_up.items()
         self._predictor.rewrite(harvest, now_ns, final=final and not harvest.more, workers=self.host_only)
         return harvest
 

@@ -11,6 +11,7 @@ import pandas as pd
 from optap.collectors.simulator.programs.launched import LaunchedTasks
 from optap.collectors.simulator.programs.shadow import ShadowDevices
 from optap.collectors.simulator.timeline.clock import with_columns
+from optap.collectors.simulator.timeline.host import EMULATION
 from optap.collectors.simulator.timeline.timeline import Timeline
 from optap.collectors.simulator.timeline.window import Window
 from optap.frameworks.framework import Role
@@ -20,13 +21,14 @@ from optap.plugins import Harvest
 from optap.query.columns import read
 from optap.query.filters import LATEST, PROCESS
 from optap.query.grouping import locate, matches, pick
-from optap.query.intervals import Intervals
+from optap.query.intervals import Intervals, bounds
 from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, STEPS, SYNCS, TRANSFERS, Batch, Frame
 from optap.util.arrays import Integers, int_array
 
 _LAG_NS = 1_500_000_000  # by then a scope has ended, or is among the harvest's stuck ones
 _ROUND_NS = 10**9
 _MOST_HELD = 1 << 19  # rows
+_MOST_WAITS = 64
 _HANDS_ON = re.compile(r"aclnn|c10d::")  # ops whose task another thread records, maybe much later
 _IN_ORDER = (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS, SYNCS, RANGES)
 _TIMES = ("start_ns", "duration_ns")
@@ -35,6 +37,7 @@ _SPANS = (Role.FETCH, Role.OPTIMIZER_STEP)  # ranges that say what the ops in th
 
 class Predictor:
     def __init__(self, device: DeviceModel, stands_for: int | None = None) -> None:
+        self.waits_for_optap: list[tuple[int, int]] = []  # a process, and a moment at which its ring was full
         self._stands_for = stands_for
         self._shadow, self._launched = ShadowDevices(device), LaunchedTasks(device)
         self._timeline = Timeline(device, is_emulated=True, keys=["pid"])  # a process may learn its rank late
@@ -57,10 +60,11 @@ class Predictor:
             if batch.frame.is_timed:
                 self._arrived.add(batch)
         harvest.batches = [batch for batch in harvest.batches if not batch.frame.is_timed]
+        self._take_out_waits()
         is_full = len(self._arrived) > _MOST_HELD
         if final or is_full or (not harvest.more and now_ns >= self._round_ns + _ROUND_NS):
             self._round_ns, moments = now_ns, {frame: self._moments(frame) for frame, _ in self._arrived}
-            least_ns, until_ns = 0, LATEST if final else self._complete_until(harvest, now_ns)
+            least_ns, until_ns = 0, LATEST if final else 0 if harvest.more else self._complete_until(harvest, now_ns)
             if is_full and not final:  # at least a quarter must go
                 times = np.sort(np.concatenate([*moments.values()])) + 1
                 least_ns, until_ns = int(times[len(times) // 4]), max(until_ns, int(times[3 * len(times) // 4]))
@@ -82,6 +86,21 @@ class Predictor:
             self._has_ops |= frame is OPS and len(table) > 0
             self._has_steps |= frame is STEPS and len(table) > 0
             self._has_device |= frame is DEVICES and any(runtime != "host" for runtime in table["runtime"].to_pylist())
+
+    def _take_out_waits(self) -> None:
+        """Each is emulation from the last op before it to the next, once that has arrived."""
+        waits, self.waits_for_optap = self.waits_for_optap[-_MOST_WAITS:], []
+        ops = read(self._arrived if waits else Window(), OPS, *_TIMES, *PROCESS)
+        for pid, moment_ns in waits:
+            own = ops[ops["pid"] == pid]
+            edges = np.concatenate(bounds(own))
+            before, after = edges[edges <= moment_ns], edges[edges > moment_ns]
+            if not len(after):
+                self.waits_for_optap.append((pid, moment_ns))
+            elif len(before):
+                times = {"start_ns": int(before.max()), "duration_ns": int(after.min() - before.max())}
+                thread = {"rank_id": int(own["rank_id"].iloc[-1]), "pid": pid, "tid": pid}
+                self._arrived.add(RUNTIME_CALLS.batch(1, id=0, name=EMULATION, finished=True, **times, **thread))
 
     def _schedule(self, harvest: Harvest, moments: dict[Frame, Integers], until_ns: int, cuts: dict[int, int]) -> None:
         window = Window()
