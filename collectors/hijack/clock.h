@@ -2,8 +2,7 @@
  *
  * Map a task's start only, and report the duration that the device measured. A zeroed struct is an
  * empty clock. The caller serializes access. Both clocks count nanoseconds, so scale ticks first. */
-#ifndef OPTAP_CLOCK_H
-#define OPTAP_CLOCK_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -94,5 +93,3 @@ static inline void optap_clock_observe(struct optap_clock *clock, int64_t host_b
     clock->samples[clock->newest] = sample;
     optap_clock_fit(clock);
 }
-
-#endif

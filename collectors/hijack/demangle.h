@@ -1,6 +1,5 @@
 /* Kernel names as their authors wrote them. */
-#ifndef OPTAP_DEMANGLE_H
-#define OPTAP_DEMANGLE_H
+#pragma once
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -29,5 +28,3 @@ static inline optap_text optap_intern_demangled(optap_demangler *demangle, const
     free(readable);
     return text;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The ranges of NVTX and mstx, which a program starts and ends by id, on any thread. Include in one file of a probe. */
-#ifndef OPTAP_RANGES_H
-#define OPTAP_RANGES_H
+#pragma once
 
 #include <stdio.h>
 
@@ -47,5 +46,3 @@ static inline void optap_end_range(uint64_t id) {
     optap_scope *scope = __atomic_load_n(&range->scope, __ATOMIC_RELAXED);
     if (id && optap_swap_range_id(range, id, 0)) optap_end(scope);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Tables keyed by a handle or by a range of addresses. They hold only what the program holds, so they grow no faster
  * than it does. An empty table is a null pointer. The caller serializes access. */
-#ifndef OPTAP_SPANS_H
-#define OPTAP_SPANS_H
+#pragma once
 
 #include <search.h>
 #include <stdint.h>
@@ -44,5 +43,3 @@ static inline void *add_span(void **table, const void *start, uint64_t bytes, si
     free(entry);
     return NULL;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What every runtime's probe says about device work in the same way. */
-#ifndef OPTAP_WORK_H
-#define OPTAP_WORK_H
+#pragma once
 
 #include <string.h>
 
@@ -55,5 +54,3 @@ static inline void optap_record_work(const struct optap_work *work) {
     if (work->is_transfer) optap_record_transfer(&work->transfer);
     else optap_record_kernel(&work->kernel);
 }
-
-#endif

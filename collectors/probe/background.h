@@ -1,6 +1,5 @@
 /* For probes that call a runtime from a thread of their own. Define _GNU_SOURCE first. */
-#ifndef OPTAP_BACKGROUND_H
-#define OPTAP_BACKGROUND_H
+#pragma once
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -43,5 +42,3 @@ static inline void optap_keep_loaded(void *function) {
     Dl_info library;
     if (dladdr(function, &library) && !dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE)) dlerror();
 }
-
-#endif

@@ -4,8 +4,7 @@
  * An address is "FOLDER/TOKEN", the path of the session's control file. The socket is FOLDER/socket. For a process
  * that has changed its user, or whose folder is gone, it also has the folder's name in the abstract namespace.
  * Anyone can connect there, so each message begins with the token. */
-#ifndef OPTAP_CHANNEL_H
-#define OPTAP_CHANNEL_H
+#pragma once
 
 #include <errno.h>
 #include <fcntl.h>
@@ -119,5 +118,3 @@ static inline bool post(const char *address, enum waiting waiting, const char *k
     errno = cause;
     return sent;
 }
-
-#endif

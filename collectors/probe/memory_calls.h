@@ -2,8 +2,7 @@
  *
  * Note frees and accesses before the runtime is called, since it may crash on a bad one, and then the status that it
  * returned. Note allocations afterwards. Without --sanitize, nothing is noted. */
-#ifndef OPTAP_MEMORY_CALLS_H
-#define OPTAP_MEMORY_CALLS_H
+#pragma once
 
 #include "optap.h"
 
@@ -71,5 +70,3 @@ static inline void optap_note_copy(struct optap_memory_call *call, enum optap_di
 #define OPTAP_END(address, bytes) ((struct optap_end_of_copy){address, bytes})
 #define OPTAP_NO_END OPTAP_END(NULL, 0)
 #define OPTAP_ROWS(address, pitch, width, height) OPTAP_END(address, optap_span_of_rows(pitch, width, height))
-
-#endif

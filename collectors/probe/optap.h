@@ -1,7 +1,6 @@
 /* What a probe calls to record. Every function is safe on any thread, before main, after fork, and
  * when nothing is recording; none changes errno. */
-#ifndef OPTAP_H
-#define OPTAP_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -213,6 +212,4 @@ OPTAP_EXPORT void optap_record_mstx(const struct optap_mstx_site *site, uint32_t
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* A process's rank, as launchers give it. Shared with the watcher, which cannot rely on any one C library's strtol. */
-#ifndef OPTAP_RANK_H
-#define OPTAP_RANK_H
+#pragma once
 
 #include <stdint.h>
 #include <stdlib.h>
@@ -18,5 +17,3 @@ static inline int32_t rank_from_environment(void) {
     }
     return 0;
 }
-
-#endif

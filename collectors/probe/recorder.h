@@ -1,6 +1,5 @@
 /* State shared by the files of the probe core. */
-#ifndef OPTAP_RECORDER_H
-#define OPTAP_RECORDER_H
+#pragma once
 
 #include <string.h>
 
@@ -171,5 +170,3 @@ static inline __attribute__((always_inline)) bool optap_append(struct recorder *
     }
     return true;
 }
-
-#endif

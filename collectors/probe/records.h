@@ -1,7 +1,6 @@
 /* The records a probe appends to its ring. ring/layout.py mirrors them, and a test compares the two.
  * Times are CLOCK_MONOTONIC nanoseconds. Zero means "none" for ids and texts, -1 for amounts. */
-#ifndef OPTAP_RECORDS_H
-#define OPTAP_RECORDS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -302,5 +301,3 @@ struct optap_text_record {
     optap_text id;
     uint32_t length;
 };
-
-#endif

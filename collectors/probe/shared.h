@@ -1,6 +1,5 @@
 /* The files that probes and the collector both map. ring/layout.py mirrors them. */
-#ifndef OPTAP_SHARED_H
-#define OPTAP_SHARED_H
+#pragma once
 
 #include "optap.h"
 
@@ -84,5 +83,3 @@ OPTAP_EXPORT void optap_switch(struct optap_control *control, bool recording);
  * `abandoned`, steps over records whose writer died halfway, and adds them to `torn`. */
 OPTAP_EXPORT size_t optap_take(struct optap_ring *ring, struct optap_slot *out, size_t limit, bool abandoned,
                                uint64_t *torn);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a framework tells of a program's loop. ring/steps.py works out the steps from it, and mirrors these numbers. */
-#ifndef OPTAP_STEP_H
-#define OPTAP_STEP_H
+#pragma once
 
 #include "optap.h"
 
@@ -39,6 +38,4 @@ OPTAP_EXPORT void optap_sample_between_steps(void (*sample)(void));
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

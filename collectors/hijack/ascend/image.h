@@ -1,6 +1,5 @@
 /* What a device binary says about its kernels. Shared with the simulated runtime. */
-#ifndef OPTAP_ASCEND_IMAGE_H
-#define OPTAP_ASCEND_IMAGE_H
+#pragma once
 
 #include "optap.h"
 
@@ -22,5 +21,3 @@ bool is_mixed_kernel(const char *symbol);
 
 enum optap_engine engine_of_magic(uint32_t magic);
 uint32_t magic_of_options(const void *load_options); /* zero if they name none */
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files about msPTI, CANN's activity library, share. */
-#ifndef OPTAP_ASCEND_MSPTI_H
-#define OPTAP_ASCEND_MSPTI_H
+#pragma once
 
 #include "tasks.h"
 
@@ -46,5 +45,3 @@ void deliver_finished(void);
 /* Takes no more records, and gives every launch the best times it has. At exit, one that may still be running on a
  * device that does report is left owed. */
 void close_launch_table(bool exiting);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files of the Ascend hooks share. */
-#ifndef OPTAP_ASCEND_PROBE_H
-#define OPTAP_ASCEND_PROBE_H
+#pragma once
 
 #include "../spans.h"
 #include "../work.h"
@@ -36,5 +35,3 @@ struct kernel {
 struct kernel kernel_by_stub(const void *stub);
 struct kernel kernel_by_key(const void *binary, uint64_t tiling_key);
 struct kernel kernel_by_function(void *function);
-
-#endif

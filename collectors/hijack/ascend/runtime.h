@@ -1,7 +1,6 @@
 /* The hooks' own calls into the runtime. Each uses the rt* function, or the aclrt* one where that is missing,
  * and returns its status. Make them from a hook's body, or else after optap_begin_own_calls. */
-#ifndef OPTAP_ASCEND_RUNTIME_H
-#define OPTAP_ASCEND_RUNTIME_H
+#pragma once
 
 #include "hook.h"
 
@@ -38,5 +37,3 @@ int read_timestamp_us(void *event, uint64_t *us);
 
 int read_function_name(void *function, uint32_t room, char *name);
 int read_kernel_type(void *function, int64_t *type);
-
-#endif

@@ -1,6 +1,5 @@
 /* Device work, from the call that asks for it to its one row. */
-#ifndef OPTAP_ASCEND_TASKS_H
-#define OPTAP_ASCEND_TASKS_H
+#pragma once
 
 #include "probe.h"
 
@@ -103,5 +102,3 @@ extern bool mspti_has_collectives; /* set as msPTI starts */
 bool begin_mspti(struct task *task); /* returns whether its record is in doubt, so that events should time it too */
 bool end_mspti(struct task *task, bool enqueued); /* returns whether too many are unreported to wait for the poller */
 void keep_event_times(const struct task *task);
-
-#endif

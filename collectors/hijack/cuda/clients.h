@@ -1,6 +1,5 @@
 /* What the hooks in hooks/cupti.c tell the probe of CUPTI's other clients. Its own calls pass those hooks too. */
-#ifndef OPTAP_CUDA_CLIENTS_H
-#define OPTAP_CUDA_CLIENTS_H
+#pragma once
 
 #include "optap.h"
 
@@ -12,5 +11,3 @@ OPTAP_EXPORT void optap_cuda_before_subscriber(bool shares);
 OPTAP_EXPORT void optap_cuda_after_subscriber(bool is_sharing);
 
 OPTAP_EXPORT void optap_cuda_subscriber_left(void);
-
-#endif

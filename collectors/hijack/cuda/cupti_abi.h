@@ -1,7 +1,6 @@
 /* The little of CUPTI's ABI that the probe uses, so that it builds with no CUDA toolkit. These prefixes
  * are the same in every record version from CUDA 11.8 on; a test checks them against NVIDIA's headers. */
-#ifndef OPTAP_CUPTI_ABI_H
-#define OPTAP_CUPTI_ABI_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -165,5 +164,3 @@ typedef void shared_return_function(uint8_t *buffer, size_t size, size_t used, v
     X(cuCtxPushCurrent_v2, (void *context))                         \
     X(cuCtxPopCurrent_v2, (void **context))                         \
     X(cuCtxSynchronize, (void))
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files of the CUDA probe share. */
-#ifndef OPTAP_CUDA_PROBE_H
-#define OPTAP_CUDA_PROBE_H
+#pragma once
 
 #include <semaphore.h>
 
@@ -109,5 +108,3 @@ void limit_buffers(void);
 /* What a call owes, given the activities that are on. */
 enum debt debt_of(bool launches_kernel);
 void restore_default_clock(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* A table of fixed size for what may be asked for after its handle is gone. In a full bucket, the entry that has gone
  * unused longest gives way. Safe on any thread. */
-#ifndef OPTAP_RECENT_H
-#define OPTAP_RECENT_H
+#pragma once
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -57,5 +56,3 @@ static inline void forget_recent(struct recent *table) {
     table->entries = NULL;
     pthread_mutex_unlock(&table->lock);
 }
-
-#endif

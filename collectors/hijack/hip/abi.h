@@ -1,7 +1,6 @@
 /* The parts of HIP's binary interface that the hooks use, so that optap builds without ROCm.
  * tests/hip/test_abi.py compares them, and each hook's parameters, with HIP's own headers. */
-#ifndef OPTAP_HIP_ABI_H
-#define OPTAP_HIP_ABI_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -79,5 +78,3 @@ struct hip_properties_layout {
 };
 #define HIP_PROPERTIES_5 {0, 256, 336, 364, 368, 372, 396}
 #define HIP_PROPERTIES_6 {256, 288, 388, 592, 584, 588, 1160}
-
-#endif

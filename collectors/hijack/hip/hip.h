@@ -2,8 +2,7 @@
  *
  * Before ROCm 7 every HIP call overwrites the thread's last error, and since then every failing one does. So
  * optap calls HIP only next to a call of the program's that has, or will have, the same outcome. */
-#ifndef OPTAP_HIP_H
-#define OPTAP_HIP_H
+#pragma once
 
 #include "../work.h"
 #include "abi.h"
@@ -145,5 +144,3 @@ void hip_end_work(struct optap_call *call, const struct hip_work *work);
         OPTAP_FORWARD arguments;                        \
         hip_end_work(call, &work);                      \
     }
-
-#endif

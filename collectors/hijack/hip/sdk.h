@@ -1,6 +1,5 @@
 /* What the files that use rocprofiler-sdk share. */
-#ifndef OPTAP_HIP_SDK_H
-#define OPTAP_HIP_SDK_H
+#pragma once
 
 #include "hip.h"
 #include "sdk_abi.h"
@@ -16,5 +15,3 @@ sdk_buffer_callback hip_read_records;
 
 /* Keeps what the calling thread is doing, for the record that will bear the returned ticket. */
 uint64_t hip_issue_ticket(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* The parts of rocprofiler-sdk's binary interface that optap uses. Each struct is the start of the SDK's,
  * and the same from ROCm 6.2 on unless noted. tests/hip/test_abi.py compares them with the SDK's headers. */
-#ifndef OPTAP_HIP_SDK_ABI_H
-#define OPTAP_HIP_SDK_ABI_H
+#pragma once
 
 #include "abi.h"
 
@@ -85,5 +84,3 @@ typedef void sdk_event_callback(struct sdk_callback record, void *event_data, vo
 typedef int sdk_ticket_callback(uint64_t thread, uint64_t context, uint32_t kind, uint32_t operation,
                                 uint64_t correlation, uint64_t *ticket, void *data);
 typedef int sdk_agents_callback(uint32_t version, const struct sdk_agent **agents, size_t count, void *data);
-
-#endif

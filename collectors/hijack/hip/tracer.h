@@ -1,6 +1,5 @@
 /* What the files that use HIP's tracer callback share. */
-#ifndef OPTAP_HIP_TRACER_H
-#define OPTAP_HIP_TRACER_H
+#pragma once
 
 #include "hip.h"
 #include "tracer_abi.h"
@@ -15,5 +14,3 @@ void hip_tracer_call_began(uint64_t id);
 bool hip_tracer_wants(uint32_t operation);
 
 void hip_tracer_read(const struct tracer_task *task);
-
-#endif

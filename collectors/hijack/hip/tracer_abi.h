@@ -1,7 +1,6 @@
 /* The callback through which HIP itself reports device work, and on which roctracer is built.
  * tests/hip/test_abi.py compares this with the headers of HIP and roctracer. */
-#ifndef OPTAP_HIP_TRACER_ABI_H
-#define OPTAP_HIP_TRACER_ABI_H
+#pragma once
 
 #include "abi.h"
 
@@ -48,5 +47,3 @@ struct tracer_task {
         const char *kernel;
     };
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* The rows of `memory`. A free names no size or device, so each live allocation is kept. */
-#ifndef OPTAP_ALLOCATIONS_H
-#define OPTAP_ALLOCATIONS_H
+#pragma once
 
 #include "../spans.h"
 #include "hook.h"
@@ -33,5 +32,3 @@ bool is_device_memory(const void *address);
 
 /* After forwarding. */
 void record_allocation(struct optap_call *call, enum optap_memory_event event, struct allocation allocation);
-
-#endif

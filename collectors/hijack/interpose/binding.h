@@ -1,6 +1,5 @@
 /* A binding joins one exported function of one library to its hook, through a numbered thunk. */
-#ifndef OPTAP_BINDING_H
-#define OPTAP_BINDING_H
+#pragma once
 
 #include "hook.h"
 
@@ -19,5 +18,3 @@ extern const char optap_thunks[MAX_BINDINGS][THUNK_BYTES] __attribute__((visibil
 
 /* Called by thunk `number`, which then jumps to the result with the program's arguments intact. */
 void *optap_choose_entry(uint32_t number);
-
-#endif

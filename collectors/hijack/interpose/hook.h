@@ -13,8 +13,7 @@
  * which is an integer, a pointer or nothing, and its errno. Bodies run whether or not anything records,
  * and on any thread. A hook applies to each library that exports a matching function, each with its own
  * original. It is no symbol itself, so a function that the runtime lacks stays absent. */
-#ifndef OPTAP_HOOK_H
-#define OPTAP_HOOK_H
+#pragma once
 
 #include "memory_calls.h"
 
@@ -133,5 +132,3 @@ void *optap_recall_original(struct optap_remembered *remembered, const char *nam
 
 /* Most bodies look at few of their parameters. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
-
-#endif

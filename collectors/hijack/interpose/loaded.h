@@ -1,6 +1,5 @@
 /* Recognising a loaded library. Shared by the watcher, which links nothing, and the hook libraries. */
-#ifndef OPTAP_LOADED_H
-#define OPTAP_LOADED_H
+#pragma once
 
 #include <link.h>
 #include <stdbool.h>
@@ -65,5 +64,3 @@ static inline bool is_library(const loaded_object *object, const char *patterns)
     const Elf64_Dyn *soname = dynamic_entry(object, DT_SONAME);
     return soname && matches(patterns, (const char *)dynamic_table(object, DT_STRTAB) + soname->d_un.d_val);
 }
-
-#endif

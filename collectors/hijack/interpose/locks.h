@@ -1,6 +1,5 @@
 /* Locking in hooks. */
-#ifndef OPTAP_LOCKS_H
-#define OPTAP_LOCKS_H
+#pragma once
 
 #include <pthread.h>
 
@@ -15,5 +14,3 @@ void unlock_mutex(pthread_mutex_t **mutex);
 
 /* Holds the mutex to the end of the block. */
 #define HOLD(mutex) pthread_mutex_t *held_##mutex __attribute__((cleanup(unlock_mutex))) = lock_mutex(&mutex)
-
-#endif

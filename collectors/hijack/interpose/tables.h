@@ -1,6 +1,5 @@
 /* Reading and changing the dynamic-linking tables of a loaded object. */
-#ifndef OPTAP_TABLES_H
-#define OPTAP_TABLES_H
+#pragma once
 
 #include "loaded.h"
 
@@ -22,5 +21,3 @@ void optap_visit_references(const loaded_object *object, reference_visitor *visi
 
 /* Writes a word, in a read-only page too. False, with errno, if the system forbids that. */
 bool optap_overwrite(const loaded_object *object, uintptr_t *place, uintptr_t value);
-
-#endif

@@ -1,7 +1,6 @@
 /* The part of OpenCL's ABI that the layer uses, so that it builds where OpenCL's headers are absent.
  * A test compares this file and functions.h with the real headers. */
-#ifndef OPTAP_OPENCL_API_H
-#define OPTAP_OPENCL_API_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -77,5 +76,3 @@ typedef void (*native_kernel)(void *);
 #define CL_LAYER_API_VERSION 0x4240
 #define CL_LAYER_NAME 0x4241
 #define CL_LAYER_API_VERSION_100 100
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files of the OpenCL layer share. */
-#ifndef OPTAP_OPENCL_LAYER_H
-#define OPTAP_OPENCL_LAYER_H
+#pragma once
 
 #include <errno.h>
 #include <pthread.h>
@@ -195,5 +194,3 @@ bool read_times(struct command *command);
 
 /* Takes complete commands of one queue, whose times have been read. */
 void record_batch(struct command *const *commands, size_t count, struct progress *progress);
-
-#endif

@@ -1,6 +1,5 @@
 /* Turns a list such as (int, a)(char *, b) into parameters or arguments, so that each is written once. */
-#ifndef OPTAP_OPENCL_SIGNATURE_H
-#define OPTAP_OPENCL_SIGNATURE_H
+#pragma once
 
 #define PARAMETERS(list) AFTER_FIRST(CLOSE(PARAMETER_ODD list))
 #define ARGUMENTS(list) AFTER_FIRST(CLOSE(ARGUMENT_ODD list))
@@ -19,5 +18,3 @@
 #define CLOSE_EXPANDED(...) __VA_ARGS__##_CLOSED
 #define AFTER_FIRST(...) AFTER_FIRST_EXPANDED(__VA_ARGS__)
 #define AFTER_FIRST_EXPANDED(first, ...) __VA_ARGS__
-
-#endif

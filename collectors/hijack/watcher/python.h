@@ -1,6 +1,5 @@
 /* The few parts of CPython that the watcher uses. They are looked up, so one build serves every version. */
-#ifndef OPTAP_PYTHON_H
-#define OPTAP_PYTHON_H
+#pragma once
 
 #include <stdint.h>
 #include <sys/types.h>
@@ -96,5 +95,3 @@ void prepare_to_hide_callback(void);
 /* These need the GIL. */
 void time_collections(void);
 bool stop_timing_collections(void); /* false if the program has removed the callback */
-
-#endif

@@ -1,7 +1,6 @@
 /* The one library preloaded into every program. It waits for a runtime to be loaded, and only then brings in that
  * runtime's hooks. It links no libc, so it suits whichever the program has. Define _GNU_SOURCE first. */
-#ifndef OPTAP_WATCHER_H
-#define OPTAP_WATCHER_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -61,5 +60,3 @@ size_t room_for_child(char *const environment[]);
 
 /* The same variables in the same places, and what brings in the watcher. Allocates nothing, as vfork demands. */
 char **for_child(char *const environment[], char **room);
-
-#endif

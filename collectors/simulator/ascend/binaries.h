@@ -1,6 +1,5 @@
 /* Kernels as the simulated runtime knows them. All of this needs the lock. */
-#ifndef OPTAP_SIMULATOR_BINARIES_H
-#define OPTAP_SIMULATOR_BINARIES_H
+#pragma once
 
 #include "state.h"
 
@@ -22,5 +21,3 @@ struct function {
 /* NULL if there is no such kernel. */
 struct function *function_of_stub(const void *stub);
 struct function *function_of_key(rtBinHandle binary, uint64_t tiling_key);
-
-#endif

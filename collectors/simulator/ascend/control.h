@@ -1,6 +1,5 @@
 /* What carries out the functions of acl_base.h and acl_control.h. */
-#ifndef OPTAP_SIMULATOR_CONTROL_H
-#define OPTAP_SIMULATOR_CONTROL_H
+#pragma once
 
 #include "include/acl/acl.h"
 #include "state.h"
@@ -34,5 +33,3 @@ aclError wait_for_value(void *address, uint64_t value, uint32_t comparison, aclr
 /* ---- dsa_unit.c ---- */
 
 aclError launch_described_draw(const aclrtRandomNumTaskInfo *task, aclrtStream stream);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the builder and the unit agree on about a DSA queue entry. */
-#ifndef OPTAP_SIMULATOR_DSA_H
-#define OPTAP_SIMULATOR_DSA_H
+#pragma once
 
 #include "include/optap_dsa.h"
 #include "state.h"
@@ -25,5 +24,3 @@ struct draw {
 
 unsigned dtype_bytes(optapDsaDtype dtype);
 void generate(const struct draw *draw, void *output); /* uses one step of the counter for each number */
-
-#endif

@@ -1,6 +1,5 @@
 /* 16-bit floats, which have `fraction` bits after their sign and exponent. */
-#ifndef OPTAP_SIMULATOR_SHORT_FLOATS_H
-#define OPTAP_SIMULATOR_SHORT_FLOATS_H
+#pragma once
 
 #include <math.h>
 #include <stdint.h>
@@ -24,5 +23,3 @@ static inline uint16_t narrow(double value, int fraction) {
     }
     return (uint16_t)(bits | (signbit(value) ? 0x8000 : 0));
 }
-
-#endif

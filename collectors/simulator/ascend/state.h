@@ -2,8 +2,7 @@
  *
  * Work takes effect when it is enqueued, which is one of the orders a device could choose. Only its time is
  * asynchronous: a stream is the moment it next falls idle, and waiting for it sleeps until then. */
-#ifndef OPTAP_SIMULATOR_STATE_H
-#define OPTAP_SIMULATOR_STATE_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -98,5 +97,3 @@ struct reporting_launch {
 
 void prepare_reports(struct reporting_launch *launch, const char *name, uint32_t blocks, uint32_t magic);
 optapSimCost run_reporting(struct reporting_launch *launch, optapSimKernel body, const void *args, uint32_t blocks);
-
-#endif

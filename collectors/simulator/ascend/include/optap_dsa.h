@@ -1,6 +1,5 @@
 /* Builds the queue entry of a random number task, for rtStarsTaskLaunchWithFlag. Provisional. */
-#ifndef OPTAP_DSA_H
-#define OPTAP_DSA_H
+#pragma once
 
 #include "runtime/rt.h"
 
@@ -82,6 +81,4 @@ optapDsaViolation optapDsaBuild(const optapDsaDefinition *definition, optapDsaTa
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
-#endif
-
 #endif

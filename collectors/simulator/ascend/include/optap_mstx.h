@@ -6,8 +6,7 @@
  *
  * The Mstx records have the ids, field names and layouts of the vendor's. A report only describes an instruction:
  * it moves no data, and never waits. */
-#ifndef OPTAP_MSTX_H
-#define OPTAP_MSTX_H
+#pragma once
 
 #include <assert.h>
 #include <stdbool.h>
@@ -230,5 +229,3 @@ OPTAP_LAYOUT(MstxSignalWait, 24, cmpValue, 8, cmpOp, 16);
 OPTAP_LAYOUT(MstxCrossNpuBarrier, 40, usedCoreId, 24, pipeBarrierAll, 33);
 
 #undef OPTAP_LAYOUT
-
-#endif

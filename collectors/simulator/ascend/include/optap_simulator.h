@@ -1,6 +1,5 @@
 /* What optap's simulated Ascend runtime has beyond CANN. Provisional. */
-#ifndef OPTAP_SIMULATOR_H
-#define OPTAP_SIMULATOR_H
+#pragma once
 
 #include <stdint.h>
 
@@ -33,6 +32,4 @@ int optapSimFail(int code, const char *format, ...) __attribute__((format(printf
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
-#endif
-
 #endif

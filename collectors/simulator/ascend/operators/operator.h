@@ -1,6 +1,5 @@
 /* An aclnn operator is two calls: aclnnXGetWorkspaceSize plans it, and aclnnX launches the plan as one kernel. */
-#ifndef OPTAP_OPERATORS_OPERATOR_H
-#define OPTAP_OPERATORS_OPERATOR_H
+#pragma once
 
 #include "optap.h"
 #include "tensors.h"
@@ -47,5 +46,3 @@ int launch_plan(struct plan *plan, void *stream);
 
 /* Workspaces, precision modes and what an output's own shape and type say go unread. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
-
-#endif

@@ -1,6 +1,5 @@
 /* The arguments of aclnn operators. Elements are numbered in row-major order, and computed on as doubles. */
-#ifndef OPTAP_OPERATORS_TENSORS_H
-#define OPTAP_OPERATORS_TENSORS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -57,5 +56,3 @@ struct lines lines_along(const aclTensor *tensor, int64_t axis); /* which may co
 static inline int64_t in_line(struct lines lines, int64_t line, int64_t place) {
     return (line / lines.step * lines.length + place) * lines.step + line % lines.step;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The part of AscendCL that optap's simulated runtime provides, for building without CANN.
  * Names, values and layouts are those of CANN, so a program may be built with either header. */
-#ifndef OPTAP_ACL_H
-#define OPTAP_ACL_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -118,6 +117,4 @@ typedef struct {
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* The arguments of aclnn operators, for building without CANN. */
-#ifndef OPTAP_ACL_META_H
-#define OPTAP_ACL_META_H
+#pragma once
 
 #include "../acl/acl.h"
 
@@ -24,6 +23,4 @@ aclnnStatus aclDestroyScalar(const aclScalar *scalar);
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
-#endif
-
 #endif

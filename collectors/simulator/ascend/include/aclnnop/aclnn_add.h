@@ -1,6 +1,5 @@
 /* out = a + scale * b. */
-#ifndef OPTAP_ACLNN_ADD_H
-#define OPTAP_ACLNN_ADD_H
+#pragma once
 
 #include "../aclnn/acl_meta.h"
 
@@ -16,6 +15,4 @@ aclnnStatus aclnnAdd(void *workspace, uint64_t workspace_bytes, aclOpExecutor *e
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,7 +1,6 @@
 /* The part of the low-level Ascend runtime that optap's simulated one provides, for building without CANN.
  * Names, values and layouts are those of CANN. Structures that the simulation never reads are `void *`. */
-#ifndef OPTAP_RT_H
-#define OPTAP_RT_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -199,6 +198,4 @@ rtError_t rtGeneralCtrl(uintptr_t *values, uint32_t count, uint32_t type);
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
-#endif
-
 #endif

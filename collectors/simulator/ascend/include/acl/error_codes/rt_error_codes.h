@@ -1,6 +1,5 @@
 /* The CANN error codes that optap's simulated runtime returns, from both families. */
-#ifndef OPTAP_RT_ERROR_CODES_H
-#define OPTAP_RT_ERROR_CODES_H
+#pragma once
 
 #define ACL_RT_SUCCESS 0
 #define ACL_ERROR_RT_PARAM_INVALID 107000
@@ -19,5 +18,3 @@
 #define ACL_ERROR_RT_EVENT_NOT_COMPLETE 507006
 #define ACL_ERROR_RT_STREAM_SYNC_TIMEOUT 507046
 #define ACL_ERROR_RT_EVENT_SYNC_TIMEOUT 507047
-
-#endif
