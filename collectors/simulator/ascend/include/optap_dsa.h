@@ -3,10 +3,7 @@
 
 #include "runtime/rt.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+OPTAP_BEGIN_API
 
 typedef enum {
     OPTAP_DSA_BITMASK,
@@ -78,7 +75,4 @@ typedef struct {
 /* Gives the first rule that the definition breaks, and then leaves `task` alone. */
 optapDsaViolation optapDsaBuild(const optapDsaDefinition *definition, optapDsaTask *task);
 
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
+OPTAP_END_API

@@ -14,10 +14,7 @@
 
 #include "optap_simulator.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+OPTAP_BEGIN_API
 
 /* In a kernel's host function, on the thread that it was called on: the reports that follow are this block's. */
 void optapSimSetBlock(uint32_t block);
@@ -25,10 +22,7 @@ void optapSimSetBlock(uint32_t block);
 /* Does nothing without `optap run --sanitize`. A bad id, length or pointer is stored as an error record. */
 void optapSimReport(uint32_t interfaceId, uint32_t length, const void *record, const char *file, uint32_t line);
 
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
+OPTAP_END_API
 
 /* The trailing arguments initialize a record of that type. */
 #define OPTAP_REPORT(interfaceId, Type, ...)                                                 \

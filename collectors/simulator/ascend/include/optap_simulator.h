@@ -3,10 +3,9 @@
 
 #include <stdint.h>
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+#include "optap_api.h"
+
+OPTAP_BEGIN_API
 
 /* What a launch costs: operations on the matrix unit, and bytes read and written in device memory. */
 typedef struct {
@@ -29,7 +28,4 @@ int optapSimComputes(void);
 /* For an operator: leaves a text for this thread's next aclGetRecentErrMsg, and returns `code`. */
 int optapSimFail(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
+OPTAP_END_API

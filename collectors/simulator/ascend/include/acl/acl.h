@@ -5,12 +5,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../optap_api.h"
 #include "error_codes/rt_error_codes.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+OPTAP_BEGIN_API
 
 typedef int aclError;
 typedef void *aclrtContext, *aclrtStream, *aclrtEvent, *aclrtBinHandle, *aclrtFuncHandle, *aclrtArgsHandle,
@@ -114,7 +112,4 @@ typedef struct {
 #define OPTAP_FN(name, parameters, arguments, result) aclError name parameters;
 #include "acl_functions.h"
 
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
+OPTAP_END_API

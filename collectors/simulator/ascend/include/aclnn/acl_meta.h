@@ -3,10 +3,7 @@
 
 #include "../acl/acl.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+OPTAP_BEGIN_API
 
 typedef int32_t aclnnStatus;
 typedef struct aclTensor aclTensor;
@@ -20,7 +17,4 @@ aclScalar *aclCreateScalar(void *value, aclDataType dtype);
 aclnnStatus aclDestroyTensor(const aclTensor *tensor);
 aclnnStatus aclDestroyScalar(const aclScalar *scalar);
 
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
+OPTAP_END_API

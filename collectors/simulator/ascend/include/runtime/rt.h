@@ -6,11 +6,9 @@
 #include <stdint.h>
 
 #include "../acl/error_codes/rt_error_codes.h"
+#include "../optap_api.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-#pragma GCC visibility push(default)
+OPTAP_BEGIN_API
 
 typedef int32_t rtError_t;
 typedef void *rtContext_t, *rtStream_t, *rtEvent_t, *rtBinHandle, *rtFuncHandle, *rtArgsHandle;
@@ -195,7 +193,4 @@ rtError_t rtStarsTaskLaunchWithFlag(const void *entry, uint32_t bytes, rtStream_
 enum { RT_GNL_CTRL_TYPE_STARS_TSK = 6, RT_GNL_CTRL_TYPE_STARS_TSK_FLAG = 11 };
 rtError_t rtGeneralCtrl(uintptr_t *values, uint32_t count, uint32_t type);
 
-#pragma GCC visibility pop
-#ifdef __cplusplus
-}
-#endif
+OPTAP_END_API
