@@ -13,7 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from optap.sanitizer.arrays import (
+    cluster_starts,
     first_of_each,
+    lay_out,
     number_distinct,
     places_in_runs,
     range_maxima,
@@ -25,7 +27,6 @@ from optap.sanitizer.model.program import KernelProgram
 from optap.sanitizer.model.shapes import LARGEST_BUFFER, first_shared
 from optap.sanitizer.model.strides import Run
 from optap.sanitizer.order.ordering import Ordering
-from optap.sanitizer.rules.axis import cluster_starts, lay_out
 from optap.util.arrays import Flags, Integers
 
 NONE = -1
