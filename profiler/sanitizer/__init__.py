@@ -1,7 +1,7 @@
 """Memory, race and sync checks.
 
 `recorder` turns a kernel's reports, laid out as in `interfaces`, into records. `checks` reads those into a `model`,
-replays their `order`, applies the `rules`, and gives a `verdict` with its `findings`.
+replays their `order`, applies the `rules`, and gives a verdict with its `findings`.
 """
 
 from __future__ import annotations

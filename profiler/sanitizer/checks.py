@@ -12,7 +12,7 @@ from optap.query.query import Query
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import CHECKS, PARTS, Names, choose_checks, choose_parts, needs_cross_syncs
 from optap.sanitizer import interfaces as mstx
-from optap.sanitizer.findings import Fault
+from optap.sanitizer.findings import Fault, Verdict
 from optap.sanitizer.limits import MOST_FINDINGS, TooTangled
 from optap.sanitizer.model.memories import Memories
 from optap.sanitizer.model.program import KernelProgram
@@ -23,7 +23,6 @@ from optap.sanitizer.rules.host_memory import check_host_memory
 from optap.sanitizer.rules.races import check_overwrites, check_races
 from optap.sanitizer.rules.sync import SyncCheck
 from optap.sanitizer.rules.unwritten import check_unused, check_unwritten
-from optap.sanitizer.verdict import Verdict
 from optap.util.text import plural
 
 _T = TypeVar("_T")

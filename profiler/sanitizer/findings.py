@@ -1,16 +1,21 @@
-"""What a check finds, and the frame that findings become."""
+"""What the checks find in a session, what they could not see, and the frame that findings become."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pandas as pd
 
+from optap.errors import OptapWarning
+from optap.sanitizer import PARTS
+
 Severity = Literal["error", "warning"]
 
 _LARGEST = 2**63 - 1
+CLEAN, FAULTY, UNDECIDED = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -82,3 +87,40 @@ def findings_frame(findings: list[Fault]) -> pd.DataFrame:
     columns["repeats"] = numbers(of_findings("repeats")).astype("int64")
     columns["message"] = texts(of_findings("message"))
     return pd.DataFrame(columns)
+
+
+@dataclass
+class Verdict:
+    parts: set[str]  # of the checks that ran
+    losses: list[str] = field(default_factory=list)  # records are missing, so even a finding may be false
+    gaps: list[str] = field(default_factory=list)  # the findings are true, but there may be more
+    notes: list[str] = field(default_factory=list)
+    launches: int = 0
+    _found: list[Fault] = field(default_factory=list)
+
+    @property
+    def checks(self) -> list[str]:
+        return [check for check, parts in PARTS.items() if self.parts & set(parts)]
+
+    @property
+    def findings(self) -> list[Fault]:
+        return merge_repeats(self._found)
+
+    @property
+    def status(self) -> int:
+        if not self.losses and any(finding.severity == "error" for finding in self._found):
+            return FAULTY
+        return UNDECIDED if self.losses or self.gaps else CLEAN
+
+    def add(self, check: str, findings: Iterable[Fault]) -> None:
+        unwanted = {kind for part, kinds in PARTS.get(check, {}).items() if part not in self.parts for kind in kinds}
+        for finding in findings:  # one by one, since a check that gives up keeps what it had found
+            if finding.kind not in unwanted:
+                self._found.append(replace(finding, check=check))
+
+    def frame(self) -> pd.DataFrame:
+        for message in (*self.losses, *self.gaps, *self.notes):
+            warnings.warn(message, OptapWarning, stacklevel=3)
+        frame = findings_frame(self.findings)
+        frame.attrs["complete"] = not (self.losses or self.gaps)
+        return frame

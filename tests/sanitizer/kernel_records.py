@@ -9,8 +9,8 @@ from optap.collectors.importers.mstx.reader import MstxReader
 from optap.records import DEVICES, MSTX
 from optap.sanitizer import choose_parts
 from optap.sanitizer.checks import KernelChecks
+from optap.sanitizer.findings import Verdict
 from optap.sanitizer.model.program import KernelProgram
-from optap.sanitizer.verdict import Verdict
 
 GM = 0x10000
 
