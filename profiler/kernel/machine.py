@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import marshal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from optap.errors import OptapError
 from optap.hardware.identity import resolve
 from optap.kernel.core import Core, packed, site_of
-from optap.kernel.journal import Journal
 from optap.kernel.link import Link
 from optap.kernel.tensors import Tensor
 from optap.sanitizer import Names
@@ -25,10 +26,29 @@ if TYPE_CHECKING:
 
 _MOST_BLOCKS = 65535
 _MOST_DEVICES = 64
+_CHUNK_REPORTS = 1 << 14
 _LARGEST_ALLOCATION = 1 << 44
 _GUARD_BYTES = 1 << 20  # between allocations, so that a stray access lands in none
 
 _launch_numbers = itertools.count(1 << 30)  # apart from those of a C program in the same process
+
+
+class _Journal:
+    """A machine's reports, for its own checks. Compressed, since under `optap run` millions may go unasked for."""
+
+    def __init__(self) -> None:
+        self._chunks: list[bytes] = []
+        self._recent: list[Any] = []
+
+    def add(self, site: Site, interface_id: int, length: int, buffer: bytes | None) -> None:
+        self._recent.append((*site, interface_id, length, buffer))
+        if len(self._recent) == _CHUNK_REPORTS:
+            self._chunks.append(zlib.compress(marshal.dumps(self._recent), 1))
+            self._recent = []
+
+    def chunks(self) -> Iterator[list[Any]]:
+        yield from (marshal.loads(zlib.decompress(chunk)) for chunk in self._chunks)
+        yield self._recent
 
 
 class _AddressAllocator:
@@ -56,7 +76,7 @@ class Machine:
         if not 0 < devices <= _MOST_DEVICES:
             raise OptapError(f"a machine has from 1 to {_MOST_DEVICES} devices, not {devices}")
         self.chip, self.devices = chip, devices
-        self._journal, self._link = Journal(), Link(chip, devices)
+        self._journal, self._link = _Journal(), Link(chip, devices)
         self._live: dict[int, tuple[Site, bytes]] = {}
 
     def alloc(
@@ -111,7 +131,7 @@ class Machine:
         """All that this machine has done so far, whether or not optap is recording the program."""
         from optap.kernel.sessions import temporary_session
 
-        return temporary_session(self.chip, self.devices, self._journal.batches())
+        return temporary_session(self.chip, self.devices, self._journal.chunks())
 
     def check(self, checks: Names = None) -> pd.DataFrame:
         """The findings so far, as `Session.check` gives them."""
