@@ -16,10 +16,10 @@ from pathlib import Path
 import pandas as pd
 
 from optap.errors import OptapError, OptapWarning
-from optap.monitor.hang_warnings import HangWarnings
-from optap.monitor.hangs import diagnose_stored
+from optap.monitor.hangs import JobDiagnosis, diagnose, diagnose_stored
 from optap.monitor.listener import BusListener, Heard
 from optap.monitor.tail import Tail
+from optap.monitor.wording import in_words
 from optap.query.counters import spread_counters
 from optap.query.derived import with_unknown_columns
 from optap.query.frames import to_pandas
@@ -27,6 +27,7 @@ from optap.records import FRAMES, KERNELS, Batch, Frame
 from optap.transport.address import BrokerAddress
 from optap.transport.packets import PacketError
 from optap.transport.status import Status
+from optap.util.text import printable
 
 BACKLOG_BYTES = 32 << 20  # of packets as they came, which are compressed
 
@@ -35,6 +36,8 @@ _MAX_MISSED_COUNTS = 4096
 _BUS_POLL_S, _FOLDER_POLL_S = 0.02, 0.1
 _FOLDER_LATE_S, _FOLDER_AWAITED_S = 10, 180
 _ABANDONED_NS = 60 * 10**9
+_MOST_PRODUCERS = 4096
+_HANG_CHECK_NS = 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,3 +194,37 @@ def _may_yet_come(directory: Path) -> bool:
 def _rows(batch: Batch) -> pd.DataFrame:
     rows = to_pandas(with_unknown_columns(*batch))
     return spread_counters(rows) if batch.frame is KERNELS else rows
+
+
+class HangWarnings:
+    """Warns the reader, for whom a hang would only be rows that stop coming, once for each."""
+
+    def __init__(self) -> None:
+        self._statuses: dict[tuple[str, str], tuple[Status, int]] = {}  # by session and producer, with when it came
+        self._hung: set[str] = set()
+        self._checked_at = 0
+
+    def hear(self, session: str, producer: str, status: Status) -> None:
+        """Any thread may call it."""
+        self._statuses.pop((session, producer), None)
+        self._statuses[session, producer] = status, time.monotonic_ns()
+        if len(self._statuses) > _MOST_PRODUCERS:
+            del self._statuses[next(iter(self._statuses))]
+
+    def check_heard(self) -> None:
+        if (now := time.monotonic_ns()) - self._checked_at < _HANG_CHECK_NS:
+            return
+        self._checked_at = now
+        jobs: dict[str, list[tuple[Status, int]]] = {}
+        for (session, _), (status, heard_at) in self._statuses.copy().items():
+            jobs.setdefault(session, []).append((status, now - heard_at))
+        self._hung &= jobs.keys()
+        for session, producers in jobs.items():
+            self.check(session, diagnose(producers))
+
+    def check(self, session: str, diagnosis: JobDiagnosis) -> None:
+        if not diagnosis.hung:
+            self._hung.discard(session)
+        elif session not in self._hung:
+            self._hung.add(session)
+            warnings.warn(f"{session}: " + "\n".join(map(printable, in_words(diagnosis))), OptapWarning, 2)

@@ -9,7 +9,7 @@ import pytest
 import optap
 from monitor.hosts import Host, bus, packet, verdict
 from optap.errors import OptapWarning
-from optap.monitor.hang_warnings import HangWarnings
+from optap.monitor.watch import HangWarnings
 from optap.transport.health import MAX_FRAMES, MAX_STACKS, JobHealth, RankHealth, ThreadStack
 from optap.transport.packets import decode_from_producer, encode_packet
 from support import TIMEOUT_S
