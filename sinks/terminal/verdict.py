@@ -6,7 +6,7 @@ import functools
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -30,11 +30,31 @@ _LARGEST_SOURCE_FILE = 16 << 20
 
 
 def write_verdict(query: Query, verdict: Verdict, file: IO[str], limit: int | None = None) -> None:
+    """A source file that has changed since the run is not quoted."""
     devices = [row for row in query.table(DEVICES).to_pylist() if row["vendor"] != "unknown" and row["family"] != "cpu"]
     names = device_names(devices) if len(devices) > 1 else {}
     producers = query.info.producers.values()
     recorded_ns = max((producer.status.collected_until_ns for producer in producers), default=0)
-    _write_findings(verdict.findings[:limit], file, device_names=names, recorded_ns=recorded_ns)
+    console = Console(file=file, highlight=False, emoji=False, soft_wrap=True)
+    source = functools.lru_cache(8)(functools.partial(_source_lines, recorded_ns))
+
+    def line(*parts: tuple[str, str]) -> None:
+        spelled = (encodable(printable(text), console.encoding) for text, _ in parts)
+        console.print(Text.assemble(*zip(spelled, (style for _, style in parts), strict=True)))
+
+    for finding in verdict.findings[:limit]:
+        line((f"{finding.severity}[{finding.kind}]", _COLOURS[finding.severity]), (f": {finding.message}", "bold"))
+        if facts := ", ".join(_facts(finding, names)):
+            line((f"  {facts}", "dim"))
+        for place in (finding.at, finding.other):
+            if place.file or place.what:
+                who = [place.what, place.block is not None and f"block {place.block}"]
+                who.append(place.device != finding.device and names.get(place.device or 0))
+                line((f"  {_location(place)}", "cyan"), (", ".join(part for part in who if part), ""))
+            if place.file and place.line and place.line <= len(lines := source(place.file)):
+                text = from_bytes(lines[place.line - 1]).expandtabs(4).strip()
+                line((f"    {text[:_LONGEST_SOURCE_LINE]}{'..' if text[_LONGEST_SOURCE_LINE:] else ''}", ""))
+        line()
 
 
 def say_verdict(verdict: Verdict) -> None:
@@ -72,37 +92,11 @@ def check_after_run(directory: Path | None, checks: Names) -> None:
     say_verdict(verdict)
 
 
-def _write_findings(
-    findings: Sequence[Fault], file: IO[str], *, device_names: Mapping[int, str], recorded_ns: int = 0
-) -> None:
-    """A source file that has changed since `recorded_ns` is not quoted."""
-    console = Console(file=file, highlight=False, emoji=False, soft_wrap=True)
-    source = functools.lru_cache(8)(functools.partial(_source_lines, recorded_ns))
-
-    def line(*parts: tuple[str, str]) -> None:
-        spelled = (encodable(printable(text), console.encoding) for text, _ in parts)
-        console.print(Text.assemble(*zip(spelled, (style for _, style in parts), strict=True)))
-
-    for finding in findings:
-        line((f"{finding.severity}[{finding.kind}]", _COLOURS[finding.severity]), (f": {finding.message}", "bold"))
-        if facts := ", ".join(_facts(finding, device_names)):
-            line((f"  {facts}", "dim"))
-        for place in (finding.at, finding.other):
-            if place.file or place.what:
-                who = [place.what, place.block is not None and f"block {place.block}"]
-                who.append(place.device != finding.device and device_names.get(place.device or 0))
-                line((f"  {_location(place)}", "cyan"), (", ".join(part for part in who if part), ""))
-            if place.file and place.line and place.line <= len(lines := source(place.file)):
-                text = from_bytes(lines[place.line - 1]).expandtabs(4).strip()
-                line((f"    {text[:_LONGEST_SOURCE_LINE]}{'..' if text[_LONGEST_SOURCE_LINE:] else ''}", ""))
-        line()
-
-
-def _facts(finding: Fault, device_names: Mapping[int, str]) -> Iterator[str]:
+def _facts(finding: Fault, names: Mapping[int, str]) -> Iterator[str]:
     if finding.kernel:
         yield f"kernel {finding.kernel}"
-    if finding.device is not None and finding.device in device_names:
-        yield device_names[finding.device]
+    if finding.device is not None and finding.device in names:
+        yield names[finding.device]
     if finding.start is not None and finding.end is not None:
         yield f"{finding.space or ''} bytes [{finding.start:#x}, {finding.end:#x})".lstrip()
     if finding.repeats > 1:
