@@ -412,6 +412,27 @@ GARBAGE_COLLECTIONS = declare(
     track=OwnTrack("garbage collections", category="gc", label="generation"),
 )
 
+METRICS = declare(
+    "metrics",
+    "[Readings](device-metrics.md) of each process and GPU of the program, about once a second, in a pause too. "
+    "A null is unknown, or belongs to the other kind of row.",
+    *ints("start_ns", "When it was read", climbs=True),
+    *ints("device?", "A GPU's row in `devices`. Null in a reading of a process", refers_to="device"),
+    *ints("utilization_percent?", "How much of the driver's last sampling period had some kernel running"),
+    *ints("used_bytes?", "The GPU's memory in use, by any program"),
+    *ints("power_watts? power_limit_watts?", "The card's draw, and the limit in force"),
+    *ints("clock_mhz? max_clock_mhz? memory_clock_mhz?", "The clock of its cores, their highest, and its memory's"),
+    *ints("temperature_celsius?", "Of its chip"),
+    *texts("throttle_reasons?", "[What holds its clock down](device-metrics.md#throttling), with commas. May be empty"),
+    *texts("process?", "The kernel's short name for the process"),
+    *ints("interval_ns?", "Since the process's reading before, or its start"),
+    *ints("cpu_ns? cpu_percent?", "Its threads' time on cores in that interval. 100 is one core"),
+    *ints("resident_bytes?", "Its memory in RAM. Pages that processes share count for each"),
+    *ints("read_bytes? written_bytes?", "By `read`, `write` and their kin in that interval, pipes and caches included"),
+    *ints("disk_read_bytes? disk_written_bytes?", "From and for block devices in that interval, mapped files included"),
+    *_PROCESS,
+)
+
 _REGION = "As in the op `Torch-Compiled Region: 3/1`: the function's number, and its version"
 _CAUSE = "The innermost line of the program's own that caused it. Null for `backward`"
 _IN_LIBRARY = "The line inside that one, where it is in a library"

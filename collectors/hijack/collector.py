@@ -20,6 +20,7 @@ from optap.collectors.hijack.python.ranks import Ranks
 from optap.collectors.hijack.python.sampler import Sampler, build_sampler, check_rate
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
+from optap.collectors.metrics.monitor import Monitor
 from optap.collectors.probe.cache import CACHE_VARIABLE
 from optap.collectors.probe.compiler import CORE_VARIABLE, BuildError, build_core
 from optap.collectors.probe.messages import RINGS_VARIABLE
@@ -57,6 +58,7 @@ class HijackCollector:
         self._observer = Observer(self._pythons, self._folder)
         self._core: Path | None = None
         self._descendants: Descendants | None = None
+        self._monitor: Monitor | None = None
 
     def prepare(self, environment: MutableMapping[str, str], carried: Iterable[str] = ()) -> None:
         """`carried` names further variables that must reach every descendant."""
@@ -79,6 +81,8 @@ class HijackCollector:
         cache = self._core.parent if self._core else None
         self._descendants = Descendants(self._options.parent or os.getpid(), self._folder, runtimes, cache)
         self._descendants.is_followed = self._pythons.follows
+        if self._options.simulate is None:  # this machine's figures are not those of the predicted run
+            self._monitor = Monitor(self._pids, self._folder.epoch_offset_ns)
 
     @staticmethod
     @contextmanager
@@ -103,6 +107,8 @@ class HijackCollector:
         if self._sampler:
             self._sampler.collect(harvest, final)
         self._observer.collect(harvest, final=final)
+        if self._monitor:
+            self._monitor.collect(harvest, self._ranks.best_known(), final=final)
         self._ranks.assign(harvest, self._pythons.live(), final)
         return harvest
 
@@ -130,6 +136,8 @@ class HijackCollector:
 
     def close(self) -> None:
         self._observer.stop()
+        if self._monitor:
+            self._monitor.stop()
         if self._descendants:
             self._descendants.stop()
         if self._switch:
@@ -137,6 +145,10 @@ class HijackCollector:
         if self._sampler:
             self._sampler.close()
         self._folder.remove()
+
+    def _pids(self) -> list[int]:
+        found = self._descendants.pids() if self._descendants else []
+        return found + [process.outer_pid for process in self._pythons.live()]
 
     def _prepare_sampler(self) -> None:
         try:

@@ -16,6 +16,7 @@ from optap.collectors.hijack import processes
 from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.losses import name_process
+from optap.recording.signals import WITNESS
 from optap.recording.survivors import Survivor
 
 _INTERVAL_S = 0.2
@@ -51,6 +52,10 @@ class Descendants:
         self._others = processes.all_pids()
         self._lock, self._stopped = threading.Lock(), threading.Event()
         threading.Thread(target=self._keep_looking, name="optap-descendants", daemon=True).start()
+
+    def pids(self) -> list[int]:
+        """As of its last look."""
+        return [*self._ours]
 
     def survivors(self) -> list[Survivor]:
         self._look_until_settled()
@@ -131,6 +136,10 @@ class Descendants:
             each.settled = False
         each.stat = stat
         if each.settled:
+            return
+        if stat.parent == self._parent and stat.name == "cat" and processes.command(pid)[:3] == WITNESS:
+            self._others.add(pid)  # optap's own
+            self._forget(pid)
             return
         try:
             files = processes.running_files(pid)

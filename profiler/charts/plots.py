@@ -13,6 +13,7 @@ from optap.charts.activity import activity
 from optap.charts.chart import Chart
 from optap.charts.flame import Clock, flame, python_flame
 from optap.charts.memory import memory
+from optap.charts.metrics import metrics
 from optap.charts.roofline import roofline
 from optap.charts.steps import steps
 from optap.charts.style import GREY, NothingToShow, new_figure, plain
@@ -77,6 +78,10 @@ class Plots:
     def memory(self) -> go.Figure:
         """Each pool's bytes in use over time."""
         return self._figure("Memory in use", memory)
+
+    def metrics(self) -> go.Figure:
+        """Readings of each GPU and process over the whole run."""
+        return self._figure("Metrics", metrics)
 
     def roofline(self) -> go.Figure:
         """Achieved FLOP/s against FLOPs per byte, under the device's peaks."""

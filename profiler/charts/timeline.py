@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from optap.charts.chart import Chart, shade_pauses
+from optap.charts.metrics import add_panels, readings
 from optap.charts.slices import COMMUNICATION, CRITICAL, LANE_PIXELS, NEUTRAL, Label, Slices, colour_of
 from optap.charts.style import GRID, NothingToShow, labelled_rows, new_figure, plain, time_unit
 from optap.frameworks.kernel_names import short_name
@@ -28,6 +29,7 @@ MOST_EVENTS = 150_000
 
 _MOST_RANKS, _MOST_LANES, _DEEPEST = 8, 64, 8
 _MOST_TRACKS = 512
+_SECOND = 10**9  # readings this far beyond the ends take the lines to the edges
 _TIMES = ["start_ns", "duration_ns"]
 
 
@@ -78,6 +80,9 @@ def timeline(data: ReportData) -> Chart:
         yaxis=labelled_rows(names, first_lanes[:-1], first_lanes[-1]),
         shapes=[_rule(lane) for lane in first_lanes[1:-1]],
     )
+    around = query.at_any_time().within(Filter(span=(origin_ns + first_ns - _SECOND, origin_ns + last_ns + _SECOND)))
+    if (counters := readings(around))["start_ns"].between(origin_ns + first_ns, origin_ns + last_ns).any():
+        notes += add_panels(figure, data, counters, slices.unit, LANE_PIXELS * first_lanes[-1])
     notes += shade_pauses(figure, data, slices.unit, (origin_ns + first_ns, origin_ns + last_ns))
     if len(slices.levels) > 1:
         notes.append("Events too short to see are merged into paler bars.")

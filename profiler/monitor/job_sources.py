@@ -22,7 +22,7 @@ from optap.transport.status import Status
 from optap.util.text import plural
 
 MAX_JOBS = 128
-MAX_ENTRIES = 1 << 14  # producers, ranks and devices, of all jobs together
+MAX_ENTRIES = 1 << 14  # producers, ranks, devices and processes, of all jobs together
 
 _KINDS_COUNTED = {frame.packet_kind for frame in COST_COLUMNS}
 _ENDED_SHOWN_NS, _SILENT_SHOWN_NS = 120 * 10**9, 3600 * 10**9
@@ -150,7 +150,7 @@ class BusJobs:
         return self._jobs[session]
 
     def _has_room_for(self, session: str, producer: str, status: Status) -> bool:
-        entries = 1 + len(status.health.ranks) + len(status.health.devices)
+        entries = 1 + len(status.health.ranks) + len(status.health.devices) + len(status.health.processes)
         count = self._entry_count + entries - self._entries[session].get(producer, 0)
         if count > MAX_ENTRIES:
             self._is_full = True

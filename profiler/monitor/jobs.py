@@ -17,7 +17,7 @@ from optap.monitor.wording import in_words, place
 from optap.recording.batch_rows import clipped
 from optap.recording.rank_health import is_collective
 from optap.records import KERNELS, OPS, RANGES
-from optap.transport.health import DeviceHealth
+from optap.transport.health import DeviceHealth, ProcessReading
 from optap.transport.status import Status
 
 _MOST_IN_FLIGHT = 16
@@ -56,6 +56,7 @@ class JobSummary(NamedTuple):
     sampled: bool
     warnings: list[str]
     devices: list[tuple[str, DeviceHealth]]  # with their hosts
+    processes: list[tuple[str, ProcessReading]]
     in_flight: list[InFlight]
     ops: list[NamedCost]
     kernels: list[NamedCost]
@@ -71,7 +72,8 @@ class JobSummary(NamedTuple):
             "command": self.command or None,  # sent only at the start, which a view may have missed
             "hung": self.diagnosis.hung,
             "ranks": [_rank_row(rank) for rank in self.diagnosis.ranks],
-            "devices": [{"host": host, **msgspec.structs.asdict(device)} for host, device in self.devices],
+            "devices": [{"host": host, **_as_dict(device)} for host, device in self.devices],
+            "processes": [{"host": host, **_as_dict(process)} for host, process in self.processes],
             **{name: [each._asdict() for each in row[name]] for name in ("in_flight", "ops", "kernels")},
         }
 
@@ -173,6 +175,7 @@ class LiveJob:
             sampled=self.skipped_at is not None and self.heard_at - self.skipped_at < RECENT_S * 10**9,
             warnings=list(dict.fromkeys(each for status in statuses for each in status.warnings))[-_MOST_WARNINGS:],
             devices=devices,
+            processes=[(status.host, process) for status in statuses for process in status.health.processes],
             in_flight=_longest(each for sender in senders for each in sender.in_flight),
             ops=self.costs[OPS].ranked(),
             kernels=self.costs[KERNELS].ranked(),
@@ -190,6 +193,11 @@ def _first_words(command: list[str]) -> list[str]:
 
 def _badness(exit_status: int | None) -> int:
     return -1 if exit_status is None else abs(exit_status)
+
+
+def _as_dict(struct: msgspec.Struct) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(struct).items()
+    return {name: _as_dict(value) if isinstance(value, msgspec.Struct) else value for name, value in fields}
 
 
 def _rank_row(rank: RankDiagnosis) -> dict[str, Any]:

@@ -14,10 +14,11 @@ import pyarrow as pa
 from optap.monitor.costs import COST_COLUMNS, add_costs, cost_totals, costs_in
 from optap.monitor.families import STEP_BOUNDS_S, Distribution, Point
 from optap.monitor.hangs import ENDED, HANG_AFTER_S, JobDiagnosis, Silences, diagnose
+from optap.monitor.readings import RankUsage, gpu_figures, resident_by_rank
 from optap.monitor.wording import place
 from optap.query.totals import Totals
 from optap.recording.batch_rows import clipped, equals
-from optap.records import DEVICES, KERNELS, OPS, STEPS, Batch, Frame
+from optap.records import DEVICES, KERNELS, METRICS, OPS, STEPS, Batch, Frame
 from optap.store.metadata import SessionInfo
 from optap.util.arrays import Flags
 
@@ -37,12 +38,15 @@ class _LabelTotals:
     def __init__(self) -> None:
         self.since_ns = time.time_ns()
         self._rows: Counter[str] = Counter()
+        self._usage = RankUsage(MAX_RANKS)
         self._costs: dict[tuple[Frame, bool], Totals] = defaultdict(lambda: cost_totals(MAX_NAMES))
         self._steps: dict[bool, Distribution] = defaultdict(lambda: Distribution([0] * (len(STEP_BOUNDS_S) + 1), 0))
 
     def add(self, batch: Batch, from_simulator: bool) -> None:
         frame, table = batch
         self._rows[frame.name] += table.num_rows
+        if frame is METRICS:
+            self._usage.add(table)
         if frame not in (OPS, KERNELS, STEPS):
             return
         for rows in table.to_batches():
@@ -60,6 +64,8 @@ class _LabelTotals:
 
         for frame_name, rows in self._rows.items():
             yield point("records", rows, frame=frame_name)
+        for (family, rank), total in self._usage.totals.items():
+            yield point(family, total, rank=rank)
         for (frame, simulated), costs in self._costs.items():
             noun, seconds = ("op", "op_self_seconds") if frame is OPS else ("kernel", "kernel_seconds")
             for cost in costs_in(costs):
@@ -116,6 +122,10 @@ class _ExportedSession:
             for family, amount in (("used", device.used_bytes), ("capacity", device.memory_bytes)):
                 if amount is not None:
                     yield point(f"device_memory_{family}_bytes", amount, **where)
+            for family, figure, labels in gpu_figures(device.reading) if device.reading else ():
+                yield point(family, figure, **where, **labels)
+        for rank_id, size in [*resident_by_rank(statuses).items()][:MAX_RANKS]:
+            yield point("rank_resident_bytes", size, rank=rank_id)
 
 
 class SessionMetrics:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from optap.recording.duty import Duty
     from optap.records import Batch
     from optap.store.metadata import SessionInfo
-    from optap.transport.health import Process
+    from optap.transport.health import GpuReading, Process, ProcessReading
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Harvest:
     batches: list[Batch] = field(default_factory=list)
     stuck: list[Batch] = field(default_factory=list)  # all ops, calls and ranges that have been open for long
     processes: list[Process] = field(default_factory=list)  # those just looked at; each end is told once
+    process_readings: list[ProcessReading] = field(default_factory=list)  # the latest, for live views
+    gpu_readings: dict[int, GpuReading] = field(default_factory=dict)  # likewise, by device
     paused: bool = False
     switched_ns: int = 0  # when `paused` last changed; zero if the source cannot pause
     more: bool = False  # ask again at once

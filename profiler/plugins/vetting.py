@@ -25,6 +25,8 @@ def vetted(harvest: Harvest, place: int) -> Harvest:
         harvest,
         batches=batches,
         stuck=[_possible(_apart(_conforming(batch), place)) for batch in harvest.stuck],
+        process_readings=[],  # these would go into statuses unchecked
+        gpu_readings={},
         dropped=_count(harvest.dropped),
         invalid=_count(harvest.invalid) + impossible,
         warnings=_texts(harvest.warnings),

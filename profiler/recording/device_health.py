@@ -11,7 +11,7 @@ import pyarrow as pa
 from optap.query.intervals import Intervals
 from optap.recording.batch_rows import clipped, equals, groups
 from optap.records import DEVICES, KERNELS, MEMORY, OPS, TRANSFERS, Frame
-from optap.transport.health import MAX_MEMBERS, DeviceHealth
+from optap.transport.health import MAX_MEMBERS, DeviceHealth, GpuReading
 from optap.util.arrays import Flags, Integers, raw_values
 
 _RECENT_NS = 10 * 10**9
@@ -76,7 +76,7 @@ class _TrackedDevice:
         self.sampled_bytes: dict[str, int] = {}  # the latest of each allocator
         self.allocated_bytes: int | None = None
 
-    def health(self, now: int) -> DeviceHealth:
+    def health(self, now: int, reading: GpuReading | None) -> DeviceHealth:
         summary = self.summary
         return DeviceHealth(
             rank_id=summary["rank_id"],
@@ -89,6 +89,7 @@ class _TrackedDevice:
             # A framework's allocator hands out what it took from the runtime, so the two are not added.
             used_bytes=max(self.sampled_bytes.values(), default=self.allocated_bytes),
             memory_bytes=max(0, summary["memory_bytes"] or 0) or None,
+            reading=reading,
         )
 
 
@@ -98,6 +99,7 @@ class DeviceTracker:
     def __init__(self) -> None:
         self._devices: dict[int, _TrackedDevice] = {}
         self._cpus: dict[int, _TrackedDevice] = {}  # by rank
+        self.readings: dict[int, GpuReading] = {}
 
     def add(self, frame: Frame, rows: pa.RecordBatch, now: int) -> None:
         if frame is DEVICES:
@@ -117,7 +119,7 @@ class DeviceTracker:
 
     def health(self, now: int) -> list[DeviceHealth]:
         """Of several processes that have had one device as one rank, the last stands for it."""
-        found = (device.health(now) for device in self._devices.values())
+        found = (device.health(now, self.readings.get(number)) for number, device in self._devices.items())
         return list({(each.rank_id, each.runtime, each.ordinal): each for each in found}.values())
 
     def _declare(self, rows: pa.RecordBatch) -> None:

@@ -10,7 +10,7 @@ from optap.recording.device_health import DeviceTracker
 from optap.recording.rank_health import RankTracker
 from optap.recording.thread_stacks import StackTracker
 from optap.records import DEVICES, SAMPLES
-from optap.transport.health import MAX_MEMBERS, JobHealth
+from optap.transport.health import MAX_MEMBERS, JobHealth, ProcessReading
 
 # A longer one means that optap itself was stopped, as by Ctrl-Z, and the program probably with it.
 _LONGEST_TICK_NS = 5 * 10**9
@@ -23,6 +23,7 @@ class HealthTracker:
         self._ranks, self._devices, self._stacks = RankTracker(), DeviceTracker(), StackTracker()
         self._records = self._clock_ns = 0
         self._looked_ns: int | None = None
+        self._processes: list[ProcessReading] = []
 
     def take(self, harvests: Sequence[Harvest], monotonic_ns: int, *, paused: bool = False) -> None:
         if paused:
@@ -43,6 +44,8 @@ class HealthTracker:
         processes = [process for harvest in harvests for process in harvest.processes]
         self._ranks.note_processes(processes, self._clock_ns)
         self._stacks.note_processes(processes, self._clock_ns)
+        self._processes = [reading for harvest in harvests for reading in harvest.process_readings]
+        self._devices.readings = {device: it for harvest in harvests for device, it in harvest.gpu_readings.items()}
 
     def health(self, *, has_ended: bool = False) -> JobHealth:
         ranks, steps_ns = self._ranks.health(self._clock_ns)
@@ -51,5 +54,6 @@ class HealthTracker:
             records=self._records,
             ranks=self._stacks.complete(ranks, self._clock_ns, has_ended)[:MAX_MEMBERS],
             devices=self._devices.health(self._clock_ns)[:MAX_MEMBERS],
+            processes=self._processes[:MAX_MEMBERS],
             steps_ns=steps_ns,
         )

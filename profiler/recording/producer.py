@@ -16,7 +16,7 @@ from optap.recording.health import HealthTracker
 from optap.recording.packer import Packer
 from optap.recording.plan import Ending, Plan
 from optap.recording.poll_schedule import PollSchedule
-from optap.records import DEVICES
+from optap.records import DEVICES, METRICS
 from optap.transport.packets import Outgoing
 from optap.transport.status import Status
 from optap.util import text
@@ -91,7 +91,7 @@ class Producer:
 
     def _note_ends(self, harvests: list[Harvest], final: bool) -> None:
         """A source that is through is not asked again. Its silence is worth a warning only if all were silent."""
-        batches = (batch for harvest in harvests for batch in harvest.batches)
+        batches = (batch for harvest in harvests for batch in harvest.batches if batch.frame is not METRICS)
         self._has_records = self._has_records or any(len(table) for frame, table in batches if frame is not DEVICES)
         if final:
             self._sources = [source for source, harvest in zip(self._sources, harvests, strict=True) if harvest.more]

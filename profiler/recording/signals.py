@@ -15,6 +15,7 @@ SIGNALS = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, 
 # systemd and Slurm signal a job's processes one after another.
 _SENDER_GRACE_S = 0.03
 _SENT_WITH_A_VALUE = -1  # SI_QUEUE
+WITNESS = ("cat", "--", "-")  # how its command begins
 _LONGEST_ARGUMENT = 4096
 
 
@@ -33,7 +34,7 @@ class _Witness:
             (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             (os.POSIX_SPAWN_DUP2, 1, 2),
         ]
-        arguments = ["cat", "--", "-", f"{' '.join(command)[:_LONGEST_ARGUMENT]} "]  # no such file
+        arguments = [*WITNESS, f"{' '.join(command)[:_LONGEST_ARGUMENT]} "]  # no such file
         self._pid: int | None = None
         with suppress(OSError):
             cat = shutil.which("cat", path=os.defpath) or "cat"

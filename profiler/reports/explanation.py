@@ -19,10 +19,12 @@ from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
+from optap.query.intervals import Intervals
 from optap.query.query import Query
 from optap.records import OPS, SAMPLES
 from optap.reports.columns import ReportColumn
 from optap.reports.declaration import TableLayout
+from optap.reports.throttling import throttling_lines
 from optap.reports.verdict import Verdict, as_text, place, verdict
 from optap.util.text import plural, sentence
 
@@ -103,6 +105,7 @@ def _more(examination: Examination, found: Explanation) -> dict[str, Iterable[st
     query = examination.within_reach
     memory = [*_leaks(examination), None if examination.effort.only_last_stored else failure_line(query)]
     return {
+        "Clock": throttling_lines(query, Intervals.of(found.pieces)),
         "Serving": describe_serving(examination.scope.source),
         "Compile": _graph_breaks(found.activity.compilations),
         "Memory": [line.removesuffix(".") for line in memory if line],

@@ -59,6 +59,36 @@ class RankHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     locked: bool = False  # its threads wait for each other, and not for work
 
 
+class GpuReading(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """As the columns of `metrics`. None is unknown."""
+
+    utilization_percent: Amount | None = None
+    used_bytes: Amount | None = None
+    power_watts: Amount | None = None
+    power_limit_watts: Amount | None = None
+    clock_mhz: Amount | None = None
+    max_clock_mhz: Amount | None = None
+    memory_clock_mhz: Amount | None = None
+    temperature_celsius: Number | None = None
+    throttle_reasons: Text | None = None
+
+
+class ProcessReading(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """Likewise."""
+
+    rank_id: Number = 0
+    pid: Number = 0
+    process: Text
+    interval_ns: Amount
+    cpu_ns: Amount
+    cpu_percent: Amount
+    resident_bytes: Amount | None = None
+    read_bytes: Amount | None = None
+    written_bytes: Amount | None = None
+    disk_read_bytes: Amount | None = None
+    disk_written_bytes: Amount | None = None
+
+
 class DeviceHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     rank_id: Number
     runtime: Text
@@ -69,6 +99,7 @@ class DeviceHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True
     busy_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # lately
     used_bytes: Amount | None = None
     memory_bytes: Amount | None = None
+    reading: GpuReading | None = None  # the latest, while it is fresh
 
 
 class JobHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
@@ -76,6 +107,7 @@ class JobHealth(msgspec.Struct, kw_only=True, omit_defaults=True, frozen=True):
     records: Amount = 0
     ranks: Annotated[list[RankHealth], msgspec.Meta(max_length=MAX_MEMBERS)] = []
     devices: Annotated[list[DeviceHealth], msgspec.Meta(max_length=MAX_MEMBERS)] = []
+    processes: Annotated[list[ProcessReading], msgspec.Meta(max_length=MAX_MEMBERS)] = []
     steps_ns: Annotated[list[Amount], msgspec.Meta(max_length=RECENT_STEPS)] = []  # the lowest rank's latest
 
     def __deepcopy__(self, _memo: object) -> "JobHealth":

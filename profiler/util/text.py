@@ -52,11 +52,11 @@ def number_runs(numbers: Iterable[int]) -> dict[str, int]:
 
 
 def count_rows(rows_by_frame: dict[str, int]) -> str:
-    """Such as "3 ops, 1 memory record". Devices are not events, and are left out."""
+    """Such as "3 ops, 1 memory record". Devices and metrics are not events, and are left out."""
     return ", ".join(
         plural(rows, _NOUNS.get(name) or (name[:-1].replace("_", " ") if name.endswith("s") else f"{name} record"))
         for name, rows in rows_by_frame.items()
-        if rows and name != "devices"
+        if rows and name not in ("devices", "metrics")
     )
 
 

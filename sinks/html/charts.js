@@ -41,7 +41,7 @@ async function followZoom(box, slices) {
     if (String(wanted) === drawnFor) return;
     drawnFor = String(wanted);
     const arrays = Object.entries(slices.bars(...wanted)).map(([name, values]) => [name, [values]]);
-    await Plotly.restyle(box, Object.fromEntries(arrays));
+    await Plotly.restyle(box, Object.fromEntries(arrays), [0]);
   }
 
   box.on("plotly_relayout", redraw);

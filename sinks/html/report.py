@@ -10,6 +10,7 @@ from optap.charts import bars
 from optap.charts.activity import activity
 from optap.charts.flame import flame, python_flame
 from optap.charts.memory import memory
+from optap.charts.metrics import metrics
 from optap.charts.roofline import rates, roofline
 from optap.charts.steps import STEPS_WORTH_A_CHART, steps
 from optap.charts.style import NothingToShow
@@ -82,6 +83,7 @@ def _reports(data: ReportData) -> Iterator[Section]:
     tabs: dict[str, Makers] = {title: {} for title in _SEARCHED}
     tabs["Steps"] = {} if has_few_steps else {"Chart": lambda: steps(data)}
     tabs["Memory"] = {"Over time": lambda: memory(data, with_summary=True)}
+    tabs["Metrics"] = {"Over time": lambda: metrics(data)}
     tabs["Roofline"] = {"Chart": lambda: roofline(data), FLOPS.title: lambda: _rates(data)}
     tabs["Ranks"] = {}
     for report in DECLARED:

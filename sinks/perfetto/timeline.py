@@ -25,6 +25,7 @@ from optap.records import (
     FRAMES,
     KERNELS,
     MEMORY,
+    METRICS,
     OPS,
     RANGES,
     RUNTIME_CALLS,
@@ -35,6 +36,7 @@ from optap.records import (
 )
 from optap.reports.path import path_marks
 from optap.schema import OwnTrack
+from optap.sinks.perfetto.counters import counters
 from optap.sinks.perfetto.spelling import Part, concatenated, joined, members, microseconds, value
 from optap.sinks.perfetto.stacks import FlameChart
 from optap.sinks.perfetto.tracks import Tracks
@@ -84,7 +86,8 @@ class _TraceWriter:
         for frame in FRAMES.values():
             ids = [column.name for column in frame.columns if column.refers_to == "id"]
             for rows in self._query.scan(frame, ["rank_id", *ids]):
-                ranks.update(pc.unique(rows["rank_id"]).to_pylist())
+                found = pc.unique(rows["rank_id"]).to_pylist()
+                ranks.update(rank for rank in found if rank >= 0 or frame is not METRICS)  # as of a shell
                 last_id = max([last_id, *(pc.max(rows[name]).as_py() or 0 for name in ids)])
         info = self._query.info
         return {
@@ -133,6 +136,9 @@ class _TraceWriter:
                 yield from self._own_track(frame, track)
         for _, rows, where in self._placed([MEMORY], PROCESS, partial(tracks.beside_threads, "memory")):
             yield from self._memory(rows, where)
+        for table in self._query.scan(METRICS):
+            for batch in bounded_slices(table, _BATCH_ROWS):
+                yield from self._metrics(batch.unify_dictionaries().combine_chunks())
         yield pa.array([f",\n{json.dumps(event)}" for event in tracks.metadata_events()], pa.large_string())
 
     def _own_track(self, frame: Frame, track: OwnTrack) -> Iterator[pa.Array]:
@@ -209,6 +215,16 @@ class _TraceWriter:
                 *members([("reserved", samples["reserved_bytes"])]),
             )
             yield joined(',\n{"ph":"C","name":', name, where, *levels, "}}")
+
+    def _metrics(self, rows: pa.Table) -> Iterator[pa.Array]:
+        """Each row whole, and its figures as counters of its GPU or its process."""
+        moments = rows.append_column("duration_ns", pa.repeat(0, rows.num_rows))
+        pids, tids = self._tracks.beside_threads("metrics", moments)
+        where = self._where(rows, pids, tids)
+        yield joined(',\n{"ph":"i","s":"t","cat":"metrics","name":"[metrics]"', where, *_args(rows))
+        if (of_gpu := rows["device"].is_valid().to_numpy()).any():
+            pids[of_gpu] = self._tracks.devices(rows.filter(of_gpu))
+        yield from counters(rows, self._where(rows, pids, pids * 0))
 
 
 def _origin_ns(query: Query) -> int:

@@ -94,7 +94,7 @@ def ranks_table(job: JobSummary, glyphs: Glyphs, width: int, room: int) -> list[
             _step(job, rank.health.step),
             format_duration(rank.health.step_ns) if rank.health.step_ns else "",
             rank.host if len(job.hosts) > 1 else "",
-            _device_name(device) if device else "",
+            device_name(device) if device else "",
             _bar(device.busy_share, glyphs) if device and not job.is_over and rank.state not in _NOT_MEASURED else "",
             _memory(device) if device else "",
         ]
@@ -152,7 +152,7 @@ def _urgency(rank: RankDiagnosis) -> tuple[int, bool]:
     return ("culprit", "victim", "").index(rank.role), rank.state == "running"
 
 
-def _device_name(device: DeviceHealth) -> str:
+def device_name(device: DeviceHealth) -> str:
     if device.runtime == "host":
         return "CPU"
     name = device.name.removeprefix("NVIDIA ").removeprefix("AMD ")

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from optap.monitor.jobs import JobSummary
 from optap.monitor.wording import span
+from optap.sinks.terminal import top_metrics
 from optap.sinks.terminal import top_panels as panels
 from optap.sinks.terminal.grid import line, side_by_side
 from optap.sinks.terminal.table import shorten
@@ -73,12 +74,22 @@ class Screen:
                 return panels.ranks_table(job, self._glyphs, width, room - len(chart)) + chart
 
             found.append(_Panel(draw_ranks, 1 + min(ranks, 3) + len(chart), 1 + min(ranks, most_ranks) + len(chart), 3))
+        if gpus := len(top_metrics.gpu_rows(job)):
+            draw_gpus = partial(top_metrics.gpus_table, job, width)
+            found.append(_Panel(draw_gpus, 1 + min(gpus, 2), 1 + min(gpus, most_ranks), 2))
         if job.in_flight:
             found.append(_Panel(partial(panels.in_flight_table, job, width), 2, 1 + min(len(job.in_flight), 5)))
+        found += self._costs(job, most_costs)
+        if processes := len(top_metrics.process_rows(job)):
+            found.append(_Panel(partial(top_metrics.processes_table, job, width), 2, 1 + min(processes, most_ranks)))
+        return found
+
+    def _costs(self, job: JobSummary, most_costs: int) -> list[_Panel]:
+        width, found = self._width, []
         costs = {noun: rows for noun, rows in (("ops", job.ops), ("kernels", job.kernels)) if rows}
         if len(costs) == 2 and width >= _WIDE:
             most = 1 + min(most_costs, max(map(len, costs.values())))
-            return [*found, _Panel(partial(self._both_costs, job), 2, most, 2)]
+            return [_Panel(partial(self._both_costs, job), 2, most, 2)]
         for noun, rows in costs.items():
             draw = partial(panels.costs_table, noun, rows, job.sampled, width)
             found.append(_Panel(draw, 2, 1 + min(most_costs, len(rows))))

@@ -27,6 +27,11 @@ int cupti_features_enabled(void) { return tool ? tool->features_enabled() : 0; }
 
 void use_context(int id) { context = &contexts[id - 1]; }
 
+void create_context(int id) {
+    use_context(id);
+    if (tool) tool->notify(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_CREATED, &(CUpti_ResourceData){.context = context});
+}
+
 CUstream new_stream(uint32_t id) { return memcpy(malloc(sizeof(struct CUstream_st)), &(struct CUstream_st){context, id}, sizeof(struct CUstream_st)); }
 
 /* ---- Calls ---- */

@@ -49,7 +49,8 @@ static enum role role_of(const char *name) {
 }
 
 void follow_resources(void) {
-    static const uint32_t IDS[] = {RESOURCE_CONTEXT_DESTROYING, RESOURCE_GRAPH_NODE_CREATED, RESOURCE_GRAPH_NODE_CLONED};
+    static const uint32_t IDS[] = {RESOURCE_CONTEXT_CREATED, RESOURCE_CONTEXT_DESTROYING, RESOURCE_GRAPH_NODE_CREATED,
+                                   RESOURCE_GRAPH_NODE_CLONED};
     for (size_t i = 0; i < COUNT(IDS); i++) nvidia.cuptiEnableCallback(1, nvidia.subscriber, DOMAIN_RESOURCE, IDS[i]);
     if (nvidia.version >= VERSION_12_4) nvidia.cuptiEnableCallback(1, nvidia.subscriber, DOMAIN_STATE, STATE_FATAL_ERROR);
 }
@@ -156,6 +157,7 @@ static void on_call(int domain, uint32_t id, const struct api_call *call) {
 }
 
 static void on_resource(uint32_t id, const struct resource_event *event) {
+    if (id == RESOURCE_CONTEXT_CREATED) note_new_context(event->context);
     if (id == RESOURCE_CONTEXT_DESTROYING) forget_context(event->context);
     if (id == RESOURCE_GRAPH_NODE_CLONED && event->graph) note_cloned_node(event->graph->node, event->graph->original_node);
     if (id != RESOURCE_GRAPH_NODE_CREATED) return;

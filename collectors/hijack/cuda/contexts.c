@@ -17,6 +17,8 @@ static struct device {
     size_t memory_bytes;
 } devices[MAX_DEVICES];
 static uint32_t device_count;
+static uint64_t newly_used; /* a bit for each ordinal */
+static pthread_once_t described = PTHREAD_ONCE_INIT;
 
 static void describe(struct device *device, int ordinal) {
     unsigned char id[16];
@@ -78,9 +80,22 @@ static void copy_contexts(void **known) {
 }
 
 void note_context(void *context) {
-    static pthread_once_t described = PTHREAD_ONCE_INIT;
     pthread_once(&described, describe_devices);
     if (queue_of_context(context).device != OPTAP_HOST) replace_context(NULL, context);
+}
+
+/* Inside the driver, which is not to be called from here. */
+void note_new_context(void *context) {
+    uint32_t ordinal;
+    if (nvidia.cuptiGetDeviceId(context, &ordinal) == RESULT_SUCCESS && ordinal < MAX_DEVICES)
+        __atomic_fetch_or(&newly_used, UINT64_C(1) << ordinal, __ATOMIC_RELAXED);
+}
+
+/* In a pause no call is seen, and optap must still learn which GPUs to take readings of. */
+void declare_new_devices(void) {
+    uint64_t ordinals = __atomic_exchange_n(&newly_used, 0, __ATOMIC_RELAXED);
+    if (ordinals) pthread_once(&described, describe_devices);
+    for (; ordinals; ordinals &= ordinals - 1) gpu((uint32_t)__builtin_ctzll(ordinals));
 }
 
 void forget_context(void *context) { replace_context(context, NULL); }

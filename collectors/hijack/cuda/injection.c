@@ -89,6 +89,7 @@ static void *flush_now_and_then(void *unused) {
         if (subscribed) flush_activities(0);
         if (subscribed && listening) limit_buffers();
         if (subscribed) fall_quiet_if_due();
+        if (subscribed && !listening) declare_new_devices();
         running = flusher_running = subscribed && !optap_is_last_thread();
         unlock();
     }

@@ -45,6 +45,8 @@ void wait_for_devices(void);
 
 /* contexts.c */
 void note_context(void *context);
+void note_new_context(void *context);
+void declare_new_devices(void);
 void forget_context(void *context);
 void forget_contexts(void);
 void synchronize_contexts(void);

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 NO_RANK = -1
 
-_FRAMES = ("samples", "off_cpu", "garbage_collections")
+_FRAMES = ("samples", "off_cpu", "garbage_collections", "metrics")
 _LOADS_PYTORCH_WITHIN_S = 3.0
 _LONGEST_DOUBT_S = 15.0
 _REMEMBERED_S = 5.0  # after its end, for its last rows
@@ -85,6 +85,11 @@ class Ranks:
             self._members[process.pid] = member
             if has_variable and member.parent:
                 member.parent.is_launcher = True
+
+    def best_known(self) -> dict[int, tuple[int, int]]:
+        """Each one's own pid and its rank, by the pid that optap sees."""
+        with self._lock:
+            return {member.outer_pid: (pid, member.best_rank) for pid, member in self._members.items()}
 
     def assign(self, harvest: Harvest, live: list[PythonProcess], final: bool) -> None:
         """Takes the rows that must wait out of the harvest, and puts in those that have waited enough."""

@@ -36,6 +36,7 @@ _FRAMES = {
     "gpu_memset": records.TRANSFERS,
     "cpu_instant_event": records.MEMORY,
     "user_annotation": records.RANGES,
+    "metrics": records.METRICS,
     "step": records.STEPS,
     "window": records.WINDOWS,
     **{frame.track.category: frame for frame in records.FRAMES.values() if frame.track},
@@ -124,13 +125,15 @@ class _ExportedTimeline:
         self._stacks[thread] = args["python_stack"] = before[:shared] + rest
 
     def _events(self, frame: Frame, chunk: Chunk[_ExportedEvent], events: list[_ExportedEvent]) -> Batch:
-        if frame is records.MEMORY:
+        if frame in (records.MEMORY, records.METRICS):
             starts, durations = chunk.starts(events), np.zeros(len(events), np.int64)
         else:
             starts, durations, _ = chunk.intervals(events)
         if (starts < 0).any() or (durations < 0).any():
             raise ValueError("its time is missing or negative")
         columns: dict[str, Any] = {"start_ns": starts + self._base_ns, "duration_ns": durations}
+        if frame is records.METRICS:
+            del columns["duration_ns"]
         if "name" in frame.schema.names:
             names = self._context.codes("names")
             columns["name"] = text_array(names.of([event.name for event in events]), list(names))

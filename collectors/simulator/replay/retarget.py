@@ -45,7 +45,7 @@ _SCHEDULED = (
     records.MEMORY_HOLDINGS,
 )
 # The others are about the recorded device, or are evidence for the sanitizer.
-_LEFT_OUT = (DEVICES, KERNELS, TRANSFERS, records.OVERHEADS, records.MEMORY_CALLS, records.MSTX)
+_LEFT_OUT = (DEVICES, KERNELS, TRANSFERS, records.OVERHEADS, records.METRICS, records.MEMORY_CALLS, records.MSTX)
 _OTHER_FRAMES = [frame for frame in records.FRAMES.values() if frame not in (*_SCHEDULED, *_LEFT_OUT)]
 _PLACE = ("device", "ordinal", "host", "stands_for", "rank_id", "pid")
 
