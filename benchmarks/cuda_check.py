@@ -173,6 +173,18 @@ def pausing(_sessions):
     check("pausing", subprocess.run([sys.executable, HERE / "cuda_paused.py"]).returncode == 0)
 
 
+def metrics(sessions):
+    for options in ([], ["--paused"]):
+        done = run(workload("steady_load"), session=next(sessions), options=options)
+        rows = optap.load(done.session).metrics.query("utilization_percent >= 90")
+        check(f"readings of a busy GPU {' '.join(options)}", len(rows) >= 3, f"{len(rows)} in 8 s")
+        last = rows.iloc[-1]
+        ours = [last["used_bytes"] / 2**20, *last[["power_limit_watts", "max_clock_mhz", "temperature_celsius"]]]
+        agree = np.allclose(ours, done.result["smi"], rtol=0.15)
+        check("they agree with nvidia-smi", agree, f"{ours} against {done.result['smi']}")
+        print(last[["power_watts", "clock_mhz", "throttle_reasons"]].to_dict())
+
+
 def other_programs(sessions):
     abrupt = run(workload("abrupt"), session=next(sessions), whole=False)
     session = optap.load(abrupt.session)
@@ -254,7 +266,16 @@ def main():
         sys.exit(any(done.returncode for done in runs))
     with scratch() as folder:
         sessions = (folder / str(number) for number in itertools.count())
-        for part in (against_torch_profiler, sharing, waits, long_replays, pausing, other_programs, host_memory):
+        for part in (
+            against_torch_profiler,
+            sharing,
+            waits,
+            long_replays,
+            pausing,
+            metrics,
+            other_programs,
+            host_memory,
+        ):
             try:
                 part(sessions)
             except (Exception, SystemExit):  # a GPU is not always at hand, so learn all that one run can show

@@ -260,6 +260,18 @@ def host_faults():
     return {"faults": faults}
 
 
+def steady_load():
+    """Keeps the last GPU busy, and asks nvidia-smi about it meanwhile."""
+    device = torch.cuda.device_count() - 1
+    square, until = torch.randn(8192, 8192, device=device), time.monotonic() + 8
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    while time.monotonic() < until:
+        (square @ square).sum().item()
+    fields = "--query-gpu=memory.used,enforced.power.limit,clocks.max.sm,temperature.gpu"
+    said = subprocess.check_output(["nvidia-smi", "-i", uuid, fields, "--format=csv,noheader,nounits"], text=True)
+    return {"smi": [float(word) for word in said.split(",")]}
+
+
 def timing_with_peer():
     timing(torch_profiler)
 

@@ -9,25 +9,27 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from optap.collectors.metrics.gpus import Gpu, Gpus
-from optap.collectors.metrics.poller import Poller
-from optap.collectors.metrics.processes import Processes
+from optap.collectors.metrics.poller import Poller, Reading
+from optap.collectors.metrics.processes import Followed, Processes
 from optap.plugins import Harvest
-from optap.transport.health import GpuReading
+from optap.transport.health import GpuReading, ProcessReading
 
 if TYPE_CHECKING:
     from optap.records import Batch
 
 _ROWS_EVERY_S = 10.0  # a file for each reading would cost far more than the reading
 _HUNG_AFTER_S = 10.0
+_THRIFTY_SLOWNESS = 3
 
 
 class Monitor:
-    def __init__(self, find_pids: Callable[[], Iterable[int]], epoch_offset_ns: int) -> None:
-        self._epoch_offset_ns = epoch_offset_ns
+    def __init__(self, find_pids: Callable[[], Iterable[int]], epoch_offset_ns: int, is_thrifty: bool = False) -> None:
+        self._epoch_offset_ns, self._slowness = epoch_offset_ns, _THRIFTY_SLOWNESS if is_thrifty else 1
         self._processes, self._gpus = Processes(find_pids), Gpus()
-        self._of_processes = Poller("optap-processes", self._processes.read)
+        self._of_processes = Poller("optap-processes", self._processes.read, self._slowness)
+        self._taken: list[Reading[Followed, ProcessReading]] = []
         self._of_gpus: Poller[Gpu, GpuReading] | None = None
-        self._rows_due_s = time.monotonic() + _ROWS_EVERY_S
+        self._rows_due_s = time.monotonic() + self._slowness * _ROWS_EVERY_S
         self._dropped, self._has_hung, self._has_ended = 0, False, False
 
     def collect(self, harvest: Harvest, pythons: Mapping[int, tuple[int, int]], *, final: bool) -> None:
@@ -39,7 +41,8 @@ class Monitor:
             self._of_processes.look()
         self._follow_gpus(harvest)
         ranks = {process.pid: process.rank_id for process in harvest.processes}
-        for process in [*self._processes.followed.values()]:
+        self._taken += (news := self._of_processes.take())
+        for process in {reading.of for reading in news}.union([*self._processes.followed.values()]):
             known = (process.pid, ranks.get(process.pid, process.rank))
             process.pid, process.rank = pythons.get(process.outer_pid, known)
         if final or time.monotonic() >= self._rows_due_s:
@@ -63,7 +66,7 @@ class Monitor:
             gpus.add(device)
         gpus.remove({pid for pid, life in {it.pid: it.life for it in harvest.processes}.items() if life != "alive"})
         if gpus.in_use and not self._of_gpus and not self._has_ended:
-            self._of_gpus = Poller("optap-gpus", gpus.read)
+            self._of_gpus = Poller("optap-gpus", gpus.read, self._slowness)
         while gpus.troubles:
             harvest.warnings.append(gpus.troubles.popleft())
         if self._of_gpus and self._of_gpus.stuck_s > _HUNG_AFTER_S and not self._has_hung:
@@ -74,14 +77,15 @@ class Monitor:
         def row(monotonic_ns: int, figures: msgspec.Struct, **place: int) -> dict[str, Any]:
             return {**msgspec.structs.asdict(figures), "start_ns": monotonic_ns + self._epoch_offset_ns, **place}
 
-        rows = [row(at, figures, rank_id=it.best_rank, pid=it.pid) for at, it, figures in self._of_processes.take()]
+        rows = [row(at, figures, rank_id=it.best_rank, pid=it.pid) for at, it, figures in self._taken]
+        self._taken = []
         for at, gpu, reading in self._of_gpus.take() if self._of_gpus else ():
             rows.append(row(at, reading, device=gpu.device, rank_id=gpu.rank_id, pid=gpu.pid))
         if rows:
             harvest.batches.append(_batch(sorted(rows, key=lambda row: row["start_ns"])))
         dropped = sum(poller.dropped for poller in (self._of_processes, self._of_gpus) if poller)
         harvest.dropped += dropped - self._dropped
-        self._dropped, self._rows_due_s = dropped, time.monotonic() + _ROWS_EVERY_S
+        self._dropped, self._rows_due_s = dropped, time.monotonic() + self._slowness * _ROWS_EVERY_S
 
 
 def _batch(rows: list[dict[str, Any]]) -> Batch:

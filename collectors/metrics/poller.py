@@ -17,7 +17,8 @@ _JITTER = 0.1  # or the readings could fall on the same moment of every step
 _MOST_WAITING = 1 << 16  # while the pipeline is behind
 _FRESH_FOR_INTERVALS = 3
 
-Key, Figures = TypeVar("Key"), TypeVar("Figures")
+Key = TypeVar("Key")
+Figures = TypeVar("Figures")
 
 
 class Reading(NamedTuple, Generic[Key, Figures]):
@@ -27,8 +28,9 @@ class Reading(NamedTuple, Generic[Key, Figures]):
 
 
 class Poller(Generic[Key, Figures]):
-    def __init__(self, name: str, read: Callable[[], Iterable[tuple[Key, Figures]]]) -> None:
-        self._read = read
+    def __init__(self, name: str, read: Callable[[], Iterable[tuple[Key, Figures]]], slowness: float = 1) -> None:
+        """`slowness` multiplies the time between readings."""
+        self._read, self._slowness = read, slowness
         self._waiting: deque[Reading[Key, Figures]] = deque()
         self._latest: list[Reading[Key, Figures]] = []
         self._interval_s, self._looked_s = _FIRST_INTERVAL_S, time.monotonic()
@@ -71,4 +73,5 @@ class Poller(Generic[Key, Figures]):
             if self._stopped.wait(self._interval_s * random.uniform(1 - _JITTER, 1 + _JITTER)):
                 return
             # The least, since a look that opens a driver costs far more than the next will.
-            self._interval_s = max(min(2 * self._interval_s, INTERVAL_S), min(costs_s) / _SHARE_OF_A_CORE)
+            usual_s = self._slowness * max(INTERVAL_S, min(costs_s) / _SHARE_OF_A_CORE)
+            self._interval_s = min(2 * self._interval_s, usual_s)

@@ -17,7 +17,7 @@ from optap.records import DEVICES, METRICS
 from optap.transport.health import GpuReading
 
 _LEAST_LOSS = 0.01  # of the clock's cycles, over all the readings with work
-_REACH_NS = 3 * 10**9
+_REACH_NS = 10 * 10**9
 _MOST_READINGS = 20_000
 
 

@@ -44,6 +44,7 @@ def info_with_readings(folder, of_gpu=True):
             info = read_manifest(folder / "session").session
             healths = [producer.status.health for producer in info.producers.values()]
             return any(it.processes and any(gpu.reading or not of_gpu for gpu in it.devices) for it in healths) and info
+        return None
 
     return wait_until(ready, "readings in a status")
 
@@ -54,7 +55,6 @@ def test_a_hot_gpu_shows_in_every_view(tmp_path, stand_ins):
         info = info_with_readings(tmp_path)
         screen = cli("top", folder, "--once", check=True).stdout
         said = run.communicate("")[1]
-    print(screen, said)
     assert all(it in screen for it in ("thermal", "97%", "1188/1980 MHz", "613/700 W", "91 C", "resident"))
     assert "GPU 1 was throttled by heat (91 C)" in " ".join(said.split()) and "fell 40%" in " ".join(said.split())
 
