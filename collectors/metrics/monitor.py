@@ -57,8 +57,9 @@ class Monitor:
 
     def stop(self) -> None:
         self._has_ended = True
-        for poller in filter(None, (self._of_processes, self._of_gpus)):
-            poller.stop()
+        self._of_processes.stop()
+        if self._of_gpus:
+            self._of_gpus.stop()
 
     def _follow_gpus(self, harvest: Harvest) -> None:
         gpus = self._gpus
