@@ -189,7 +189,9 @@ def test_with_nothing_to_draw_a_figure_says_why(session, chart):
 
 @pytest.fixture(scope="module")
 def hostile(tmp_path_factory):
-    return training(tmp_path_factory.mktemp("hostile") / "session", odd_name=HOSTILE, simulated=True).load()
+    build = training(tmp_path_factory.mktemp("hostile") / "session", odd_name=HOSTILE, simulated=True)
+    build.add("metrics", 1000, 1000, device=None, process=HOSTILE, cpu_percent=5, cpu_ns=5, interval_ns=100)
+    return build.load()
 
 
 @pytest.mark.parametrize("chart", CHARTS)
