@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -39,7 +40,7 @@ _BACK_TO_BACK_NS = 5_000  # queued tasks follow each other more closely than thi
 
 
 class ProcessActivity:
-    def __init__(self, scope: Scope, process: ExaminedProcess) -> None:
+    def __init__(self, scope: Scope, process: ExaminedProcess, other_devices: Sequence[int] = ()) -> None:
         rank, pid, device = process
         self.rank, self.pid, self.device, self.scope = rank, pid, device, scope
         self.query = query = scope.query.within(Filter(ranks=(rank,)))
@@ -63,7 +64,7 @@ class ProcessActivity:
         tasks = read_tasks(query, *_TASK_COLUMNS)
         host_memory = read(query, TRANSFERS, "host_memory")["host_memory"]
         tasks["host_memory"] = pick_text(host_memory, np.maximum(np.arange(len(tasks)) - tasks["is_kernel"].sum(), -1))
-        mine = tasks["pid"] == pid if device is None else tasks["device"] == device["device"]
+        mine = tasks["pid"] == pid if device is None else tasks["device"].isin([device["device"], *other_devices])
         self._host_tasks = tasks.loc[~mine & (tasks["pid"] == pid) & (tasks["timing"] != "simulated"), list(_TIMES)]
         tasks = with_launches(query, tasks[mine & (tasks["timing"] != "enqueue")])
         self.tasks = _in_order(tasks.assign(op=self.tree.locate(tasks["op"]))).reset_index(names="row")

@@ -36,6 +36,7 @@ from optap.store.metadata import ProducerInfo, SessionInfo, new_session_name
 from optap.store.scratch import ScratchFolder
 from optap.transport.status import Status
 from optap.util.arrays import Integers
+from optap.util.text import plural
 
 _OWN = "The innermost frame in your own code, where known."
 _LANES = {"driver": "main thread", "helper": "thread", "worker": "loader worker", "stream": "stream"}
@@ -172,6 +173,9 @@ def predict(query: Query, speedups: Mapping[str, float] | None = None, device: s
     job, scope = examined_job(query)
     if job is None:
         raise OptapError(NOTHING[0].lower() + NOTHING[1:-1])
+    _warn_of_unknowns(job)
+    if "other" in speedups:
+        warn("'other' is a phase and a cause, and both were changed: choose one with phase:other or cause:other")
     step_ns, scaling = job.examined_ns // max(job.step_count, 1), UNCHANGED
     if model and job.subject.activity.on_device:
         scaling = _on_device(job, model)
@@ -204,6 +208,16 @@ def predict(query: Query, speedups: Mapping[str, float] | None = None, device: s
     rows = WHAT_IF.described(rows, query)
     rows.attrs["simulated"] |= model is not None
     return rows
+
+
+def _warn_of_unknowns(job: Job) -> None:
+    if ranks := job.unfollowed:
+        warn(
+            f"{plural(len(ranks), 'rank')} of the job ({rank_list(ranks)}) had no room in the replay: waits for those "
+            "keep their lengths, and if the change does not reach them the gain may be smaller"
+        )
+    if not job.subject.activity.on_device and not job.subject.activity.on_cpu:
+        warn("kernels were launched and not timed, so only the host is replayed, and the device may allow less gain")
 
 
 def _simulator(model: DeviceModel) -> SimulatedDevice:

@@ -141,8 +141,8 @@ def test_advice_saves_only_until_the_host_is_the_bound(tmp_path):
     [
         (["--speedup", "gem=2"], "the nearest is 'gemm'"),
         (["--speedup", "gemm"], "is not NAME=FACTOR"),
-        (["--speedup", "gemm=0"], "must be a number above 0"),
-        (["--speedup", "gemm=nan"], "must be a number above 0"),
+        (["--speedup", "gemm=0"], "must be a number, 0.000001 or more"),
+        (["--speedup", "gemm=nan"], "must be a number, 0.000001 or more"),
         (["--device", "H101"], "did you mean H100?"),
         ([], "say what changes"),
     ],
@@ -175,3 +175,43 @@ def test_a_real_trace_on_another_device():
     same, slower = (session.what_if({"launch": math.inf, "host": math.inf}, device=name) for name in ("H100", "T4"))
     assert slower["predicted_ns"][0] > 2 * same["predicted_ns"][0] and slower.attrs["simulated"]
     assert same["predicted_ns"][0] == pytest.approx(session.kernels["duration_ns"].sum(), rel=0.6)
+
+
+def test_the_work_of_a_name_is_no_more_than_the_lanes_did(ahead):
+    """A stream's idle time before its first task is nobody's."""
+    found = ahead.what_if({"launch": 2, "forward": 2, "compute": 2}).attrs["affected_ns"]
+    assert found["compute"] == pytest.approx(9 * MS, rel=0.01) and found["launch"] < 0.1 * MS
+    assert found["forward"] == pytest.approx(11 * MS, rel=0.02)  # the phase of everything here, on host and device
+
+
+@pytest.mark.parametrize("chosen", [{}, pytest.param({"devices": 0}, marks=pytest.mark.slow)])
+def test_the_host_also_waits_for_its_second_device(build, chosen):
+    for device in range(2):
+        build.device(device=device, ordinal=device)
+    for step in range(2):
+        at = step * 10 * MS
+        for device, (name, length) in enumerate([("first", 10 * MS), ("second", 6 * MS)]):
+            launch = build.call("cudaLaunchKernel", at + device * 4 * US, at + (device * 4 + 2) * US)
+            build.kernel(name, at + 10 * US, at + length - 9 * US, call=launch, device=device)
+        build.call("cudaDeviceSynchronize", at + 20 * US, at + 10 * MS - 5 * US)
+        build.call("cudaDeviceSynchronize", at + 10 * MS - 4 * US, at + 10 * MS)
+        build.step(step, at, at + 10 * MS, source="profiler")
+    session = build.load(**chosen)
+    assert predicted_ms(session, {"first": 10}) == (6, "compute")
+    assert predicted_ms(session, {"second": 0.5}) == (12, "compute")
+    assert by_name(session.critical_path()) == {"first": 20}
+
+
+def test_other_is_a_phase_or_a_cause(build):
+    build.device()
+    build.kernel("work", 0, 2 * MS)
+    build.kernel("work", 8 * MS, 10 * MS)
+    assert predicted_ms(build.load(), {"cause:other": 2})[0] == 7
+    with pytest.warns(optap.OptapWarning, match="choose one with phase:other or cause:other"):
+        assert predicted_ms(build.load(), {"other": 2})[0] == 5
+
+
+def test_a_device_that_was_not_timed_is_named(build):
+    build.call("cudaLaunchKernel", 1 * MS, 2 * MS, op=build.op("aten::mm", 0, 4 * MS))
+    with pytest.warns(optap.OptapWarning, match="only the host is replayed"):
+        assert predicted_ms(build.load(), {"aten::mm": 2})[0] == 2

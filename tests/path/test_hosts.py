@@ -102,3 +102,20 @@ def test_modules_functions_and_causes_are_names(tmp_path):
         found = build.load().what_if({"blocks": 2, "Block": 5, "save": 3, "gc": math.inf, "copy": 2})
     assert found["predicted_ns"][0] == 3 * MS and found["bound"][0] == "python"
     assert found.attrs["affected_ns"] == {"blocks": 10 * MS, "Block": 10 * MS, "save": 6 * MS, "gc": 4 * MS, "copy": 0}
+
+
+@pytest.mark.slow
+def test_of_too_many_ranks_the_latest_are_followed_and_the_rest_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("optap.analysis.path.job.MOST_RANKS", 2)
+    build = on_cpu(tmp_path, ranks=4)
+    for rank, work_ms in enumerate([30, 5, 10, 20]):
+        thread = Thread(build, pid=rank + 1, rank=rank)
+        for step in range(3):
+            thread.op("aten::mm", work_ms * MS)
+            call, began = thread.op("c10d::allreduce_", 10 * US), thread.now
+            thread.blocked((35 - work_ms) * MS, 9, "lock")
+            identity = {"group": "0", "sequence": step, "device": rank, "engine": "cpu", **thread.process}
+            build.kernel("gloo:all_reduce", began, thread.now, call, communication=True, **identity)
+            thread.step()
+    with pytest.warns(optap.OptapWarning, match=r"2 ranks of the job \(1-2\)"):
+        assert predicted_ms(build.load(ranks=0), {"aten::mm": 10}) == (25 / 35, "aten::mm")

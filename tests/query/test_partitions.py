@@ -14,7 +14,6 @@ from support import sample
 pytestmark = pytest.mark.filterwarnings("ignore::optap.OptapWarning")
 
 SUMMARIES = {name: lambda session, report=report: report.run(session.query) for name, report in REPORTS.items()}
-del SUMMARIES["path"]  # which holds its steps in memory, as an explanation does
 # These need frames that an awkward session lacks. test_stack_samples.py cuts samples into partitions.
 EMPTY = {
     "prediction",
@@ -56,7 +55,7 @@ def test_partitions_add_up_to_the_whole(stored, name, monkeypatch):
     monkeypatch.setattr(Threads, "fold", lambda *given: counts.append(len(given[2])) or fold(*given))
     rows = 4 if name in ("kernel", "type", "call", "transfer") else 40
     [whole] = assert_partitions_add_up(optap.load(stored), [SUMMARIES[name]], monkeypatch, rows)
-    assert len(whole) and (max(counts, default=0) > 1 or name == "collective")
+    assert len(whole) and (max(counts, default=0) > 1 or name in ("collective", "path"))
 
 
 @pytest.mark.slow

@@ -91,6 +91,7 @@ def test_a_device_that_the_catalog_lacks_is_added_and_then_recognized(tmp_path, 
         (["--device", "A100"], "would spoil the A100"),
         (["--name", "a100"], "already has a A100"),
         (["--name", "a b"], "cannot name a device"),
+        (["--name", "defaults"], "cannot name a device"),
         (["--figure", "cores"], "cannot be fitted"),
     ],
 )
@@ -98,6 +99,11 @@ def test_a_refused_fit_writes_nothing(trace, own_file, options, complaint):
     with pytest.raises(OptapError, match=complaint):
         run(trace, *options)
     assert not own_file.exists()
+
+
+def test_another_products_times_do_not_reach_a_device_that_is_named(trace, tmp_path, own_file):
+    with pytest.raises(OptapError, match="fit one kind at a time"):
+        run(trace, write_trace(tmp_path / "other.json", "Tesla T4"), "--device", "H100")
 
 
 def test_too_few_launches_determine_nothing(tmp_path, own_file):

@@ -21,13 +21,15 @@ def starting_device(
     rows = [row for query in queries for row in query.table(DEVICES).to_pylist() if row["runtime"] != "host"]
     if not rows or any(row["simulated"] for row in rows):
         raise OptapError("a fit needs times measured on a real device, and not on a CPU or a simulated one")
-    if len(products := {row["name"] for row in rows}) > 1 and not device:
+    named = [row for row in rows if row["name"] not in ("", "unknown")]
+    if len(products := {row["name"] for row in (named if device else rows)}) > 1:
         raise OptapError(f"the devices differ ({', '.join(sorted(products))}): fit one kind at a time")
-    product, cores, memory_bytes = (rows[0][column] for column in ("name", "cores", "memory_bytes"))
-    own, is_named = match_device(product, memory_bytes, known), product not in ("", "unknown")
+    product, cores, memory_bytes = ((named or rows)[0][column] for column in ("name", "cores", "memory_bytes"))
+    own, is_named = match_device(product, memory_bytes, known), bool(named)
     model = known[choose("device", device, known)] if device else own
     if model is None:
-        raise OptapError(f"the catalog has no {product!r}: give the most similar device with --device")
+        lack = f"the catalog has no {product!r}" if is_named else "the trace does not name its device"
+        raise OptapError(f"{lack}: give the most similar device with --device")
     if name is None and own is None and is_named:
         name = re.sub(r"^(NVIDIA|AMD) (GeForce |Instinct )?|[^\w-]", "", product)
     if name is None:
@@ -38,7 +40,7 @@ def starting_device(
         if taken is not own and taken is not model:
             raise OptapError(f"the catalog already has a {taken.name}: choose another --name")
         return taken, {}
-    if not re.fullmatch(r"\w[\w.-]*", name) or name == "sources":
+    if not re.fullmatch(r"\w[\w.-]*", name) or name in ("sources", "defaults"):
         raise OptapError(f"{name!r} cannot name a device: use letters, digits and hyphens")
     stated: dict[str, dict[str, Any]] = {"": {"like": model.name}, "what the device reports": {}}
     if own is None and is_named:

@@ -155,6 +155,12 @@ class Graph:
             paths.append((ends - np.diff(self._times[found], prepend=since_ns), ends))
         return paths
 
+    def at_work(self) -> Intervals:
+        """All that a change can act on: each lane from its first node to its last, less the waits for other lanes."""
+        own = self.positions[self._sources[self._is_own]], self.positions[self._targets[self._is_own]]
+        idle = Intervals.between(self.waits.starts, self.waits.ends - self.lags(self.waits.ends))
+        return Intervals.between(*own) - idle
+
     def lags(self, positions: Integers) -> Integers:
         """How long after the last thing that it waited for each of these nodes was reached."""
         return pick(self._recorded, self._last[self.nodes(positions)], 0)
@@ -179,7 +185,7 @@ class Graph:
         lengths = scaling.lengths(targets - lags, targets)
         shares = np.array([*((holds or {}).get(kind, 1.0) for kind in Kind), 1.0])[self._kinds]
         shares = np.where(self._is_own, 1.0, shares)
-        edges = [column.tolist() for column in (self._sources, self._targets, lengths, shares)]
+        edges = [column.data for column in (self._sources, self._targets, lengths, shares)]
         entries = np.maximum(self._times - self._first, 0.0) * (self._is_entry & (not repeats))
         times = _run(entries, *edges)
         reached = [times[exits]]
@@ -194,16 +200,16 @@ class Graph:
         arrivals = np.where(shares > 0, np.minimum(times[self._sources] + lengths, times[self._targets]), -1)
         last = np.where(entries < times, self._last_of_each(arrivals), NONE)
         node = int(exits[np.argmax(np.where(took >= _AS_SLOW * took.max(), times[exits], -1))])
-        passed, edge_of, source_of = [], last.tolist(), edges[0]
+        passed, edge_of, source_of = [], last.data, edges[0]
         while (edge := edge_of[node]) != NONE:
             passed.append(edge)
             node = source_of[edge]
         return Replay(float(took.max()), Intervals.ending_at(targets[passed], lags[passed]))
 
 
-def _run(entries: Floats, sources: list[int], targets: list[int], lengths: list[float], shares: list[float]) -> Floats:
+def _run(entries: Floats, *edges: memoryview) -> Floats:
     times = entries.tolist()
-    for source, target, length, share in zip(sources, targets, lengths, shares, strict=True):
+    for source, target, length, share in zip(*edges, strict=True):
         if (late := times[source] + length - times[target]) > 0:
             times[target] += late * share
     return np.array(times)

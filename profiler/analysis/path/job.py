@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -20,10 +21,10 @@ from optap.analysis.path.loaders import link_loader
 from optap.analysis.path.streams import Streams
 from optap.analysis.path.threads import helpers_among, link_backward, link_collectives, link_helpers
 from optap.analysis.ranks import collective_calls
-from optap.analysis.scope import Scope, find_processes
+from optap.analysis.scope import MOST_EXAMINED, ExaminedProcess, Scope, find_processes
 from optap.errors import OptapWarning
 from optap.query.columns import MISSING
-from optap.query.filters import Filter
+from optap.query.filters import PROCESS, Filter
 from optap.query.grouping import locate_rows, pick
 from optap.query.intervals import NEVER, Intervals, bounds
 from optap.query.steps import read_steps
@@ -34,7 +35,7 @@ MOST_RANKS = 8
 
 
 class Member:
-    """One process, and one of its devices. `steps` has the time that `explain` divides, by `step`."""
+    """One process. `steps` has the time that `explain` divides, by `step`."""
 
     def __init__(self, activity: ProcessActivity, explanation: Explanation | None = None) -> None:
         self.activity, self._explanation = activity, explanation
@@ -47,6 +48,18 @@ class Member:
     def explanation(self) -> Explanation:
         self._explanation = self._explanation or explain_process(self.activity)
         return self._explanation
+
+    def with_all_devices(self) -> Member:
+        """The steps and the explanation are of one device, but the host may wait for any that it uses."""
+        activity, scope = self.activity, self.activity.scope
+        if activity.device is None:
+            return self
+        own = ExaminedProcess(activity.rank, activity.pid, activity.device)
+        scope = scope if scope.asked.devices is None else _without_filter(scope, "devices")
+        devices = {it.device["device"] for it in _processes(scope, own.rank, own.pid) if it.device is not None}
+        if others := devices - {activity.device["device"]}:
+            self._explanation, self.activity = self.explanation, ProcessActivity(scope, own, [*others])
+        return self
 
     @cached_property
     def on_host(self) -> Intervals:
@@ -115,6 +128,7 @@ class Job:
         self.members, self.subject = members, members[0]
         self.lanes = lanes = Lanes(Intervals.of(self.subject.steps) | self.subject.on_host)
         self.collectives = collectives
+        self.unfollowed: set[int] = set()  # ranks that share the collectives, and have no lanes
         if collectives is not None:
             lanes.skews = _skews(collectives, self.subject.activity.rank)
         for member in members:
@@ -172,33 +186,38 @@ class Job:
 
 
 def whole_job(first: Member) -> Job:
-    """With the ranks that share its collectives, whichever were asked for. Of many, those most waited for."""
-    scope = first.activity.scope
-    if not first.activity.tasks["communication"].any():
+    """With the ranks that share its collectives, whichever were asked for. Of many, those that arrive latest."""
+    activity = first.with_all_devices().activity
+    scope = activity.scope
+    if not activity.tasks["communication"].any():
         return Job([first])
     if scope.asked.ranks is not None or scope.asked.devices is not None:
-        scope = _of_everyone(scope)
+        scope = _without_filter(scope, "ranks", "devices")
     with warnings.catch_warnings(action="ignore", category=OptapWarning):  # the scope cuts through some collectives
         calls = collective_calls(scope.query, read_steps(scope.query))
     calls = calls[calls["matched"]]
-    return Job([first, *_peers(first, scope, calls)], calls)
-
-
-def _of_everyone(scope: Scope) -> Scope:
-    source = scope.source.with_filter(dataclasses.replace(scope.source.row_filter, ranks=None, devices=None))
-    asked = dataclasses.replace(scope.asked, ranks=None, devices=None)
-    return dataclasses.replace(scope, query=source, source=source, asked=asked)
-
-
-def _peers(first: Member, scope: Scope, calls: pd.DataFrame) -> Iterator[Member]:
-    is_own = calls["device"].isin(first.activity.tasks["device"])
+    is_own = (calls["rank_id"] == activity.rank) & (calls["pid"] == activity.pid)
     others = calls[~is_own & calls["collective"].isin(calls.loc[is_own, "collective"])]
-    latest = others.groupby(["rank_id", "pid", "device"])["caused_ns"].sum().nlargest(MOST_RANKS - 1)
-    for rank, pid, device in latest.index:
-        for process in find_processes(dataclasses.replace(scope, query=scope.query.within(Filter(ranks=(rank,))))):
-            if process.pid == pid and (process.device is None or process.device["device"] == device):
-                member = Member(ProcessActivity(scope, process))
-                yield from [member] if len(member.steps) else []
+    lateness = others.groupby(PROCESS).agg({"caused_ns": "sum", "wait_ns": "mean"})
+    peers = lateness.sort_values(["caused_ns", "wait_ns"], ascending=[False, True]).index.tolist()
+    # Where one rank was asked for, it may have all the events that fit in memory to itself.
+    room = np.clip(MOST_EXAMINED // (len(activity.ops) + len(activity.calls) + len(activity.tasks)), 1, MOST_RANKS - 1)
+    members = (Member(ProcessActivity(scope, it)) for peer in peers[:room] for it in _processes(scope, *peer)[:1])
+    job = Job([first, *(it.with_all_devices() for it in members if len(it.steps))], calls)
+    job.unfollowed = {rank for rank, _ in peers} - {it.activity.rank for it in job.members}
+    return job
+
+
+def _without_filter(scope: Scope, *fields: Literal["ranks", "devices"]) -> Scope:
+    unset: dict[str, Any] = dict.fromkeys(fields)
+    source = scope.source.with_filter(dataclasses.replace(scope.source.row_filter, **unset))
+    return dataclasses.replace(scope, query=source, source=source, asked=dataclasses.replace(scope.asked, **unset))
+
+
+def _processes(scope: Scope, rank: int, pid: int) -> list[ExaminedProcess]:
+    """One for each of its devices."""
+    found = find_processes(dataclasses.replace(scope, query=scope.query.within(Filter(ranks=(rank,)))))
+    return [process for process in found if process.pid == pid]
 
 
 def _skews(calls: pd.DataFrame, rank: int) -> dict[int, int]:

@@ -22,7 +22,8 @@ from optap.query.selection import nearest_name
 from optap.util.arrays import Integers
 
 WAITS = {"sync": Kind.SYNC, "straggler": Kind.RANK}  # causes that are a wait for other work, and no work themselves
-_MOST_SLOWDOWN = 1e6
+_LEAST_FACTOR = 1e-6
+_ALWAYS_KNOWN = {*CAUSES, *PHASES, "cause:other", "phase:other"}
 
 
 class Outcome(NamedTuple):
@@ -37,9 +38,9 @@ def check_speedups(speedups: object) -> dict[str, float]:
     for name, factor in speedups.items():
         if not isinstance(name, str):
             raise OptapError(f"what to speed up is given by its name, not as {name!r}")
-        if isinstance(factor, bool) or not isinstance(factor, numbers.Real) or not float(factor) >= 1 / _MOST_SLOWDOWN:
+        if isinstance(factor, bool) or not isinstance(factor, numbers.Real) or not float(factor) >= _LEAST_FACTOR:
             raise OptapError(
-                f"the factor for {name!r} must be a number above 0, not {factor!r}: "
+                f"the factor for {name!r} must be a number, {_LEAST_FACTOR:f} or more, not {factor!r}: "
                 "2 is twice as fast, 0.5 is half as fast, and inf removes the work"
             )
     return {name: float(factor) for name, factor in speedups.items()}
@@ -61,14 +62,15 @@ def with_durations(member: Member, durations_ns: Integers) -> Scaling:
 
 def what_if(job: Job, speedups: Mapping[str, float], scaling: Scaling = UNCHANGED) -> Outcome:
     work, members, affected_ns = Work(job), changed_members(job), {}
+    at_work = job.graph.at_work() - Intervals(job.left_out.starts, job.left_out.ends)
     for name, factor in speedups.items():
         parts = work.named(name, members)
-        if not parts.total_ns and name not in (*CAUSES, *PHASES) and name not in (known := work.names(members)):
+        if not parts.total_ns and name not in _ALWAYS_KNOWN and name not in (known := work.names(members)):
             raise OptapError(
                 f"no op, kernel, range, module, function, phase or cause in the time examined is named {name[:200]!r}: "
-                f"the nearest is {nearest_name(name, known | {*CAUSES, *PHASES})!r}"
+                f"the nearest is {nearest_name(name, known | _ALWAYS_KNOWN)!r}"
             )
-        affected_ns[name] = (parts - _idle(job)).total_ns
+        affected_ns[name] = parts.overlap_ns(at_work)
         scaling = scaling.times(Scaling.of(parts, 1 / factor))
     holds = {kind: 1 / speedups[cause] for cause, kind in WAITS.items() if cause in speedups}
     replay = job.replay(scaling, holds)
@@ -79,8 +81,3 @@ def what_if(job: Job, speedups: Mapping[str, float], scaling: Scaling = UNCHANGE
     alike = Groups(pieces.assign(worker=roles == "worker"), ["cause", "name", "worker"])
     path = alike.keys.assign(time_ns=alike.sum(job.left_out.times(scaling).lengths(*bounds(pieces))))
     return Outcome(job.predicted_ns(replay), path.sort_values("time_ns", ascending=False), affected_ns)
-
-
-def _idle(job: Job) -> Intervals:
-    waits = job.graph.waits
-    return Intervals.between(waits.starts, waits.ends - job.graph.lags(waits.ends))

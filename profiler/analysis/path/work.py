@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,14 +51,18 @@ class Work:
 
     def __init__(self, job: Job) -> None:
         self._job, self._lanes = job, job.lanes
-        self._sources, self._tables = cache(_sources), cache(self._read_tables)
-        self._threads = cache(lambda member: [*self._of_threads(member)])
+        self._sources = {member: _sources(member) for member in job.members}
+        self._threads = {member: [*self._of_threads(member)] for member in job.members}
+
+    @cached_property
+    def _tables(self) -> dict[Member, list[_Named]]:
+        return {member: self._read_tables(member) for member in self._job.members}
 
     @cached_property
     def pieces(self) -> pd.DataFrame:
         """With LABELS, in order."""
         members = self._job.members
-        parts = [part for it in members for part in (*self._threads(it), *self._of_streams(it))]
+        parts = [part for it in members for part in (*self._threads[it], *self._of_streams(it))]
         return stack(*(part[[*_TIMES, *LABELS]] for part in parts)).sort_values("start_ns", ignore_index=True)
 
     @cached_property
@@ -78,7 +82,7 @@ class Work:
 
     def _of_threads(self, member: Member) -> Iterator[pd.DataFrame]:
         lanes = {(lane.pid, lane.tid): lane for lane in member.worked}
-        for activity, worked in self._sources(member):
+        for activity, worked in self._sources[member]:
             during = pd.concat(rows_of(it).assign(pid=lane.pid, tid=lane.tid) for lane, it in worked.items())
             for pid, tid, pieces in explain_threads(activity, during):
                 yield self._lanes.placed(lanes[pid, tid], pieces.assign(name=_names(pieces, activity, tid)))
@@ -138,7 +142,7 @@ class Work:
         origins, starts, ends = joined(self._lanes.handed, 3)
         whole, parts = NEVER, NEVER
         for member in members:
-            for rows, column, spellings, hands_over in self._tables(member):
+            for rows, column, spellings, hands_over in self._tables[member]:
                 chosen = Intervals.of(rows[matches(rows[column], lambda text: name in spellings(text))])  # noqa: B023
                 whole, parts = (whole | chosen, parts) if hands_over else (whole, parts | chosen)
         for _ in range(2):  # a range holds a backward pass, and that holds launches
@@ -147,7 +151,7 @@ class Work:
         return whole | parts
 
     def names(self, members: list[Member]) -> set[str]:
-        tables = (table for member in members for table in self._tables(member))
+        tables = (table for member in members for table in self._tables[member])
         return {
             it
             for rows, column, spellings, _ in tables
@@ -159,8 +163,8 @@ class Work:
         stride, tasks = self._lanes.stride, member.tasks
         own = [number for lane, number in self._lanes.numbers.items() if lane.rank == member.driver.rank]
         pieces = self.pieces[np.isin(self.pieces["start_ns"] // stride, own)]
-        tables = [_Named(pieces, column, _as_it_is) for column in ("cause", "phase")]
-        tables += [_Named(rows, "stack", _function_names, True) for rows in self._threads(member) if "stack" in rows]
+        tables = [_Named(pieces, column, partial(_qualified, column)) for column in ("cause", "phase")]
+        tables += [_Named(rows, "stack", _function_names, True) for rows in self._threads[member] if "stack" in rows]
         if len(tasks):
             rows = tasks.assign(start_ns=tasks["begin"], duration_ns=tasks["end"] - tasks["begin"] + 1)
             captured = read(member.activity.query, KERNELS, "op_name", "capture_module", "capture_module_classes")
@@ -168,7 +172,7 @@ class Work:
             rows = rows.assign(**{column: pick_text(captured[column], at) for column in captured.columns})
             spelled = (_kernel_names, _as_it_is, _op_names, _paths, _classes)
             tables += [_Named(rows, *it) for it in zip(["name", "op_type", *map(str, captured)], spelled, strict=True)]
-        for activity, _ in self._sources(member):
+        for activity, _ in self._sources[member]:
             for frame, columns in _NAMED.items():
                 rows = read(activity.query, frame, *_TIMES, "tid", *columns)
                 # On a thread that the steps do not wait for, a name is known and has no time.
@@ -196,6 +200,11 @@ def _sources(member: Member) -> list[tuple[ProcessActivity, dict[Lane, Intervals
 
 def _as_it_is(text: str) -> list[str]:
     return [text]
+
+
+def _qualified(kind: str, name: str) -> list[str]:
+    """`other` is both a phase and a cause."""
+    return [name, f"{kind}:other"] if name == "other" else [name]
 
 
 def _op_names(name: str) -> list[str]:
