@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("support")
 
 from support import ROOT, compile_native  # noqa: E402
 
-for variable in [name for name in os.environ if name.startswith("OPTAP_")] + ["RANK", "SLURM_PROCID"]:
+for variable in [name for name in os.environ if name.startswith("OPTAP_")] + ["RANK", "SLURM_PROCID", "COLUMNS"]:
     os.environ.pop(variable, None)
 
 # Probes built for the tests stay out of the user's cache, and may not have warnings.
