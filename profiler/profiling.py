@@ -153,7 +153,7 @@ def _joined_query(folder: Path | ScratchFolder | None, span: tuple[int, int]) ->
         if statuses and all(has_device_work_until(status, span[1]) for status in statuses):
             if any(status.collected_until_ns < span[1] for status in statuses):
                 warnings.warn("the session that this block joined ended before the block did", OptapWarning, 1)
-            if any(status.paused or status.switched_ns > span[0] for status in statuses):
+            if any(status.paused or status.budget or status.switched_ns > span[0] for status in statuses):
                 warnings.warn("this block joined a job that pauses, and has only what was captured", OptapWarning, 1)
             return Query(snapshot, Filter(span=span))
         time.sleep(_JOIN_POLL_S)

@@ -348,11 +348,12 @@ STEPS = declare(
     *texts("stage?", "In [serving](serving.md): `prefill` reads prompts, `decode` adds tokens, `mixed` does both"),
     *ints("batch_size?", "How many requests or prompts it served"),
     *ints("prompt_tokens? new_tokens?", "Over its whole batch: the tokens of prompts that it read, and those decoded"),
+    *flags("recorded?", "Under [a budget](budget.md), whether its ops and kernels were recorded. Otherwise null"),
 )
 
 WINDOWS = declare(
     "windows",
-    "When a job under `--paused` or `--duty` was recording: a row per window and rank. Empty if it never paused.",
+    "When a job under `--paused`, `--duty` or `--budget` was recording: a row per window and rank. Otherwise empty.",
     *_START,
     *ints("duration_ns", "A window that is still open lasts until the latest record"),
     *ints("rank_id pid", "The rank, and its first process"),

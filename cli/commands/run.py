@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     metavar="HZ",
     help="Python stack samples a second: 100 unless given, 0 for none.",
 )
+@click.option(
+    "--budget", metavar="PERCENT", help="Slow the program by at most PERCENT, such as 2%, by recording only some steps."
+)
 @click.option("--paused", is_flag=True, help="Record only when `optap capture` asks, at almost no cost until then.")
 @click.option("--duty", metavar="N/M", help="Like --paused, and also record for N seconds in every M.")
 @click.option("--simulate", metavar="DEVICE", help="Run with no accelerator, on a simulated DEVICE.")
@@ -47,6 +50,7 @@ def run(
     no_shapes: bool,
     stacks: bool,
     sample_rate: float,
+    budget: str | None,
     paused: bool,
     duty: str | None,
     simulate: str | None,
@@ -67,14 +71,17 @@ def run(
     """
     from optap import plugins
     from optap.plugins import discovery
+    from optap.recording.budget import parse_budget
     from optap.recording.duty import Duty
     from optap.recording.launch import Program, check_command, exit_like
     from optap.recording.recorder import Display, Recorder
 
     if simulate is None and (no_compute or ranks):
         raise OptapError("--no-compute and --ranks need a device: add --simulate DEVICE")
+    if budget is not None:
+        _check_beside_budget(paused=paused, duty=duty, simulate=simulate, sanitize=sanitize, checks=checks)
     plan = make_plan(list(command), output, broker, drain_timeout)
-    plan.full_command = full_command
+    plan.full_command, plan.has_budget = full_command, budget is not None
     check_command(plan.command)
     options = plugins.Options(
         shapes=not no_shapes,
@@ -82,6 +89,7 @@ def run(
         sample_rate=sample_rate,
         paused=paused or duty is not None,
         duty=None if duty is None else Duty.parse(duty),
+        budget=None if budget is None else parse_budget(budget),
         simulate=simulate,
         no_compute=no_compute,
         ranks=ranks,
@@ -105,6 +113,13 @@ def run(
     status = program.wait(on_continue=recorder.wake)
     recorder.finish(status, program.has_late_signal)
     exit_like(status)
+
+
+def _check_beside_budget(**given: str | bool | None) -> None:
+    for name, value in given.items():
+        if value not in (None, False):
+            reason = "chooses when to record too" if name in ("paused", "duty") else "needs every record"
+            raise OptapError(f"--budget does not go with --{name}, which {reason}")
 
 
 def _preload() -> None:

@@ -24,6 +24,7 @@ from optap.collectors.metrics.monitor import Monitor
 from optap.collectors.probe.cache import CACHE_VARIABLE
 from optap.collectors.probe.compiler import CORE_VARIABLE, BuildError, build_core
 from optap.collectors.probe.messages import RINGS_VARIABLE
+from optap.collectors.ring.budgeting import Budgeting
 from optap.collectors.ring.folder import RingFolder
 from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.switch import Switch
@@ -48,9 +49,11 @@ class HijackCollector:
         load_own_patterns()  # a fault in the user's file must not wait for the first kernel
         self.can_pause = options.paused
         self._switch: Switch | None = None
+        self._budgeting: Budgeting | None = None
         self._options = options
         self._checks = choose_checks(options.checks) if options.sanitize else ()
         self._folder = RingFolder(lossless=options.sanitize or self.needs_every_record)
+        self._folder.control.has_budget = options.budget is not None
         self._pythons = PythonProcesses(self._folder.inbox)
         self._pythons.on_arrival = self._follow
         self._ranks = Ranks()
@@ -78,11 +81,13 @@ class HijackCollector:
             self._prepare_sampler()
         if self._core and self.can_pause:
             self._switch = Switch(self._folder, self._core, self._options.duty, self._observer.wake)
+        if self._core and self._options.budget:
+            self._budgeting = Budgeting(self._folder, self._core, self._options.budget)
         cache = self._core.parent if self._core else None
         self._descendants = Descendants(self._options.parent or os.getpid(), self._folder, runtimes, cache)
         self._descendants.is_followed = self._pythons.follows
         if self._options.simulate is None:  # this machine's figures are not those of the predicted run
-            self._monitor = Monitor(self._pids, self._folder.epoch_offset_ns)
+            self._monitor = Monitor(self._pids, self._folder.epoch_offset_ns, is_thrifty=bool(self._options.budget))
 
     @staticmethod
     @contextmanager
@@ -118,7 +123,7 @@ class HijackCollector:
         return self._drain.host_only
 
     def can_wait(self) -> bool:
-        return self._drain.can_wait()
+        return self._drain.can_wait() and not (self._budgeting and self._budgeting.steps_have_stopped())
 
     def record_for(self, seconds: float) -> None:
         if self._switch:
@@ -142,6 +147,8 @@ class HijackCollector:
             self._descendants.stop()
         if self._switch:
             self._switch.stop()
+        if self._budgeting:
+            self._budgeting.stop()
         if self._sampler:
             self._sampler.close()
         self._folder.remove()
@@ -195,4 +202,4 @@ class HijackCollector:
     def _drain(self) -> Drain:
         from optap.collectors.ring.drain import Drain  # numpy and Arrow load after the program has started
 
-        return Drain(self._folder, self._core, self._checks, self._switch)
+        return Drain(self._folder, self._core, self._checks, self._switch, self._budgeting)

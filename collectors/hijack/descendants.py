@@ -20,7 +20,7 @@ from optap.recording.signals import WITNESS
 from optap.recording.survivors import Survivor
 
 _INTERVAL_S = 0.2
-_SHARE_OF_A_CORE = 0.005
+_SHARE_OF_A_CORE, _SHARE_IN_A_BUDGET = 0.005, 0.00015
 _SETTLING_S, _SETTLING_PASSES = 0.005, 20
 _RUNTIME_SIZED_BYTES = 20 << 20  # of library code
 _PYTHON = re.compile(r"(lib)?i?python[\d.]*t?(\.so.*)?")
@@ -43,6 +43,7 @@ class Descendants:
     def __init__(self, parent: int, folder: RingFolder, runtimes: Mapping[str, Sequence[str]], cache: Path | None):
         """`parent` starts the program, or is it. `runtimes` has the files of each, by its name."""
         self._parent, self._inbox, self._runtimes = parent, folder.inbox, runtimes
+        self._share = _SHARE_IN_A_BUDGET if folder.control.has_budget else _SHARE_OF_A_CORE
         self._token = folder.address.name.encode()
         self._has_probes = cache is not None
         self._reaches_all_users = os.geteuid() == 0 and cache is not None and _is_public(cache)
@@ -80,7 +81,7 @@ class Descendants:
 
     def _keep_looking(self) -> None:
         cost_s = 0.0
-        while not self._stopped.wait(max(_INTERVAL_S, cost_s / _SHARE_OF_A_CORE)):
+        while not self._stopped.wait(max(_INTERVAL_S, cost_s / self._share)):
             began = time.thread_time()
             self._look()
             cost_s = time.thread_time() - began

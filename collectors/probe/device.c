@@ -91,7 +91,7 @@ void optap_record_row(const char *json) {
 }
 
 void optap_record_memory(const struct optap_memory_record *memory) {
-    if (wanted(memory->op, memory->start_ns)) record(OPTAP_MEMORY, true, memory, sizeof *memory);
+    if (wanted(memory->op || optap_has_budget(), memory->start_ns)) record(OPTAP_MEMORY, true, memory, sizeof *memory);
 }
 
 void optap_record_holding(const struct optap_holding_record *holding) {
@@ -99,7 +99,7 @@ void optap_record_holding(const struct optap_holding_record *holding) {
 }
 
 void optap_record_failure(const struct optap_failure_record *failure) {
-    if (wanted(failure->op, failure->start_ns)) record(OPTAP_FAILURE, true, failure, sizeof *failure);
+    if (wanted(failure->op || optap_has_budget(), failure->start_ns)) record(OPTAP_FAILURE, true, failure, sizeof *failure);
 }
 
 void optap_record_memory_sample(optap_device device, const char *allocator, int64_t bytes, int64_t reserved_bytes) {

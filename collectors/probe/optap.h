@@ -34,8 +34,12 @@ OPTAP_EXPORT bool optap_recording(void);
 OPTAP_EXPORT bool optap_attached(void);
 OPTAP_EXPORT bool optap_can_pause(void);
 
-/* For a probe that costs something merely by being on. Calls `follower` now, and from a thread of the core's
- * whenever the session pauses or resumes. The process records again only once every follower has returned.
+/* Whether it pauses for all but a sample of the steps. */
+OPTAP_EXPORT bool optap_has_budget(void);
+
+/* For a probe that costs something merely by being on. Calls `follower` now, and whenever the session pauses or resumes:
+ * from a thread of the core's or, under a budget, from the one that ends a step.
+ * The process records again only once every follower has returned.
  * A forked child has no followers. */
 typedef void optap_follower(bool recording);
 OPTAP_EXPORT void optap_follow_switch(optap_follower *follower);
@@ -98,6 +102,8 @@ OPTAP_EXPORT optap_scope *optap_begin_op(optap_text name, optap_text inputs, int
 /* An op that outlives its caller: it has no parent and takes no children. */
 OPTAP_EXPORT optap_scope *optap_begin_async_op(optap_text name, optap_text inputs);
 OPTAP_EXPORT optap_scope *optap_begin_range(optap_text name);
+/* A range that is recorded between a budget's windows too, since steps, hangs or waits are known by it. */
+OPTAP_EXPORT optap_scope *optap_begin_vital_range(optap_text name);
 OPTAP_EXPORT optap_scope *optap_begin_call(optap_text name);
 
 /* Returns the end time if this was its thread's outermost op, else zero. */

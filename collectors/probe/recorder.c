@@ -16,7 +16,7 @@
 #define MESSAGES_REMEMBERED 64
 
 struct recorder *optap_active;
-uint32_t optap_followed;
+uint32_t optap_followed, optap_held;
 optap_handover_finder *optap_find_handover;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

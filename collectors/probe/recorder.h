@@ -75,11 +75,19 @@ static inline struct optap_control *live_control(void) {
 /* The count of switches that this process's followers have caught up with, or zero if it has none. */
 extern uint32_t optap_followed;
 
+/* Stands for that count while the process's own steps say whether it records. Otherwise zero. */
+extern uint32_t optap_held;
+
+/* Has this process record, or not, from now until a time at the latest. Returns a time on the unrecorded side of any
+ * change, so that what the change costs falls in the recorded step. */
+int64_t optap_hold_switch(struct recorder *recorder, bool recording, int64_t until_ns);
+
 /* Names the window that this process is recording, or else is_paused. */
 static inline uint32_t current_window(struct optap_control *control) {
     uint32_t switches = ACQUIRE(control->switches);
     if (LIKELY(!switches)) return 0;
-    uint32_t followed = ACQUIRE(optap_followed);
+    uint32_t followed = ACQUIRE(optap_followed), held = ACQUIRE(optap_held);
+    if (held) return held;
     return !followed || followed == switches ? switches : 1;
 }
 

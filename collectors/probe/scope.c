@@ -98,10 +98,10 @@ static inline struct optap_slot *claim_open_slot(struct recorder *recorder, stru
 }
 
 static inline __attribute__((always_inline)) optap_scope *begin(enum optap_kind kind, bool nests, optap_text name,
-                                                                uint32_t detail, int64_t value) {
+                                                                uint32_t detail, int64_t value, bool in_pause) {
     struct optap_handover handover;
     bool handed_over = kind == OPTAP_CALL && find_handover(&handover);
-    struct recorder *recorder = handed_over ? current_recorder() : recording_recorder();
+    struct recorder *recorder = handed_over || in_pause ? current_recorder() : recording_recorder();
     if (!recorder) return NULL;
     struct thread *thread = thread_of(recorder);
     const struct frame *parent = innermost(thread);
@@ -127,16 +127,18 @@ static inline __attribute__((always_inline)) optap_scope *begin(enum optap_kind 
 }
 
 optap_scope *optap_begin_op(optap_text name, optap_text inputs, int64_t autograd_sequence) {
-    return begin(OPTAP_OP, true, name, inputs, autograd_sequence);
+    return begin(OPTAP_OP, true, name, inputs, autograd_sequence, false);
 }
 
 optap_scope *optap_begin_async_op(optap_text name, optap_text inputs) {
-    return begin(OPTAP_OP, false, name, inputs, -1);
+    return begin(OPTAP_OP, false, name, inputs, -1, false);
 }
 
-optap_scope *optap_begin_range(optap_text name) { return begin(OPTAP_RANGE, false, name, 0, -1); }
+optap_scope *optap_begin_range(optap_text name) { return begin(OPTAP_RANGE, false, name, 0, -1, false); }
 
-optap_scope *optap_begin_call(optap_text name) { return begin(OPTAP_CALL, false, name, 0, 0); }
+optap_scope *optap_begin_vital_range(optap_text name) { return begin(OPTAP_RANGE, false, name, 0, -1, optap_has_budget()); }
+
+optap_scope *optap_begin_call(optap_text name) { return begin(OPTAP_CALL, false, name, 0, 0, false); }
 
 /* Returns whether the op was the thread's outermost. */
 static inline bool leave_op(struct thread *thread, const struct optap_slot *slot, int64_t duration_ns) {

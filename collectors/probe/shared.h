@@ -7,6 +7,7 @@
 #define OPTAP_PAYLOAD_BYTES 56
 #define OPTAP_OPEN_SCOPES 8192
 #define OPTAP_MIN_RING_SLOTS 64
+#define OPTAP_CHOICES 54
 #define OPTAP_FIRST_SLOTS 2048 /* what a ring may use without drawing on the pool; the longest record fits */
 #define OPTAP_END_OF_LAP 255   /* the kind of a slot after which the ring goes on at its start */
 
@@ -30,6 +31,14 @@ struct optap_control {
     OPTAP_CACHE_LINE uint64_t next_id;
     uint64_t dropped;
     int64_t spare_slots; /* of the pool */
+    /* The rest is for a budget: see budget.c. */
+    OPTAP_CACHE_LINE uint32_t has_budget;
+    uint32_t chance;           /* that a step is recorded, of 2^32 */
+    uint32_t follows_up;       /* whether the steps after a slow one can be afforded */
+    int64_t stepping_since_ns; /* between this and the next, steps work the switch, and the collector leaves it alone */
+    int64_t stepping_until_ns;
+    int64_t overdue_ns;              /* when the latest step to begin will have become unusually slow */
+    uint32_t choices[OPTAP_CHOICES]; /* for the latest steps: twice the number, and one more if it is recorded */
 };
 
 struct optap_slot {

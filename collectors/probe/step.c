@@ -44,12 +44,16 @@ static void sample_memory(struct recorder *recorder, uint32_t window) {
     if (ACQUIRE(sample_framework)) sample_framework();
 }
 
+/* Steps that share this are whole. Under a budget all are kept, and the collector tells which were recorded. */
+static uint32_t kept_window(const struct recorder *recorder, uint32_t window) { return recorder->control->has_budget ? 0 : window; }
+
 void optap_step(enum optap_step_source source) {
     struct recorder *recorder = current_recorder();
     if (!recorder) return;
     uint32_t window = current_window(recorder->control);
     sample_memory(recorder, window);
-    int64_t now = optap_now();
+    window = kept_window(recorder, window);
+    int64_t now = optap_take_turn(OPTAP_TURN_EXPLICIT, 0, true);
     int64_t start_ns = __atomic_exchange_n(&recorder->step_start_ns[source], now, __ATOMIC_RELAXED);
     struct optap_scope_record step = {
         .start_ns = start_ns,
@@ -62,6 +66,14 @@ void optap_step(enum optap_step_source source) {
     if (!optap_append(recorder, OPTAP_STEP, ORDINARY, &step, sizeof step)) count_dropped(recorder);
 }
 
+static int64_t take_turn(enum optap_loop_event event, uint64_t object_id, uint32_t tid) {
+    if (event <= OPTAP_LOOP_STEPPED_ALONE) return optap_take_turn(OPTAP_TURN_OPTIMIZER, object_id, true);
+    if (event == OPTAP_LOOP_TOKEN || event == OPTAP_LOOP_REQUEST)
+        return optap_take_turn(OPTAP_TURN_SERVING, tid, event == OPTAP_LOOP_TOKEN);
+    if (event == OPTAP_LOOP_FETCH || event == OPTAP_LOOP_FETCH_BY_CALL) return optap_take_turn(OPTAP_TURN_LOADER, object_id, true);
+    return optap_now();
+}
+
 void optap_note_loop(enum optap_loop_event event, uint64_t object_id, enum optap_loop_work work) {
     struct recorder *recorder = current_recorder();
     if (!recorder || LOAD(recorder->next_step[OPTAP_STEP_SOURCE_EXPLICIT])) return;
@@ -69,13 +81,18 @@ void optap_note_loop(enum optap_loop_event event, uint64_t object_id, enum optap
     uint32_t window = current_window(recorder->control);
     bool is_fetch = event == OPTAP_LOOP_FETCH || event == OPTAP_LOOP_FETCH_BY_CALL;
     if (is_fetch || event <= OPTAP_LOOP_STEPPED_ALONE || event == OPTAP_LOOP_TOKEN) sample_memory(recorder, window);
+    /* Ops are not seen in a pause, and a loop over a loader that ran none would not be told for validation. */
+    if (recorder->control->has_budget && is_paused(window) && event == OPTAP_LOOP_FETCH && !work) work = OPTAP_WORK_INFERENCE;
+    window = kept_window(recorder, window);
+    uint32_t tid = (uint32_t)syscall(SYS_gettid);
+    int64_t now_ns = take_turn(event, object_id, tid);
     struct optap_scope_record record = {
         .id = object_id,
         .parent = (uint64_t)recorder->step_start_ns[OPTAP_STEP_SOURCE_OPTIMIZER], /* the process's first record */
-        .start_ns = optap_now(),
+        .start_ns = now_ns,
         .children_ns = LOAD(*lost_events) << 32 | window, /* a step is whole if its two ends agree in this */
         .value = work,
-        .name = (uint32_t)syscall(SYS_gettid),
+        .name = tid,
         .detail = event,
     };
     /* Like a text, since the steps after a lost event have the wrong numbers. */

@@ -30,6 +30,15 @@ enum optap_loop_work { OPTAP_WORK_NONE, OPTAP_WORK_INFERENCE, OPTAP_WORK_FORWARD
  * true, and no longer once the process has called optap_step. */
 OPTAP_EXPORT void optap_note_loop(enum optap_loop_event event, uint64_t object_id, enum optap_loop_work work);
 
+/* Under a budget, the `detail` of a step that is really a window of its process. Its `value` is 1 as it opens. */
+#define OPTAP_WINDOW_EDGE 15
+
+/* Of these, a process's steps come from the highest that it has. */
+enum optap_turn_source { OPTAP_TURN_LOADER, OPTAP_TURN_SERVING, OPTAP_TURN_OPTIMIZER, OPTAP_TURN_EXPLICIT };
+
+/* A step may begin here, so under a budget recording may start or stop. Returns the time at which it begins. */
+OPTAP_EXPORT int64_t optap_take_turn(enum optap_turn_source source, uint64_t taker, bool ends_one);
+
 /* Samples the host's heap, however recently that was done. */
 OPTAP_EXPORT void optap_sample_heap(void);
 

@@ -20,6 +20,7 @@ from optap.collectors.ring.memory_calls import MemoryCalls
 from optap.collectors.ring.mstx import KernelReports
 from optap.collectors.ring.random_tasks import random_columns
 from optap.collectors.ring.reader import Records, gather
+from optap.collectors.ring.step_windows import WINDOW_EDGE, StepWindows
 from optap.collectors.ring.steps import SOURCES, STAGES, Loop, is_loop_event
 from optap.collectors.ring.texts import Texts
 from optap.frameworks.communication import is_communication
@@ -45,6 +46,7 @@ class Decoder:
         self._memory_calls = MemoryCalls(self.texts, epoch_offset_ns)
         self._details = Details(self.texts, self._devices)
         self._loop, self._labelled = Loop(), LabelledSteps()
+        self.windows: StepWindows | None = None  # under a budget
         self._process = {"rank_id": rank, "pid": pid}
         self._earliest_ns = max(1, earliest_ns - _CLOCK_SLACK_NS)
         self._epoch_offset_ns = epoch_offset_ns
@@ -94,6 +96,8 @@ class Decoder:
     def finish(self, harvest: Harvest) -> None:
         """A process that is killed, or leaves by os._exit, does not say that its last step was complete."""
         harvest.batches += self._inferred_steps(self._loop.finish()) + self._labelled_steps([], final=True)
+        if self.windows:
+            harvest.batches += self._window_rows(self.windows.finish(time.monotonic_ns()))
 
     def _possible(self, rows: Records, latest_ns: int) -> Flags:
         fields = rows.dtype.names or ()
@@ -114,12 +118,23 @@ class Decoder:
         }
 
     def _steps(self, rows: Records) -> list[Batch]:
-        is_event = is_loop_event(rows)
-        batches = self._inferred_steps(self._loop.follow(rows[is_event]))
-        if len(rows := rows[~is_event]):
+        is_event, is_edge = is_loop_event(rows), rows["detail"] == WINDOW_EDGE
+        batches = self._window_rows(self.windows.follow(rows[is_edge])) if self.windows else []
+        batches += self._inferred_steps(self._loop.follow(rows[is_event]))
+        if len(rows := rows[~is_event & ~is_edge]):
             source = _choice(rows["detail"], layout.STEP_SOURCES)
-            batches.append(records.STEPS.batch(len(rows), step=rows["value"], source=source, **self._timed(rows)))
+            batches.append(self._step_rows(step=rows["value"], source=source, **self._timed(rows)))
         return batches
+
+    def _step_rows(self, **columns: Any) -> Batch:
+        if self.windows:
+            starts, durations = (np.asarray(columns[name]) for name in ("start_ns", "duration_ns"))
+            columns["recorded"] = bool_array(self.windows.contain(starts - self._epoch_offset_ns, durations))
+        return records.STEPS.batch(len(columns["step"]), **columns)
+
+    def _window_rows(self, windows: list[tuple[int, int]]) -> list[Batch]:
+        rows = np.array(windows, [("start_ns", "i8"), ("duration_ns", "i8")])
+        return [records.WINDOWS.batch(len(rows), **self._timed(rows))] if windows else []
 
     def _inferred_steps(self, steps: Records) -> list[Batch]:
         if not len(steps):
@@ -127,11 +142,11 @@ class Decoder:
         columns = {"step": steps["step"], "source": _choice(steps["source"], SOURCES), "tid": _id(steps["tid"])}
         sizes = {name: _amount(steps[name]) for name in ("batch_size", "prompt_tokens", "new_tokens")}
         stage = _choice(steps["stage"], STAGES)
-        return [records.STEPS.batch(len(steps), **columns, **sizes, stage=stage, **self._timed(steps))]
+        return [self._step_rows(**columns, **sizes, stage=stage, **self._timed(steps))]
 
     def _labelled_steps(self, ranges: list[LabelledRange], *, final: bool = False) -> list[Batch]:
         steps = self._labelled.follow(ranges, final=final)
-        return [records.STEPS.batch(len(steps["step"]), **steps, **self._process)] if steps["step"] else []
+        return [self._step_rows(**steps, **self._process)] if steps["step"] else []
 
     def _scopes(self, kind: int, slots: Records, finished: bool) -> Batch:
         rows = slots["scope"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from optap.collectors.probe.messages import SIMULATED_NPU
+from optap.collectors.ring.budgeting import Budgeting
 from optap.collectors.ring.decoder import Decoder
 from optap.collectors.ring.devices import HostDevices
 from optap.collectors.ring.folder import RingFolder
@@ -16,6 +17,7 @@ from optap.collectors.ring.inbox import Message
 from optap.collectors.ring.layout import RUNTIMES, Kind
 from optap.collectors.ring.losses import Losses
 from optap.collectors.ring.reader import Records, RingReader, load_core
+from optap.collectors.ring.step_windows import StepWindows
 from optap.collectors.ring.switch import Switch
 from optap.plugins import Harvest
 from optap.records import WINDOWS, Batch
@@ -33,9 +35,14 @@ _RUNTIME_TITLES = {"cuda": "CUDA", "hip": "HIP", "ascend": "The Ascend runtime",
 
 class Drain:
     def __init__(
-        self, folder: RingFolder, core: Path | None, checks: tuple[str, ...] = (), switch: Switch | None = None
+        self,
+        folder: RingFolder,
+        core: Path | None,
+        checks: tuple[str, ...] = (),
+        switch: Switch | None = None,
+        budgeting: Budgeting | None = None,
     ) -> None:
-        self._switch = switch
+        self._switch, self._budgeting = switch, budgeting
         self._windows_seen = 0
         self._checks = checks
         self._folder = folder
@@ -61,7 +68,9 @@ class Drain:
             self._folder.control.recording = 0  # processes left in the background stand down
             if self._switch:
                 self._switch.stop()
-        windows: list[tuple[int, int]] = []
+            if self._budgeting:
+                self._budgeting.stop()
+        windows = self._budgeting.take_windows() if self._budgeting else []
         if self._switch:  # asked first, so that every ring made in these windows is among the news
             harvest.paused, harvest.switched_ns, windows = self._switch.take_news()
         self._take_news(harvest)
@@ -78,6 +87,8 @@ class Drain:
             budget -= self._drain(ring, harvest, final)
         harvest.more |= is_backed_up
         self._losses.report_kills(harvest, final=final and not harvest.more)
+        if self._budgeting:
+            self._budgeting.take(harvest, windows)
         harvest.batches += map(self._window_rows, windows)
         harvest.stuck = self._long_open_scopes()
         if final and not harvest.more:
@@ -90,7 +101,10 @@ class Drain:
 
     def can_wait(self) -> bool:
         backlogs = [ring.backlog for ring in self._rings]
-        is_roomy = all(backlog < ring.usable // 4 for backlog, ring in zip(backlogs, self._rings, strict=True))
+        control = self._folder.control
+        # Under a budget, a ring that grows is cheaper than a round for each recorded step.
+        may_grow = self._budgeting and 2 * (control.spare_slots - control.ring_slots) > control.pool_slots
+        is_roomy = all(ring.backlog < (control.ring_slots if may_grow else ring.usable) // 4 for ring in self._rings)
         return is_roomy and sum(backlogs) < _WORTH_A_ROUND_SLOTS and not self._folder.inbox.has_news()
 
     def _window_rows(self, window: tuple[int, int]) -> Batch:
@@ -108,6 +122,7 @@ class Drain:
             self._rings[ring] = Decoder(
                 ring.header.rank, ring.pid, self._devices, folder.created_ns, folder.epoch_offset_ns
             )
+            self._rings[ring].windows = StepWindows() if self._budgeting else None
             self._rings[ring].reports.recorder.checks = self._checks
             self._rings_seen += 1
         for message in messages:
@@ -191,7 +206,8 @@ class Drain:
         if self._switch and not self._windows_seen:
             harvest.notices.append("nothing was recorded: the job was paused throughout; see `optap capture --help`")
         # A job that pauses may have done its work in the pauses.
-        silent = set() if self._switch else self._runtimes - self._devices.launching_runtimes
+        pauses = self._switch or self._budgeting
+        silent = set() if pauses else self._runtimes - self._devices.launching_runtimes
         if "opencl" in self._devices.launching_runtimes:
             silent.discard("cuda")  # NVIDIA's OpenCL starts the CUDA driver
         for runtime in sorted(silent):
@@ -202,7 +218,7 @@ class Drain:
         if self._rings_seen:
             return
         self._devices.cpu(0, os.getpid())
-        if self._has_warned or self._runtimes or (self._switch and (self._frameworks or not self._windows_seen)):
+        if self._has_warned or self._runtimes or (pauses and (self._frameworks or not self._windows_seen)):
             return
         cause = (
             f"loaded {', '.join(self._frameworks)} but ran no op"

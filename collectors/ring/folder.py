@@ -62,6 +62,15 @@ class RingFolder:
         # Fixed for the session, so that a step of the wall clock cannot reorder records.
         self.epoch_offset_ns = time.time_ns() - time.monotonic_ns()
 
+    @property
+    def pauses_everything(self) -> bool:
+        """A budget switches only ops and device work, and not what is seen from outside the program."""
+        return bool(self.control.switches and not self.control.has_budget)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.pauses_everything and bool(self.control.switches & 1)
+
     def show_progress(self) -> None:
         self.control.at_work_until_ns = time.monotonic_ns() + self.control.patience_ns
 

@@ -25,7 +25,14 @@ class Control(ctypes.Structure):
         ("next_id", ctypes.c_uint64),
         ("dropped", ctypes.c_uint64),
         ("spare_slots", ctypes.c_int64),
-        ("_to_end", ctypes.c_char * 40),
+        ("_to_budget", ctypes.c_char * 40),
+        ("has_budget", ctypes.c_uint32),
+        ("chance", ctypes.c_uint32),
+        ("follows_up", ctypes.c_uint32),
+        ("stepping_since_ns", ctypes.c_int64),
+        ("stepping_until_ns", ctypes.c_int64),
+        ("overdue_ns", ctypes.c_int64),
+        ("choices", ctypes.c_uint32 * 54),
     )
 
 

@@ -101,6 +101,7 @@ class Loop:
         self._sequences: dict[int, _Sequence] = {}  # by thread
         self._batch: LoopEvent | None = None  # the fetch that began the open loader step
         self._fetched: set[int] = set()  # the loaders that have given it a batch
+        self._latest: LoopEvent | None = None
         self._is_first_batch = True
         self._has_optimizer = False
 
@@ -113,6 +114,12 @@ class Loop:
         return self._take_steps()
 
     def note(self, event: LoopEvent) -> None:
+        previous, self._latest = self._latest, event
+        if previous and previous.kind == event.kind == LoopEventKind.STEPPED_ALONE and previous is self._start:
+            self._turns.pass_by(event)  # the commonest case, in which nothing is pending
+            self._add("optimizer", previous, event)
+            self._start = event
+            return
         is_in_for_loop = event.kind == LoopEventKind.FETCH
         if event.kind == LoopEventKind.FETCH_BY_CALL:
             event = event._replace(kind=LoopEventKind.FETCH)
@@ -229,6 +236,9 @@ class _Turns:
         self.on_one_batch &= not is_own_loop and len(self._held) <= _MOST_HELD
         if not self.on_one_batch:
             self._release(keep=0 if is_own_loop else _MOST_HELD)
+
+    def pass_by(self, turn: LoopEvent) -> None:
+        self._latest.append(turn.object_id)
 
     def end_batch(self, is_in_for_loop: bool, begins_another: bool) -> None:
         """An inner loop, such as a critic's, may fetch batches of its own with next()."""

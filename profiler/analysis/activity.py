@@ -114,7 +114,7 @@ class ProcessActivity:
     def asked_for(self, whole: Intervals) -> Intervals:
         """The part of some time that was recorded, and that the user's filter keeps."""
         asked, windows = self.scope.asked, self.scope.windows.frame
-        if len(recorded := windows[windows["rank_id"] == self.rank]):
+        if len(recorded := windows[windows["rank_id"] == self.rank]) and not self.scope.needs_no_windows:
             whole &= Intervals.of(recorded)
         if asked.span:
             whole &= Intervals.between(asked.span[:1], asked.span[1:])

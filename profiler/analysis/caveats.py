@@ -44,9 +44,12 @@ def is_incomplete(query: Query) -> bool:
 
 
 def pauses(query: Query) -> Iterator[str]:
+    from optap.analysis.sampling import sample_of
     from optap.analysis.windows import Windows
 
-    if len(windows := Windows(query).frame):
+    if query.info.budgets:
+        yield f"sampled under a budget: ops and kernels were recorded in {sample_of(query).words}"
+    elif len(windows := Windows(query).frame):
         longest = windows.groupby("rank_id")["duration_ns"].agg(["size", "sum"]).max()
         length, count = format_duration(longest["sum"]), plural(longest["size"], "window")
         yield f"recorded for {length} in {count}, and paused otherwise"

@@ -50,6 +50,8 @@ def diff(before: Query, after: Query, with_causes: bool = True) -> pd.DataFrame:
 def _measured_rows(before: Query, after: Query) -> pd.DataFrame:
     crosses_vendors = _compare_devices(before, after)
     _compare_ranks(before, after)
+    if before.info.budgets or after.info.budgets:
+        warn("a run was sampled under a budget, so only its recorded steps are compared")
     runs = comparable_runs([before, after])
     calls = _read_calls(runs, crosses_vendors)
     rows = _ops_and_kernels(runs, calls, crosses_vendors)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from optap.query.grouping import matches
 from optap.query.intervals import Intervals, bounds
 from optap.query.query import Query
 from optap.query.rows import Filtered
-from optap.records import DEVICES, OPS, RANGES, SERVING_SOURCES, STEPS, Frame
+from optap.records import DEVICES, KERNELS, OPS, RANGES, RUNTIME_CALLS, SERVING_SOURCES, STEPS, TRANSFERS, Frame
 from optap.store.manifest import Part
 from optap.store.snapshot import Snapshot
 from optap.util.arrays import with_shared_nulls
@@ -48,6 +49,17 @@ class Scope:
         """Otherwise, work launched earlier may still have been running on the device at the start."""
         asked = self.asked
         return not any([self.skips_warm_up, self.is_cut_short, self.windows, asked.steps, asked.span, asked.ranges])
+
+    @cached_property
+    def is_unrecorded(self) -> bool:
+        """Whether its steps are some that a budget left out, which are known only from samples."""
+        return bool(self.steps) and self.query.values(STEPS, "recorded") == {False}
+
+    @property
+    def needs_no_windows(self) -> bool:
+        """Under a budget, samples go on between the windows. They are all there is if no window caught anything."""
+        has_events = any(map(self.query.stored_rows, (OPS, RUNTIME_CALLS, KERNELS, TRANSFERS)))
+        return bool(self.query.info.budgets) and (self.is_unrecorded or not has_events)
 
     @property
     def period(self) -> Intervals:
@@ -121,7 +133,7 @@ def outside_steps_ns(query: Query, scope: Scope, rank: int, pid: int) -> int:
     """A process's time between the scope's steps, and from those to its last op. A server's waits do not count."""
     steps = read(scope.query, STEPS, "step", "start_ns", "duration_ns", "source", "rank_id", "pid")
     steps = steps[(steps["rank_id"] == rank) & (steps["pid"] == pid) & ~steps["source"].isin(SERVING_SOURCES)]
-    if not scope.steps or steps.empty or scope.asked.ranges:
+    if not scope.steps or steps.empty or scope.asked.ranges or query.info.budgets:
         return 0
     until_ns = EARLIEST
     for ops in query.within(Filter(ranks=(rank,))).scan(OPS, ["start_ns", "duration_ns", "pid"]):

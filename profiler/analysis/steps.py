@@ -15,6 +15,7 @@ from optap.query.steps import read_steps, step_of
 from optap.records import OPS
 from optap.util.arrays import Integers
 
+_OF_RECORDS = ("ops", "op_ns", "kernels", "busy_ns", "compute_ns", "communication_ns", "overlap_ns")
 _SIZES = ("batch_size", "prompt_tokens", "new_tokens")
 
 
@@ -44,6 +45,9 @@ def step_summary(query: Query) -> pd.DataFrame:
     )
     served = read_steps(query.at_any_time(), "stage", *_SIZES)
     summary = summary.assign(stage=served["stage"], **{name: optional(served[name]) for name in _SIZES})
+    if query.info.budgets:
+        is_recorded = read_steps(query.at_any_time(), "recorded")["recorded"]
+        summary = summary.assign(**{name: summary[name].astype("Int64").where(is_recorded) for name in _OF_RECORDS})
     return summary[locate_rows(read_steps(query), steps) >= 0].reset_index(drop=True)
 
 

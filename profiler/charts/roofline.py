@@ -10,6 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from optap.analysis.rates import flop_summary
+from optap.analysis.sampling import scaled
 from optap.charts import style
 from optap.charts.chart import Chart
 from optap.charts.style import NothingToShow, new_figure, plain
@@ -24,7 +25,7 @@ _KINDS = {"matmul": style.BLUE, "convolution": style.GREEN, "attention": style.P
 
 def rates(data: ReportData) -> tuple[pd.DataFrame, DeviceModel | None, tuple[str, ...]]:
     """The flop summary with `roof`, `peak_tflops` and `roof_share`, the model that they come from, and notes."""
-    rows, notes = data.analyze(flop_summary, OPS, KERNELS, TRANSFERS)
+    rows, notes = data.analyze(scaled(flop_summary), OPS, KERNELS, TRANSFERS)
     if on_device := rows["on_device"].any():  # beside kernels, the host's own arithmetic is bookkeeping
         rows = rows[rows["on_device"]]
     rows = rows[(rows["flops"] > 0) & (rows["bytes"] > 0) & (rows["time_ns"] > 0)]

@@ -12,7 +12,7 @@ from optap.frameworks.framework import Role
 from optap.frameworks.ops import matcher
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.health import RankHealth
-from optap.transport.status import Status
+from optap.transport.status import LONGEST_INTERVAL_NS, Status
 
 HANG_AFTER_S = 10.0
 SILENT_AFTER_NS = 5 * 10**9  # a producer sends a status at least once a second
@@ -96,7 +96,7 @@ def _age_ns(producer: ProducerInfo) -> int:
 
 def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG_AFTER_S) -> JobDiagnosis:
     """Takes each producer's last status, and the nanoseconds since it came."""
-    current = _not_restarted(list(producers))
+    current = _not_restarted([(status, _overdue_ns(status, age)) for status, age in producers])
     statuses = [status for status, _ in current]
     ending = _ending(statuses)
     # When all go silent together, what they said last still tells what the job was doing.
@@ -112,6 +112,11 @@ def diagnose(producers: Iterable[tuple[Status, int]], hang_after_s: float = HANG
     hung = ending != "finished" and _assign_roles(ranks, timeouts)
     state = ending or ("silent" if silent_ns else "hung" if hung else _state_of(ranks, statuses))
     return JobDiagnosis(state, ranks, hung, silent_ns)
+
+
+def _overdue_ns(status: Status, age_ns: int) -> int:
+    """Under a budget, a status may be this old with nothing wrong."""
+    return 0 if status.budget and age_ns < LONGEST_INTERVAL_NS + SILENT_AFTER_NS else age_ns
 
 
 class _Timeouts:

@@ -156,6 +156,7 @@ class LiveJob:
         stepping = [rank.health for rank in diagnosis.ranks if rank.health.step is not None]
         rates = [rate for sender in senders if (rate := sender.records_per_s(now)) is not None]
         started_ns = min((status.started_ns for status in statuses), default=0)
+        has_skipped = self.skipped_at is not None and self.heard_at - self.skipped_at < RECENT_S * 10**9
         return JobSummary(
             session=self.session,
             state=state,
@@ -172,7 +173,7 @@ class LiveJob:
             records=sum(status.health.records for status in statuses),
             records_per_s=round(sum(rates), 1) if rates else None,
             dropped=self.unwritten + sum(status.dropped for status in statuses),
-            sampled=self.skipped_at is not None and self.heard_at - self.skipped_at < RECENT_S * 10**9,
+            sampled=has_skipped or any(status.budget for status in statuses),
             warnings=list(dict.fromkeys(each for status in statuses for each in status.warnings))[-_MOST_WARNINGS:],
             devices=devices,
             processes=[(status.host, process) for status in statuses for process in status.health.processes],

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from optap.records import Batch
     from optap.store.metadata import SessionInfo
     from optap.transport.health import GpuReading, Process, ProcessReading
+    from optap.transport.status import BudgetAccount
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Options:
     sample_rate: float = 100  # of Python stacks, per second; zero for none
     paused: bool = False  # record only for captures, and for the duty cycle if there is one
     duty: Duty | None = None
+    budget: float | None = None  # record a sample of the steps, at no more than this share of the program's time
     simulate: str | None = None  # the device to put in place of the real ones
     no_compute: bool = False  # the simulated device's tensors have shapes and no data
     ranks: int | None = None  # the size of the job that the one simulated process stands for
@@ -47,6 +49,7 @@ class Harvest:
     gpu_readings: dict[int, GpuReading] = field(default_factory=dict)  # likewise, by device
     paused: bool = False
     switched_ns: int = 0  # when `paused` last changed; zero if the source cannot pause
+    budget: BudgetAccount | None = None
     more: bool = False  # ask again at once
     dropped: int = 0
     invalid: int = 0

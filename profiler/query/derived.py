@@ -20,7 +20,7 @@ from optap.query.grouping import locate, pick, pick_text
 from optap.query.phases import PHASES, Phases
 from optap.query.query import Query
 from optap.query.steps import read_steps, step_of
-from optap.records import KERNELS, OPS, RUNTIME_CALLS, WINDOWS, Frame
+from optap.records import KERNELS, OPS, RUNTIME_CALLS, STEPS, WINDOWS, Frame
 from optap.util.arrays import Integers, int_array, map_texts, text_array
 
 _SOURCE = ("file", "line", "module")
@@ -56,7 +56,7 @@ class WithDerivedColumns:
             yield self._query.windows().select(columns)
             return
         if len(stored) == len(columns):
-            yield from self._query.scan(frame, columns)
+            yield from (self._query.with_unrecorded_steps() if frame is STEPS else self._query).scan(frame, columns)
             return
         inputs = ["start_ns", *(THREAD if frame is OPS else [*PROCESS, *_LAUNCHERS])]
         inputs += [f"capture_{name}" for name in _SOURCE if name in columns and name not in stored]

@@ -36,6 +36,7 @@ class Filter:
     devices: tuple[int, ...] | None = None
     span: tuple[int, int] | None = None  # both ends count
     ranges: tuple[tuple[str, ...], ...] = ()  # a row must be inside one of each tuple's names
+    unrecorded_steps: bool = False  # see Query.with_unrecorded_steps
 
     @classmethod
     def from_arguments(
@@ -53,6 +54,7 @@ class Filter:
             _common(self.devices, other.devices),
             shared_bounds(spans) if spans else None,
             self.ranges + other.ranges,
+            self.unrecorded_steps or other.unrecorded_steps,
         )
 
     def keeps(self, table: pa.Table) -> Flags:

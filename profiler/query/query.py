@@ -115,6 +115,10 @@ class Query:
     def in_steps(self, steps: Iterable[int]) -> Query:
         return self.with_filter(dataclasses.replace(self.row_filter, steps=tuple(steps)))
 
+    def with_unrecorded_steps(self) -> Query:
+        """Under a budget a query otherwise has only its recorded steps, if any, as figures per step need."""
+        return self.within(Filter(unrecorded_steps=True)) if self.info.budgets else self
+
     def map_partitions(
         self, frames: Sequence[Frame], work: Callable[[Scannable], Result], merge: Merge[Result]
     ) -> Result:
@@ -259,7 +263,10 @@ class Query:
     @functools.cached_property
     def _chosen_steps(self) -> pa.Table:
         steps, span = _all_steps(self.snapshot), self.row_filter.span
-        return steps.filter(self.row_filter.keeps(steps) & (Span(span).contains(steps) if span else True))
+        steps = steps.filter(self.row_filter.keeps(steps) & (Span(span).contains(steps) if span else True))
+        if self.row_filter.unrecorded_steps or not pc.any(steps["recorded"]).as_py():
+            return steps
+        return steps.filter(steps["recorded"].fill_null(True))
 
     @functools.cached_property
     def _periods(self) -> list[Span | StepPeriods | RangePeriods]:

@@ -56,7 +56,9 @@ def _instead(query: Query, option: str, wanted: Any) -> str | None:
         return f"it lasts {format_duration(length_ns)}" if wanted[0] * 1e9 > length_ns else None
     sources = {"steps": (STEPS, "step"), "ranks": (DEVICES, "rank_id"), "devices": (DEVICES, "device")}
     frame, column = sources.get(option, (RANGES, "name"))
-    known = query.values(frame, column) | (query.values(SAMPLES, column) if option == "ranks" else set())
+    known = query.with_unrecorded_steps().values(frame, column) | (
+        query.values(SAMPLES, column) if option == "ranks" else set()
+    )
     names = sorted({*map(unnumbered, known)}) if frame is RANGES else []
     if {*known, *names}.intersection(wanted):
         return None

@@ -11,6 +11,7 @@ from optap.recording.rank_health import RankTracker
 from optap.recording.thread_stacks import StackTracker
 from optap.records import DEVICES, SAMPLES
 from optap.transport.health import MAX_MEMBERS, JobHealth, ProcessReading
+from optap.transport.status import LONGEST_INTERVAL_NS
 
 # A longer one means that optap itself was stopped, as by Ctrl-Z, and the program probably with it.
 _LONGEST_TICK_NS = 5 * 10**9
@@ -29,8 +30,11 @@ class HealthTracker:
         if paused:
             self._devices.interrupt()
         elif self._looked_ns is not None:
-            self._clock_ns += min(monotonic_ns - self._looked_ns, _LONGEST_TICK_NS)
+            self._clock_ns += min(
+                monotonic_ns - self._looked_ns, _LONGEST_TICK_NS + LONGEST_INTERVAL_NS * self._stacks.misses_ops
+            )
         self._looked_ns = None if paused else monotonic_ns
+        self._stacks.misses_ops |= any(harvest.budget for harvest in harvests)
         batches = [batch for harvest in harvests for batch in harvest.batches if batch.table.num_rows]
         for frame, table in sorted(batches, key=lambda batch: batch.frame is not DEVICES):
             for rows in table.to_batches():

@@ -22,6 +22,7 @@ from optap.transport.backlog import PacketBacklog
 from optap.transport.broker import embedded_broker
 from optap.transport.publisher import Publisher
 from optap.transport.spool import Spool
+from optap.transport.status import LONGEST_INTERVAL_NS
 from optap.util.text import plural
 
 # A consumer in this process can take packets by hand, so a silent broker is not worth a long wait.
@@ -108,6 +109,9 @@ async def _store(plan: Plan, producer: Producer, consumer: Consumer, address: Br
         Publisher(address, topics, producer.name),
         Subscriber(address, topics, consumer, producer.name),
     )
+
+    if plan.has_budget:  # each ping costs a millisecond, and this consumer cannot go away unnoticed
+        publisher.ping_interval_s = LONGEST_INTERVAL_NS / 1e9
 
     def gives_up() -> bool:
         if ending.reached.is_set() and (ending.hurried or publisher.trouble):

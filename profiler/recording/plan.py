@@ -41,6 +41,7 @@ class Plan:
     spool_folder: Path | None = None  # None is the working directory, or failing that the temporary one
     spool_bytes: int = 1 << 30
     full_command: bool = False  # keep the arguments that could be secrets
+    has_budget: bool = False
     make_totals: Callable[[], RowCounts] | None = None  # for more than counts of rows; called once the program runs
 
     @property

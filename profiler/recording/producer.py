@@ -43,7 +43,7 @@ class Producer:
         self.done = False
         self.wants_commit = False  # of all up to its latest packets
         self._sources, self._ending, self._warn = sources, ending, warn
-        self._schedule = PollSchedule(sources, stores_itself=plan.directory is not None)
+        self._schedule = PollSchedule(sources, stores_itself=plan.directory is not None, is_thrifty=plan.has_budget)
         self._interrupted = self._more = self._has_records = False
         self._silences: list[str] = []
         self._tracker = HealthTracker()
@@ -85,6 +85,7 @@ class Producer:
         self.wants_commit = self.done or (status_is_due and self._schedule.stores_itself)
         if self.done or status_is_due:
             self._note_health(harvests)
+            self._schedule.adapt_to(status.health)
             self.before_status()
             packets.append(self.packer.pack_status())
         return packets
@@ -106,6 +107,7 @@ class Producer:
         status.unrecorded += harvest.unrecorded
         if harvest.switched_ns:
             status.paused, status.switched_ns = harvest.paused, harvest.switched_ns
+        status.budget = harvest.budget or status.budget
         status.checks = list(harvest.checks) or status.checks
         self._interrupted |= harvest.interrupted
         for message in harvest.notices + harvest.warnings:

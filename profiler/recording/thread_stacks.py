@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from optap.frameworks.pytorch import COLLECTIVES_FILE, LOADER_FOLDER, SPAWN_FOLDER
-from optap.recording.batch_rows import RankWork, clipped, groups
+from optap.recording.batch_rows import RankWork, clipped, equals, groups
 from optap.records import SAMPLES
 from optap.transport.health import MAX_FRAMES, MAX_STACKS, Process, RankHealth, StackFrame, ThreadStack
 from optap.util.arrays import raw_values
@@ -75,6 +75,7 @@ class _Rank:
     def __init__(self, now: int) -> None:
         self.threads: dict[int, _Thread] = {}
         self.moved_at = now  # when a main thread, or one in the program's own code, last ran
+        self.worked_at = now  # when one was last seen to get on, and in native code, as an op is
         self.stalled: RankHealth | None = None  # as last reported with stacks
         self.stalled_at = now
         self.has_died = False  # in that stall, and no process has taken its place
@@ -83,6 +84,7 @@ class _Rank:
 class StackTracker:
     def __init__(self) -> None:
         self._ranks: dict[int, _Rank] = {}
+        self.misses_ops = False  # under a budget, where samples must stand for them as a sign of progress
 
     def add(self, batches: list[pa.RecordBatch], now: int) -> None:
         """The latest row is taken to end now. Others may be seconds old, if they had to wait for their rank."""
@@ -114,6 +116,9 @@ class StackTracker:
             ):
                 moved_ns = stay.start_ns if stay.state == "blocked" else stay.end_ns
                 rank.moved_at = max(rank.moved_at, moved_ns - offset_ns)
+                if has_moved and self.misses_ops:
+                    is_native = equals(rows["state"], "running")[own] & ~raw_values(rows["holds_gil"])[own]
+                    rank.worked_at = int((work.ends[own][is_native] - offset_ns).max(initial=rank.worked_at))
 
     def note_processes(self, seen: list[Process], now: int) -> None:
         """Only those that have a ring are told of."""
@@ -131,6 +136,8 @@ class StackTracker:
             health = known.get(number) or (
                 rank and number >= 0 and _without_ops(number, rank, now, len(self._ranks) > 1)
             )
+            if health and rank and self.misses_ops and number in known and health.life == "alive":
+                health = msgspec.structs.replace(health, idle_ns=min(health.idle_ns, max(0, now - rank.worked_at)))
             if health:
                 found.append(_with_stacks(health, rank, now, has_ended) if rank else health)
         return found

@@ -9,6 +9,7 @@ import pandas as pd
 
 from optap.analysis.compiled import compile_summary, fusion_summary
 from optap.analysis.graph_breaks import EAGER_KINDS
+from optap.analysis.sampling import scaled
 from optap.query.totals import categorical
 from optap.records import COMPILATIONS, GENERATED_KERNELS, SAMPLES
 from optap.reports.columns import ReportColumn
@@ -89,7 +90,7 @@ FUSION = Report(
     name="fusion",
     title="Generated kernels",
     method="fusion_summary()",
-    analysis=fusion_summary,
+    analysis=scaled(fusion_summary),
     columns=[
         ReportColumn("name", "name", "kernel", "The kernel's name, as its op has it."),
         ReportColumn("ops", "text", "", "The ops that it fuses, as a JSON list."),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from optap.analysis.breakdown import runs_on_cpu
+from optap.analysis.sampling import scaled
 from optap.analysis.scope import Scope
 from optap.analysis.summaries import UNATTRIBUTED, kernel_summary, kernel_type_summary, op_summary
 from optap.hardware.device_names import Device, device_names
@@ -59,19 +60,19 @@ class ReportData:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return read(self.query, STEPS, "step", "duration_ns", *PROCESS)
+        return read(self.query.with_unrecorded_steps(), STEPS, "step", "duration_ns", *PROCESS)
 
     @property
     def ops(self) -> pd.DataFrame:
-        return self.analyze(op_summary)[0]
+        return self.analyze(scaled(op_summary))[0]
 
     @property
     def kernels(self) -> pd.DataFrame:
-        return self.analyze(kernel_summary)[0]
+        return self.analyze(scaled(kernel_summary))[0]
 
     @property
     def kernel_types(self) -> pd.DataFrame:
-        return self.analyze(kernel_type_summary)[0]
+        return self.analyze(scaled(kernel_type_summary))[0]
 
     @property
     def ops_launch_work(self) -> bool:

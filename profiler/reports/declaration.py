@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from optap.analysis.sampling import scaling_note
 from optap.hardware.device_names import device_names, product_name
 from optap.query.frames import tidy
 from optap.query.query import Query
@@ -74,6 +75,8 @@ class Report(TableLayout):
 
     def notes(self, rows: pd.DataFrame, data: ReportData) -> Iterator[str]:
         """What a reader of the table would otherwise misread or miss."""
+        if self.section == "Memory" and data.query.info.budgets:
+            yield "under a budget, only the levels of devices and of the heap are recorded, and not who holds them"
         if rows.empty:
             yield f"there are no {self.needs}"
             return
@@ -82,6 +85,7 @@ class Report(TableLayout):
             for row in devices:
                 if (rows["device"] == row["device"]).any() and (row["runtime"] != "host" or row["name"] != "cpu"):
                     yield f"{names[row['device']]}: {product_name(row)}"
+        yield from filter(None, [scaling_note(rows)])
         yield from self.remarks(rows, data)
 
     @property
@@ -94,8 +98,9 @@ class Report(TableLayout):
 
 
 def finished(rows: pd.DataFrame, *queries: Query) -> pd.DataFrame:
-    """Drops unused categories, and says in `attrs` whether any of the times are simulated."""
+    """Drops unused categories, and says in `attrs` whether any of the times are simulated, or the run sampled."""
     for name in rows.select_dtypes("category"):
         rows[name] = tidy(rows[name])
     rows.attrs["simulated"] = any(True in query.values(DEVICES, "simulated") for query in queries)
+    rows.attrs["sampled"] = any(query.info.budgets for query in queries)
     return rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import pandas as pd
@@ -12,11 +13,14 @@ from optap.advice.findings import percent, sentences, took
 from optap.analysis.explain.device import MISSING_COLLECTIVE, NO_HOST, QUEUED
 from optap.analysis.explain.examined import first_imports
 from optap.analysis.explain.explanation import Explanation
+from optap.analysis.explain.outliers import comparable_steps, explain_outliers
 from optap.analysis.explain.table import COLUMNS, summed
+from optap.analysis.explain.thread import RECORDING
 from optap.analysis.graph_breaks import PLACE
 from optap.analysis.out_of_memory import failure_line
 from optap.analysis.ranks import rank_list, ranks_in, unrecorded_ranks
 from optap.analysis.requests import describe_serving
+from optap.analysis.sampling import describe_cost, sample_of
 from optap.hardware.device_names import device_name
 from optap.query.columns import MISSING, optional
 from optap.query.intervals import Intervals
@@ -25,7 +29,7 @@ from optap.records import OPS, SAMPLES
 from optap.reports.columns import ReportColumn
 from optap.reports.declaration import TableLayout
 from optap.reports.throttling import throttling_lines
-from optap.reports.verdict import Verdict, as_text, place, verdict
+from optap.reports.verdict import Verdict, as_text, place, slowest, verdict
 from optap.util.text import plural, sentence
 
 _WORTH_A_NOTE = 0.02  # of the time examined
@@ -86,6 +90,8 @@ def explanation_of(examination: Examination) -> Explained:
         empty = pd.DataFrame({name: pd.Series(dtype=_dtype(name)) for name in COLUMNS})
         empty.attrs = {"examined_ns": 0, "steps": 0, "rank": None, "scope": NOTHING, "verdict": ""}
         return Explained(EXPLANATION.described(empty, query), [])
+    if query.info.budgets:  # the usual step is not recorded
+        found = replace(found, pieces=found.pieces[found.pieces["detail"] != RECORDING].reset_index(drop=True))
     table = summed(found.pieces)
     lines = verdict(found, table, is_straggler, _more(examination, found))
     rows = table[COLUMNS].assign(**{name: optional(table[name]) for name in ("line", "library_line")})
@@ -105,10 +111,33 @@ def _more(examination: Examination, found: Explanation) -> dict[str, Iterable[st
     query = examination.within_reach
     memory = [*_leaks(examination), None if examination.effort.only_last_stored else failure_line(query)]
     return {
-        "Clock": throttling_lines(query, Intervals.of(found.pieces)),
-        "Serving": describe_serving(examination.scope.source),
+        "Clock": throttling_lines(
+            query, _from_first_to_last(found) if query.info.budgets else Intervals.of(found.pieces)
+        ),
+        "Serving": describe_serving(query.with_unrecorded_steps() if query.info.budgets else examination.scope.source),
         "Compile": _graph_breaks(found.activity.compilations),
         "Memory": [line.removesuffix(".") for line in memory if line],
+        **(_of_budget(examination, found) if query.info.budgets else {}),
+    }
+
+
+def _from_first_to_last(found: Explanation) -> Intervals:
+    """Few readings of a device fall in the steps that a budget records."""
+    examined = Intervals.of(found.pieces)
+    return Intervals.between(examined.starts[:1], examined.ends[-1:])
+
+
+def _of_budget(examination: Examination, found: Explanation) -> dict[str, Iterable[str]]:
+    query, rank, pid = examination.within_reach, found.activity.rank, found.activity.pid
+    steps = comparable_steps(query, rank, pid)
+    others = steps.loc[~steps["recorded"].astype(bool), "duration_ns"]
+    sampled = f"ops and kernels are from {sample_of(examination.query).words}"
+    sampled += f"; the others took {took(others.median())} (median)" if 0 < len(others) < len(steps) else ""
+    outliers = explain_outliers(query, rank, pid)
+    whose = f"On rank {outliers.activity.rank}: " if outliers and outliers.activity.rank != rank else ""
+    return {
+        "Slowest": [whose + line for line in slowest(outliers)] if outliers else [],
+        "Sampled": [sampled, *describe_cost(query)],
     }
 
 
@@ -157,5 +186,9 @@ def _scope(examination: Examination, found: Explanation, steps: int) -> Iterator
     for detail, note in _NOTES.items():
         if (share := pieces.loc[pieces["detail"] == detail, "duration_ns"].sum() / length_ns) >= _WORTH_A_NOTE:
             yield note.format(percent(share))
+    yield (
+        query.info.budgets and len(activity.ops) and "Only recorded time is examined, less what recording added to it."
+    )
+    yield scope.is_unrecorded and "Their ops and kernels were not recorded, so ops count as `host`."
     if not found.is_sampled and found.during("host").total_ns > _WORTH_A_NOTE * length_ns:
         yield "There are no stack samples to say more of the host."

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pandas as pd
 
 from optap.analysis.launches import launch_summary
+from optap.analysis.sampling import scaled
 from optap.analysis.shapes import kernel_shape_summary, with_shapes
 from optap.analysis.summaries import (
     call_summary,
@@ -47,7 +48,7 @@ KERNEL = Report(
     name="kernel",
     title="Kernels by name",
     method="kernel_summary()",
-    analysis=kernel_summary,
+    analysis=scaled(kernel_summary),
     columns=[_NAME, *_TIMES, _ENGINE, shared.SHORT_NAME],
     derived=[_SHARE],
     prepare=_with_share,
@@ -63,7 +64,7 @@ TYPE = replace(
     name="type",
     title="Kernels by type",
     method="kernel_summary(by_type=True)",
-    analysis=kernel_type_summary,
+    analysis=scaled(kernel_type_summary),
     columns=[
         ReportColumn("name", "name", "type", "The kernels' `op_type`, or else their short name."),
         *KERNEL.columns[1:],
@@ -75,7 +76,7 @@ KERNEL_SHAPE = replace(
     name="kernel-shape",
     title="Kernels by shape",
     method=None,
-    analysis=kernel_shape_summary,
+    analysis=scaled(kernel_shape_summary),
     columns=[
         _NAME,
         _ENGINE,
@@ -99,7 +100,7 @@ LAUNCH = Report(
     name="launch",
     title="Launches",
     method="launch_summary()",
-    analysis=launch_summary,
+    analysis=scaled(launch_summary),
     columns=[
         _NAME,
         _CALLS._replace(meaning="Launches whose runtime call was recorded."),
@@ -124,7 +125,7 @@ CALL = replace(
     name="call",
     title="Runtime calls",
     method="call_summary()",
-    analysis=call_summary,
+    analysis=scaled(call_summary),
     columns=[ReportColumn("name", "name", "function", "The runtime's function."), *_TIMES],
     shown="name calls total_ns share mean_ns p50_ns p99_ns min_ns max_ns",
     needs="runtime calls",
@@ -134,7 +135,7 @@ TRANSFER = Report(
     name="transfer",
     title="Transfers",
     method="transfer_summary()",
-    analysis=transfer_summary,
+    analysis=scaled(transfer_summary),
     columns=[
         ReportColumn("direction", "text", "direction", "From where to where the bytes went."),
         shared.DEVICE,

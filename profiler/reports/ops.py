@@ -9,6 +9,7 @@ from functools import partial
 import pandas as pd
 
 from optap.analysis.rates import flop_summary, share_with_formula
+from optap.analysis.sampling import scaled
 from optap.analysis.shapes import shape_summary, with_shapes
 from optap.analysis.sources import line_summary, module_summary
 from optap.analysis.summaries import (
@@ -50,7 +51,7 @@ OP = Report(
     name="op",
     title="Ops by name",
     method="op_summary()",
-    analysis=op_summary,
+    analysis=scaled(op_summary),
     columns=[_NAME, *_TIMES],
     derived=[_SHARE._replace(meaning="Its share of all self host time. Shown if there is no device time.")],
     prepare=_with_host_share,
@@ -70,7 +71,7 @@ SHAPE = replace(
     name="shape",
     title="Ops by shape",
     method="op_summary(by_shape=True)",
-    analysis=shape_summary,
+    analysis=scaled(shape_summary),
     columns=[_NAME, shared.INPUT_SHAPES, shared.INPUT_DTYPES, *_TIMES],
     derived=[shared.SHAPES, shared.DTYPE],
     prepare=with_shapes,
@@ -93,7 +94,7 @@ LINE = Report(
     name="line",
     title="Ops by line",
     method="line_summary()",
-    analysis=line_summary,
+    analysis=scaled(line_summary),
     columns=[
         ReportColumn("file", "name", "", "The Python file."),
         ReportColumn("line", "id", "", "The line in that file."),
@@ -124,7 +125,7 @@ MODULE = replace(
     name="module",
     title="Ops by module",
     method="module_summary()",
-    analysis=module_summary,
+    analysis=scaled(module_summary),
     columns=[
         ReportColumn("module", "name", "module", "The module's path in the model."),
         *_OWN_OPS,
@@ -144,7 +145,7 @@ CLASS = replace(
     name="class",
     title="Ops by module class",
     method="module_summary(by_class=True)",
-    analysis=partial(module_summary, by_class=True),
+    analysis=scaled(partial(module_summary, by_class=True)),
     columns=[
         ReportColumn("module_class", "name", "class", "The class, or `(unknown)` if an older optap recorded the ops."),
         ReportColumn("modules", "count", "modules", "How many modules of this class ran."),
@@ -174,7 +175,7 @@ FLOPS = Report(
     name="flops",
     title="FLOPs and bytes",
     method="flop_summary()",
-    analysis=flop_summary,
+    analysis=scaled(flop_summary),
     columns=[
         _NAME._replace(meaning="The op, or the type of a kernel that has no op."),
         shared.INPUT_SHAPES,

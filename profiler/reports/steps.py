@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from optap.analysis.ranges import range_summary
 from optap.analysis.requests import describe_requests, request_summary
+from optap.analysis.sampling import scaled
 from optap.analysis.steps import step_summary
 from optap.records import RANGES, STEPS
 from optap.reports import columns as shared
@@ -15,7 +16,7 @@ STEP = Report(
     name="step",
     title="Time of each step",
     method="step_summary()",
-    analysis=lambda query: query.map_steps(step_summary),
+    analysis=lambda query: query.with_unrecorded_steps().map_steps(step_summary),
     columns=[
         ReportColumn("step", "id", "step", "The step's number."),
         shared.RANK,
@@ -49,7 +50,7 @@ REQUEST = Report(
     name="request",
     title="Requests",
     method="request_summary()",
-    analysis=request_summary,
+    analysis=lambda query: request_summary(query.with_unrecorded_steps()),
     columns=[
         ReportColumn("request", "id", "request", "Counts from 0 in each process."),
         shared.RANK,
@@ -81,7 +82,7 @@ RANGE = Report(
     name="range",
     title="Ranges",
     method="range_summary()",
-    analysis=range_summary,
+    analysis=scaled(range_summary),
     columns=[
         ReportColumn("name", "name", "range", "The range's name, without any serial number."),
         ReportColumn("calls", "count", "calls", "How many times it was opened and closed."),

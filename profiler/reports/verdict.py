@@ -61,7 +61,7 @@ def verdict(found: Explanation, table: pd.DataFrame, is_straggler: bool, more: M
         "Phases": _phases(table),
         "Causes": _causes(found, table, len(times)),
         "Device": _device(found),
-        "Slowest": _slowest(found),
+        "Slowest": slowest(found),
         **more,
     }
     return [("" if at else heading, line) for heading, lines in parts.items() for at, line in enumerate(lines)]
@@ -189,7 +189,7 @@ def _device(found: Explanation) -> Iterator[str]:
         yield f"Model FLOPs utilization unknown: {known}"
 
 
-def _slowest(found: Explanation) -> Iterator[str]:
+def slowest(found: Explanation) -> Iterator[str]:
     pieces, steps = found.pieces, found.activity.steps
     if (decodes := steps["stage"] == "decode").any():  # a prefill is meant to be slower
         pieces = pieces[pieces["step"].isin(steps["step"][decodes])]

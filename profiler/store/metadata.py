@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from optap.transport.status import Clock, Count, Status
+from optap.transport.status import BudgetAccount, Clock, Count, Status
 
 # Ids are renumbered in blocks, so that neither producers nor ids per producer need a fixed share of 2**53.
 ID_BLOCK_BITS = 32
@@ -72,6 +72,11 @@ class SessionInfo(msgspec.Struct, kw_only=True):
     @property
     def world_size(self) -> int:
         return max((status.world_size for status in self._statuses), default=0)
+
+    @property
+    def budgets(self) -> list[BudgetAccount]:
+        """Empty unless only a sample of the run was recorded."""
+        return [status.budget for status in self._statuses if status.budget]
 
     @property
     def dropped(self) -> int:

@@ -60,6 +60,7 @@ class Publisher:
         self._attempt = 0  # changes with each resend, so that older echoes cannot cause another
         self._answered = self._echoed = self._ping_now = False
         self._skip: Skip | None = None
+        self.ping_interval_s = _PING_INTERVAL_S
         self._wake_sender = asyncio.Event()
         self._progressed = asyncio.Event()
 
@@ -130,7 +131,7 @@ class Publisher:
                     await publish(client, topic, message)
                 self._progressed.set()
             flush = self._flushed < backlog.sent and (self._flushed < self._flush_wanted or self._flight_is_full())
-            interval = _PING_INTERVAL_S if self._answered else handshake_interval
+            interval = self.ping_interval_s if self._answered else handshake_interval
             overdue = time.monotonic() - last_ping >= interval
             if flush or overdue or self._ping_now:
                 last_ping, handshake_interval = time.monotonic(), min(2 * handshake_interval, _PING_INTERVAL_S)

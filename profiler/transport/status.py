@@ -9,7 +9,9 @@ from optap.transport.health import JobHealth
 from optap.util.masking import mask_command
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1e18)]  # bounds keep out NaN, which JSON cannot store
 
+LONGEST_INTERVAL_NS = 9 * 10**9  # between statuses, under a budget
 _DEVICE_LAG_NS = 300_000_000  # runtimes hand over finished work a few times a second
 
 # Safe as a file name and as one level of an MQTT topic.
@@ -18,6 +20,23 @@ Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN.pattern)]
 
 MAX_SLOT = 256
 Slot = Annotated[str, msgspec.Meta(max_length=MAX_SLOT)]
+
+
+class BudgetAccount(msgspec.Struct, kw_only=True):
+    """What optap has cost a job under `--budget`. Shares are fractions, and the totals leave out optap's own start."""
+
+    budget: Share
+    elapsed_ns: Count = 0
+    own_cpu_ns: Count = 0
+    added_ns: Count = 0  # inside the program
+    slowdown: Share = 0  # of recorded work, as best known
+    measured: Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)] | None = None  # the same, by comparing steps alone
+    error: Share = 0  # of that
+
+    @property
+    def spent(self) -> float | None:
+        """None in the first seconds."""
+        return (self.own_cpu_ns + self.added_ns) / self.elapsed_ns if self.elapsed_ns else None
 
 
 class Status(msgspec.Struct, kw_only=True):
@@ -33,6 +52,7 @@ class Status(msgspec.Struct, kw_only=True):
     collected_until_ns: Count = 0  # every record made before this time precedes this status
     paused: bool = False
     switched_ns: Count = 0  # when `paused` last changed; zero for a job that records throughout
+    budget: BudgetAccount | None = None
     dropped: Count = 0
     invalid: Count = 0
     unrecorded: Count = 0  # processes that ran PyTorch or a device runtime unseen; the warnings name them

@@ -12,7 +12,8 @@ from optap.advice.advisor import advice_on
 from optap.advice.examination import Examination
 from optap.advice.findings import percent
 from optap.analysis.breakdown import breakdown
-from optap.analysis.caveats import caveats_of, never_ended
+from optap.analysis.caveats import caveats_of, never_ended, pauses
+from optap.analysis.sampling import describe_cost
 from optap.analysis.windows import Windows
 from optap.charts.markup import Markup, clipped, join, tag
 from optap.charts.summary import command_of, hardware, losses_of
@@ -35,10 +36,14 @@ def header(data: ReportData, name: str) -> Markup:
     return join(
         tag("h1", clipped(name, 200), tag("span", "simulated", class_="badge unclear") if data.simulated else None),
         tag("p", about(data), class_="hint"),
-        banner([*map(sentence, caveats_of(data.query.timings())), *losses_of(info)]),
+        banner([*map(sentence, caveats_of(data.query.timings())), *_sampling(data.query), *losses_of(info)]),
         _hang(data.query),
         tag("dl", _tiles(data), class_="tiles"),
     )
+
+
+def _sampling(query: Query) -> list[str]:
+    return [sentence(line) for line in (*pauses(query), *describe_cost(query))] if query.info.budgets else []
 
 
 def _hang(query: Query) -> Markup | None:
@@ -65,11 +70,11 @@ def about(data: ReportData) -> Markup:
 
 def _tiles(data: ReportData) -> Iterator[Markup]:
     stats, info = data.stats, data.query.info
-    pauses = ", with pauses" * bool(Windows(data.query))
+    gaps = ", sampled" if info.budgets else ", with pauses" * bool(Windows(data.query))
     events = (
         "of stack samples" if data.query.stored_rows(SAMPLES) and not stats.events else plural(stats.events, "event")
     )
-    yield tile("Length", format_duration(stats.last_ns - stats.first_ns), events + pauses)
+    yield tile("Length", format_duration(stats.last_ns - stats.first_ns), events + gaps)
     if len(steps := data.steps):
         median = format_duration(int(steps["duration_ns"].median()))
         yield tile("Median step", median, plural(steps["step"].nunique(), "step"))

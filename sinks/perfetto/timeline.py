@@ -114,7 +114,7 @@ class _TraceWriter:
             marks_step = pc.starts_with(rows["name"].cast(pa.string()), STEP_PREFIX)
             self._ranks_with_step_ranges.update(pc.unique(rows["rank_id"].filter(marks_step)).to_pylist())
             yield _slices(rows, '"user_annotation"', value(rows["name"]), where)
-        if (rows := self._query.table(STEPS).unify_dictionaries()).num_rows:
+        if (rows := self._query.with_unrecorded_steps().table(STEPS).unify_dictionaries()).num_rows:
             # Other tools find steps by this name, and must find each once.
             marked = np.isin(rows["rank_id"].to_numpy(), list(self._ranks_with_step_ranges))
             prefixes = pa.array(np.where(marked, '"Step ', f'"{STEP_PREFIX}').tolist(), pa.large_string())

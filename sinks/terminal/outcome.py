@@ -25,12 +25,17 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         from optap.sinks.terminal import outcome_tables
 
         assert isinstance(totals, RunningTotals)  # as make_plan asked
-        outcome_tables.show_totals(totals)
+        if plan.has_budget and consumer:
+            outcome_tables.show_estimates(consumer.directory)
+        else:
+            outcome_tables.show_totals(totals)
     if consumer is None or plan.directory is None:
         if outcome.delivered:
             others = f", with {plural(outcome.members - 1, 'other run')}" if outcome.members > 1 else ""
             counts = count_rows(totals.rows) or "no records"
             say(f"a daemon has stored {counts} in {shlex.quote(outcome.folder or plan.session)}{others}")
+        if plan.has_budget:
+            say("sampled under a budget: the counts and totals above are only those of the recorded part")
         say_timings(totals.timings)
         say_losses(outcome.status)
         say_hang(diagnosis)

@@ -8,11 +8,15 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import pandas as pd
+
 from optap.advice.advisor import advice_on
 from optap.advice.examination import AT_EXIT, Examination
 from optap.analysis.caveats import warnings_noted
 from optap.analysis.running_totals import RunningTotals
+from optap.analysis.sampling import scaling_note
 from optap.analysis.summaries import has_ops
+from optap.errors import OptapError
 from optap.query.query import Query
 from optap.reports.explanation import explanation_of
 from optap.reports.kernels import KERNEL
@@ -27,7 +31,18 @@ _OPS_SHOWN, _KERNELS_SHOWN, _FINDINGS_SHOWN, _RANKS_SHOWN = 12, 5, 1, 8
 
 
 def show_totals(totals: RunningTotals) -> None:
-    ops, kernels = totals.ops.frame(), totals.kernels.frame()
+    _show_tables(totals.ops.frame(), totals.kernels.frame())
+
+
+def show_estimates(directory: Path) -> None:
+    """Under a budget the totals must be scaled, and there are few rows to read."""
+    with suppress(OptapError), warnings.catch_warnings(action="ignore"):
+        query = Query.open(directory)
+        _show_tables(ops := OP.run(query), KERNEL.run(query))
+        say(f"sampled under a budget: {scaling_note(ops) or 'these are the recorded totals'}")
+
+
+def _show_tables(ops: pd.DataFrame, kernels: pd.DataFrame) -> None:
     with suppress(OSError, ValueError, AttributeError, SystemExit):  # stderr may be closed or gone
         if has_ops(ops):
             sys.stderr.write("\n")

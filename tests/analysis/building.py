@@ -8,7 +8,7 @@ from optap.records import FRAMES
 from optap.reports.comparison import compare
 from optap.store.metadata import ProducerInfo, SessionInfo
 from optap.transport.health import JobHealth, RankHealth
-from optap.transport.status import Status
+from optap.transport.status import BudgetAccount, Status
 from store.sessions import FINISHED, store
 
 EPOCH = 1_700_000_000_000_000_001  # odd and above 2^53, so a detour through float64 shows
@@ -49,6 +49,10 @@ class Build:
         self._info = SessionInfo(
             name="test", producers={"p": ProducerInfo(status=Status(state="finished", health=health))}
         )
+
+    def budget(self, **account):
+        status = Status(state="finished", budget=BudgetAccount(budget=0.02, **account))
+        self._info = SessionInfo(name="test", producers={"p": ProducerInfo(status=status)})
 
     def device(self, name="H100", **columns):
         self.rows["devices"].append({"name": name, **columns})

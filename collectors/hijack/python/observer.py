@@ -15,6 +15,7 @@ from optap.util.text import plural
 
 _INTERVAL_S, _LONGEST_INTERVAL_S, _PAUSED_INTERVAL_S = 0.05, 0.25, 0.5
 _SHARE_OF_EACH_CORE, _MOST_CORES_COUNTED = 0.003, 16  # once for main threads and once for the rest
+_SHARE_IN_A_BUDGET = 0.0003
 _MOST_WAITING = 1 << 17  # of each kind, while the pipeline is behind
 _MOST_WAITING_COLLECTIONS = 8 * _MOST_WAITING
 
@@ -25,7 +26,9 @@ class Observer:
     def __init__(self, pythons: PythonProcesses, folder: RingFolder) -> None:
         self._pythons, self._folder = pythons, folder
         self._readers: dict[PythonProcess, garbage.CollectionReader] = {}
-        self._scheduler = scheduler.Scheduler() if scheduler.is_supported() else None
+        self._scheduler = (
+            scheduler.Scheduler(is_thrifty=bool(folder.control.has_budget)) if scheduler.is_supported() else None
+        )
         self._share = _SHARE_OF_EACH_CORE * min(len(os.sched_getaffinity(0)), _MOST_CORES_COUNTED)
         self._rest_due, self._own_load = 0.0, OwnLoad()
         self._collections: list[tuple[PythonProcess, bytes]] = []
@@ -64,8 +67,9 @@ class Observer:
             followed = self._look(final=False)
             pause_s = (time.thread_time() - began_s) / self._share
             self._look_at_the_rest(followed)
-            is_paused = self._folder.control.switches & 1
-            self._woken.wait(_PAUSED_INTERVAL_S if is_paused else min(max(_INTERVAL_S, pause_s), _LONGEST_INTERVAL_S))
+            pause_s = min(max(_INTERVAL_S, pause_s), _LONGEST_INTERVAL_S)
+            is_thrifty = self._folder.is_paused or self._folder.control.has_budget
+            self._woken.wait(_PAUSED_INTERVAL_S if is_thrifty else pause_s)
             self._woken.clear()
         self._look(final=True)
 
@@ -77,7 +81,7 @@ class Observer:
             self._read_collections(process)
         for process in ended:
             del self._readers[process]
-        followed = [] if final or self._folder.control.switches & 1 else live
+        followed = [] if final or self._folder.is_paused else live
         if self._scheduler:
             self._keep_waits(self._scheduler.look_at_main_threads(followed))
         return followed
@@ -86,14 +90,15 @@ class Observer:
         if self._scheduler and followed and time.monotonic() >= self._rest_due:
             began_s = time.thread_time()
             self._keep_waits(self._scheduler.look_at_the_rest(followed))
-            self._rest_due = time.monotonic() + (time.thread_time() - began_s) / self._share
+            share = _SHARE_IN_A_BUDGET if self._folder.control.has_budget else self._share
+            self._rest_due = time.monotonic() + (time.thread_time() - began_s) / share
 
     def _read_collections(self, process: PythonProcess) -> None:
         if process not in self._readers:
             self._readers[process] = garbage.CollectionReader(process)
         records, dropped = self._readers[process].take()
-        if (control := self._folder.control).switches:
-            records = garbage.within(records, control.opened_ns, control.closed_ns)
+        if self._folder.pauses_everything:
+            records = garbage.within(records, self._folder.control.opened_ns, self._folder.control.closed_ns)
             dropped *= bool(records)
         count = len(records) // garbage.RECORD_BYTES
         with self._lock:
@@ -105,8 +110,8 @@ class Observer:
                 self._collections.append((process, records))
 
     def _keep_waits(self, waits: list[scheduler.Wait]) -> None:
-        if (control := self._folder.control).switches & 1:
-            waits = list(scheduler.until(waits, control.closed_ns))
+        if self._folder.is_paused:
+            waits = list(scheduler.until(waits, self._folder.control.closed_ns))
         with self._lock:
             room = _MOST_WAITING - len(self._waits)
             self._waits += waits[:room]

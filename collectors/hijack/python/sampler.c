@@ -23,6 +23,12 @@
 #define IDLE_THREADS_PER_TICK 8 /* of a process */
 #define LATE_NS 250000
 #define PAUSED_INTERVAL_NS (500 * MS)
+/* Under a budget: how often to look for a step that is overdue and for how long to follow it, and what the samples
+ * may cost while no step is of interest. */
+#define GLANCE_NS (40 * MS)
+#define OVERDUE_FOR_NS (500 * MS)
+#define RESTING_SHARE_OF_A_CORE 0.0014
+#define LONGEST_REST_NS (250 * MS)
 #define SPARE_CORE_DISCOUNT 6 /* time on a core that nobody wanted costs the program nothing, but is still limited */
 #define THREAD_STATE_BYTES 272
 #define NEXT_THREAD 8 /* in a thread state of any version */
@@ -30,6 +36,7 @@
 struct sampler {
     pthread_t thread;
     pthread_mutex_t lock;
+    const struct optap_control *control;
     const uint32_t *switches;
     int64_t interval_ns;
     double share_of_a_core;
@@ -274,6 +281,25 @@ static bool wakes_late(const struct sampler *sampler, uint32_t switches, int64_t
     return optap_now() - due_ns > LATE_NS;
 }
 
+static bool is_of_interest(const struct optap_control *control) {
+    uint64_t overdue_for_ns = (uint64_t)(optap_now() - __atomic_load_n(&control->overdue_ns, __ATOMIC_RELAXED));
+    return !is_paused(__atomic_load_n(&control->switches, __ATOMIC_RELAXED)) || overdue_for_ns < OVERDUE_FOR_NS;
+}
+
+/* Under a budget, samples are sparse except in a recorded step, or in one that is overdue. */
+static void rest(const struct sampler *sampler, int64_t wait_ns, int64_t rest_ns, uint64_t random) {
+    bool was_of_interest = is_of_interest(sampler->control);
+    int64_t longest_ns = was_of_interest ? wait_ns : rest_ns < LONGEST_REST_NS ? rest_ns : LONGEST_REST_NS;
+    if (longest_ns < wait_ns) longest_ns = wait_ns;
+    int64_t due_ns = optap_now() + longest_ns / 2 + (int64_t)(random % (uint64_t)longest_ns);
+    for (int64_t left_ns; (left_ns = due_ns - optap_now()) > 0 && !__atomic_load_n(&sampler->stopped, __ATOMIC_ACQUIRE);) {
+        uint32_t switches = __atomic_load_n(sampler->switches, __ATOMIC_ACQUIRE);
+        if (!was_of_interest && (was_of_interest = is_of_interest(sampler->control))) /* not at once, at a step's edge */
+            due_ns = optap_now() + (int64_t)(random % (uint64_t)wait_ns);
+        else wakes_late(sampler, switches, left_ns < GLANCE_NS ? left_ns : GLANCE_NS);
+    }
+}
+
 static void *keep_sampling(void *argument) {
     struct sampler *sampler = argument;
     ask_for_short_turns();
@@ -282,19 +308,24 @@ static void *keep_sampling(void *argument) {
     int64_t used_ns = own_cpu_ns(), cost_ns = 0;
     int load_file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
     bool is_full = false, was_late = false;
+    bool has_budget = sampler->control->has_budget; /* which counts time on a spare core too */
     while (!__atomic_load_n(&sampler->stopped, __ATOMIC_ACQUIRE)) {
         uint32_t switches = __atomic_load_n(sampler->switches, __ATOMIC_ACQUIRE);
         pthread_mutex_lock(&sampler->lock);
-        tick(sampler, is_paused(switches));
+        tick(sampler, is_paused(switches) && !has_budget);
         pthread_mutex_unlock(&sampler->lock);
         int64_t before_ns = used_ns;
         used_ns = own_cpu_ns();
-        if (random >> 62 == 0) is_full = is_machine_full(load_file, sampler->cores);
+        if (random >> 62 == 0 && !has_budget) is_full = is_machine_full(load_file, sampler->cores);
         /* Averaged over many ticks, so that a stack which is dear to read does not lengthen its own interval. */
-        cost_ns += ((used_ns - before_ns) / (is_full ? 1 : SPARE_CORE_DISCOUNT) - cost_ns) / 32;
+        cost_ns += ((used_ns - before_ns) / (is_full || has_budget ? 1 : SPARE_CORE_DISCOUNT) - cost_ns) / 32;
         int64_t wait_ns = (int64_t)((double)cost_ns / sampler->share_of_a_core);
         if (wait_ns < sampler->interval_ns) wait_ns = sampler->interval_ns;
         random = optap_hash_step(random, (uint64_t)used_ns);
+        if (has_budget) {
+            rest(sampler, wait_ns, (int64_t)((double)cost_ns / RESTING_SHARE_OF_A_CORE), random);
+            continue;
+        }
         wait_ns = is_paused(switches) ? PAUSED_INTERVAL_NS : wait_ns / 2 + (int64_t)(random % (uint64_t)wait_ns);
         bool is_late = wakes_late(sampler, switches, wait_ns);
         /* It may have got its core only because the program has just blocked, so it draws another moment. Where it is
@@ -308,12 +339,13 @@ static void *keep_sampling(void *argument) {
 
 /* ---- Called from sampler.py ---- */
 
-/* `switches` is the control file's. Samples are dropped while more than `most_bytes` wait to be taken. */
-OPTAP_EXPORT struct sampler *optap_start_sampler(const uint32_t *switches, int64_t interval_ns, double share_of_a_core,
-                                                 int cores, size_t most_bytes) {
+/* Samples are dropped while more than `most_bytes` wait to be taken. */
+OPTAP_EXPORT struct sampler *optap_start_sampler(const struct optap_control *control, int64_t interval_ns,
+                                                 double share_of_a_core, int cores, size_t most_bytes) {
     struct sampler *sampler = malloc(sizeof *sampler);
     if (!sampler) return NULL;
-    *sampler = (struct sampler){.lock = PTHREAD_MUTEX_INITIALIZER, .switches = switches, .interval_ns = interval_ns,
+    *sampler = (struct sampler){.lock = PTHREAD_MUTEX_INITIALIZER, .control = control, .switches = &control->switches,
+                                .interval_ns = interval_ns,
                                 .share_of_a_core = share_of_a_core, .cores = cores, .most_bytes = most_bytes,
                                 .reader = new_stack_reader(&sampler->records)};
     if (sampler->reader && !pthread_create(&sampler->thread, NULL, keep_sampling, sampler)) return sampler;

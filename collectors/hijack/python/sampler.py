@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 from optap.collectors.hijack.python.layouts import UnknownPython, find_layout
 from optap.collectors.probe.compiler import build_library
 from optap.collectors.ring.folder import RingFolder
-from optap.collectors.ring.shared import Control
 from optap.errors import OptapError
 from optap.plugins import Harvest, Options
+from optap.recording.budget import SAMPLING_SHARE
 
 if TYPE_CHECKING:
     from optap.collectors.hijack.python.processes import PythonProcess
@@ -91,7 +91,7 @@ class Sampler:
             if not self._loop:
                 return
             # A capture's window is taken to last as long as its records are complete.
-            if not (final or self._folder.control.switches or time.monotonic() - self._taken_s >= _BATCH_S):
+            if not (final or self._folder.pauses_everything or time.monotonic() - self._taken_s >= _BATCH_S):
                 harvest.holds_back = True
                 return
             self._taken_s = time.monotonic()
@@ -115,9 +115,11 @@ class Sampler:
         share = (
             _SHARE_OF_A_CORE * min(max(1, cores / 2), _MOST_PAIRS_OF_CORES) * max(1, self._rate / Options.sample_rate)
         )
+        if self._folder.control.has_budget:  # which pays for the samples, so it holds for any number of cores
+            share = SAMPLING_SHARE * max(1, self._rate / Options.sample_rate)
         return _Pointer(
             self._library.optap_start_sampler(
-                ctypes.byref(self._folder.control, Control.switches.offset),
+                ctypes.byref(self._folder.control),
                 ctypes.c_int64(round(1e9 / self._rate)),
                 ctypes.c_double(share),
                 cores,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MOST_SWITCHES_PER_S = 2000  # recorded in one process, whose threads pay for each
 _MOST_SWITCHES_PER_S_IN_ALL = 4000  # each takes optap's time, and up to two rows
+_FEW_SWITCHES_PER_S = 80  # in all, under a budget
 _MOST_BUFFERS, _SHARE_OF_LOCKED_MEMORY = 128, 0.25
 _RETRY_NS = 10**9
 _TRIAL_NS, _LEAST_SHARE_OFF_CPU = 250_000_000, 0.05
@@ -142,7 +143,8 @@ class _Thread:
 class Scheduler:
     """Totals are read for every thread. Switches are recorded too for as many as can be afforded."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_thrifty: bool = False) -> None:
+        self._most_switches_per_s = _FEW_SWITCHES_PER_S if is_thrifty else _MOST_SWITCHES_PER_S_IN_ALL
         self._threads: dict[PythonProcess, dict[int, _Thread]] = {}
         self.demand = Demand()
 
@@ -166,7 +168,9 @@ class Scheduler:
             _look_at(threads, threads.keys() - {process.outer_pid}, found)
             new += ((process, tid) for tid in sorted(_tids(process) - threads.keys()))
         self._follow(new)
-        _share_out_records([list(threads.values()) for threads in self._threads.values()], found)
+        _share_out_records(
+            [list(threads.values()) for threads in self._threads.values()], found, self._most_switches_per_s
+        )
         return found
 
     def _follow(self, new: list[tuple[PythonProcess, int]]) -> None:
@@ -196,12 +200,13 @@ def _look_at(threads: dict[int, _Thread], tids: set[int], found: list[Wait]) -> 
             threads.pop(tid).finish(found)
 
 
-def _share_out_records(by_process: list[list[_Thread]], found: list[Wait]) -> None:
+def _share_out_records(
+    by_process: list[list[_Thread]], found: list[Wait], left_in_all: float = _MOST_SWITCHES_PER_S_IN_ALL
+) -> None:
     """Main threads come first, and half of the buffers are kept for them."""
     most_buffers, allowances = _most_buffers(), [float(MOST_SWITCHES_PER_S)] * len(by_process)
     threads = [(thread, process) for process, own in enumerate(by_process) for thread in own]
     buffers = most_buffers - sum(thread.records is not None for thread, _ in threads)
-    left_in_all = float(_MOST_SWITCHES_PER_S_IN_ALL)
     for thread, process in sorted(threads, key=lambda each: not each[0].is_main):
         allowance, kept_back = min(allowances[process], left_in_all), 0 if thread.is_main else most_buffers // 2
         if thread.records and ((thread.is_idle and not thread.is_main) or thread.switches_per_s > allowance):

@@ -5,12 +5,15 @@
 #include <ATen/record_function.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <optional>
 #include <unordered_set>
 #include <utility>
 
 #include "list_lock.hpp"
+#include "loop.hpp"
 #include "memory.hpp"
 #include "optap.h"
 
@@ -32,8 +35,8 @@ class Callbacks {
         {
             std::lock_guard hold(lock_);
             if (!list_lock_.works()) return;
-            ops_ = at::addGlobalCallback(for_ops.scopes(op_scopes));
-            ranges_ = at::addGlobalCallback(for_ranges.scopes({at::RecordScope::USER_SCOPE}));
+            ops_ = at::addGlobalCallback(for_ops_.emplace(for_ops.scopes(op_scopes)));
+            ranges_ = at::addGlobalCallback(for_ranges_.emplace(for_ranges.scopes({at::RecordScope::USER_SCOPE})));
         }
         // After the list exists, so that the exit handler runs before its destructor.
         [[maybe_unused]] static int once = std::atexit(forget) | pthread_atfork(before_fork, unlock, in_child);
@@ -46,27 +49,51 @@ class Callbacks {
 
     static void remove() {
         std::lock_guard hold(lock_);
-        for (at::CallbackHandle* handle : {&ops_, &ranges_})
-            if (*handle && list_lock_.works()) at::removeCallback(std::exchange(*handle, 0));
-        Memory::enable(false);
+        for (auto* handle : {&ops_, &ranges_}) set(*handle, std::nullopt);
+        for_ops_ = for_ranges_ = std::nullopt;
+        Memory::enable(optap_has_budget());
+    }
+
+    static bool sees_ranges() { return ranges_; }
+
+    static void see_ranges() {
+        if (ranges_) return;
+        std::lock_guard hold(lock_);
+        set(ranges_, for_ranges_);
     }
 
   private:
+    using Callback = std::optional<at::RecordFunctionCallback>;
+
+    static void set(std::atomic<at::CallbackHandle>& handle, const Callback& wanted) {
+        if (wanted.has_value() == (handle != 0) || !list_lock_.works()) return;
+        if (wanted) handle = at::addGlobalCallback(*wanted);
+        else at::removeCallback(handle.exchange(0));
+    }
+
     static void enable_ops(bool enabled) {
         std::lock_guard hold(lock_);
-        if (ops_ && list_lock_.works()) (enabled ? at::reenableCallback : at::disableCallback)(ops_);
-        if (ops_) Memory::enable(enabled);
+        if (!for_ops_) return;
+        // Autograd copies the list for every node, disabled callbacks too. So under a budget it is left empty if it can be.
+        if (optap_has_budget()) {
+            set(ops_, enabled ? for_ops_ : std::nullopt);
+            set(ranges_, enabled || Loop::needs_ranges() ? for_ranges_ : std::nullopt);
+        } else if (ops_ && list_lock_.works()) {
+            (enabled ? at::reenableCallback : at::disableCallback)(ops_);
+        }
+        Memory::enable(enabled || optap_has_budget());
     }
 
     static void forget() {
         std::lock_guard hold(lock_);
         ops_ = ranges_ = 0;
+        for_ops_ = for_ranges_ = std::nullopt;
     }
 
     // With this thread's copy of the list up to date, the child's ops never want PyTorch's lock.
     static void before_fork() {
         lock_.lock();
-        if (ops_ && list_lock_.is_known_to_work()) at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+        if (for_ops_ && list_lock_.is_known_to_work()) at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     }
 
     static void unlock() { lock_.unlock(); }
@@ -78,7 +105,8 @@ class Callbacks {
 
     static inline std::mutex lock_;  // guards the rest
     static inline ListLock list_lock_;
-    static inline at::CallbackHandle ops_ = 0, ranges_ = 0;
+    static inline Callback for_ops_, for_ranges_;  // while the probe is on
+    static inline std::atomic<at::CallbackHandle> ops_{0}, ranges_{0};
 };
 
 }  // namespace optap

@@ -17,6 +17,11 @@ class Loop {
   public:
     static inline std::atomic<bool> optimizer_is_alone;
 
+    // Python's hook alone can count the steps of optimizers that have shown to be plain. Some ranges tell of more.
+    static bool needs_ranges() { return has_telling_ranges_ || plain_steps_ < (optimizer_is_alone ? 1 : 64); }
+    static void note_other_optimizers() { plain_steps_ = 0; }
+    static void note_telling_range() { has_telling_ranges_ = true; }
+
     void note_op() { ran_ops_ = true; }
 
     // Not by thread, since autograd has its own.
@@ -40,9 +45,13 @@ class Loop {
     }
 
     // A wrapping optimizer calls its inner one's step, and only the outermost counts.
-    void enter_optimizer() { optimizer_depth_++; }
+    void enter_optimizer() {
+        if (optimizer_depth_++) note_telling_range();
+    }
 
     void leave_optimizer() {
+        if (!optimizer_) note_telling_range();  // it has not run the hook
+        plain_steps_++;
         if (--optimizer_depth_ == 0) note_stepped(optimizer_);
     }
 
@@ -66,7 +75,7 @@ class Loop {
 
     void leave_region(const char* name) {
         const Region* region = described_ ? find_region(hash_of(name)) : nullptr;
-        if (!region) return;
+        if (!region || optap_has_budget()) return;  // most regions are then not seen, so this one ends no known step
         if (region->optimizer) optimizer_ = region->optimizer;
         if (region->ends_step) note_stepped(optimizer_);
     }
@@ -85,7 +94,8 @@ class Loop {
         return nullptr;
     }
 
-    static inline std::atomic<bool> ran_backward_;
+    static inline std::atomic<bool> ran_backward_, has_telling_ranges_;
+    static inline std::atomic<int64_t> plain_steps_;
     static inline std::array<Region, 1024> regions_;
     static inline std::atomic<size_t> described_;
     bool ran_ops_;

@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .loop_shape import StepCalls, calls_next
-from .patching import Undo, wrap
+from .patching import Undo, load_core, wrap
 
 # enum optap_loop_event
 _OPTIMIZER_GONE, _FETCH, _LOADER_EXHAUSTED, _LOADER_GONE = range(18, 22)
@@ -30,6 +30,7 @@ def follow_loop(torch: ModuleType, library: str) -> Undo:
     probe.optap_torch_describe_region.argtypes = [ctypes.c_char_p, ctypes.c_uint64, ctypes.c_bool]
     probe.optap_torch_begin_compiling.restype = ctypes.c_void_p
     probe.optap_torch_end_compiling.argtypes = [ctypes.c_void_p]
+    probe.optap_torch_begin_fetch.restype = ctypes.c_void_p
     probe.optap_torch_wrap_kernel.restype = ctypes.py_object
     undo = ExitStack()
     undo.callback(globals().update, probe=None)
@@ -97,6 +98,8 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
 
 def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
     note, note_batch = probe.optap_torch_note_loop, probe.optap_torch_note_batch
+    core = load_core()
+    has_budget = core.optap_has_budget()
     iterators = _Watched(lambda key: note(_LOADER_GONE, key))
 
     def note_fetch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
@@ -104,6 +107,7 @@ def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
             return fetch(iterator)
         iterators.add(iterator)
         note(_FETCH_BY_CALL if calls_next(sys._getframe(1).f_back) else _FETCH, id(iterator))
+        scope = has_budget and probe.optap_torch_begin_fetch(getattr(iterator, "_profile_name", "").encode())
         try:
             return fetch(iterator)
         except StopIteration:
@@ -112,6 +116,8 @@ def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:
             raise
         finally:
             note_batch()
+            if scope:
+                core.optap_end(scope)
 
     undo = ExitStack()
     undo.callback(iterators.references.clear)

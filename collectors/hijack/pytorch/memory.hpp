@@ -108,6 +108,7 @@ class Memory {
         if (enabled == enabled_) return;
         if (enabled) reset();
         enabled_ = enabled;
+        if ((Pool::levels_only = optap_has_budget())) return hook_devices();
         // Frees first, or a block could be seen to come and not to go.
         bool hooked = redirect("_ZN3c108free_cpuEPv", c10::free_cpu, free_on_host) &&
                       redirect("_ZN3c109alloc_cpuEm", c10::alloc_cpu, allocate_on_host);
@@ -126,7 +127,7 @@ class Memory {
     }
 
     static void count_earlier(c10::ArrayRef<c10::TensorImpl*> tensors) {
-        if (!enabled_) return;
+        if (!enabled_ || Pool::levels_only) return;
         for (const c10::TensorImpl* tensor : tensors) {
             follow_earlier(*tensor);
             if (tensor->autograd_meta() && tensor->grad().defined()) follow_earlier(*tensor->grad().unsafeGetTensorImpl());
@@ -147,13 +148,14 @@ class Memory {
     }
 
     static void update(Device& device, const void* block, int64_t change, int64_t bytes, int64_t reserved_bytes) {
+        if (Pool::levels_only) change = 0;
         if (optap_device key = use(device)) device.pool.update(key, block, change, bytes, reserved_bytes, follow(device, block, change));
     }
 
     // For a PrivateUse1 backend that reports to nobody else.
     static void note_block(int index, const void* block, int64_t change) {
         Device& device = *find(c10::Device(c10::DeviceType::PrivateUse1, index));
-        if (optap_device key = enabled_ ? use(device) : 0) device.pool.note_block(key, block, change, follow(device, block, change));
+        if (optap_device key = enabled_ && !Pool::levels_only ? use(device) : 0) device.pool.note_block(key, block, change, follow(device, block, change));
     }
 
     static void note_failure(c10::Device where, int64_t change, int64_t bytes, int64_t reserved_bytes) {
@@ -318,7 +320,7 @@ class Memory {
         if (Device* device = find(where)) {
             device->reports_itself.store(true, std::memory_order_relaxed);
             update(*device, block, change, static_cast<int64_t>(bytes), static_cast<int64_t>(reserved_bytes));
-        } else if (where.is_cpu() && block && !bytes) {  // the CPU allocator's reports come with its total
+        } else if (where.is_cpu() && block && !bytes && !Pool::levels_only) {  // the CPU allocator's reports come with its total
             follow_mapping(block, change);
         }
         c10::reportMemoryUsageToProfiler(block, change, bytes, reserved_bytes, where);
@@ -346,7 +348,7 @@ class Memory {
     static optap_device key_of(int at) { return OPTAP_DEVICE(runtimes_[at % device_types.size()], at / device_types.size()); }
 
     C10_NOINLINE static bool declare(int at) {
-        if (!optap_recording()) return false;
+        if (!optap_recording() && !Pool::levels_only) return false;
         std::string type = c10::DeviceTypeName(type_of(at), true), name = type + ":" + std::to_string(at / device_types.size());
         runtimes_[at % device_types.size()] = type == "cuda"  ? (OPTAP_TORCH_IS_ROCM ? OPTAP_RUNTIME_HIP : OPTAP_RUNTIME_CUDA)
                                               : type == "npu" ? OPTAP_RUNTIME_ASCEND

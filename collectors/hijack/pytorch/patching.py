@@ -18,14 +18,15 @@ _OWN_FOLDER = __file__.rpartition(os.sep)[0] + os.sep
 def load_core() -> ctypes.CDLL:
     core = ctypes.PyDLL(os.environ[CORE_VARIABLE])  # its calls are shorter than giving up the GIL
     core.optap_intern.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
-    core.optap_begin_range.restype = ctypes.c_void_p
+    core.optap_begin_vital_range.restype = ctypes.c_void_p
+    core.optap_has_budget.restype = ctypes.c_bool
     core.optap_end.argtypes = [ctypes.c_void_p]
     return core
 
 
 def begin_range(core: ctypes.CDLL, name: bytes) -> int | None:
-    """Returns what `core.optap_end` takes."""
-    scope: int | None = core.optap_begin_range(core.optap_intern(name, len(name)))
+    """Returns what `core.optap_end` takes. It explains a wait, so a budget does not leave it out."""
+    scope: int | None = core.optap_begin_vital_range(core.optap_intern(name, len(name)))
     return scope
 
 

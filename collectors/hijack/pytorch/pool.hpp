@@ -13,6 +13,9 @@ namespace optap {
 
 class Pool {
   public:
+    // Under a budget. Blocks that are followed only in some steps would give wrong totals, and the wrong holders.
+    static inline std::atomic<bool> levels_only;
+
     Holders holders;
 
     // `change` is the size of the block at `address`, negative for a free, or zero if no block is known.
@@ -44,7 +47,7 @@ class Pool {
 
     // `change` is the size that was asked for.
     void record_failure(optap_device device, int64_t change, int64_t bytes, int64_t reserved_bytes) {
-        if (!optap_recording()) return;
+        if (!optap_recording() && !levels_only) return;
         optap_origin origin = optap_current_origin(nullptr);
         optap_text caller = Callers::text_of(Callers::find());
         optap_failure_record failure{origin.op, optap_now(), change, bytes, reserved_bytes, origin.stack, caller, device};
@@ -61,12 +64,12 @@ class Pool {
     static constexpr auto relaxed = std::memory_order_relaxed;
 
     void record_holders(optap_device device, optap_moment moment, int64_t now_ns, int64_t bytes) {
-        holders.record({now_ns, {}, 0, device, static_cast<uint8_t>(moment)}, bytes);
+        if (!levels_only) holders.record({now_ns, {}, 0, device, static_cast<uint8_t>(moment)}, bytes);
     }
 
     C10_NOINLINE void record(optap_device device, const void* block, int64_t change, bool with_level, int64_t bytes,
                              int64_t reserved_bytes, const optap_label* caller) {
-        if (!optap_recording()) return;
+        if (!optap_recording() && !(levels_only && bytes > peak_bytes_.load(relaxed))) return;
         optap_memory_record record{};
         record.op = optap_current_origin(nullptr).op;
         record.start_ns = optap_now();

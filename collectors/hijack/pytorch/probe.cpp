@@ -81,6 +81,14 @@ C10_ALWAYS_INLINE bool starts_with(std::string_view name, std::string_view prefi
     return name.size() >= prefix.size() && !std::memcmp(name.data(), prefix.data(), prefix.size());
 }
 
+// vLLM's and SGLang's, from which frameworks/serving.py makes steps. Those end as the next label's range begins.
+bool take_turn_at_label(std::string_view name) {
+    bool is_label = starts_with(name, "step[") || (starts_with(name, "execute_") && name.find("_generation_") != name.npos);
+    static std::atomic<uint64_t> labels;  // as if each had another taker, so that several in a row are recorded
+    if (is_label) optap_take_turn(OPTAP_TURN_SERVING, ++labels, true);
+    return is_label;
+}
+
 std::unique_ptr<at::ObserverContext> begin_range(const at::RecordFunction& function) {
     std::string_view name = function.name();
     auto range = std::make_unique<Range>();
@@ -89,7 +97,11 @@ std::unique_ptr<at::ObserverContext> begin_range(const at::RecordFunction& funct
     // A collective that was issued in a window is recorded, even if it runs after it.
     bool is_collective = starts_with(name, "gloo:") || starts_with(name, "mpi:");
     if (is_collective) range->host_collective.begin(name);
-    if (optap_recording()) range->scope = optap_begin_range(optap_intern(name.data(), name.size()));
+    bool has_budget = optap_has_budget(), is_telling = has_budget && (is_collective || take_turn_at_label(name));
+    if (is_telling) optap::Loop::note_telling_range();
+    bool is_vital = is_telling || (has_budget && starts_with(name, "enumerate(DataLoader)#"));
+    if (is_vital || optap_recording())
+        range->scope = (is_vital ? optap_begin_vital_range : optap_begin_range)(optap_intern(name.data(), name.size()));
     return range;
 }
 
@@ -265,7 +277,16 @@ extern "C" OPTAP_EXPORT void optap_torch_note_stepped(uint64_t optimizer) {
     if (!this_thread.compilations) this_thread.loop.note_stepped(optimizer);
 }
 
-extern "C" OPTAP_EXPORT void optap_torch_note_alone(bool alone) { optap::Loop::optimizer_is_alone = alone; }
+extern "C" OPTAP_EXPORT void optap_torch_note_alone(bool alone) {
+    optap::Loop::optimizer_is_alone = alone;
+    optap::Loop::note_other_optimizers();
+    optap::Callbacks::see_ranges();
+}
+
+// In place of a loader's own range, while a budget has the callback for ranges off.
+extern "C" OPTAP_EXPORT optap_scope* optap_torch_begin_fetch(const char* name) {
+    return optap::Callbacks::sees_ranges() ? nullptr : optap_begin_vital_range(optap_intern_string(name));
+}
 
 extern "C" OPTAP_EXPORT void optap_torch_describe_region(const char* name, uint64_t optimizer, bool ends_step) {
     optap::Loop::describe_region(name, optimizer, ends_step);

@@ -27,15 +27,19 @@ def step_times(pieces: pd.DataFrame) -> pd.Series[int]:
     return pieces[pieces["step"] != MISSING].groupby("step")["duration_ns"].sum()
 
 
+def standing_out(times: pd.Series[int]) -> pd.Series[int]:
+    if len(times) < _LEAST_STEPS:
+        return times.iloc[:0]
+    median = times.median()
+    return times[times > max(_SLOWER * median, median + _BEYOND_THE_SPREAD * (median - times.quantile(0.25)))]
+
+
 def slow_steps(pieces: pd.DataFrame) -> SlowSteps | None:
     """None if no step stands out."""
     times = step_times(pieces)
-    if len(times) < _LEAST_STEPS:
+    if (slow := standing_out(times)).empty:
         return None
     median = times.median()
-    slow = times[times > max(_SLOWER * median, median + _BEYOND_THE_SPREAD * (median - times.quantile(0.25)))]
-    if slow.empty:
-        return None
     slow = slow[2 * (slow - median) >= slow.mean() - median]  # mild ones would water down those that stand out
     is_slow = pieces["step"].isin(slow.index).to_numpy()
     extra_ns = pieces["duration_ns"] * (is_slow / len(slow) - ~is_slow / (len(times) - len(slow)))

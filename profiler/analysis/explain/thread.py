@@ -36,6 +36,8 @@ from optap.util.arrays import Flags, Integers
 
 OWN_LOAD = "optap's process had the core"
 
+RECORDING = "recording ops"
+
 _ONE_WAIT = 0.98  # a row of `off_cpu` that is this full says when the thread was away, and not just how long
 _PARALLEL_OP_NS = 100_000  # a shorter op is seldom worth dividing among threads
 # Gaps of very different lengths are seldom the same code. But to be sampled can lengthen one by more than the first.
@@ -185,6 +187,8 @@ class Threads:
         pieces["asleep"] = asleep
         label(pieces, is_open, cause=Cause.COMPUTE)
         label(pieces, is_open & (zones == _Zone.OUTSIDE), cause=Cause.PYTHON if is_sampled else Cause.HOST)
+        if self._activity.scope.is_unrecorded:  # native code may be an op
+            label(pieces, is_open & (zones == _Zone.OUTSIDE) & ~in_python, cause=Cause.HOST)
         label(pieces, is_open & (zones == _Zone.WRAPPER) & in_python, cause=Cause.PYTHON)
         # On a lock, an operator waits for its own workers, who compute.
         on_other = seen(samples["blocked_in"].notna() & (samples["blocked_in"] != "lock"))
@@ -202,7 +206,10 @@ class Threads:
         running = (Cause.COMPUTE, Cause.PYTHON, Cause.HOST)
         if len(summed):
             rows = np.where(has_cause(pieces, *running), covering(summed, pieces["start_ns"]), NONE)
-            pieces, taken = carve(pieces, rows, summed["off_cpu_ns"])
+            amounts, scope = summed["off_cpu_ns"].to_numpy(), self._activity.scope
+            if scope.query.info.budgets and not scope.is_unrecorded:  # a sum is mostly of steps that are not examined
+                amounts = amounts * (Intervals.of(pieces).within(*bounds(summed)) / summed["duration_ns"].clip(lower=1))
+            pieces, taken = carve(pieces, rows, np.rint(amounts).astype(np.int64))
             label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
         if len(waits := self._waits_of_pool(pid, top_ops)):
             pieces = cut(pieces, waits)
@@ -240,7 +247,7 @@ class Threads:
         inside = pieces["zone"].to_numpy() != _Zone.OUTSIDE
         amounts = np.c_[np.full(len(top_ops), 0.5), self._ops_inside[top_ops["op"]] - 0.5].ravel() * self._cost_ns
         pieces, taken = carve(pieces, np.where(running, 2 * following + inside, NONE), amounts)
-        label(pieces, taken, cause=Cause.PROFILER, detail=self._details.code("recording ops"), op=NONE, sample=NONE)
+        label(pieces, taken, cause=Cause.PROFILER, detail=self._details.code(RECORDING), op=NONE, sample=NONE)
         return pieces
 
     def _with_own_load(self, pieces: pd.DataFrame, pid: int) -> pd.DataFrame:
