@@ -24,7 +24,7 @@ from optap.ingest.intake import AckQueue
 from optap.ingest.side_sinks import SideSink
 from optap.plugins import discovery
 from optap.transport.address import Topics
-from optap.transport.client import RefusedError, stay_connected, subscribe, whole_messages
+from optap.transport.client import RefusedError, stay_connected, subscribe, unsubscribe, whole_messages
 from optap.transport.packets import Ack, BadContentError, PacketError, Ping, decode_from_producer
 from optap.transport.status import NAME_PATTERN
 from optap.util.text import valid
@@ -164,7 +164,7 @@ class Daemon:
             await asyncio.sleep(_TIDY_INTERVAL_S)
             while closed := followed - self._sessions.by_name.keys():
                 followed.remove(name := closed.pop())
-                await client.unsubscribe(Topics("daemon", name).packets("+"))
+                await unsubscribe(client, Topics("daemon", name).packets("+"))
 
     async def _tidy(self) -> NoReturn:
         while True:

@@ -85,6 +85,11 @@ async def subscribe(client: aiomqtt.Client, topic: str) -> None:
         raise RefusedError(f"the broker refused the subscription to {topic}: check its access rules")
 
 
+async def unsubscribe(client: aiomqtt.Client, topic: str) -> None:
+    await client.unsubscribe(topic)
+    _honour_cancellation()
+
+
 async def whole_messages(client: aiomqtt.Client) -> AsyncIterator[tuple[str, bytes]]:
     """Topics and payloads, with fragments put together."""
     reassembler = Reassembler()

@@ -9,12 +9,14 @@ import psutil
 import pytest
 
 import optap
+from daemon.jobs import raw_client
 from optap.ingest.consumer import Consumer
 from optap.ingest.subscriber import Subscriber
 from optap.store.manifest import create_session
 from optap.transport import publisher as publisher_module
 from optap.transport.address import BrokerAddress, Topics
 from optap.transport.broker import embedded_broker
+from optap.transport.client import unsubscribe
 from optap.transport.packets import Outgoing, encode_packet
 from optap.transport.publisher import Publisher
 from store.sessions import ops
@@ -187,3 +189,18 @@ async def test_both_ends_and_the_broker_stop_at_any_moment(tmp_path, monkeypatch
             subscriber.stop()
         assert publishing.cancelled()
     consumer.close()
+
+
+async def test_a_cancellation_is_not_lost_to_the_answer_that_ends_a_subscription():
+    async def unsubscribe_forever(client):
+        while True:
+            await unsubscribe(client, "topic")
+
+    async with asyncio.timeout(60), embedded_broker() as address, raw_client(address) as client:
+        for turns in range(30):
+            task = asyncio.create_task(unsubscribe_forever(client))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled()
