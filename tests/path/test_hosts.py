@@ -119,3 +119,25 @@ def test_of_too_many_ranks_the_latest_are_followed_and_the_rest_are_named(tmp_pa
             thread.step()
     with pytest.warns(optap.OptapWarning, match=r"2 ranks of the job \(1-2\)"):
         assert predicted_ms(build.load(ranks=0), {"aten::mm": 10}) == (25 / 35, "aten::mm")
+
+
+@pytest.mark.parametrize(("early_ms", "late_ms"), [(2, 0), pytest.param(0, 3, marks=pytest.mark.slow)])
+def test_a_wait_for_a_rank_is_one_though_a_busy_host_blurs_its_end(tmp_path, early_ms, late_ms):
+    """Rank 0 is recorded as waiting for a core before rank 1 has come, or mostly finishes the collective late."""
+    build = on_cpu(tmp_path, ranks=2)
+    for rank, work_ms in enumerate([10, 30]):
+        thread = Thread(build, pid=rank + 1, rank=rank)
+        for step in range(3):
+            thread.op("aten::mm", work_ms * MS)
+            call, began = thread.op("c10d::allreduce_", 10 * US), thread.now
+            early, late = (early_ms * MS, late_ms * MS * (step != 1)) if rank == 0 else (0, 0)
+            thread.blocked((31 - work_ms) * MS - early + late, 9, "lock")
+            if early:
+                thread.off_cpu("preempted", thread.now, thread.now + early)
+                thread.now += early
+            identity = {"group": "0", "sequence": step, "device": rank, "engine": "cpu", **thread.process}
+            build.kernel("gloo:all_reduce", began, thread.now, call, communication=True, **identity)
+            thread.op("aten::add_", 4 * MS - late)
+            thread.step()
+    row = build.load(ranks=1).what_if({"aten::mm": 10}).iloc[0]
+    assert row["predicted_ns"] == pytest.approx(15 * MS, rel=0.08)

@@ -33,6 +33,8 @@ from optap.util.arrays import Integers
 
 MOST_RANKS = 8
 
+_APART_NS = 10  # room for the nodes between two moments
+
 
 class Member:
     """One process. `steps` has the time that `explain` divides, by `step`."""
@@ -221,8 +223,18 @@ def _processes(scope: Scope, rank: int, pid: int) -> list[ExaminedProcess]:
 
 
 def _skews(calls: pd.DataFrame, rank: int) -> dict[int, int]:
-    """The members of a collective finish together, so the usual difference between their ends is their clocks'."""
-    ends = calls.assign(end_ns=bounds(calls)[1])[["collective", "rank_id", "end_ns"]]
-    pairs = ends.merge(ends[ends["rank_id"] == rank], on="collective", suffixes=("", "_own"))
-    skews = (pairs["end_ns"] - pairs["end_ns_own"]).groupby(pairs["rank_id"]).quantile(0.5, interpolation="lower")
-    return {other: int(skew_ns) for other, skew_ns in zip(skews.index, skews, strict=True) if other != rank}
+    """The members of a collective finish together, so the usual difference between their ends is their clocks'.
+
+    On a busy host some finish late, so it is kept to where no member ends before another has begun, if it can be.
+    """
+    times = calls.assign(end_ns=bounds(calls)[1])[["collective", "rank_id", "start_ns", "end_ns"]]
+    pairs = times[times["rank_id"] != rank].merge(
+        times[times["rank_id"] == rank], on="collective", suffixes=("", "_own")
+    )
+    skews = {}
+    for other, both in pairs.groupby("rank_id"):
+        usual = int((both["end_ns"] - both["end_ns_own"]).quantile(0.5, interpolation="lower"))
+        least = int((both["start_ns"] - both["end_ns_own"]).max()) + _APART_NS
+        most = int((both["end_ns"] - both["start_ns_own"]).min()) - _APART_NS
+        skews[np.asarray(other).item()] = min(max(usual, least), most) if least <= most else usual
+    return skews

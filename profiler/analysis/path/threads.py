@@ -18,6 +18,7 @@ from optap.util.arrays import Integers
 
 _MOST_HELPERS = 8
 _AT_WORK = 0.02  # of the time. A thread that does less is in the background
+_EARLY_NS = 3_000_000
 _WAITS_FOR_WORK = ["lock", "poll", "pipe"]
 
 
@@ -116,6 +117,12 @@ def link_collectives(lanes: Lanes, found: Explanation, driver: Lane, tasks: pd.D
         waits = Groups(waiting.assign(after=np.searchsorted(marks, waiting["start_ns"], "right")), ["after"])
         begun, ended = waits.min(waiting["start_ns"]), waits.max(bounds(waiting)[1])
         awaited = np.minimum(np.searchsorted(ends_ns, ended), len(calls) - 1)
+        # The scheduler's records may end a wait a little early, or count its end as a wait for a core.
+        done = np.maximum(ended, ends_ns[awaited])
+        ran_ns = done - ended - found.during("preempted", "profiler").within(ended, done)
+        ended = np.where(
+            (ran_ns < _EARLY_NS) & (np.searchsorted(marks, ended) == np.searchsorted(marks, done)), done, ended
+        )
         lanes.wait(Kind.COLLECTIVE, *lanes.at(driver, [begun, ended]))
         lanes.link(Kind.COLLECTIVE, ends[awaited], lanes.at(driver, ended))
     # One that was done in time was needed all the same: by the optimizer, or else by the end of the step.
