@@ -14,12 +14,13 @@ from optap.charts.chart import Chart, shade_pauses
 from optap.charts.style import GREY, RED, SERIES, NothingToShow, Unit, new_figure, plain, time_unit
 from optap.query.columns import MISSING, read
 from optap.query.query import Query
+from optap.query.rows import Filtered
 from optap.records import METRICS
 from optap.reports.data import ReportData
 from optap.transport.health import GpuReading
 
 _PANEL_PIXELS, _TITLE_PIXELS = 84, 26
-_MOST_POINTS = 600
+_MOST_POINTS, _MOST_ROWS = 600, 200_000
 _COLOURS = [colour for colour in SERIES if colour != RED]  # which marks throttling
 _MIB = 2**20
 
@@ -45,18 +46,21 @@ _FIGURES = [
 
 
 def metrics(data: ReportData) -> Chart:
-    rows = readings(data.query)
+    stride = 1 + data.query.stored_rows(METRICS) // _MOST_ROWS
+    rows = readings(data.query, stride)
     if rows.empty:
         raise NothingToShow("There are no readings of GPUs or processes.")
     span = int(rows["start_ns"].min()), int(rows["start_ns"].max())
     time = time_unit(span[1] - data.query.origin_ns)
     figure = new_figure([], 60, xaxis={**time.axis, "side": "top"}, margin={"t": 48})
-    notes = add_panels(figure, data, rows, time, 0)
+    notes = [f"Shows about one reading in {stride:,}."] * (stride > 1) + add_panels(figure, data, rows, time, 0)
     return Chart(figure, notes + shade_pauses(figure, data, time, span))
 
 
-def readings(query: Query) -> pd.DataFrame:
-    return read(query, METRICS, *METRICS.schema.names)
+def readings(query: Query, stride: int = 1) -> pd.DataFrame:
+    """Rows are picked by their microsecond, since every nth could always be the same process's."""
+    some = Filtered(query, ["start_ns"], lambda rows: rows["start_ns"].to_numpy() // 1000 % stride == 0)
+    return read(some, METRICS, *METRICS.schema.names)
 
 
 def add_panels(figure: go.Figure, data: ReportData, rows: pd.DataFrame, time: Unit, above_pixels: int) -> list[str]:
@@ -104,10 +108,12 @@ def _series(data: ReportData, rows: pd.DataFrame, notes: list[str]) -> Iterator[
         if len(order) > len(_COLOURS):
             which = "with the lowest clocks" if noun == "GPUs" else "with most CPU time"
             notes.append(f"Shows the {len(_COLOURS)} of {len(order):,} {noun} {which}.")
-        for key, colour in zip(order[keys].itertuples(index=False, name=None), _COLOURS, strict=False):
+        colours = _COLOURS if noun == "GPUs" else _COLOURS[::-1]
+        for key, colour in zip(order[keys].itertuples(index=False, name=None), colours, strict=False):
             own = groups.get_group(key)
             name = data.device_label(key[0]) if noun == "GPUs" else f"{own['process'].iloc[-1]} · pid {key[1]}"
-            yield plain(name, 44), colour, own
+            has_rank = noun != "GPUs" and key[0] >= 0 and order["rank_id"].max() > 0
+            yield plain(f"rank {key[0]} · " * bool(has_rank) + name, 44), colour, own
     if len(rows) and rows.groupby(["device", "rank_id", "pid"]).size().max() > _MOST_POINTS:
         notes.append("Neighbouring readings are averaged.")
 

@@ -86,7 +86,8 @@ def test_a_run_that_never_records_has_readings(tmp_path, stand_ins):
     session = optap.load(tmp_path / "session")
     assert session.kernels.empty and set(session.metrics["throttle_reasons"].dropna()) == {"idle"}
     assert session.metrics["resident_bytes"].notna().any()
-    cli("report", tmp_path / "session", "-o", tmp_path / "page.html", check=True)
+    cli("report", tmp_path / "session", "--format", "html", "-o", page := tmp_path / "page.html", check=True)
+    assert 'id="metrics"' in page.read_text()
 
 
 def test_a_run_ends_while_nvml_hangs(tmp_path, stand_ins):
