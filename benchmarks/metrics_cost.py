@@ -21,7 +21,7 @@ def cpu_share(count):
     with scratch() as folder:
         create_session(folder, "cost")
         with closing(SessionWriter(folder)) as writer:
-            monitor = Monitor(lambda: [child.pid for child in children], 0)
+            monitor = Monitor(lambda: [child.pid for child in children], 0, 0)
             time.sleep(4)  # the first readings come sooner
             began_s, cpu_s, readings = time.monotonic(), time.process_time(), 0
             while time.monotonic() - began_s < SECONDS:

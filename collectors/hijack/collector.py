@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optap.collectors.hijack.descendants import Descendants
+from optap.collectors.hijack.processes import now_s
 from optap.collectors.hijack.python.observer import Observer
 from optap.collectors.hijack.python.processes import PythonProcess, PythonProcesses, announced
 from optap.collectors.hijack.python.ranks import Ranks
 from optap.collectors.hijack.python.sampler import Sampler, build_sampler, check_rate
 from optap.collectors.hijack.taps import all_taps
 from optap.collectors.hijack.watcher.carrying import build_watcher, preload_watcher
-from optap.collectors.metrics.monitor import Monitor
 from optap.collectors.probe.cache import CACHE_VARIABLE
 from optap.collectors.probe.compiler import CORE_VARIABLE, BuildError, build_core
 from optap.collectors.probe.messages import RINGS_VARIABLE
@@ -36,6 +36,7 @@ from optap.recording.survivors import Survivor
 from optap.sanitizer import SANITIZE_VARIABLE, choose_checks
 
 if TYPE_CHECKING:
+    from optap.collectors.metrics.monitor import Monitor
     from optap.collectors.ring.drain import Drain
 
 
@@ -62,6 +63,7 @@ class HijackCollector:
         self._core: Path | None = None
         self._descendants: Descendants | None = None
         self._monitor: Monitor | None = None
+        self._began_s = now_s()
 
     def prepare(self, environment: MutableMapping[str, str], carried: Iterable[str] = ()) -> None:
         """`carried` names further variables that must reach every descendant."""
@@ -86,8 +88,6 @@ class HijackCollector:
         cache = self._core.parent if self._core else None
         self._descendants = Descendants(self._options.parent or os.getpid(), self._folder, runtimes, cache)
         self._descendants.is_followed = self._pythons.follows
-        if self._options.simulate is None:  # this machine's figures are not those of the predicted run
-            self._monitor = Monitor(self._pids, self._folder.epoch_offset_ns, is_thrifty=bool(self._options.budget))
 
     @staticmethod
     @contextmanager
@@ -112,6 +112,8 @@ class HijackCollector:
         if self._sampler:
             self._sampler.collect(harvest, final)
         self._observer.collect(harvest, final=final)
+        if not (self._monitor or final):
+            self._start_monitor()
         if self._monitor:
             self._monitor.collect(harvest, self._ranks.best_known(), final=final)
         self._ranks.assign(harvest, self._pythons.live(), final)
@@ -152,6 +154,13 @@ class HijackCollector:
         if self._sampler:
             self._sampler.close()
         self._folder.remove()
+
+    def _start_monitor(self) -> None:
+        """Only now, so that neither the program's start nor a short run's end waits for it."""
+        if self._options.simulate is None:  # this machine's figures are not those of the predicted run
+            from optap.collectors.metrics.monitor import Monitor
+
+            self._monitor = Monitor(self._pids, self._folder.epoch_offset_ns, self._began_s, bool(self._options.budget))
 
     def _pids(self) -> list[int]:
         found = self._descendants.pids() if self._descendants else []

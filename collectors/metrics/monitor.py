@@ -23,10 +23,14 @@ _THRIFTY_SLOWNESS = 3
 
 
 class Monitor:
-    def __init__(self, find_pids: Callable[[], Iterable[int]], epoch_offset_ns: int, is_thrifty: bool = False) -> None:
+    def __init__(
+        self, find_pids: Callable[[], Iterable[int]], epoch_offset_ns: int, began_s: float, is_thrifty: bool = False
+    ) -> None:
+        """`began_s` is when the session began, in seconds since boot."""
         self._epoch_offset_ns, self._slowness = epoch_offset_ns, _THRIFTY_SLOWNESS if is_thrifty else 1
-        self._processes, self._gpus = Processes(find_pids), Gpus()
+        self._processes, self._gpus = Processes(find_pids, round(began_s * 1e9)), Gpus()
         self._of_processes = Poller("optap-processes", self._processes.read, self._slowness)
+        self._pythons: set[int] = set()
         self._taken: list[Reading[Followed, ProcessReading]] = []
         self._of_gpus: Poller[Gpu, GpuReading] | None = None
         self._rows_due_s = time.monotonic() + self._slowness * _ROWS_EVERY_S
@@ -40,6 +44,9 @@ class Monitor:
             self.stop()
             self._of_processes.look()
         self._follow_gpus(harvest)
+        if arrived := pythons.keys() - self._pythons:
+            self._processes.add(arrived)
+        self._pythons = {*pythons}
         ranks = {process.pid: process.rank_id for process in harvest.processes}
         self._taken += (news := self._of_processes.take())
         for process in {reading.of for reading in news}.union([*self._processes.followed.values()]):

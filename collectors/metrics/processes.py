@@ -27,9 +27,9 @@ class _Totals(NamedTuple):
 class Followed:
     outer_pid: int
     started_ns: int
-    parent: Followed | None
-    totals: _Totals | None  # at its last reading
     pid: int  # as it knows itself, and as its rows have it
+    parent: Followed | None = None
+    totals: _Totals | None = None  # at its last reading
     rank: int | None = None
     reaped: dict[str, int] = field(default_factory=dict)  # I/O that is in its ended children's rows
 
@@ -43,26 +43,33 @@ class Followed:
 
 
 class Processes:
-    def __init__(self, find: Callable[[], Iterable[int]]) -> None:
-        self.followed: dict[int, Followed] = {}  # parents come before their children
-        self._find, self._began_ns, self._lock = find, _now_ns(), threading.Lock()
+    def __init__(self, find: Callable[[], Iterable[int]], began_ns: int) -> None:
+        self.followed: dict[int, Followed] = {}
+        self._find, self._began_ns, self._lock = find, began_ns, threading.Lock()
 
-    def read(self) -> list[tuple[Followed, ProcessReading]]:
+    def add(self, pids: Iterable[int]) -> None:
         with self._lock:
-            for pid in sorted({*self._find()} - self.followed.keys()):
+            for pid in {*pids} - self.followed.keys():
                 if fields := _stat(pid)[1]:
                     started_ns = int(fields[19]) * _TICK_NS
-                    is_new = started_ns + _TICK_NS >= self._began_ns  # or else its past is not the session's
-                    totals = _Totals(started_ns, 0, dict.fromkeys(_IO, 0)) if is_new else None
-                    self.followed[pid] = Followed(pid, started_ns, self.followed.get(int(fields[1])), totals, pid)
-            readings = [(process, self._read(process)) for process in [*self.followed.values()][::-1]]
-            return [(process, reading) for process, reading in readings[::-1] if reading]
+                    self.followed[pid] = process = Followed(pid, started_ns, pid)
+                    if started_ns + _TICK_NS >= self._began_ns:
+                        process.totals = _Totals(started_ns, 0, dict.fromkeys(_IO, 0))
+                    else:  # its past is not the session's
+                        self._read(process)
+
+    def read(self) -> list[tuple[Followed, ProcessReading]]:
+        self.add(self._find())
+        with self._lock:
+            children_first = sorted(self.followed.values(), key=lambda it: (it.started_ns, it.outer_pid), reverse=True)
+            return [(process, reading) for process in children_first if (reading := self._read(process))]
 
     def _read(self, process: Followed) -> ProcessReading | None:
         name, fields = _stat(process.outer_pid)
         if not fields or int(fields[19]) * _TICK_NS != process.started_ns:
             self._forget(process)
             return None
+        process.parent = self.followed.get(int(fields[1]), process.parent)
         before, now_ns, is_zombie = process.totals, _now_ns(), fields[0] in b"ZX" and int(fields[17]) <= 1
         if is_zombie or (before and now_ns - before.at_ns < _LEAST_INTERVAL_NS):
             return None

@@ -135,7 +135,7 @@ def test_a_hung_driver_holds_up_nothing_and_its_last_figures_expire(state, monke
     monkeypatch.setattr(poller, "_SHARE_OF_A_CORE", 1)
     names = dict.fromkeys(("host", "name", "arch", "family", "db_id"), "")
     began_ns = time.monotonic_ns()
-    with closing(Watched(list, 10**18)) as watched:
+    with closing(Watched(list, 10**18, 0)) as watched:
         watched.round(batches=[DEVICES.batch(1, **device(), **names, runtime="cuda", ordinal=0)])
         assert wait_until(lambda: watched.round().gpu_readings, "a reading") == {1: HEALTHY}
         state("hung")

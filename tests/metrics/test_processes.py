@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 
 from optap.collectors.metrics.processes import Processes
 from support import wait_until
@@ -19,8 +20,8 @@ sys.stdin.read()
 
 
 def test_readings_add_up_to_what_each_process_did_and_nothing_counts_twice():
-    pids, taken = [os.getpid()], []
-    processes = Processes(lambda: pids)
+    pids, taken, began_ns = [os.getpid()], [], time.monotonic_ns()
+    processes = Processes(lambda: pids, time.clock_gettime_ns(time.CLOCK_BOOTTIME))
 
     def has_read(pid):
         taken.extend(readings := [(process.pid, reading) for process, reading in processes.read()])
@@ -29,7 +30,7 @@ def test_readings_add_up_to_what_each_process_did_and_nothing_counts_twice():
     def total(pid, column):
         return sum(getattr(reading, column) for owner, reading in taken if owner == pid)
 
-    assert not processes.read()  # what this process did before is not the session's
+    processes.add(pids)
     processes.followed[os.getpid()].rank = 3
     with subprocess.Popen([sys.executable, "-Sc", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         cpu_s = float(child.stdout.readline())
@@ -40,4 +41,5 @@ def test_readings_add_up_to_what_each_process_did_and_nothing_counts_twice():
     assert abs(total(child.pid, "cpu_ns") / 1e9 - cpu_s) < 0.03
     assert 64 * MIB < total(child.pid, "resident_bytes") < 128 * MIB
     assert [total(child.pid, column) // MIB for column in ("read_bytes", "written_bytes")] == [32, 16]
+    assert total(os.getpid(), "interval_ns") < time.monotonic_ns() - began_ns  # and not its whole life
     assert total(os.getpid(), "written_bytes") < MIB and child.pid not in processes.followed
