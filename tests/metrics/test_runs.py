@@ -90,6 +90,14 @@ def test_a_run_that_never_records_has_readings(tmp_path, stand_ins):
     assert 'id="metrics"' in page.read_text()
 
 
+def test_readings_go_on_under_a_budget(tmp_path, stand_ins):
+    with start(tmp_path, stand_ins, "hot", "--budget", "2%") as run:
+        info_with_readings(tmp_path)
+        run.communicate("")
+    session = optap.load(tmp_path / "session")
+    assert set(session.metrics["clock_mhz"].dropna()) == {1188} and session.metrics["cpu_ns"].notna().any()
+
+
 def test_a_run_ends_while_nvml_hangs(tmp_path, stand_ins):
     with start(tmp_path, stand_ins, "hung") as run:
         info_with_readings(tmp_path, of_gpu=False)
