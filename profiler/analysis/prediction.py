@@ -57,6 +57,8 @@ def prediction(query: Query) -> pd.DataFrame:
 def _steps(query: Query, scope: Query, devices: pd.DataFrame) -> pd.DataFrame:
     """Those that `explain` examines."""
     steps = timed_steps(scope)
+    if steps.empty and len(steps := timed_steps(scope, _backward_rounds(scope))):
+        warn("the program has no optimizer or data loader, so a step is the time from one backward pass to the next")
     steps = steps[steps["pid"].isin(devices["pid"])]
     if steps.empty:
         warn("the step is unknown, since the program took none: call optap.step() at the end of each")
@@ -68,6 +70,17 @@ def _steps(query: Query, scope: Query, devices: pd.DataFrame) -> pd.DataFrame:
         steps = steps.assign(time_ns=steps["done_ns"] - _forward_starts(scope, steps))
         steps = steps[steps["time_ns"] < steps["done_ns"]]
     return steps
+
+
+def _backward_rounds(scope: Query) -> pd.DataFrame:
+    """As steps. A pass begins at the newest node of its graph."""
+    ops = read(scope, OPS, "name", "autograd_sequence", "start_ns", *PROCESS, only="autograd_sequence")
+    ops = ops[matches(ops["name"], matcher(Role.BACKWARD))].sort_values("start_ns")
+    firsts = ops.assign(newest=ops.groupby("pid")["autograd_sequence"].cummax()).drop_duplicates(["pid", "newest"])
+    starts = firsts.groupby("pid")["start_ns"]
+    lengths = starts.shift(-1, fill_value=0) - firsts["start_ns"]
+    rounds = firsts.assign(step=starts.cumcount() + 1, tid=MISSING, duration_ns=lengths)
+    return rounds[lengths > 0].reset_index(drop=True)
 
 
 def _forward_starts(scope: Query, steps: pd.DataFrame) -> pd.Series[int]:

@@ -167,9 +167,9 @@ def _without_first(run: ComparedRun, count: int) -> ComparedRun:
     )
 
 
-def timed_steps(query: Query) -> pd.DataFrame:
+def timed_steps(query: Query, steps: pd.DataFrame | None = None) -> pd.DataFrame:
     """A step lasts until its device work is done, or a host that runs ahead would hide a slower device."""
-    steps = read_steps(query)
+    steps = read_steps(query) if steps is None else steps
     if steps.empty:
         return steps.assign(time_ns=steps["duration_ns"])
     tasks = read_tasks(query, *_TIMES, "op", "call")

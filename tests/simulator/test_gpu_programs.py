@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT, profile, python_script
+from support import ROOT, cli, profile, python_script
 
 pytestmark = pytest.mark.slow
 
@@ -15,6 +15,7 @@ WORKLOAD = [sys.executable, ROOT / "benchmarks/simulated_workload.py"]
 
 LOOP = """
     import copy, io, torch
+    from unittest import TestCase
     from torch import nn
     from torch.nn import functional
     from torch.testing import assert_close
@@ -72,11 +73,43 @@ LOOP = """
     halves = torch.randn(3, 5, dtype=torch.half, device="cuda", requires_grad=True)
     halves.softmax(1, dtype=torch.float)[:, 0].sum().backward()
     assert halves.grad.dtype == torch.half and halves.grad[:, 0].min() > 0
-    try:
-        halves + torch.ones(5)
-        raise SystemExit("tensors on two devices were added")
-    except RuntimeError as error:
-        assert "same device" in str(error)
+    here, there, labels = torch.ones(3, 5), torch.ones(3, 5, device="cuda"), torch.arange(3)
+    for mix in (
+        lambda: here + there,
+        lambda: torch.cat([here, there]),
+        lambda: functional.cross_entropy(there, labels),
+        lambda: functional.mse_loss(there, here),
+        lambda: nn.LayerNorm(5)(there),
+        lambda: here[labels.cuda()],
+    ):
+        TestCase().assertRaisesRegex(RuntimeError, "same device", mix)
+    TestCase().assertRaisesRegex(NotImplementedError, "optap cannot simulate sparse", here.to_sparse().cuda)
+    assert there[labels].equal(there * torch.tensor(1))
+
+    old = torch.cuda.FloatTensor([1, 2])
+    assert old.is_cuda and isinstance(old, torch.cuda.FloatTensor) and torch.cuda.LongTensor(2, 3).shape == (2, 3)
+    assert here.type(torch.cuda.HalfTensor).type() == "torch.cuda.HalfTensor" and torch.backends.cudnn.version() > 9000
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    assert torch.ones(1).is_cuda
+    torch.set_default_tensor_type(torch.FloatTensor)
+
+    graphed = nn.Linear(5, 2).cuda()
+    eager = copy.deepcopy(graphed)
+
+    def descend(layer):
+        loss = layer(there).tan().sum()
+        loss.backward()
+        with torch.no_grad():
+            layer.weight -= layer.weight.grad / 1000
+        return loss
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = descend(graphed)
+    for _ in range(2):
+        there.mul_(0.5)
+        graph.replay()
+        eager.zero_grad()
+        assert_close([loss, graphed.weight, graphed.bias.grad], [descend(eager), eager.weight, eager.bias.grad])
     for layer, rank in [*cases, (nn.GRUCell(8, 4), 2), (Attention(), 4), (nn.RMSNorm(8), 2), (nn.Conv1d(3, 2, 3), 3)]:
         found, x = [], torch.randn((2, 2, 3, 8)[-rank:], requires_grad=True)
         for placed, given in ((layer, x), (copy.deepcopy(layer).cuda(), x.cuda())):
@@ -107,6 +140,8 @@ def test_a_cuda_loop_launches_what_a_gpu_would(tmp_path):
     assert {"stream_wait", "event", "stream"} <= set(session.syncs["kind"])
     pinned = session.transfers.query("host_memory == 'pinned' and direction == 'host_to_device'")
     assert list(pinned["bytes"]) == [4 * 7 * 8] * 3
+    assert launches["aten::tan"] == 4  # none in the capture
+    assert list(session.ops.query("name == 'cudaGraphLaunch'")["duration_ns"]) == [pytest.approx(22_000, rel=0.1)] * 2
 
 
 def test_a_compiled_region_is_fused_and_computes_the_same(tmp_path):
@@ -117,7 +152,7 @@ def test_a_compiled_region_is_fused_and_computes_the_same(tmp_path):
             return ((x @ weight).sin() * 2 + 1).t().contiguous().view(-1).relu().sum()
 
         x, weight = (torch.randn(256, 256, device="cuda", requires_grad=True) for _ in range(2))
-        loss = torch.compile(function)(x, weight)
+        loss = torch.compile(function, mode="reduce-overhead")(x, weight)
         gradient, = torch.autograd.grad(loss, weight)
         x, weight = x.cpu(), weight.cpu()
         torch.testing.assert_close(gradient.cpu(), torch.autograd.grad(function(x, weight), weight)[0])
@@ -126,6 +161,21 @@ def test_a_compiled_region_is_fused_and_computes_the_same(tmp_path):
     kernels = session.kernels.sort_values("start_ns")
     assert list(kernels["name"].str.startswith("triton_fused")).count(True) == 2
     assert len(launched(session, "aten::mm")) == 3 and launched(session, "aten::sin").empty
+    assert (session.ops["name"] == "cudaGraphLaunch").sum() == 2  # forward and backward
+
+
+def test_a_loop_with_no_optimizer_has_a_step_for_each_backward_pass(tmp_path):
+    source = """
+        import torch
+
+        weight = torch.ones(16384, 16384, device="cuda", requires_grad=True)
+        for _ in range(5):
+            (weight @ weight).sum().backward()
+    """
+    session = profile(tmp_path, python_script(tmp_path, source), flags=[*H100, "--no-compute"]).session
+    with pytest.warns(Warning, match="from one backward pass to the next"):
+        prediction = session.prediction()
+    assert prediction["step_ns"].item() == pytest.approx(session.kernels["duration_ns"].sum() / 5, rel=0.05)
 
 
 RANKS = """
@@ -134,7 +184,8 @@ RANKS = """
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
     torch.cuda.set_device(rank := int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl")
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    dist.device_mesh.init_device_mesh("cuda", (2, 1))
     assert dist.get_backend() == "nccl"
     batches = torch.arange(24.0).view(2, 3, 4).cos()
 
@@ -165,6 +216,7 @@ def test_two_ranks_train_over_nccl_as_one_process_does(tmp_path):
 
 
 TRAINER = """
+    from safetensors.numpy import save_file
     import numpy, torch, torch.distributed.checkpoint as distributed
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
@@ -179,8 +231,21 @@ TRAINER = """
     torch.save(weight.cpu() * 2, "out/weight")
     assert torch.load("out/weight").shape == weight.shape
     numpy.save("out/weight.npy", weight.cpu().numpy())
+    save_file({"weight": weight.cpu().numpy()}, "out/weight")
     distributed.save({"weight": weight}, checkpoint_id="out/shards")
+    with open("out/opened", "wb") as file:
+        torch.save(weight, file)
+    assert torch.load("out/opened").shape == weight.shape
     weight.nonzero()
+
+    print(weight)
+    assert weight.isfinite().all() and not weight.isnan().any()
+    torch.distributions.Categorical(weight.softmax(1)).sample()
+    images = torch.ones(2, 3, 8, 8, device="cuda").to(memory_format=torch.channels_last)
+    assert torch.nn.Conv2d(3, 4, 3).cuda()(images).is_contiguous(memory_format=torch.channels_last)
+    output, (state, cell) = torch.nn.LSTM(64, 8, 2, bidirectional=True, proj_size=4).cuda()(weight)
+    assert (output.shape, state.shape, cell.shape) == ((1000, 8), (4, 4), (4, 8))
+    output.sum().backward()
 """
 
 
@@ -193,7 +258,8 @@ def test_a_trainer_without_compute_says_so_and_spares_the_checkpoints(tmp_path):
         os.utime(file, (1e9, 1e9))
     done = profile(tmp_path, python_script(tmp_path, TRAINER), flags=[*H100, "--no-compute"], cwd=tmp_path)
     assert [(tmp_path / "out" / name).read_bytes() for name in names] == [b"precious"] * len(names)
-    assert not list(tmp_path.glob("out/checkpoint-4/*.safetensors"))
+    assert {path.name for path in tmp_path.glob("out/*")} == {name.partition("/")[0] for name in names}
+    assert "masked_select" not in done.stderr and len(launched(done.session, "aten::_cudnn_rnn_backward")) == 4
     assert done.stderr.count("are placeholders") == 1 and done.stderr.count("aten::nonzero's result depends") == 1
     assert len(launched(done.session, "aten::_scaled_dot_product_flash_attention_backward")) == 4
 
@@ -214,3 +280,25 @@ def test_llama_8b_needs_eight_h100s_and_little_of_the_host(tmp_path, ranks, fits
     prediction = done.session.prediction()
     assert prediction["peak_bytes"].min() > 16 * 8.03e9 / len(prediction)
     assert list(prediction["fits"]) == fits
+
+
+@pytest.mark.parametrize(("version", "cuda"), [("2.14.0+cu130", "13.0"), ("2.9.1+cpu", None)])
+def test_another_build_of_pytorch_is_told_what_to_install(tmp_path, version, cuda):
+    source = f"""
+        import sys
+        from importlib.util import spec_from_file_location, find_spec
+
+        with open(find_spec("torch").origin.replace("__init__", "version")) as real, open("version.py", "w") as other:
+            other.write(real.read() + "\\n__version__, cuda = {version!r}, {cuda!r}")
+
+        class OtherVersion:
+            def find_spec(name, *_):
+                return spec_from_file_location(name, "version.py") if name == "torch.version" else None
+
+        sys.meta_path.insert(0, OtherVersion)
+        import torch
+        print("ran")
+    """
+    done = cli("run", *H100, "--no-compute", "--", *python_script(tmp_path, source), cwd=tmp_path)
+    assert f"this is {version}" in done.stderr and "uv pip install --torch-backend cpu 'torch>=2.13'" in done.stderr
+    assert done.returncode == 1 and "ran" not in done.stdout.split()

@@ -30,11 +30,27 @@ bool may_use_tf32(std::string_view op) {
 }
 
 // Most ops refuse this on a GPU, and a script that passes here should not fail there.
-void refuse_host_tensors(Op op, const Stack& arguments) {
+void refuse_other_devices(Op op, const Stack& arguments, c10::DeviceIndex index) {
     const std::string& name = op.schema().name();
-    if (!op.hasTag(at::Tag::pointwise) && !c10::ends_with(name, "mm") && name != "aten::convolution" && name != "aten::index_select") return;
-    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-        TORCH_CHECK(!tensor.is_cpu() || !tensor.dim(), "Expected all tensors to be on the same device, but ", name, " found cuda and cpu");
+    bool is_strict = op.hasTag(at::Tag::pointwise) || c10::ends_with(name, "mm") || c10::ends_with(name, "_loss") || name == "aten::cat";
+    for (const char* start : {"aten::convolution", "aten::index_select", "aten::gather", "aten::scatter", "aten::nll_loss", "aten::native_",
+                              "aten::binary_cross_entropy", "aten::_scaled_dot_product", "aten::dot"})
+        is_strict |= c10::starts_with(name, start);
+    size_t count = is_strict ? arguments.size() : name == "aten::index";  // only its indices may be on the host
+    for_each_tensor({arguments.data(), count}, [&](const at::Tensor& tensor) {
+        TORCH_CHECK(!tensor.dim() || !tensor.numel() || tensor.device() == c10::Device(c10::kCUDA, index),
+                    "Expected all tensors to be on the same device, but ", name, " found cuda:", int{index}, " and ", tensor.device());
+    });
+}
+
+// As cuDNN does, and the meta kernels do not. Otherwise the ops that follow would copy what a GPU does not.
+void keep_channels_last(c10::ArrayRef<c10::IValue> arguments, const Stack& results) {
+    for_each_tensor(arguments, [&](const at::Tensor& given) {
+        c10::MemoryFormat format = given.suggest_memory_format();
+        for_each_tensor(results, [&](const at::Tensor& result) {
+            if (format != c10::MemoryFormat::Contiguous && result.dim() == given.dim() && is_placeholder(result))
+                result.unsafeGetTensorImpl()->empty_tensor_restride(format);
+        });
     });
 }
 
@@ -60,13 +76,14 @@ void launch(Op op, Stack* stack) {
     Stack arguments = pop_arguments(op, stack);
     c10::DeviceIndex index = device_of(arguments);
     const std::string& name = op.schema().name();
-    refuse_host_tensors(op, arguments);
+    refuse_other_devices(op, arguments, index);
     {
         Call call("cudaLaunchKernel");
         bool is_float = false, has_work = false, has_tensors = false;
         auto look_at = [&](const at::Tensor& tensor) { has_tensors = true, has_work |= tensor.numel() > 0; };
         for_each_tensor(arguments, [&](const at::Tensor& tensor) { is_float |= tensor.scalar_type() == c10::kFloat; });
         Stack results = emulate(op, arguments, index);
+        if (!settings.computes && c10::starts_with(name, "aten::convolution")) keep_channels_last(arguments, results);
         for_each_tensor(arguments, look_at), for_each_tensor(results, look_at);
         stack->insert(stack->end(), results.begin(), results.end());
         if (has_work || !has_tensors) call.launch(index, (is_float && may_use_tf32(name) ? name + " tf32" : name).c_str(), inputs);

@@ -29,6 +29,7 @@ def _with_path(place: int, choose: Callable[[Any], Any]) -> Function:
 def _divert_torch(files: Files) -> None:
     class Writer(torch._C.PyTorchFileWriter):
         def __init__(self, file: Any, *options: Any) -> None:
+            files.divert_open(file)
             super().__init__(files.for_saving(file), *options)
             # The buffer may be on its way to another rank, and a hole at its end would be lost.
             self._can_skip = isinstance(file, str) or hasattr(file, "raw")
@@ -94,7 +95,9 @@ def divert_checkpoints(files: Files, settings: Settings) -> None:
         return wrap(module, "_save_state_dict", skip)
 
     _divert_torch(files)
-    hooks: dict[str, Callable[[ModuleType], Undo]] = {"safetensors": in_safetensors}
+    hooks: dict[str, Callable[[ModuleType], Undo]] = {}
+    for name in ("safetensors", "safetensors.numpy"):  # the second may have been imported before PyTorch
+        hooks[name] = in_safetensors
     if not settings.computes:
         hooks["safetensors.torch"] = in_safetensors_torch
     if settings.ranks:

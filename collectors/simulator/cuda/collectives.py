@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ...hijack.pytorch.patching import wrap
-from .native import launching
+from .native import launching, tensors_in
 from .settings import Settings
 
 dist: Any = torch.distributed
@@ -42,10 +42,6 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def tensors_in(arguments: Any) -> Iterator[torch.Tensor]:
-    return (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
-
-
 @functools.cache
 def _stream_of(group: str, device: int) -> Any:
     return torch.cuda.Stream(device)
@@ -74,7 +70,7 @@ def _run(settings: Settings, op: Any, *arguments: Any) -> Any:
     named = {parameter.name: value for parameter, value in zip(op._schema.arguments, arguments)}
     group = dist.ProcessGroup.unbox(named["process_group"])
     ranks = dist.distributed_c10d._world.pg_group_ranks.get(group) or range(group.size())
-    device = next(tensors_in(arguments)).device
+    device = tensors_in(arguments)[0].device
     stream = current = torch.cuda.current_stream(device)
     if named.get("async_op", True):
         stream = _stream_of(group.group_name, device.index)
@@ -85,7 +81,7 @@ def _run(settings: Settings, op: Any, *arguments: Any) -> Any:
         if work is None:
             # Whoever waits for such a future makes their stream wait for this one.
             future: Any = torch.futures.Future(devices=[device])
-            future.set_result([*tensors_in(arguments[0])])
+            future.set_result(tensors_in(arguments[0]))
             work = _C._distributed_c10d._create_work_from_future(future)
     if op._opname == "barrier":
         stream.synchronize()
@@ -97,6 +93,7 @@ def make_group(settings: Settings, make: Callable[..., Any], *arguments: Any, **
     if not (settings.ranks or "nccl" in backend or backend == dist.Backend.UNDEFINED):
         return make(*arguments, **keywords)
     keywords.pop("backend_options", None)
+    keywords.pop("device_id", None)  # or subgroups would be split from this one, which only NCCL itself can do
     group, store = make(size, rank, members, dist.Backend("fake" if settings.ranks else "gloo"), *rest, **keywords)
     if store is not None:
         world = dist.distributed_c10d._world

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_leaves
 
 from ...hijack.pytorch.patching import Undo, wrap
-from .native import emulating, keep, launching
+from .graphs import Capture, as_one_launch
+from .native import emulating, keep, launching, tensors_in
 
 # Besides those that PyTorch tags as pointwise or as reductions.
 _ALSO_FUSED = (
@@ -20,10 +22,6 @@ _ALSO_FUSED = (
     "mean amax amin any native_dropout rand rand_like randn _softmax _log_softmax"
 )
 _NAMES_SHOWN = 6
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _name(node: Node) -> str:
@@ -39,7 +37,7 @@ def _is_view(node: Node) -> bool:
 
 def _can_fuse(node: Node) -> bool:
     tags = {tag.name for tag in getattr(node.target, "tags", ())}
-    results = _tensors(node.meta.get("val"))
+    results = tensors_in(node.meta.get("val"))
     is_simple = _name(node) in _ALSO_FUSED.split() or bool(tags & {"pointwise", "reduction"})
     return is_simple and bool(results) and all(result.is_cuda for result in results)
 
@@ -60,7 +58,7 @@ class _Kernel:
         self.name = "_".join(["triton_fused", *sorted({_name(op).strip("_") for op in self.ops})[:_NAMES_SHOWN]])
         self.made = set(self.ops)  # and views of them
         for node in nodes:
-            if _is_view(node) and _tensors(node.meta.get("val")) and self.made.intersection(node.all_input_nodes):
+            if _is_view(node) and tensors_in(node.meta.get("val")) and self.made.intersection(node.all_input_nodes):
                 self.made.add(node)
         inside = set(nodes)
         self.outputs = [node for node in self.made if not inside.issuperset(node.users) or _name(node) == "copy_"]
@@ -85,7 +83,7 @@ class _Run(Interpreter):
 
     def _step(self, node: Node) -> list[torch.Tensor]:
         self.env[node] = self.run_node(node)
-        results = _tensors(self.env[node])
+        results = tensors_in(self.env[node])
         for finished in self.user_to_last_uses.get(node, ()):
             del self.env[finished]
         return results
@@ -101,7 +99,7 @@ class _Run(Interpreter):
         with launching(kernel.name, lambda: f"{sum(traffic.values())} {operations}"):
             written = []
             for node in kernel.nodes:
-                read = _tensors([self.env[source] for source in node.all_input_nodes if source not in kernel.made])
+                read = tensors_in([self.env[source] for source in node.all_input_nodes if source not in kernel.made])
                 results = self._step(node)
                 written += results if node in kernel.outputs else []
                 if not _is_view(node):
@@ -114,7 +112,7 @@ class _Run(Interpreter):
             held.clear()
 
 
-def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+def _compile(is_graphed: bool, module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
     parts: list[Node | _Kernel] = []
     run: list[Node] = []
     for node in module.graph.nodes:
@@ -128,7 +126,12 @@ def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
     runner = _Run(module)
 
     def call(arguments: list[Any]) -> Any:
-        return runner.call(parts, arguments)
+        if capture := Capture.current:
+            inputs = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
+            written = [inputs[node.args[0]] for node in module.graph.nodes if _name(node) == "copy_"]
+            return capture.note(lambda *given: runner.call(parts, [*given]), arguments, {}, written)
+        with as_one_launch() if is_graphed else nullcontext():
+            return runner.call(parts, arguments)
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
@@ -137,13 +140,16 @@ def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
 def replace_inductor(compile_fx: ModuleType) -> Undo:
     def compile_graph(usual: Callable[..., Any], module: GraphModule, inputs: Any, *rest: Any, **keywords: Any) -> Any:
         values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
-        if not any(tensor.is_cuda for tensor in _tensors(values)):
+        if not any(tensor.is_cuda for tensor in tensors_in(values)):
             return usual(module, inputs, *rest, **keywords)
         from torch._dynamo.backends.common import aot_autograd
         from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+        is_graphed = (keywords.get("config_patches") or {}).get(
+            "triton.cudagraphs", compile_fx.config.triton.cudagraphs
+        )
         backend = aot_autograd(
-            fw_compiler=_compile,
+            fw_compiler=functools.partial(_compile, is_graphed),
             decompositions=compile_fx.select_decomp_table(),
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,

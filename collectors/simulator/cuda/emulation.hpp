@@ -159,6 +159,8 @@ class Emulation {
             from_placeholders_ |= !is_small;
             return compute();
         }
+        // A mask agrees with the zeros that it is made from, so that `isfinite` holds.
+        is_small |= op_.hasTag(at::Tag::pointwise) && results.size() == 1 && results[0].isTensor() && results[0].toTensor().dtype() == c10::kBool;
         for_each_tensor(results, look_at);
         if (is_small) {
             try {

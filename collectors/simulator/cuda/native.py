@@ -7,8 +7,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...hijack.pytorch.loader import compiler_flags
 from ...probe.compiler import CORE_VARIABLE, build_library
@@ -35,6 +37,10 @@ library = _load()
 
 def handle(owner: torch.UntypedStorage | torch.Generator) -> ctypes.c_void_p:
     return ctypes.c_void_p(owner._cdata)
+
+
+def tensors_in(arguments: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 
 
 def keep(tensor: torch.Tensor) -> torch.Tensor:

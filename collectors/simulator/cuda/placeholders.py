@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from ...hijack.pytorch.patching import wrap
 from ...probe.messages import leave_message
 from .kernels import register
 from .native import emulating, handle, library
@@ -38,12 +39,28 @@ def _has_used_gpu() -> bool:
     return any(torch._C._cuda_memoryStats(index)["allocation"]["all"]["allocated"] for index in devices)
 
 
+def _pass_check(usual: Callable[..., torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
+    """Distributions check their arguments with it, and zeros are no valid scale or probabilities."""
+    result = usual(mask)
+    if is_placeholder(result.untyped_storage()):
+        with emulating():
+            result.fill_(True)
+    return result
+
+
+def _format_on_host(make: Callable[..., None], formatter: object, tensor: torch.Tensor) -> None:
+    """Printing selects by a mask, which should not be taken for the program's own doing."""
+    make(formatter, tensor.cpu())
+
+
 def install(has_used_device: Callable[[], bool] = _has_used_gpu) -> None:
     def warn_if_unused() -> None:
         if not has_used_device():
             message = "the program never used the GPU, so --no-compute only made its large parameters placeholders"
             leave_message("warning", message)
 
+    wrap(torch, "_is_all_true", _pass_check)
+    wrap(torch._tensor_str._Formatter, "__init__", _format_on_host)
     for op in _WRITERS.split():
         register(op, "spare_placeholders")
     torch.nn.modules.module.register_module_parameter_registration_hook(functools.partial(_drop_data, warn_if_unused))

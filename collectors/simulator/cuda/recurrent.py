@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from .graphs import Capture
 from .native import emulating, keep, launching
 
 _library = torch.library.Library("aten", "IMPL")
@@ -19,7 +20,7 @@ def _launch_layers(
     kernel: str, sequence: torch.Size, dtype: torch.dtype, steps: int, weights: list[torch.Size]
 ) -> None:
     """The cost model knows a layer by the name of the CPU's kernel."""
-    matrices = [weight for weight in weights if len(weight) == 2]
+    matrices = [weight for weight in weights if len(weight) == 2 and weight[0] == weights[0][0]]  # no projection
     batch, dtypes = sequence[:-1].numel() // steps, [str(dtype).removeprefix("torch.")] * 3
     for of_input, of_state in zip(matrices[::2], matrices[1::2]):
         shapes = [[steps, batch, of_input[1]], of_input, of_state]
@@ -28,7 +29,7 @@ def _launch_layers(
 
 
 def _to_device(results: Any, device: torch.device) -> tuple[Any, ...]:
-    moved = [torch.empty_like(x, device=device) if x.is_meta else x.detach().to(device) for x in results]
+    moved = [torch.ones(x.shape, dtype=x.dtype, device=device) if x.is_meta else x.detach().to(device) for x in results]
     return tuple(map(keep, moved))
 
 
@@ -49,14 +50,19 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
-        _launch_layers("aten::mkldnn_rnn_layer_backward", *context.layers)
-        with emulating():
-            given = [gradient.to(output.device) for gradient, output in zip(gradients, context.outputs)]
-            found = torch.autograd.grad(context.outputs, context.inputs, given, retain_graph=True)
-            return None, None, None, None, *_to_device(found, gradients[0].device)
+        with torch._C._profiler._RecordFunctionFast("aten::_cudnn_rnn_backward"):  # whose time is not the program's
+            _launch_layers("aten::mkldnn_rnn_layer_backward", *context.layers)
+            with emulating():
+                found = context.inputs
+                if not found[0].is_meta:
+                    given = [gradient.cpu() for gradient in gradients]
+                    found = torch.autograd.grad(context.outputs, found, given, retain_graph=True)
+                return None, None, None, None, *_to_device(found, gradients[0].device)
 
 
 def _run(op: Any, place: str, *arguments: Any) -> Any:
+    if Capture.current:
+        raise NotImplementedError("optap cannot simulate a recurrent layer inside a CUDA graph")
     is_packed = op._overloadname == "data"
     sequence, weights = arguments[0], arguments[2 + is_packed]
     steps = len(arguments[1]) if is_packed else sequence.size(int(arguments[-1]))
@@ -65,6 +71,9 @@ def _run(op: Any, place: str, *arguments: Any) -> Any:
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else sequence.dtype
 
     def run(tensors: list[Tensor]) -> Any:
+        if place == "meta":  # whose own kernels would go through every time step in Python
+            states, directions = tensors[1 : len(tensors) - len(weights)], 1 + arguments[-1 if is_packed else -2]
+            return [states[0].new_empty(*sequence.shape[:-1], directions * states[0].size(-1)), *states]
         replaced = dict(zip(places, tensors))
         return op(*tree_unflatten([replaced.get(at, leaf) for at, leaf in enumerate(leaves)], layout))
 

@@ -11,14 +11,18 @@ from typing import Any
 import torch
 
 from ...hijack.pytorch.patching import wrap
+from ...probe.messages import leave_message
 from .native import handle, library
 from .settings import Settings
 
 _C: Any = torch._C
 _cuda: Any = torch.cuda
+_fallbacks = torch.library.Library("_", "IMPL")
 
 
 class Stream(torch.Stream):
+    priority = 0  # no stream overtakes another here
+
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Any:
         if identity:
             return super().__new__(cls, **identity)
@@ -98,6 +102,45 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
+def _no_snapshot(*_: Any) -> dict[str, list[Any]]:
+    leave_message("warning", "a simulated GPU's memory snapshots are empty: see `optap report --by memory`")
+    return {"segments": [], "device_traces": []}
+
+
+def _no_reading(*_: Any, **__: Any) -> int:
+    leave_message("warning", "a simulated GPU has no sensors, so its utilization, power and temperature read as 0")
+    return 0
+
+
+def _refuse_sparse(*_: Any, **__: Any) -> None:
+    raise NotImplementedError("optap cannot simulate sparse tensors on a GPU")
+
+
+class _LegacyType(type):
+    """Such as `torch.cuda.FloatTensor`. `Tensor.type` knows one by its name."""
+
+    dtype: torch.dtype
+
+    def __call__(cls, *arguments: Any, device: Any = None) -> Any:
+        return torch.empty(0, dtype=cls.dtype, device="cuda" if device is None else device).new(*arguments)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
+
+
+def _set_default_type(usual: Any, kind: Any) -> None:
+    on_device = isinstance(kind, _LegacyType)
+    torch.set_default_device("cuda" if on_device else None)  # type: ignore[no-untyped-call]
+    usual(getattr(torch, kind.__name__.rpartition(".")[2]) if on_device else kind)
+
+
+def _make_legacy_types() -> None:
+    for name in ("Byte", "Char", "Short", "Int", "Long", "Bool", "Half", "BFloat16", "Float", "Double"):
+        facts = {"dtype": getattr(torch, f"{name}Tensor").dtype, "is_cuda": True}
+        setattr(_cuda, f"{name}Tensor", _LegacyType(f"torch.cuda.{name}Tensor", (), facts))
+    wrap(_C, "_set_default_tensor_type", _set_default_type)
+
+
 def _bindings(settings: Settings) -> dict[str, Any]:
     major, minor = settings.capability
     return {
@@ -113,7 +156,6 @@ def _bindings(settings: Settings) -> dict[str, Any]:
         "getCurrentRawStream": lambda index: _C._accelerator_getStream(index).stream_id,
         "getDefaultStream": lambda index: (0, index, _C._accelerator_getStream(index).device_type),
         "setStream": lambda **identity: _C._accelerator_setStream(torch.Stream(**identity)),
-        "isCurrentStreamCapturing": lambda: False,
         "memoryStats": _C._accelerator_getDeviceStats,
         "emptyCache": _C._accelerator_emptyCache,
         "resetPeakMemoryStats": _C._accelerator_resetPeakStats,
@@ -122,7 +164,8 @@ def _bindings(settings: Settings) -> dict[str, Any]:
         "getMemoryFraction": lambda index: 1.0,
         "get_sync_debug_mode": lambda: 0,
         **dict.fromkeys(("init", "ipc_collect", "setMemoryFraction", "set_sync_debug_mode", "sleep"), _nothing),
-        "clearCublasWorkspaces": _nothing,
+        **dict.fromkeys(("clearCublasWorkspaces", "record_memory_history", "record_memory_history_legacy"), _nothing),
+        "memorySnapshot": _no_snapshot,
     }
 
 
@@ -176,7 +219,6 @@ def install(settings: Settings) -> None:
         cudaMemGetInfo=_C._accelerator_getMemoryInfo, cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0
     )
     _cuda._cudart.cudaError = SimpleNamespace(success=0)
-    _cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
     _cuda.nvtx._nvtx = SimpleNamespace(
         **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing)
     )
@@ -187,6 +229,16 @@ def install(settings: Settings) -> None:
     for index, generator in enumerate(_cuda.default_generators):
         library.optap_cuda_adopt_generator(index, handle(generator))
     _make_storages()
+    _make_legacy_types()
+    for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
+        setattr(_cuda, name, _no_reading)
+    _cuda.device_memory_used = _cuda.memory_reserved
+    backends: Any = torch.backends
+    backends.cudnn.is_available = backends.cuda.is_flash_attention_available = lambda: True
+    backends.cudnn.version = lambda: 91900
+    wrap(torch.autograd.profiler.emit_nvtx, "__init__", lambda make, marks, *_, **__: make(marks, enabled=False))
+    for key in ("SparseCUDA", "SparseCsrCUDA"):
+        _fallbacks.fallback(_refuse_sparse, key)
     _C._scatter, _C._gather = _scatter, _gather  # for DataParallel
     _C._broadcast_coalesced = lambda tensors, devices, _: [[tensor.to(to) for tensor in tensors] for to in devices]
     wrap(torch.autograd.profiler.profile, "__init__", _profile_host_only)

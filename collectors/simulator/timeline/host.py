@@ -16,6 +16,7 @@ from optap.query.intervals import Intervals, bounds
 from optap.util.arrays import Flags, Integers
 
 EMULATION = "optap::emulation"  # a runtime call that stands for time which a real device would not take
+_GRAPH = "cudaGraphLaunch"  # an op that the host pays for once, whatever it launches
 
 # Medians of ops' own times in PyTorch's traces of an H100, an MI300X and a V100: see benchmarks/simulator_steps.py.
 _LAUNCHING_OP_NS, _LIBRARY_OP_NS, _OTHER_OP_NS = 7_000, 22_000, 1_100
@@ -56,14 +57,16 @@ def op_costs(tree: OpTree, calls: pd.DataFrame) -> Integers:
     in_library = matches(names, is_product) | matches(names, matcher(Role.COLLECTIVE_CALL))
     is_inner = pick(tree.nearest(launches), tree.parents) >= 0
     costs = np.select([launches & in_library, launches, is_inner], [_LIBRARY_OP_NS, _LAUNCHING_OP_NS, 0], _OTHER_OP_NS)
-    return np.where(is_replaced, costs, -1)
+    is_graph = (names == _GRAPH).to_numpy()
+    return np.select([is_graph, tree.nearest(is_graph) >= 0, is_replaced], [_LIBRARY_OP_NS, 0, costs], -1)
 
 
 def emulated(ops: pd.DataFrame, calls: pd.DataFrame, device: DeviceModel) -> Replaced:
     """For a program whose device work the CPU did. `ops` have the `cost_ns` of `op_costs`."""
     ops = ops[ops["cost_ns"] >= 0]
-    is_emulation = (calls["name"] == EMULATION).to_numpy()
-    costs = np.select([is_emulation, calls["tasks"] > 0], [0, device.launch_call_ns], _OTHER_CALL_NS)
+    in_graph = Intervals.of(ops[ops["name"] == _GRAPH]).contains(calls["start_ns"].to_numpy())
+    is_free = (calls["name"] == EMULATION).to_numpy() | in_graph
+    costs = np.select([is_free, calls["tasks"] > 0], [0, device.launch_call_ns], _OTHER_CALL_NS)
     starts, ends = np.hstack([bounds(ops), bounds(calls)])
     return Replaced(Intervals.between(starts, ends), np.r_[starts, ends], starts, np.r_[ops["cost_ns"], costs])
 

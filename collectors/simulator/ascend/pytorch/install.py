@@ -48,6 +48,7 @@ def _stop_computing(hooks: ctypes.CDLL) -> None:
 
 def _replace_hccl(hooks: ctypes.CDLL, settings: Settings) -> None:
     from ...cuda import collectives
+    from ...cuda.native import tensors_in
 
     hooks.optap_npu_begin_collective.restype = ctypes.c_void_p
 
@@ -63,7 +64,7 @@ def _replace_hccl(hooks: ctypes.CDLL, settings: Settings) -> None:
             members = f"{len(ranks)} {min(ranks)} {max(ranks)}"
             hooks.optap_npu_end_collective(call, op._schema.name.encode(), members.encode())
         future: Any = torch.futures.Future()
-        future.set_result([*collectives.tensors_in(arguments[0])])
+        future.set_result(tensors_in(arguments[0]))
         work = _C._distributed_c10d._create_work_from_future(future).boxed()
         return (arguments[0], work) if len(op._schema.returns) > 1 else work
 
