@@ -47,6 +47,8 @@ def prediction(query: Query) -> pd.DataFrame:
                 names.append(device["name"])
     rows = integer_frame(found, _FIGURES)
     is_known = (rows["peak_bytes"] != MISSING) & (rows["memory_bytes"] != MISSING)
+    if any(producer.status.exit_status for producer in query.info.producers.values()):  # it may have needed more
+        is_known &= (rows["steps"] > 0) | (rows["peak_bytes"] > rows["memory_bytes"])
     return rows.assign(
         **{name: optional(rows[name]) for name in ("step_ns", "peak_bytes", "memory_bytes")},
         fits=(rows["peak_bytes"] <= rows["memory_bytes"]).astype("boolean").where(is_known),

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from optap import Session
 from support import ROOT, cli, profile, python_script
 
 pytestmark = pytest.mark.slow
@@ -176,6 +177,14 @@ def test_a_loop_with_no_optimizer_has_a_step_for_each_backward_pass(tmp_path):
     with pytest.warns(Warning, match="from one backward pass to the next"):
         prediction = session.prediction()
     assert prediction["step_ns"].item() == pytest.approx(session.kernels["duration_ns"].sum() / 5, rel=0.05)
+
+
+def test_a_program_that_fails_before_a_step_is_not_said_to_fit(tmp_path):
+    script = python_script(tmp_path, "import torch; torch.ones(1, device='cuda').numpy()")
+    done = cli("run", *H100, "-o", tmp_path / "session", "--", *script)
+    assert done.returncode == 1 and "can't convert cuda:0 device type tensor to numpy" in done.stderr
+    with pytest.warns(Warning, match="the step is unknown"):
+        assert Session(tmp_path / "session").prediction()["fits"].isna().all()
 
 
 RANKS = """

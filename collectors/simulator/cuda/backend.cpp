@@ -32,12 +32,13 @@ bool may_use_tf32(std::string_view op) {
 // Most ops refuse this on a GPU, and a script that passes here should not fail there.
 void refuse_other_devices(Op op, const Stack& arguments, c10::DeviceIndex index) {
     const std::string& name = op.schema().name();
-    bool is_strict = op.hasTag(at::Tag::pointwise) || c10::ends_with(name, "mm") || c10::ends_with(name, "_loss") || name == "aten::cat";
+    bool is_strict = op.hasTag(at::Tag::pointwise) || c10::ends_with(name, "mm") || name == "aten::cat";
+    is_strict |= c10::ends_with(name, "_loss") && name != "aten::_ctc_loss";
     for (const char* start : {"aten::convolution", "aten::index_select", "aten::gather", "aten::scatter", "aten::nll_loss", "aten::native_",
                               "aten::binary_cross_entropy", "aten::_scaled_dot_product", "aten::dot"})
         is_strict |= c10::starts_with(name, start);
     size_t count = is_strict ? arguments.size() : name == "aten::index";  // only its indices may be on the host
-    for_each_tensor({arguments.data(), count}, [&](const at::Tensor& tensor) {
+    for_each_tensor(c10::ArrayRef(arguments).slice(0, count), [&](const at::Tensor& tensor) {
         TORCH_CHECK(!tensor.dim() || !tensor.numel() || tensor.device() == c10::Device(c10::kCUDA, index),
                     "Expected all tensors to be on the same device, but ", name, " found cuda:", int{index}, " and ", tensor.device());
     });
