@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from optap import Session
+from optap import load
 from support import ROOT, cli, profile, python_script
 
 pytestmark = pytest.mark.slow
@@ -184,7 +184,7 @@ def test_a_program_that_fails_before_a_step_is_not_said_to_fit(tmp_path):
     done = cli("run", *H100, "-o", tmp_path / "session", "--", *script)
     assert done.returncode == 1 and "can't convert cuda:0 device type tensor to numpy" in done.stderr
     with pytest.warns(Warning, match="the step is unknown"):
-        assert Session(tmp_path / "session").prediction()["fits"].isna().all()
+        assert load(tmp_path / "session").prediction()["fits"].isna().all()
 
 
 RANKS = """

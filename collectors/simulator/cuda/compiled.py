@@ -12,8 +12,8 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from ...hijack.pytorch.patching import Undo, wrap
-from .graphs import Capture, as_one_launch
-from .native import emulating, keep, launching, tensors_in
+from .graphs import GRAPH_LAUNCH, Capture
+from .native import as_op, emulating, keep, launching, tensors_in
 
 # Besides those that PyTorch tags as pointwise or as reductions.
 _ALSO_FUSED = (
@@ -130,7 +130,7 @@ def _compile(is_graphed: bool, module: GraphModule, _: Any) -> Callable[[list[An
             inputs = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
             written = [inputs[node.args[0]] for node in module.graph.nodes if _name(node) == "copy_"]
             return capture.note(lambda *given: runner.call(parts, [*given]), arguments, {}, written)
-        with as_one_launch() if is_graphed else nullcontext():
+        with as_op(GRAPH_LAUNCH) if is_graphed else nullcontext():
             return runner.call(parts, arguments)
 
     call._boxed_call = True  # type: ignore[attr-defined]

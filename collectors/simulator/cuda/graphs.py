@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,14 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .native import emulating, keep, tensors_in
+from .native import as_op, emulating, keep, tensors_in
 
+GRAPH_LAUNCH = b"cudaGraphLaunch"  # timeline/host.py spells it too
 _SYNCHRONIZES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-def as_one_launch() -> AbstractContextManager[Any]:
-    scope: Any = torch._C._profiler._RecordFunctionFast("cudaGraphLaunch")  # timeline/host.py knows the name
-    return scope  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -38,7 +33,7 @@ class Capture(TorchDispatchMode):
     current: ClassVar[Capture | None] = None
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.steps: list[tuple[Callable[..., Any], Any, list[Any]]] = []
         self.last_uses: dict[StorageWeakRef, int] = {}
         self._given: list[torch.UntypedStorage] = []  # kept for the replays
@@ -128,7 +123,7 @@ class CUDAGraph:
     def replay(self) -> None:
         if self._capture is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-        with torch.inference_mode(), torch.autocast("cuda", enabled=False), as_one_launch():
+        with torch.inference_mode(), torch.autocast("cuda", enabled=False), as_op(GRAPH_LAUNCH):
             self._capture.replay()
 
     def pool(self) -> tuple[int, int]:

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...hijack.pytorch.loader import compiler_flags
+from ...hijack.pytorch.patching import load_core
 from ...probe.compiler import CORE_VARIABLE, build_library
 from ...probe.messages import leave_message
 
@@ -32,7 +33,8 @@ def _load() -> ctypes.CDLL:
     return loaded
 
 
-library = _load()
+library, _core = _load(), load_core()
+_core.optap_begin_op.restype = ctypes.c_void_p
 
 
 def handle(owner: torch.UntypedStorage | torch.Generator) -> ctypes.c_void_p:
@@ -65,3 +67,13 @@ def launching(kernel: str, work: Callable[[], str], *, is_collective: bool = Fal
     with emulating("cudaLaunchKernel") as call:
         yield
         library.optap_cuda_launch(call, kernel.encode(), work().encode(), is_collective)
+
+
+@contextmanager
+def as_op(name: bytes) -> Iterator[None]:
+    """Records the block as one op. The timeline replaces its time if it is built in, or a graph's launch."""
+    scope = _core.optap_begin_op(_core.optap_intern(name, len(name)), 0, ctypes.c_int64(-1))
+    try:
+        yield
+    finally:
+        _core.optap_end(scope)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .graphs import Capture
-from .native import emulating, keep, launching
+from .native import as_op, emulating, keep, launching
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -50,7 +50,7 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
-        with torch._C._profiler._RecordFunctionFast("aten::_cudnn_rnn_backward"):  # whose time is not the program's
+        with as_op(b"aten::_cudnn_rnn_backward"):
             _launch_layers("aten::mkldnn_rnn_layer_backward", *context.layers)
             with emulating():
                 found = context.inputs

@@ -130,7 +130,7 @@ class _LegacyType(type):
 
 def _set_default_type(usual: Any, kind: Any) -> None:
     on_device = isinstance(kind, _LegacyType)
-    torch.set_default_device("cuda" if on_device else None)  # type: ignore[no-untyped-call]
+    torch.set_default_device("cuda" if on_device else None)
     usual(getattr(torch, kind.__name__.rpartition(".")[2]) if on_device else kind)
 
 
