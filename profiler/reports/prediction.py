@@ -18,7 +18,7 @@ PREDICTION = Report(
         ReportColumn("steps", "count", "steps", "How many steps that is the median of."),
         ReportColumn("peak_bytes", "bytes", "predicted peak", "The most that tensors hold on its fullest device."),
         ReportColumn("memory_bytes", "bytes", "memory", "That device's memory."),
-        ReportColumn("fits", "flag", "fits", "Whether the peak is within it. Null if unknown, as after an early crash."),
+        ReportColumn("fits", "flag", "fits", "Whether the peak is within it. Null if unknown, as after a crash."),
         ReportColumn("name", "text", "simulated device", "The device's name."),
     ],
     shown="rank_id name step_ns peak_bytes memory_bytes fits steps",
