@@ -31,6 +31,7 @@ _NO_ROOM = re.compile(
 _SECTIONS = {
     "Make a session": {
         "run": "Profile a command and its child processes.",
+        "attach": "Record a Python program that is already running.",
         "simulate": "Run a workload, or re-cost a session, on a simulated device.",
         "import": "Make a session from other profilers' files, or from spools.",
     },

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import cache
+from .settings import built_ahead
 
 CORE_FOLDER = Path(__file__).parent
 CORE_VARIABLE = "OPTAP_PROBE_CORE"  # optap.markers spells it too, since neither may import the other
@@ -44,6 +45,11 @@ def build_library(
     before_compiling: Callable[[], object] = lambda: None,
 ) -> Path:
     """Compiles unless the cache has a build of these sources, their neighbouring headers, flags and `depends_on`."""
+    if built_ahead:
+        found = built_ahead.get(name, f"`optap attach` does not build the {name} probe: use `optap run`")
+        if not found.startswith("/"):  # it is the reason why there is none
+            raise BuildError(found)
+        return Path(found)
     language = "C++" if any(source.suffix == ".cpp" for source in sources) else "C"
     arguments = [*_FLAGS, *(["-std=gnu11"] if language == "C" else []), *flags]
     if os.environ.get("OPTAP_WERROR"):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .compiler import CORE_VARIABLE
+from .settings import settings
 
 RINGS_VARIABLE = "OPTAP_RINGS"
 SIMULATED_NPU = "torch_npu"  # a "framework" message, left only on the simulated runtime
@@ -17,7 +18,7 @@ SIMULATED_NPU = "torch_npu"  # a "framework" message, left only on the simulated
 _LONGEST = 1000
 
 
-def leave_message(kind: str, message: str, environment: Mapping[str, str] = os.environ) -> None:
+def leave_message(kind: str, message: str, environment: Mapping[str, str] = settings) -> None:
     """A "warning" is kept in the session, a "notice" only shown, and "unrecorded" is as optap_warn_unrecorded."""
     with suppress(KeyError, OSError):
         address, core = os.fsencode(environment[RINGS_VARIABLE]), ctypes.CDLL(environment[CORE_VARIABLE])
@@ -41,4 +42,4 @@ def _encode(text: str) -> bytes:
 
 
 def _link(key: str) -> Path:
-    return Path(os.environ[RINGS_VARIABLE]).with_name(f"fact-{hashlib.sha256(_encode(key)).hexdigest()[:16]}")
+    return Path(settings[RINGS_VARIABLE]).with_name(f"fact-{hashlib.sha256(_encode(key)).hexdigest()[:16]}")

@@ -102,7 +102,7 @@ def _by_situation(ranks: list[RankDiagnosis]) -> list[str]:
     for group in ordered[:_MOST_GROUPS]:
         stacks = group[0].health.stacks if group[0].activity != "running" else []
         shown = stacks[:1] if group[0].role == "victim" else stacks  # its other threads are not the reason
-        lines += [_situation(group), *(line for stack in shown for line in _stack_lines(stack, len(group) == 1))]
+        lines += [_situation(group), *(line for stack in shown for line in stack_lines(stack, len(group) == 1))]
     if rest := sum(map(len, ordered[_MOST_GROUPS:])):
         lines.append(f"{plural(rest, 'more rank')} elsewhere")
     return lines
@@ -129,7 +129,7 @@ def _situation(group: list[RankDiagnosis]) -> str:
     return f"{who}: not recording" if rank.state == "paused" else f"{who}: {where}"
 
 
-def _stack_lines(stack: ThreadStack, with_number: bool) -> list[str]:
+def stack_lines(stack: ThreadStack, with_number: bool) -> list[str]:
     if stack.kind == "main" or stack.count > 1:
         who = "main thread" if stack.kind == "main" else plural(stack.count, stack.kind)
     else:

@@ -30,7 +30,7 @@ def test_every_c_probe_builds_with_gcc_7_3_and_records(old_gcc, monkeypatch, tmp
         tap.prepare({}, core, Options())
     replace_runtime({}, "Ascend910B3")
     build_watcher()
-    stacks._build()
+    stacks.build_frames()
     build_sampler()
     built = {library.name.split("-")[1]: library for library in (tmp_path / "cache").rglob("liboptap-*.so")}
     assert built.keys() >= {"core", "watcher", "ascend", "cuda", "hip", "opencl", "pytorch", "frames", "sampler"}

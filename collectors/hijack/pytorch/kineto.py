@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ...probe.settings import settings
 from .patching import Undo, wrap
 
 CUDA_PROBE_VARIABLE = "OPTAP_CUDA_PROBE"
@@ -16,7 +16,7 @@ CUDA_PROBE_VARIABLE = "OPTAP_CUDA_PROBE"
 
 def yield_cupti_on_demand(torch: ModuleType) -> Undo:
     """For a build that has CUPTI linked in. Kineto may take it at the first profile, even one of the CPU alone."""
-    probe = os.environ.get(CUDA_PROBE_VARIABLE)
+    probe = settings.get(CUDA_PROBE_VARIABLE)
     if not (probe and torch.version.cuda):
         return lambda: None
 

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from ...probe.compiler import CORE_VARIABLE, BuildError, build_library
 from ...probe.messages import leave_message, recall, remember
+from ...probe.settings import built_ahead, settings
 from .kineto import yield_cupti_on_demand
 from .loop import follow_loop
 from .patching import Undo
@@ -29,14 +30,14 @@ def start_probe(torch: ModuleType) -> Undo:
         return lambda: None
     undo = ExitStack()
     try:
-        library = str(build_probe(torch, os.environ[CORE_VARIABLE]))
+        library = str(build_probe(torch, settings[CORE_VARIABLE]))
         probe = ctypes.CDLL(library)
         undo.callback(follow_loop(torch, library))
         undo.callback(follow_default_group())
         undo.callback(note_loader_workers())
         undo.callback(yield_cupti_on_demand(torch))
         find_site = _start_reading_frames(torch, probe, undo)
-        probe.optap_torch_start(ctypes.c_bool(os.environ.get(SHAPES_VARIABLE) != "0"), find_site)
+        probe.optap_torch_start(ctypes.c_bool(settings.get(SHAPES_VARIABLE) != "0"), find_site)
         undo.callback(probe.optap_torch_stop)
         os.register_at_fork(after_in_child=probe.optap_torch_after_fork)
     except Exception as error:
@@ -49,7 +50,7 @@ def start_probe(torch: ModuleType) -> Undo:
 
 def _start_reading_frames(torch: ModuleType, probe: ctypes.CDLL, undo: ExitStack) -> ctypes.c_void_p | None:
     """Allocations always get their lines. Returns what finds those of ops, if they are wanted."""
-    for_ops = os.environ.get(STACKS_VARIABLE) == "1"
+    for_ops = settings.get(STACKS_VARIABLE) == "1"
     try:
         foreign_folders = [*torch.__path__, *generated_code_folders()]
         frames = read_frames(torch.nn.Module._wrapped_call_impl.__code__, foreign_folders)
@@ -63,6 +64,8 @@ def _start_reading_frames(torch: ModuleType, probe: ctypes.CDLL, undo: ExitStack
 
 
 def build_probe(torch: ModuleType, core: str) -> Path:
+    if built_ahead:
+        return build_library("pytorch", [])
     here = Path(__file__).parent
     flags = [
         *compiler_flags(torch),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -92,8 +93,18 @@ def _follow_optimizers(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Und
     undo.callback(note_gone)
     undo.callback(atexit.unregister, atexit.register(note_gone))
     undo.callback(wrap(module.Optimizer, "_patch_step_function", note_made))
+    _wait_for_hooks(module)
     undo.callback(module.register_optimizer_step_post_hook(after_step).remove)
+    undo.callback(_wait_for_hooks, module)
     return undo.close
+
+
+def _wait_for_hooks(module: ModuleType) -> None:
+    """A thread that is between two step hooks would fail if their number changed. Its iterator is a third reference."""
+    for _ in range(1000):
+        if len(module._global_optimizer_post_hooks) < 2 or sys.getrefcount(module._global_optimizer_post_hooks) <= 2:
+            return
+        time.sleep(0.001)
 
 
 def _follow_loaders(probe: ctypes.CDLL, is_traced: Callable[[], bool]) -> Undo:

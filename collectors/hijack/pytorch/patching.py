@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...probe.compiler import CORE_VARIABLE
+from ...probe.settings import settings
 
 Undo = Callable[[], None]
 
@@ -16,7 +17,7 @@ _OWN_FOLDER = __file__.rpartition(os.sep)[0] + os.sep
 
 
 def load_core() -> ctypes.CDLL:
-    core = ctypes.PyDLL(os.environ[CORE_VARIABLE])  # its calls are shorter than giving up the GIL
+    core = ctypes.PyDLL(settings[CORE_VARIABLE])  # its calls are shorter than giving up the GIL
     core.optap_intern.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
     core.optap_begin_vital_range.restype = ctypes.c_void_p
     core.optap_has_budget.restype = ctypes.c_bool

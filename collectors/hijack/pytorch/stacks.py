@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType
 
 from ...probe.compiler import CORE_VARIABLE, BuildError, build_library
+from ...probe.settings import settings
 
 STACKS_VARIABLE = "OPTAP_STACKS"
 
@@ -21,7 +22,7 @@ def read_frames(module_call: CodeType, foreign_folders: Iterable[str]) -> ctypes
 
     `module_call` runs a module, which is its first argument. No line in `foreign_folders` is the user's.
     """
-    frames = ctypes.PyDLL(str(_build()))
+    frames = ctypes.PyDLL(str(build_frames()))
     frames.optap_start_reading_frames(ctypes.py_object(module_call), ctypes.py_object(_prefixes(foreign_folders)))
     atexit.register(frames.optap_stop_reading_frames)
     return frames
@@ -47,7 +48,7 @@ def _prefixes(foreign_folders: Iterable[str]) -> tuple[tuple[str, bool], ...]:
     )
 
 
-def _build() -> Path:
+def build_frames() -> Path:
     if sys.implementation.name != "cpython":
         raise BuildError(f"{sys.implementation.name} is not CPython")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):  # there, other threads replace the bytecode that a frame points to
@@ -55,5 +56,5 @@ def _build() -> Path:
     folders = [Path(sysconfig.get_path(name)) for name in ("include", "platinclude")]
     if not (folders[0] / "Python.h").exists():
         raise BuildError(f"{folders[0]} lacks Python's headers: install python3-dev or python3-devel")
-    flags = ["-DNDEBUG", *(word for folder in folders for word in ("-isystem", str(folder))), os.environ[CORE_VARIABLE]]
+    flags = ["-DNDEBUG", *(word for folder in folders for word in ("-isystem", str(folder))), settings[CORE_VARIABLE]]
     return build_library("frames", [Path(__file__).with_name("frames.c")], flags, depends_on=sys.version)

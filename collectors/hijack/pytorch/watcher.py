@@ -104,13 +104,13 @@ class ImportWatcher:
         self._awaited: set[str] = set()
         self._undos: list[Undo] = []
 
-    def install(self) -> None:
+    def install(self, *, count_tensors: bool = True) -> None:
         self._awaited = set(self._hooks)
         sys.meta_path.insert(0, self)
         for name in self._hooks:
             if module := sys.modules.get(name):
                 _when_loaded(module, functools.partial(self._hook, name, module))
-        if "torch" in self._hooks.keys() - self._awaited:
+        if count_tensors and "torch" in self._hooks.keys() - self._awaited:
             from .earlier import count_earlier_tensors
 
             count_earlier_tensors(sys.modules["torch"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from .patching import Undo, begin_range, load_core, wrap
@@ -13,7 +14,7 @@ _BATCH_RANGE = b"DataLoader worker: batch"
 
 def note_loader_workers() -> Undo:
     """A worker's first act is to install the signal handler that ends it when its program exits."""
-    core = load_core()
+    core, undo = load_core(), ExitStack()
 
     def fetch_in_range(fetch: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         scope = begin_range(core, _BATCH_RANGE)
@@ -22,12 +23,18 @@ def note_loader_workers() -> Undo:
         finally:
             core.optap_end(scope)
 
-    def note_then_install(install: Callable[[], None]) -> None:
+    def note_worker() -> None:
         core.optap_note_worker()
         fetchers = sys.modules.get("torch.utils.data._utils.fetch")
         for kind in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
-            wrap(getattr(fetchers, kind, None), "fetch", fetch_in_range)
+            undo.callback(wrap(getattr(fetchers, kind, None), "fetch", fetch_in_range))
+
+    def note_then_install(install: Callable[[], None]) -> None:
+        note_worker()
         install()
 
     signals = sys.modules.get("torch.utils.data._utils.signal_handling")
-    return wrap(signals, "_set_worker_signal_handlers", note_then_install)
+    undo.callback(wrap(signals, "_set_worker_signal_handlers", note_then_install))
+    if getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None):  # it is one already
+        note_worker()
+    return undo.close

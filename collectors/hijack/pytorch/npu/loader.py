@@ -11,6 +11,7 @@ from types import ModuleType
 
 from ....probe.compiler import CORE_VARIABLE, BuildError, build_library
 from ....probe.messages import SIMULATED_NPU, leave_message, recall, remember
+from ....probe.settings import settings
 from ..loader import build_probe, compiler_flags
 from ..patching import Undo
 from .mstx import record_mstx
@@ -59,7 +60,7 @@ def _follow_queues(torch: ModuleType, torch_npu: ModuleType) -> Undo:
 
 
 def _read_allocator(torch: ModuleType, torch_npu: ModuleType) -> None:
-    probe = ctypes.CDLL(str(build_probe(torch, os.environ[CORE_VARIABLE])))
+    probe = ctypes.CDLL(str(build_probe(torch, settings[CORE_VARIABLE])))
     reader = _load(torch, torch_npu, "allocator")
     probe.optap_torch_read_levels_with(reader.optap_npu_read_levels)
     listeners = probe.optap_torch_note_block, probe.optap_torch_note_failure
@@ -73,7 +74,7 @@ def _load(torch: ModuleType, torch_npu: ModuleType, name: str, *more_flags: str)
         # With -isystem, another acl.h on CPATH would come first. So their warnings are silenced another way.
         *(f"-I{root / 'include'}", f"-I{root / 'include/third_party/acl/inc'}", "-w"),
         *more_flags,
-        os.environ[CORE_VARIABLE],
+        settings[CORE_VARIABLE],
         *(f"-L{root / 'lib'}", "-ltorch_npu", "-lc10"),
     ]
     notice = f"building the probe for the {name} of torch_npu {torch_npu.__version__}; this is done once"

@@ -1,0 +1,1 @@
+"""What runs in the program's own Python. It needs only the standard library of 3.9."""
