@@ -100,6 +100,8 @@ def describe_cost(query: Query) -> list[str]:
     if account.spent is not None:
         own, budget = account.own_cpu_ns / account.elapsed_ns, account.budget * 100
         lines += [f"optap cost {account.spent:.2%}, with {own:.2%} in its own process; the budget is {budget:g}%"]
-    if account.measured is not None:
+    if account.measured is not None and account.measured <= account.error:
+        lines += [f"recorded steps were not measurably slower than the others (± {account.error:.1%})"]
+    elif account.measured is not None:
         lines += [f"a recorded step took {account.measured:+.1%} ± {account.error:.1%} against the others, as measured"]
     return lines

@@ -58,7 +58,7 @@ class StepCost:
         if is_recorded:
             self._in_a_row, self._in_a_row_ns = self._in_a_row + 1, self._in_a_row_ns + duration_ns
             return
-        if self._in_a_row and self._unrecorded:
+        if self._in_a_row and len(self._unrecorded) > 2:  # so that the first step, which is long, is not the median
             # The next step counts too: it finds the caches cold, or makes up time while the device is still busy.
             usual_ns = max(1, statistics.median(self._unrecorded))
             self._shares.append(((self._in_a_row_ns + duration_ns) / usual_ns - 1) / self._in_a_row - 1)
@@ -66,11 +66,11 @@ class StepCost:
         self._unrecorded.append(duration_ns)
 
     def measured(self) -> tuple[float, float] | None:
-        """As a share of an unrecorded step, with twice its standard error."""
+        """As a share of an unrecorded step, with about twice its standard error, and more while there are few."""
         if len(self._shares) < _LEAST_WINDOWS:
             return None
         low, median, high = statistics.quantiles(self._shares)
-        return median, 1.86 * (high - low) / math.sqrt(len(self._shares))
+        return median, 1.86 * (high - low) / math.sqrt(len(self._shares) - _LEAST_WINDOWS + 1)
 
 
 def _own_cost_ns(recorded_ns: float, events: float) -> float:
@@ -129,10 +129,10 @@ class Governor:
         self._base = (1 - weight) * (self._base or _FIRST_BASE) + weight * base
 
     def _slowdown(self) -> float:
-        """Of recorded work. The count of events gives a guess, and the measurement bounds it."""
+        """Of recorded work. A measurement that is lost in its noise only bounds the guess from the count of events."""
         guessed_ns = min(_EVENT_NS * self._events, self._recorded_ns / 2)
         guess = guessed_ns / max(self._recorded_ns - guessed_ns, 1)
         if not (measured := self._step_cost.measured()):
             return guess
         self.account.measured, self.account.error = share, error = measured
-        return max(0.0, min(max(guess, share - error / 2, share if error < share else 0), share + error))
+        return share if error < share else min(max(guess, share - error / 2), max(share, 0) + error)

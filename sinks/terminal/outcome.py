@@ -34,7 +34,7 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
             others = f", with {plural(outcome.members - 1, 'other run')}" if outcome.members > 1 else ""
             counts = count_rows(totals.rows) or "no records"
             say(f"a daemon has stored {counts} in {shlex.quote(outcome.folder or plan.session)}{others}")
-        if plan.has_budget:
+        if plan.has_budget and has_work:
             say("sampled under a budget: the counts and totals above are only those of the recorded part")
         say_timings(totals.timings)
         say_losses(outcome.status)

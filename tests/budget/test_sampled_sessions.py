@@ -89,6 +89,18 @@ def test_windows_of_time_are_scaled_by_the_time_between_them(tmp_path):
     assert build.load().op_summary()["calls"].tolist() == [10 + 90 * 1.5]
 
 
+def test_a_summed_wait_for_a_core_is_shared_with_the_steps_that_are_not_examined(tmp_path):
+    build = Build(tmp_path / "session")
+    build.budget()
+    for step in range(50):
+        build.step(step, step * 10 * MS, (step + 1) * 10 * MS, recorded=step == 20)
+    build.add("windows", 200 * MS, 210 * MS)
+    build.op("aten::mm", 200 * MS, 210 * MS)
+    build.add("off_cpu", 0, 500 * MS, state="preempted", off_cpu_ns=50 * MS, source="totals")
+    rows = build.load().explain()
+    assert dict(zip(rows["cause"], rows["time_ns"], strict=True)) == {"compute": 9 * MS, "preempted": MS}
+
+
 def test_rare_statuses_are_not_silence():
     status = Status(budget=BudgetAccount(budget=0.02))
     assert [diagnose([(status, seconds * 10**9)]).state for seconds in (10, 20)] == ["starting", "silent"]

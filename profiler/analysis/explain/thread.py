@@ -154,6 +154,8 @@ class Threads:
         waits = is_summed & any_waits
         seen_ns = lengths[waits].sum()
         missing_ns = np.clip(seen_ns, least_ns, np.minimum(off_ns, covered_ns).sum()) - seen_ns
+        if self._activity.query.info.budgets and not self._activity.scope.steps:  # windows fall at random in the sums
+            missing_ns = round((off_ns * (covered_ns / summed["duration_ns"].clip(lower=1))).sum()) - seen_ns
         pieces = pieces.assign(pool=Groups(pieces, ["phase", "cause", "zone", "brief"]).codes)
         if missing_ns > 0:
             takers, gives = pieces[any_waits], is_summed & ~waits & np.isin(pieces["pool"], pieces["pool"][any_waits])
@@ -203,14 +205,8 @@ class Threads:
         self, pieces: pd.DataFrame, pid: int, top_ops: pd.DataFrame, summed: pd.DataFrame
     ) -> pd.DataFrame:
         """Adds the waits for a core that are known only as sums, and those of the threads that an op works with."""
-        running = (Cause.COMPUTE, Cause.PYTHON, Cause.HOST)
         if len(summed):
-            rows = np.where(has_cause(pieces, *running), covering(summed, pieces["start_ns"]), NONE)
-            amounts, scope = summed["off_cpu_ns"].to_numpy(), self._activity.scope
-            if scope.query.info.budgets and not scope.is_unrecorded:  # a sum is mostly of steps that are not examined
-                amounts = amounts * (Intervals.of(pieces).within(*bounds(summed)) / summed["duration_ns"].clip(lower=1))
-            pieces, taken = carve(pieces, rows, np.rint(amounts).astype(np.int64))
-            label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
+            pieces = self._with_summed_preemption(pieces, summed)
         if len(waits := self._waits_of_pool(pid, top_ops)):
             pieces = cut(pieces, waits)
             # With many more workers than cores each is mostly asleep, and the op's own thread sleeps until they end.
@@ -219,6 +215,24 @@ class Threads:
             shares *= pick(self._activity.tree.ops["duration_ns"], pieces["op"]) >= _PARALLEL_OP_NS
             pieces, taken = carve(pieces, np.arange(len(pieces)), np.rint(shares * pieces["duration_ns"]))
             label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
+        return pieces
+
+    def _with_summed_preemption(self, pieces: pd.DataFrame, summed: pd.DataFrame) -> pd.DataFrame:
+        """It goes first to where the thread was ready without the GIL at a place where it sleeps: it had just woken."""
+        samples, scope, amounts = self._host.samples, self._activity.scope, summed["off_cpu_ns"].to_numpy()
+        if scope.query.info.budgets and not scope.is_unrecorded:  # a sum is mostly of steps that are not examined
+            shares = Intervals.of(pieces).within(*bounds(summed)) / summed["duration_ns"].clip(lower=1).to_numpy()
+            amounts = np.rint(amounts * shares).astype(np.int64)
+        stacks = samples["python_stack"]
+        is_waking = ~samples["holds_gil"] & stacks.isin(stacks[samples["state"] == "blocked"])
+        for only_waking in (True, False)[not is_waking.any() :]:
+            gives = has_cause(pieces, Cause.COMPUTE, Cause.PYTHON, Cause.HOST)
+            if only_waking:
+                gives &= self._host.of_samples(is_waking, pieces["sample"]) & (pieces["zone"] == _Zone.OUTSIDE)
+            pieces, taken = carve(pieces, np.where(gives, covering(summed, pieces["start_ns"]), NONE), amounts)
+            label(pieces, taken, cause=Cause.PREEMPTED, detail=NONE)
+            rows = covering(summed, pieces["start_ns"][taken])
+            amounts = np.maximum(amounts - sum_by(rows, pieces["duration_ns"][taken], len(summed)), 0)
         return pieces
 
     def _waits_of_pool(self, pid: int, top_ops: pd.DataFrame) -> pd.DataFrame:
