@@ -266,7 +266,8 @@ class Query:
         steps = steps.filter(self.row_filter.keeps(steps) & (Span(span).contains(steps) if span else True))
         if self.row_filter.unrecorded_steps or not pc.any(steps["recorded"]).as_py():
             return steps
-        return steps.filter(steps["recorded"].fill_null(True))
+        has_more_in_them = any(map(self.stored_rows, (OPS, RANGES, RUNTIME_CALLS, KERNELS, TRANSFERS)))
+        return steps.filter(steps["recorded"].fill_null(True)) if has_more_in_them else steps
 
     @functools.cached_property
     def _periods(self) -> list[Span | StepPeriods | RangePeriods]:

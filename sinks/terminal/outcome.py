@@ -56,7 +56,9 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
     if not is_distorted and (has_work or (is_long and totals.rows["samples"])):
         from optap.sinks.terminal import outcome_tables
 
-        outcome_tables.show_verdict_and_advice(consumer.directory, 0 if has_work else _WORTH_A_VERDICT_NS)
+        outcome_tables.show_verdict_and_advice(
+            consumer.directory, 0 if has_work or plan.has_budget else _WORTH_A_VERDICT_NS
+        )
     if totals.rows["failed_allocations"] or totals.rows["memory_holdings"]:
         from optap.sinks.terminal.memory import say_memory
 
