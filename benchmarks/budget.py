@@ -3,7 +3,7 @@
 Two runs of one program differ by far more than 2%, so the cost is summed from three parts that each can be measured:
 - the CPU time of optap's own process, all of which is taken to be the program's loss;
 - the CPU time by which each recorded step, and the one after it, exceed the unrecorded steps around them;
-- the hooks that stay on, by taking them out for every other few steps of one process.
+- the hook that stays on, by taking it out for every other step of one process.
 optap's own account is only shown beside that.
 """
 
@@ -15,7 +15,7 @@ from common import HERE, Figure, run, scratch, size_on_disk
 import optap
 
 WORKLOAD = [sys.executable, HERE / "budget_workload.py"]
-WARM_UP, STEPS, SLOW_STEP, PAIRS = 1500, 6000, 3777, 600
+WARM_UP, STEPS, SLOW_STEP, PAIRS = 1500, 6000, 3777, 3000
 NEIGHBOURS = 4  # on each side
 
 

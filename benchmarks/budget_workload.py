@@ -1,5 +1,6 @@
 """The programs of budget.py. Each prints a line of JSON."""
 
+import ctypes
 import json
 import statistics
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch_workload
-from paused_workload import collector_cpu_s, set_probe
+from paused_workload import collector_cpu_s
 
 STALL_S = 0.1
 
@@ -55,14 +56,16 @@ def train(name, warm_up, steps, slow_step=-1):
 
 def against_no_probe(step, pairs):
     """The ratio of a step that is only counted to one with no hook at all, and its standard error."""
+    has_callbacks = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))._ZN2at12hasCallbacksEv
+    has_callbacks.restype = ctypes.c_bool
+    assert not has_callbacks(), "the optimizer's hook is not all that is left in an unrecorded step"
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
     all_hooks, ratios = dict(hooks), []
     for pair in range(pairs):
         times = {}
         for present in (True, False)[:: 1 if pair % 2 else -1]:
-            set_probe(present)
             hooks.update(all_hooks) if present else hooks.clear()
-            times[present] = statistics.fmean([cpu_ns(step) for _ in range(3)][1:])  # the first finds the caches cold
+            times[present] = cpu_ns(step)
         ratios.append(times[True] / times[False])
     low, median, high = statistics.quantiles(ratios)
     return median, 0.93 * (high - low) / pairs**0.5
