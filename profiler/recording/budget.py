@@ -21,7 +21,7 @@ _BASELINE_STEPS, _LEAST_WINDOWS, _MOST_WINDOWS = 5, 5, 256
 # Where nothing has been measured yet: the share of the time that is always spent, and what recording adds to a step.
 _FIRST_BASE, _FIRST_PRICE = 0.008, 1.0
 # In the program, for an event and for telling of a step; and in optap's process, for an event.
-_EVENT_NS, _STEP_NS, _STORING_NS = 1000, 15_000, 600
+_EVENT_NS, _STEP_NS, _STORING_NS = 1000, 20_000, 600
 
 
 def parse_budget(text: str) -> float:
