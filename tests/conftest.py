@@ -60,3 +60,9 @@ def build(tmp_path):
     from analysis.building import Build
 
     return Build(tmp_path / "session")
+
+
+@pytest.fixture
+def without_metrics(monkeypatch):
+    """For exact counts of dropped records, since the number of readings depends on how long a run takes."""
+    monkeypatch.setenv("OPTAP_METRICS", "0")

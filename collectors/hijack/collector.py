@@ -157,7 +157,8 @@ class HijackCollector:
 
     def _start_monitor(self) -> None:
         """Only now, so that neither the program's start nor a short run's end waits for it."""
-        if self._options.simulate is None:  # this machine's figures are not those of the predicted run
+        # This machine's figures are not those of a predicted run.
+        if self._options.simulate is None and os.environ.get("OPTAP_METRICS") != "0":
             from optap.collectors.metrics.monitor import Monitor
 
             self._monitor = Monitor(self._pids, self._folder.epoch_offset_ns, self._began_s, bool(self._options.budget))

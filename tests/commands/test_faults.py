@@ -24,7 +24,7 @@ from support import (
 )
 from transport.brokers import Mosquitto, free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_metrics")]
 
 
 def assert_accounted_for(session, produced, stderr):

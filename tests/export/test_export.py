@@ -159,7 +159,8 @@ def test_slices_that_cross_get_tracks_apart_whatever_their_frame_or_partition(tm
         build.call("nested", start, start + 5, tid=2, op=build.op("nested", start, start + 20, tid=2))
     export(build.save(), "-o", tmp_path / "t.json")
     assert_nested(slices := [event for event in events_of(tmp_path / "t.json") if event["ph"] == "X"])
-    assert len(slices) == 120 and {event["tid"] for event in slices if event["name"] == "nested"} == {2}
+    recorded = [event for event in slices if event["cat"] != "critical_path"]
+    assert len(recorded) == 120 and {event["tid"] for event in slices if event["name"] == "nested"} == {2}
 
 
 @pytest.mark.slow

@@ -200,6 +200,7 @@ def run_on_8_mib(folder, script):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_metrics")
 def test_a_checkpoint_still_fits_on_a_real_small_disk(tmp_path, emit):
     fill = f"n=0; until grep -q 'its share' run/session.json; do {emit} ops=300000; n=$((n+1)); done"
     done = run_on_8_mib(tmp_path, f"{fill}; head -c 6M /dev/zero >model.pt && echo $n")
@@ -208,6 +209,7 @@ def test_a_checkpoint_still_fits_on_a_real_small_disk(tmp_path, emit):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_metrics")
 def test_the_count_is_stored_even_if_the_program_fills_the_disk_to_the_last_byte(tmp_path, emit):
     stored = f"{emit} ops=1000; until grep -q 'rows.: 1000' run/session.json; do sleep 0.05; done"
     done = run_on_8_mib(tmp_path, f"{stored}; cat /dev/zero >ballast; {emit} ops=5000")

@@ -150,7 +150,7 @@ def test_zooming_the_timeline_takes_merged_events_apart(visit, tmp_path):
     page = visit(write(tmp_path / "report.html", "report", many_ops(tmp_path / "session", 10_000).save()))
     timeline = page.locator("#timeline")
     expect(timeline).to_contain_text("merged into paler bars")
-    hover_shows(page, timeline, 50.01, 1, "events, merged")
+    hover_shows(page, timeline, 50.01, 2, "events, merged")
     for start, end in ((48, 52), (49.95, 50.05)):
         before = x_range(timeline)
         drag(page, timeline, start, end)

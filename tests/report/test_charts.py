@@ -135,7 +135,7 @@ def test_a_timeline_of_very_many_threads_shows_the_busiest(tmp_path):
         build.op("op", 0, tid, tid=tid)
     chart = timeline.timeline(data.ReportData(build.load().query))
     assert "Left out: the 88 threads or streams with least time in them." in chart.notes
-    assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(537, 601))
+    assert set(chart.slices.levels[-1]["duration_ns"]) == set(range(538, 601))  # and the critical path
 
 
 @pytest.mark.slow
