@@ -25,10 +25,12 @@ from optap.reports.path import examined_job
 SHARED = HERE.parent.parent / "shared"
 TRACES = ["samples/kineto/*.json.gz", "samples/kineto/two_ranks", "samples/nsys/*.sqlite", "formats/kineto/*.json.gz"]
 _PYTHONS = {"gloo": TWO_RANKS[:-1]}
+_LEAST_ROUNDS = 7  # on shared cores, one round's measured step is itself uncertain by more than 10%
 
 
 def measure(rounds, names=CASES):
     warnings.simplefilter("ignore", optap.OptapWarning)
+    rounds = max(rounds, _LEAST_ROUNDS)
     for runtime in dict.fromkeys(CASES[name].runtime for name in names if name in CASES):
         yield from live(runtime, [name for name in names if name in CASES and CASES[name].runtime == runtime], rounds)
     if names is CASES or "traces" in names:
@@ -77,5 +79,5 @@ def replayed():
 
 
 if __name__ == "__main__":
-    for figure in measure(int(os.environ.get("WHAT_IF_ROUNDS", "3")), sys.argv[1:] or CASES):
+    for figure in measure(_LEAST_ROUNDS, sys.argv[1:] or CASES):
         print(figure, flush=True)

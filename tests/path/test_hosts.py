@@ -141,3 +141,23 @@ def test_a_wait_for_a_rank_is_one_though_a_busy_host_blurs_its_end(tmp_path, ear
             thread.step()
     row = build.load(ranks=1).what_if({"aten::mm": 10}).iloc[0]
     assert row["predicted_ns"] == pytest.approx(15 * MS, rel=0.08)
+
+
+def test_a_wait_for_the_first_of_two_collectives_under_way_is_a_wait_for_a_rank(tmp_path):
+    """As with two buckets of gradients, of which the first is copied back while the second is on its way."""
+    build = on_cpu(tmp_path, ranks=2)
+    for rank, work_ms in enumerate([10, 30]):
+        thread = Thread(build, pid=rank + 1, rank=rank)
+        for step in range(3):
+            thread.op("aten::mm", work_ms * MS)
+            calls = [(thread.op("c10d::allreduce_", 10 * US), thread.now) for _ in range(2)]
+            for bucket, ((call, began), wait_ms) in enumerate(zip(calls, [31 - work_ms, 1], strict=True)):
+                began = thread.now if rank else began  # the late rank's second begins after its first has ended
+                thread.blocked(wait_ms * MS, 9, "lock")
+                identity = {"group": "0", "sequence": 2 * step + bucket, "device": rank, "engine": "cpu"}
+                ended = thread.now - 10 * US
+                build.kernel("gloo:all_reduce", began, ended, call, communication=True, **identity, **thread.process)
+                thread.op("aten::copy_", 1 * MS)
+            thread.step()
+    row = build.load(ranks=1).what_if({"aten::mm": 10}).iloc[0]
+    assert row["predicted_ns"] == pytest.approx(14 * MS, rel=0.02)

@@ -124,6 +124,9 @@ def link_collectives(lanes: Lanes, found: Explanation, driver: Lane, tasks: pd.D
             (ran_ns < _EARLY_NS) & (np.searchsorted(marks, ended) == np.searchsorted(marks, done)), done, ended
         )
         lanes.wait(Kind.COLLECTIVE, *lanes.at(driver, [begun, ended]))
+        # Of several under way, it waited for the last that ended meanwhile. If none did, that end was recorded late.
+        last = np.searchsorted(ends_ns, ended, "right") - 1
+        awaited = np.where(pick(ends_ns, last) > begun, last, awaited)
         lanes.link(Kind.COLLECTIVE, ends[awaited], lanes.at(driver, ended))
     # One that was done in time was needed all the same: by the optimizer, or else by the end of the step.
     needs: Integers = merged(activity.ranges_of(Role.OPTIMIZER_STEP)["start_ns"], bounds(activity.steps)[1], [LATEST])
