@@ -12,6 +12,7 @@ from optap.query.columns import warn
 from optap.util.arrays import Integers
 
 _LARGE = 0.09  # so that a change of 10% that was measured a little low is still not `same`
+_NEARLY_LARGE = 0.08  # the middle half of uneven steps can be a point or two off
 _LEAST_HIDDEN_WORK = 0.05
 _LARGE_IN_A_RUN = 0.2  # a whole run holds its start-up, which varies more than steps do
 _MOSTLY = 0.75
@@ -52,6 +53,7 @@ class Change(NamedTuple):
     a: Mean
     b: Mean
     has_slow_steps: bool = False  # they changed differently from the typical ones, so the means include them
+    is_large_in_all: bool = False  # by the mean of every step
 
     @property
     def delta_ns(self) -> float:
@@ -89,7 +91,8 @@ class Change(NamedTuple):
         room_ns = self.delta_ns - min(0, machine_ns) - min(0, preempted_ns) + self.noise_ns
         is_hidden = self._of_shorter(_LEAST_HIDDEN_WORK) < known_ns < room_ns
         is_half_explained = self.is_clear and own_ns > self._of_shorter(_LEAST_HIDDEN_WORK)
-        return "unclear" if self.exceeds(_LARGE) or is_hidden or is_half_explained else "same"
+        is_large = self.exceeds(_NEARLY_LARGE if self.is_large_in_all else _LARGE)
+        return "unclear" if is_large or is_hidden or is_half_explained else "same"
 
     def _of_shorter(self, share: float) -> float:
         return share * min(self.a.ns, self.b.ns)
@@ -106,7 +109,7 @@ def compare(a: Integers, b: Integers) -> Change:
         in_stalls_ns = abs(change.delta_ns - typical.delta_ns) * min(len(a), len(b))
         if not typical.is_clear and change.exceeds(_LARGE_IN_STALLS[cut]) and in_stalls_ns > _STALL_NS:
             return change
-    return typical
+    return typical._replace(is_large_in_all=wider[0].exceeds(_LARGE))
 
 
 def host_drift(rows: pd.DataFrame) -> float:

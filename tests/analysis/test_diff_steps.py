@@ -111,6 +111,7 @@ def test_ten_percent_is_caught_and_identical_runs_pass(steps, spell):
         ([100], [125], "unclear"),
         ([1], [259], "slower"),
         ([100, 101, 99], [110, 111, 109], "slower"),
+        ([100] * 8, [80, 90, 104, 106, 110, 114, 130, 146], "unclear"),  # 8.5% in the middle half, and 10% in all
         ([100, 160, 70], [150, 95, 190], "unclear"),
         ([100] * 40, [100] * 20 + [900] + [100] * 19, "same"),  # one stall
         ([1] * 10, [1] * 5 + [259] + [1] * 4, "unclear"),  # one that outweighs the run
