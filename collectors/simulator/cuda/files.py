@@ -230,7 +230,8 @@ class Files:
 
     def make_folder(self, usual: Function, path: Any, *rest: Any, **keywords: Any) -> None:
         self.create(usual, path, *rest, **keywords)
-        if _CHECKPOINT_FOLDER.search(full := _absolute(path, keywords.get("dir_fd"))):
+        full = _absolute(path, keywords.get("dir_fd"))
+        if _CHECKPOINT_FOLDER.search(full) and not full.startswith(self._scratch):
             self._folders.add(full)
 
     def remove(self, usual: Function, path: Any, *, dir_fd: int | None = None) -> None:
